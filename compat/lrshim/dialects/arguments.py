@@ -1,0 +1,99 @@
+"""A run's launch arguments, whichever kind of file they came from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lrshim.errors import MissingFactError, SettingsError
+from lrshim.schedule.values import is_number, snap
+
+#: For each fact, how to work it out. A constructor argument is named "settings.NAME".
+Recipes = dict[str, Callable[[], Any]]
+
+#: A recipe's None means "not known". This means "known to be None".
+UNSET = object()
+
+_NUMBER = re.compile(r"[-+]?(\d[\d_]{0,30}\.?\d{0,40}|\.\d{1,40})([eE][-+]?\d{1,3})?")
+
+
+@dataclass(frozen=True)
+class Unresolved:
+    """A value that only running the file would reveal, such as a shell variable."""
+
+    text: str
+
+
+def as_number(value: Any) -> Any:
+    """A number for text that spells one; anything else unchanged."""
+    if isinstance(value, str) and _NUMBER.fullmatch(text := value.strip()):
+        text = text.replace("_", "")
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return value
+
+
+def canonical_key(key: object) -> str:
+    return str(key).strip().lstrip("-").replace("-", "_")
+
+
+class Arguments:
+    """Looks values up by dotted path, and remembers when it had to fall back on a default."""
+
+    def __init__(self, values: Mapping[Any, Any], steps_per_epoch: int | None = None) -> None:
+        self._values = values
+        self.steps_per_epoch = steps_per_epoch
+        self.used_default = False
+
+    def _find(self, path: str) -> Any:
+        node: Any = self._values
+        for name in path.split("."):
+            if not isinstance(node, Mapping):
+                return None
+            found = node.get(name)
+            node = next((v for k, v in node.items() if canonical_key(k) == name), None) if found is None else found
+        return node
+
+    def has(self, *paths: str) -> bool:
+        return any(self._find(path) is not None for path in paths)
+
+    def is_on(self, path: str) -> bool:
+        return str(self._find(path)).strip().lower() not in ("none", "false", "no", "0", "")
+
+    def get(self, path: str, default: Any = None) -> Any:
+        value = self._find(path)
+        if isinstance(value, Unresolved) or (isinstance(value, str) and value == "auto"):
+            text = value if isinstance(value, str) else value.text
+            raise MissingFactError(f"{path} is left as {text}, and lrshim runs nothing to find its value")
+        if value is None:
+            self.used_default |= default is not None
+            return default
+        return as_number(value)
+
+    def number(self, path: str, default: float | None = None) -> Any:
+        value = self.get(path, default)
+        if value is not None and not is_number(value):
+            raise SettingsError(f"{path} is {value!r:.60}, which is not a number. Write it like 3e-4 or 1000.")
+        return value
+
+    def count(self, path: str, default: float | None = None) -> Any:
+        value = self.number(path, default)
+        return None if value is None else snap(value)
+
+    def need(self, path: str) -> Any:
+        value = self.count(path)
+        if value is None:
+            raise MissingFactError(f"{path} is not set")
+        return value
+
+    def text(self, path: str, default: str | None = None) -> Any:
+        value = self.get(path, default)
+        return None if value is None else str(value).strip()
+
+    def section(self, path: str) -> Arguments:
+        found = self._find(path)
+        return Arguments(found if isinstance(found, Mapping) else {}, self.steps_per_epoch)
+
+    def keys(self) -> list[str]:
+        return [canonical_key(key) for key in self._values]

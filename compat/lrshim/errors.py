@@ -1,0 +1,82 @@
+"""What lrshim raises and warns."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class LrshimError(Exception):
+    """A refusal. Its message names the input, the cause and the way forward."""
+
+    def __str__(self) -> str:
+        # KeyError, which some subclasses mix in, would put quotes around the message.
+        return str(self.args[0]) if self.args else ""
+
+
+class MissingFactError(LrshimError):
+    """The remaining curve depends on something that the source does not record."""
+
+    def __init__(self, message: str, fact: str = "") -> None:
+        super().__init__(message)
+        self.fact = fact
+
+
+class InexactError(LrshimError):
+    """No settings keep the stock target on the source's curve."""
+
+    def __init__(self, message: str, max_error: float = float("inf"), update: int | None = None) -> None:
+        super().__init__(message)
+        self.max_error = max_error
+        self.update = update
+
+
+class CheckpointError(LrshimError):
+    """A file or a saved state cannot be used."""
+
+
+class FormatError(CheckpointError, KeyError):
+    """A state has unknown or missing keys; the stock loaders raise KeyError for that."""
+
+
+class SettingsError(LrshimError, ValueError, AssertionError):
+    """A value is invalid; the stock schedulers raise ValueError or fail an assertion for that."""
+
+
+class ContradictionError(LrshimError):
+    """A fact disagrees with the checkpoint."""
+
+
+class LrshimWarning(UserWarning):
+    """The run goes on, but perhaps not on the curve that its owner expects."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, LrshimWarning, stacklevel=3)
+
+
+def missing(fact: str, cause: str, values: str) -> MissingFactError:
+    """Ask for a fact, by its flag and its keyword."""
+    flag = "--" + fact.replace("_", "-")
+    return MissingFactError(f"{cause}. Give {flag} (in Python, {fact}=...): {values}.", fact)
+
+
+def missing_settings(cause: str, wanted: dict[str, str]) -> MissingFactError:
+    """Ask for constructor arguments; `wanted` holds the values that each can take."""
+    flags = " ".join(f"--set {name}=..." for name in wanted)
+    keywords = ", ".join(f"{name!r}: ..." for name in wanted)
+    values = "; ".join(f"{name} is {text}" for name, text in wanted.items())
+    message = f"{cause}. Give {flags} (in Python, settings={{{keywords}}}), or --config: {values}."
+    return MissingFactError(message, "settings")
+
+
+@contextmanager
+def about(label: object) -> Iterator[None]:
+    """Make each refusal raised inside name its input."""
+    try:
+        yield
+    except LrshimError as error:
+        if str(label) not in str(error).split(": ")[0]:
+            error.args = (f"{label}: {error}", *error.args[1:])
+        raise

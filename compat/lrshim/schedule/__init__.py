@@ -1,0 +1,1 @@
+"""Curves, clocks and states: pure data and arithmetic."""

@@ -1,0 +1,124 @@
+"""How far apart two schedules run, each from its own next update on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lrshim.schedule.curve import Curve, Floats
+from lrshim.schedule.phases import constant
+from lrshim.schedule.state import State
+from lrshim.schedule.values import EXACT
+
+#: Past this many updates, evenly spread ones and those around each phase's ends stand for all.
+EVERY_UPDATE_LIMIT = 20_000_000
+_CHUNK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The largest difference, as a fraction of the peak. Updates are numbered as in the first state."""
+
+    error: float = 0.0
+    update: int | None = None
+    group: int = 0
+    quantity: str = "rate"
+    #: The first update that differs at all.
+    parts_at: int | None = None
+
+    @property
+    def exact(self) -> bool:
+        return self.error <= EXACT
+
+
+def remaining(state: State) -> int:
+    """How many updates a comparison covers: those to the horizon, or very many if there is none."""
+    if state.until is not None and state.until > state.step:
+        return state.until - state.step
+    if state.end is not None and state.end > state.position:
+        return math.floor(state.update_at(state.end)) - state.step + 1
+    bends = [s.start for group in state.groups for s in group.rate.stretches(state.position)]
+    return max(100_000, 10 * math.ceil(state.update_at(max(bends))))
+
+
+def values(state: State, curve: Curve, offsets: Floats) -> Floats:
+    """A curve's values at ascending numbers of updates after the state's next."""
+    return curve.over(state.clock.advance_all(state.position, offsets))
+
+
+def probes(states: Iterable[State], start: int, stop: int, spread: int = 200) -> Floats:
+    """Some offsets in a range that stand for all of it."""
+    picks = [np.linspace(start, stop - 1, spread).round(), start + np.arange(3.0)]
+    for state in states:
+        curves = {curve for group in state.groups for curve in (group.rate, group.weight_decay) if curve}
+        ticks = {stretch.start for curve in curves for stretch in curve.stretches(state.position)}
+        bends = np.floor([state.clock.updates_between(state.position, tick) for tick in ticks])
+        picks += [bends - 1, bends, bends + 1]
+    offsets = np.unique(np.concatenate(picks))
+    return offsets[(offsets >= start) & (offsets < stop)]
+
+
+def gap_at(a: State, b: State, chunks: Iterable[Floats]) -> Gap:
+    """Compare the rates, and any weight decay that moves, at the given offsets."""
+    pairs = _pairs(a, b)
+    worst, parts_at = Gap(), None
+    for offsets in chunks:
+        ticks_a = a.clock.advance_all(a.position, offsets)
+        ticks_b = b.clock.advance_all(b.position, offsets)
+        for (curve_a, curve_b), (group, quantity, peak) in pairs.items():
+            with np.errstate(all="ignore"):
+                errors = np.abs(curve_a.over(ticks_a) - curve_b.over(ticks_b)) / peak
+            index = int(errors.argmax())  # argmax stops at the first NaN
+            error = math.inf if math.isnan(errors[index]) else float(errors[index])
+            if error > worst.error:
+                worst = Gap(error, a.step + int(offsets[index]), group, quantity)
+            if error > EXACT:
+                first = a.step + int(offsets[(errors <= EXACT).argmin()])
+                parts_at = first if parts_at is None else min(parts_at, first)
+    return Gap(worst.error, worst.update, worst.group, worst.quantity, parts_at)
+
+
+def gap(a: State, b: State, count: int) -> Gap:
+    """Compare the next `count` updates."""
+    return gap_at(a, b, _chunks(a, b, count))
+
+
+def climb(state: State) -> int | None:
+    """An update, from the next on and past the curve's end, whose rate is above the one before."""
+    if state.end is None:
+        return None
+    start = max(0, math.ceil(state.update_at(state.end)) - state.step)
+    offsets = probes([state], start, start + max(100, state.step + start))
+    for group in state.groups:
+        rises = values(state, group.rate, offsets + 1) - values(state, group.rate, offsets) > EXACT * state.peak
+        if rises.any():
+            return state.step + int(offsets[rises.argmax()]) + 1
+    return None
+
+
+def _chunks(a: State, b: State, count: int) -> Iterator[Floats]:
+    stride = math.ceil(count / EVERY_UPDATE_LIMIT)
+    if stride > 1:
+        yield probes((a, b), 0, count)
+    for start in range(0, count, _CHUNK * stride):
+        yield np.arange(start, min(count, start + _CHUNK * stride), stride, dtype=np.float64)
+
+
+def _pairs(a: State, b: State) -> dict[tuple[Curve, Curve], tuple[int, str, float]]:
+    """Each distinct pair of curves, with its group, what it sets, and the peak to measure it by."""
+    pairs: dict[tuple[Curve, Curve], tuple[int, str, float]] = {}
+    peak = a.peak or b.peak or 1.0
+    moving = a.moves_weight_decay or b.moves_weight_decay
+    for index in range(max(len(a.groups), len(b.groups))):
+        one, other = a.groups[index % len(a.groups)], b.groups[index % len(b.groups)]
+        pairs.setdefault((one.rate, other.rate), (index, "rate", peak))
+        scheduled = one.weight_decay or other.weight_decay
+        if moving and scheduled:
+            # A side with no schedule of its own keeps the value that the other starts from.
+            held = Curve.of(constant(scheduled.at((a if one.weight_decay else b).position)))
+            pair = (one.weight_decay or held, other.weight_decay or held)
+            pairs.setdefault(pair, (index, "weight decay", scheduled.peak or 1.0))
+    return pairs

@@ -1,0 +1,204 @@
+"""A curve is a sequence of phases. Every kernel's formula is here, once."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lrshim.schedule.values import snap
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Floats = NDArray[np.float64]
+else:
+    Floats = Any
+
+KERNELS = ("power", "cos", "exp", "log", "stairs")
+
+
+@dataclass(frozen=True)
+class Phase:
+    """value = gain(t) * max(clamp, offset + scale * kernel(x)), where x = (t - origin) / span.
+
+    The kernels are  power: x ** param,  cos: (1 + cos(pi * param * x)) / 2,  exp: param ** x,
+    log: ln x,  and stairs: param ** floor(x).
+    The phase applies while t < until, or t <= until if it is inclusive.
+    """
+
+    offset: float
+    scale: float = 0.0
+    kernel: str = "power"
+    param: float = 1.0
+    origin: float = 0.0
+    span: float = 1.0
+    clamp: float = 0.0
+    #: A linear multiplier, as (tick, its value there, its slope).
+    gain: tuple[float, float, float] | None = None
+    until: float = math.inf
+    inclusive: bool = False
+    #: Lets an adapter's hook find its part of the curve.
+    name: str = field(default="", compare=False)
+
+    def formula(self, xp: Any = math) -> Callable[[Any], Any]:
+        """The value before clamp and gain, for one tick (xp is math) or an array (xp is numpy)."""
+        offset, scale, param, origin, span = self.offset, self.scale, self.param, self.origin, self.span
+        if scale == 0:
+            return lambda t: offset
+        if self.kernel == "cos":
+            cos, turn, half = xp.cos, math.pi * param, scale / 2
+            return lambda t: offset + half * (1.0 + cos(turn * ((t - origin) / span)))
+        if self.kernel == "exp":
+            return lambda t: offset + scale * param ** ((t - origin) / span)
+        if self.kernel == "stairs":
+            return lambda t: offset + scale * param ** ((t - origin) // span)
+        if self.kernel == "log":
+            return lambda t: offset + scale * xp.log((t - origin) / span)
+        if param == 1:
+            return lambda t: offset + scale * ((t - origin) / span)
+        return lambda t: offset + scale * abs((t - origin) / span) ** param
+
+    def evaluator(self, xp: Any = math) -> Callable[[Any], Any]:
+        formula, clamp = self.formula(xp), self.clamp
+
+        def one(t: float) -> float:
+            value: float = formula(t)
+            return value if value > clamp else clamp
+
+        clamped = one if xp is math else lambda t: xp.maximum(formula(t), clamp)
+        if self.gain is None:
+            return clamped
+        tick, level, slope = self.gain
+        return lambda t: clamped(t) * (level + slope * (t - tick))
+
+    @property
+    def falls(self) -> bool:
+        """Whether the phase is a decay. A cosine is one even where it has begun to climb again."""
+        if self.kernel == "cos":
+            return self.scale > 0
+        growth = {"exp": self.param - 1, "stairs": self.param - 1, "log": 1}.get(self.kernel, self.param)
+        return self.scale * growth * self.span < 0
+
+    def before(self, tick: float) -> Phase:
+        return replace(self, until=tick, inclusive=False)
+
+    def through(self, tick: float) -> Phase:
+        return replace(self, until=tick, inclusive=True)
+
+    def called(self, name: str) -> Phase:
+        return replace(self, name=name)
+
+    def scaled(self, factor: float) -> Phase:
+        return replace(self, offset=self.offset * factor, scale=self.scale * factor, clamp=self.clamp * factor)
+
+
+class Stretch(NamedTuple):
+    """The ticks start <= t < stop, on which a phase applies."""
+
+    start: float
+    stop: float
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The first phase that has not ended applies; the last never ends."""
+
+    phases: tuple[Phase, ...]
+
+    @classmethod
+    def of(cls, *phases: Phase) -> Curve:
+        return cls((*phases[:-1], phases[-1].before(math.inf)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The cached evaluators are closures, which cannot be pickled.
+        return {item.name: getattr(self, item.name) for item in fields(self)}
+
+    @cached_property
+    def _stops(self) -> list[float]:
+        ends = (math.nextafter(p.until, math.inf) if p.inclusive else p.until for p in self.phases[:-1])
+        return list(accumulate(ends, max))
+
+    @cached_property
+    def at(self) -> Callable[[float], float]:
+        """`curve.at(t)` is the value at tick t. It is a closure because every step calls it."""
+        stops, evaluators = self._stops, [phase.evaluator() for phase in self.phases]
+        if not stops:
+            return evaluators[0]
+        return lambda t: evaluators[bisect_right(stops, t)](t)
+
+    def over(self, ticks: Floats) -> Floats:
+        """The values at an ascending array of ticks."""
+        import numpy as np
+
+        values = np.empty_like(ticks)
+        cuts = [0, *np.searchsorted(ticks, self._stops).tolist(), len(ticks)]
+        with np.errstate(all="ignore"):
+            for phase, start, stop in zip(self.phases, cuts, cuts[1:], strict=False):
+                if start < stop:
+                    values[start:stop] = phase.evaluator(np)(ticks[start:stop])
+        return values
+
+    def phase_at(self, tick: float) -> Phase:
+        return self.phases[bisect_right(self._stops, tick)]
+
+    def stretches(self, since: float = 0) -> Iterator[Stretch]:
+        """The phases that apply anywhere from a tick on."""
+        start = since
+        for stop, phase in zip([*self._stops, math.inf], self.phases, strict=True):
+            if stop > start:
+                yield Stretch(start, stop, phase)
+                start = stop
+
+    def part(self, name: str) -> Curve:
+        """The phases of one name, as a curve without bounds."""
+        return Curve.of(*(phase for phase in self.phases if phase.name == name))
+
+    @cached_property
+    def peak(self) -> float:
+        """The highest value at either end of any phase."""
+        ends = ((s.phase, t) for s in self.stretches() for t in (s.start, max(s.start, s.phase.until)))
+        return float(max(phase.evaluator()(tick) for phase, tick in ends if tick < math.inf))
+
+    def moves_after(self, tick: float) -> bool:
+        level = self.at(tick)
+        return any(s.phase.scale or s.phase.gain or self.at(s.start) != level for s in self.stretches(tick))
+
+    def scaled(self, factor: float) -> Curve:
+        return Curve(tuple(phase.scaled(factor) for phase in self.phases))
+
+    def moved(self, old: float, new: float, stretch: float = 1) -> Curve:
+        """The same curve on another axis, where tick `old` is `new` and each tick is `stretch` long."""
+
+        def place(tick: float) -> float:
+            return snap(new + (tick - old) * stretch)
+
+        def move(p: Phase) -> Phase:
+            gain = p.gain and (place(p.gain[0]), p.gain[1], p.gain[2] / stretch)
+            span = snap(p.span * stretch) or p.span * stretch
+            return replace(p, origin=place(p.origin), span=span, until=place(p.until), gain=gain)
+
+        return Curve(tuple(move(phase) for phase in self.phases))
+
+    def then(self, tick: float, later: Curve) -> Curve:
+        """This curve before a tick, and another from there on."""
+        earlier = (s.phase if s.stop <= tick else s.phase.before(tick) for s in self.stretches() if s.start < tick)
+        return Curve((*earlier, *later.phases))
+
+    def times(self, multiplier: Curve) -> Curve:
+        """The product with a curve that is made of constants and lines."""
+        phases = []
+        for start, stop, factor in multiplier.stretches():
+            for stretch in self.stretches(start):
+                phase = stretch.phase if stretch.stop <= stop else stretch.phase.before(stop)
+                gain = (factor.origin, factor.offset, factor.scale / factor.span)
+                phases.append(replace(phase, gain=gain) if factor.scale else phase.scaled(factor.offset))
+                if stretch.stop >= stop:
+                    break
+        return Curve.of(*phases)

@@ -1,0 +1,190 @@
+"""The shape of what remains of a curve, in the few terms that schedulers are configured in."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from lrshim.schedule import phases
+from lrshim.schedule.curve import Curve, Phase, Stretch
+from lrshim.schedule.values import snap, tidy
+
+_MOST_LEVELS = 1000
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A rise to the peak, a level stretch, a fall and a floor; any of them may be absent.
+
+    Every field has a usable value whatever the curve, so that each scheduler can make its nearest offer.
+    """
+
+    now: float
+    #: Ticks an update.
+    size: float
+    #: The tick at which the run ends.
+    last: float
+    peak: float
+    fall_start: float
+    fall_end: float
+    #: The value at `fall_end`, were there no clamp.
+    bottom: float
+    #: The level that the curve comes to rest on, and the tick from which it is held.
+    floor: float
+    held_from: float | None = None
+    #: linear, cosine, 1-sqrt or log.
+    rise: str | None = None
+    #: The rise's value at tick 0.
+    rise_from: float = 0.0
+    rise_end: float = 0
+    #: linear, cosine, power, 1-sqrt, inverse-sqrt or exponential.
+    fall: str | None = None
+    power: float = 1.0
+    pole: float = 0
+    half_life: float = 1
+    asymptote: float = 0.0
+    #: How many times the fall runs, restarting from the peak.
+    cycles: int = 1
+    #: (tick, value) for each later level of a curve that moves in jumps.
+    levels: tuple[tuple[float, float], ...] = ()
+
+    @property
+    def warmup(self) -> float:
+        """The warm-up of a scheduler that has no level stretch."""
+        return self.fall_start if self.fall else self.rise_end
+
+    @property
+    def far(self) -> float:
+        """A tick that the run will never reach."""
+        return snap(self.size * 10 ** math.ceil(math.log10(1000 * max(1, self.last / self.size))))
+
+    def ratio(self, value: float) -> float:
+        """A value as a fraction of the peak."""
+        return tidy(value / self.peak) if self.peak else 1.0
+
+    def reaches(self, value: float) -> float:
+        """Where a straight fall, continued, has a value."""
+        if self.peak <= self.bottom:
+            return self.far
+        length = self.fall_end - self.fall_start
+        return snap(self.fall_start + length * (self.peak - value) / (self.peak - self.bottom))
+
+    def started_at(self, tick: float) -> Outline | None:
+        """The same fall, described from another of its points; None if its form has a fixed start."""
+        t0, v0 = self.fall_start, self.peak
+        if self.rise or not t0 < tick <= self.now or tick >= self.fall_end:
+            return None
+        if self.fall in ("linear", "power"):
+            phase = phases.polynomial(t0, v0, self.fall_end, self.bottom, self.power)
+        elif self.fall == "inverse-sqrt":
+            phase = phases.inverse_sqrt(t0, v0, self.pole)
+        elif self.fall == "exponential":
+            phase = phases.exponential(t0, v0, 0.5, self.half_life, self.asymptote)
+        else:
+            return None
+        return replace(self, fall_start=tick, peak=tidy(phase.formula()(tick)))
+
+
+def outline(curve: Curve, now: float, size: float, last: float, sight: float = math.inf) -> Outline:
+    """Describe a curve from `now` on, ignoring phases that begin at `sight` or later."""
+    ahead = _ahead(curve, now, size, sight)
+    moving = [stretch for stretch in ahead if stretch.phase.scale and stretch.phase.kernel != "stairs"]
+    level = curve.at(now)
+    shape = Outline(now, size, last, level, 0, last, level, level)
+    if moving and not moving[0].phase.falls:
+        shape = _with_rise(shape, moving[0].phase)
+        ahead = ahead[ahead.index(moving[0]) + 1 :]
+    fall = next((stretch for stretch in moving if stretch.phase.falls), None)
+    shape = _with_fall(shape, ahead[ahead.index(fall) :]) if fall else _with_levels(shape, ahead)
+    rates = ("peak", "bottom", "floor", "rise_from", "asymptote")
+    return replace(shape, **{name: tidy(getattr(shape, name)) for name in rates})  # type: ignore[arg-type]
+
+
+def _ahead(curve: Curve, now: float, size: float, sight: float) -> list[Stretch]:
+    """The stretches that an update falls in, each starting at its first such update."""
+    ahead: list[Stretch] = []
+    for start, stop, phase in curve.stretches(now):
+        first = now + math.floor((start - now) / size) * size
+        first = first if first >= start else first + size
+        if first >= stop or (ahead and first >= sight):
+            continue
+        if phase.gain:
+            phase = replace(phase, gain=None).scaled(phase.gain[1])
+        if phase.falls and phase.kernel != "cos" and phase.formula()(first) <= phase.clamp:
+            phase = phases.constant(phase.clamp).before(phase.until)
+        ahead.append(Stretch(first, stop, phase))
+    # The last tick of one phase is often the first of the next as well.
+    while len(ahead) > 1 and ahead[0].stop <= now + size and _also_gives(ahead[1].phase, curve, now):
+        del ahead[0]
+    return ahead
+
+
+def _also_gives(phase: Phase, curve: Curve, tick: float) -> bool:
+    try:
+        return bool(abs(phase.evaluator()(tick) - curve.at(tick)) <= 1e-14 * curve.peak)
+    except (ArithmeticError, ValueError):
+        return False
+
+
+def _with_rise(shape: Outline, phase: Phase) -> Outline:
+    kind = {"cos": "cosine", "log": "log"}.get(phase.kernel, "1-sqrt" if phase.param == 0.5 else "linear")
+    end = phase.until if phase.until < math.inf else shape.last
+    value = phase.formula()
+    peak = value(end)
+    start = phase.offset if kind == "log" else value(0)
+    start = 0.0 if abs(start) <= 1e-14 * peak else start
+    return replace(shape, rise=kind, rise_from=start, rise_end=end, peak=peak, bottom=peak, floor=peak)
+
+
+def _with_levels(shape: Outline, ahead: list[Stretch]) -> Outline:
+    levels: list[tuple[float, float]] = []
+    for start, stop, phase in ahead:
+        ticks = [start]
+        if phase.kernel == "stairs":
+            first = start + phase.span - (start - phase.origin) % phase.span
+            later = (first + index * phase.span for index in range(_MOST_LEVELS))
+            ticks += takewhile(min(stop, shape.last).__gt__, later)
+        levels += [(tick, phase.evaluator()(tick)) for tick in ticks]
+    before = [shape.peak] + [value for _, value in levels]
+    jumps = tuple(level for level, old in zip(levels, before, strict=False) if not math.isclose(level[1], old))
+    final = jumps[-1][1] if jumps else shape.peak
+    end = max(shape.last, shape.rise_end + shape.size)
+    return replace(
+        shape, levels=jumps, fall_start=shape.rise_end, fall_end=end, bottom=final, floor=final, half_life=end
+    )
+
+
+def _with_fall(shape: Outline, ahead: list[Stretch]) -> Outline:
+    phase = ahead[0].phase
+    value = phase.formula()
+    alike = (phase.kernel, phase.scale, phase.offset)
+    falls = list(takewhile(lambda s: (s.phase.kernel, s.phase.scale, s.phase.offset) == alike, ahead))
+    after = ahead[len(falls)].phase if len(falls) < len(ahead) else None
+    held = after.offset if after and not after.scale else None
+    floor = phase.clamp if held is None else held
+    held_from = None if held is None else falls[-1].phase.until
+    start, end = sorted((phase.origin, phase.origin + phase.span))
+    shape = replace(shape, floor=floor, held_from=held_from, half_life=(end - start) / 2)
+
+    if phase.kernel == "cos":
+        start, end = phase.origin, phase.origin + abs(phase.span) / phase.param
+        shape = replace(shape, fall="cosine", cycles=len(falls), floor=max(floor, phase.offset))
+    elif phase.kernel == "exp":
+        half_life = -phase.span / math.log2(phase.param) if phase.param else shape.size / 64
+        start, end = phase.origin, held_from or shape.last
+        shape = replace(shape, fall="exponential", half_life=snap(half_life), asymptote=phase.offset)
+    elif phase.param < 0:
+        start, end = phase.origin + phase.span, held_from or shape.last
+        shape = replace(shape, fall="inverse-sqrt", pole=phase.origin, half_life=3 * abs(phase.span))
+    elif phase.param == 1:
+        crossing = phase.origin + phase.span * (floor - phase.offset) / phase.scale
+        end = crossing if crossing > start else end
+        shape = replace(shape, fall="linear")
+    else:
+        shape = replace(shape, fall="1-sqrt" if phase.span > 0 else "power", power=phase.param)
+
+    end = end if end > start else start + shape.size
+    peak, bottom = value(start), value(end)
+    bottom = floor if abs(bottom - floor) <= 1e-14 * peak else max(bottom, 0.0)
+    return replace(shape, fall_start=snap(start), fall_end=snap(end), peak=peak, bottom=bottom)

@@ -1,0 +1,182 @@
+"""Where a run stands on its schedule."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from lrshim.errors import LrshimError, MissingFactError, missing
+from lrshim.schedule.clock import Clock
+from lrshim.schedule.curve import Curve
+from lrshim.schedule.values import FrozenMap, snap
+
+
+@dataclass(frozen=True)
+class Group:
+    """One optimizer group's schedule."""
+
+    rate: Curve
+    #: Before the group's `wd_mult`. None where the scheduler leaves weight decay alone.
+    weight_decay: Curve | None = None
+    #: What is known of the optimizer's group: `initial_lr`, `max_lr`, `wd_mult` and the like.
+    options: FrozenMap = field(default_factory=FrozenMap)
+
+
+@dataclass(frozen=True)
+class State:
+    """A schedule and a place on it. `lrshim.read` makes one."""
+
+    groups: tuple[Group, ...]
+    clock: Clock
+    #: The tick whose rate the next update uses.
+    position: float
+    #: The next update's index, from 0.
+    step: int
+    #: The tick at which the schedule was planned to end.
+    end: float | None = None
+    #: How many updates the whole run has.
+    until: int | None = None
+    #: Before this tick the curve depends on facts that nobody had to give.
+    known_from: float = 0
+    #: How the run goes on, for targets that count samples, processes or epochs.
+    batch_size: int | None = None
+    processes: int | None = None
+    steps_per_epoch: int | None = None
+    #: The scheduler that made the curve. Its settings are empty once they no longer describe it.
+    scheduler: str | None = None
+    settings: FrozenMap = field(default_factory=FrozenMap)
+    #: Where each fact came from.
+    sources: FrozenMap = field(default_factory=FrozenMap, compare=False)
+    notes: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def framework(self) -> str | None:
+        return self.scheduler and self.scheduler.partition(".")[0]
+
+    def lr(self, k: int, group: int = 0) -> float:
+        """The rate that update k uses."""
+        try:
+            return self._group(group).rate.at(self.tick_at(k))
+        except OverflowError:
+            raise LrshimError(f"The rate at update {k} overflows. Check the schedule's settings.") from None
+
+    def weight_decay(self, k: int, group: int = 0) -> float | None:
+        """The weight decay that update k uses, or None if the schedule does not set it."""
+        chosen = self._group(group)
+        if chosen.weight_decay is None:
+            return None
+        return chosen.weight_decay.at(self.tick_at(k)) * float(chosen.options.get("wd_mult", 1))
+
+    def to_json(self) -> str:
+        """The versioned JSON form, which `from_json` and `lrshim.read` open."""
+        from lrshim.schedule import json_form
+
+        return json_form.dumps(self)
+
+    @staticmethod
+    def from_json(text: str) -> State:
+        from lrshim.schedule import json_form
+
+        return json_form.load_state(text)
+
+    def _group(self, index: int) -> Group:
+        if 0 <= index < len(self.groups):
+            return self.groups[index]
+        if index >= 0 and self.shares_one_curve:
+            return self.groups[0]
+        raise LrshimError(f"There is no group {index}: choose one from 0 to {len(self.groups) - 1}.")
+
+    def tick_at(self, k: int) -> float:
+        if k >= self.step:
+            return self.clock.advance(self.position, k - self.step)
+        if k < self.first_known:
+            raise MissingFactError(
+                f"Update {k} is in the past, and the source fixes the rate only from update "
+                f"{self.first_known} on. Give the warm-up's settings and the batch ramp to see earlier ones.",
+                "settings",
+            )
+        return self.clock.advance(0, k)
+
+    @cached_property
+    def first_known(self) -> int:
+        """The earliest update whose rate is certain."""
+        if not math.isclose(self.clock.advance(0, self.step), self.position, rel_tol=1e-12):
+            return self.step
+        return min(self.step, math.ceil(self.clock.updates_between(0, self.known_from)))
+
+    @cached_property
+    def peak(self) -> float:
+        return max(group.rate.peak for group in self.groups)
+
+    @property
+    def next_rates(self) -> list[float]:
+        return [group.rate.at(self.position) for group in self.groups]
+
+    @cached_property
+    def shares_one_curve(self) -> bool:
+        first = self.groups[0]
+        return all((g.rate, g.weight_decay) == (first.rate, first.weight_decay) for g in self.groups)
+
+    @cached_property
+    def moves_weight_decay(self) -> bool:
+        return any(g.weight_decay and g.weight_decay.moves_after(self.position) for g in self.groups)
+
+    def update_at(self, tick: float) -> float:
+        """The index, perhaps fractional, of the update that uses a tick."""
+        return self.step + self.clock.updates_between(self.position, tick)
+
+    @property
+    def horizon(self) -> int | None:
+        """How many updates the run has, or else its curve; None if that is unknown or already past."""
+        if self.until is not None and self.until > self.step:
+            return self.until
+        if self.end is not None and self.end > self.position:
+            return math.ceil(self.update_at(self.end))
+        return None
+
+    def at(self, k: int) -> State:
+        """The same schedule, just before update k."""
+        return replace(self, step=k, position=self.tick_at(k))
+
+    def noting(self, *notes: str) -> State:
+        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
+
+    def known_batch_size(self) -> int:
+        if self.batch_size is None:
+            raise missing(
+                "batch_size",
+                "The source counts updates, and turning them into samples takes its batch size",
+                "the samples in one update over all ranks, a whole number such as 2048",
+            )
+        return self.batch_size
+
+    def rebatched(self, batch_size: int) -> State:
+        """The same rate for the same amount of data, with updates of another size from now on."""
+        old = self if self.clock.unit == "sample" else self._in_samples()
+        clock = Clock("sample", batch_size)
+        if old.clock.per_update is None:
+            return replace(old, clock=clock, batch_size=batch_size, step=old.step or int(old.position // batch_size))
+        past = [(min(stop, old.position), size) for stop, size in (*old.clock.ramp, (math.inf, old.clock.size))]
+        new = replace(old, clock=replace(clock, ramp=tuple(past)), batch_size=batch_size)
+        if old.until is None or old.until <= old.step:
+            return new
+        return replace(new, until=math.ceil(new.update_at(old.tick_at(old.until))))
+
+    def _in_samples(self) -> State:
+        batch_size = self.known_batch_size()
+        stretch = batch_size / self.clock.size
+
+        def move(group: Group) -> Group:
+            weight_decay = group.weight_decay and group.weight_decay.moved(0, 0, stretch)
+            return Group(group.rate.moved(0, 0, stretch), weight_decay, group.options)
+
+        return replace(
+            self,
+            groups=tuple(move(group) for group in self.groups),
+            clock=Clock("sample", batch_size),
+            position=snap(self.position * stretch),
+            end=None if self.end is None else snap(self.end * stretch),
+            known_from=self.known_from * stretch,
+            settings=FrozenMap(),
+        )
