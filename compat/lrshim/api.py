@@ -1,0 +1,88 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lrshim import sources
+from lrshim.errors import LrshimError, about, warn
+from lrshim.schedule.state import State
+from lrshim.translate.export import Conversion, export, targets
+from lrshim.translate.facts import Facts
+from lrshim.translate.live import unwrapped
+
+__all__ = ["Conversion", "State", "convert", "read", "release", "replan", "resume"]
+
+
+def read(source: Any, **facts: Any) -> State:
+    """Say what a run's schedule is and where it stands.
+
+    `source` is a file or a checkpoint folder, a state dict, a live scheduler, a State, or None for a run
+    that saved nothing. `facts` supply what it does not record; a missing one is asked for by name.
+    """
+    state = sources.state_of(source, Facts.of(facts))
+    with about(sources.label(source)):
+        state.clock.size  # noqa: B018 - asks for the batch size if that is missing
+    return state
+
+
+def resume(adapter: Any, source: Any, **facts: Any) -> State:
+    """Make an lrshim scheduler carry the source's curve, from the source's next update on.
+
+    The optimizer's groups get their rates at once. If anything is refused, nothing has changed.
+    """
+    scheduler, processes = _adapter(adapter)
+    if processes:
+        facts.setdefault("to_processes", processes)
+    state = sources.state_of(source, Facts.of(facts))
+    with about(sources.label(source)):
+        scheduler._resume(state)
+    return state
+
+
+def release(adapter: Any) -> None:
+    """Let go of a carried curve: from its present position, the scheduler follows its own settings."""
+    _adapter(adapter)[0]._release()
+
+
+def convert(source: Any, to: str, tolerance: float | None = None, fresh: bool = False, **facts: Any) -> Conversion:
+    """Find settings with which a stock scheduler follows the source's curve up to the horizon.
+
+    `to` is a framework or one of its schedulers. An inexact result raises InexactError, unless its largest
+    error, as a fraction of the peak, is within `tolerance`. With `fresh`, the target starts at its own
+    step 0 and loads no state.
+    """
+    state = read(source, **facts)
+    with about(sources.label(source)):
+        conversion = export(state, targets(to), tolerance, fresh)
+    for caution in conversion._setup.scheduler.cautions(conversion._setup):
+        warn(caution)
+    return conversion
+
+
+def replan(
+    state: Any,
+    end: int | None = None,
+    decay: str | None = None,
+    floor: float | None = None,
+    rewarm: int | None = None,
+    peak: float | None = None,
+) -> State:
+    """Give a schedule a new ending that starts from its current rate and reaches `floor` at update `end`.
+
+    `decay` is linear, cosine or 1-sqrt. With `rewarm`, the rate first climbs for that many updates, to the
+    old peak or to `peak`; otherwise an unfinished warm-up is completed. What is left out stays as it was.
+    """
+    from lrshim.schedule.replan import replanned
+
+    return replanned(read(state), end, decay, floor, rewarm, peak)
+
+
+def _adapter(outer: Any) -> tuple[Any, int | None]:
+    scheduler, processes = unwrapped(outer)
+    if not hasattr(scheduler, "_resume"):
+        raise LrshimError(
+            f"{type(scheduler).__module__}.{type(scheduler).__name__} is not an lrshim scheduler, so it cannot "
+            "carry a curve. Import it from lrshim's module for its framework, or use lrshim.convert."
+        )
+    return scheduler, processes

@@ -1,0 +1,1 @@
+"""On-disk layouts, over a small reader and writer for torch files."""

@@ -1,0 +1,94 @@
+"""Opening, decoding and copying a user's files."""
+
+from __future__ import annotations
+
+import codecs
+import errno
+import json
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from lrshim.errors import CheckpointError, about
+
+#: Told how many more bytes have been written.
+Advance = Callable[[int], None]
+
+_LFS_POINTER = b"version https://git-lfs"
+_CHUNK = 64 << 20
+_NO_FAST_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EBADF, errno.EPERM)
+
+
+@contextmanager
+def opened(path: Path, may_be_empty: bool = False) -> Iterator[BinaryIO]:
+    """Open an input for reading. Refusals raised inside name it."""
+    with about(path):
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise CheckpointError("It is not a regular file. Give the file itself.")
+            file = path.open("rb", buffering=0)
+        except FileNotFoundError:
+            raise CheckpointError("There is no such file or folder. Check the path.") from None
+        except OSError as error:
+            raise CheckpointError(
+                f"It cannot be read ({error.strerror}). Check the path and its permissions."
+            ) from None
+        with file:
+            head = file.read(len(_LFS_POINTER))
+            if not (head or may_be_empty):
+                raise CheckpointError(
+                    "The file is empty, as after an interrupted save. Use another copy or checkpoint."
+                )
+            if head == _LFS_POINTER:
+                raise CheckpointError("It is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+            file.seek(0)
+            yield file
+
+
+def read_text(path: Path, most_mib: int) -> str:
+    """A text file as editors and shells save it: UTF-8 or UTF-16, with any line ending."""
+    with opened(path) as file:
+        if path.stat().st_size > most_mib << 20:
+            raise CheckpointError(
+                f"It is larger than the limit of {most_mib} MiB. Cut it down to the part that matters."
+            )
+        raw = file.read()
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = "utf-16-le" if raw[1:4:2] == b"\0\0" else "utf-16-be" if raw[0:4:2] == b"\0\0" else "utf-8-sig"
+    return raw.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path, most_mib=1024)
+    with about(path):
+        try:
+            data = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(f"It is not valid JSON ({error}). If it is truncated, copy it again.") from None
+        if not isinstance(data, dict):
+            raise CheckpointError("It does not hold a JSON object. Check the path.")
+    return data
+
+
+def copy_range(source: BinaryIO, out: BinaryIO, offset: int, size: int, advance: Advance) -> None:
+    """Append part of one file to another, inside the kernel where that is possible."""
+    stop = offset + size
+    while offset < stop:
+        try:
+            done = os.copy_file_range(source.fileno(), out.fileno(), min(stop - offset, _CHUNK), offset)
+        except (AttributeError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in (*_NO_FAST_COPY, None):
+                raise
+            done = 0
+        if not done:
+            source.seek(offset)
+            done = out.write(source.read(min(stop - offset, 1 << 20)))
+        if not done:
+            raise CheckpointError("It became shorter while it was being copied. Wait until nothing writes to it.")
+        offset += done
+        advance(done)

@@ -1,0 +1,74 @@
+"""A folder of torch files under names of the script's choosing, as ColossalAI's Booster and bmtrain leave."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lrshim.checkpoints.checkpoint import Checkpoint, merged, missing_rank, read_file, rewrite_file
+from lrshim.errors import CheckpointError
+from lrshim.translate.evidence import Evidence
+from lrshim.translate.facts import Facts
+
+if TYPE_CHECKING:
+    from lrshim.checkpoints.output import Plan
+    from lrshim.translate.export import Conversion
+
+_TORCH_SUFFIXES = ("", ".pt", ".pth", ".bin", ".opt", ".ckpt")
+_RANK = re.compile(r"(?<=rank[-_])\d+")
+#: Weights, and the moments of a sharded optimizer, whose groups are in a file of their own.
+_NO_GROUPS = re.compile(r"pytorch_model.*|pytorch_optim(-.*)?\.bin|random_states.*")
+
+
+class Folder(Checkpoint):
+    layout = "a folder of torch files"
+
+    def __init__(self, path: Path, paths: list[Path]) -> None:
+        super().__init__(path)
+        self.paths = paths
+
+    @classmethod
+    def at(cls, folder: Path) -> Checkpoint | None:
+        below = (path for sub in folder.glob("*optim*") if sub.is_dir() for path in sub.iterdir())
+        paths = sorted(path for path in (*folder.iterdir(), *below) if _may_matter(path))
+        return cls(folder, paths) if paths else None
+
+    def saved(self, facts: Facts) -> Evidence:
+        self._check_ranks()
+        found = {path: read_file(path, facts) for path in self.paths}
+        self.paths = [path for path, evidence in found.items() if evidence.state or evidence.groups]
+        holders = {_RANK.sub("", path.name): path for path in self.paths if found[path].state}
+        if len(holders) > 1 and len({repr(found[path].state) for path in holders.values()}) > 1:
+            names = ", ".join(path.name for path in holders.values())
+            raise CheckpointError(f"{self.path}: It holds several schedulers, in {names}. Give one of those files.")
+        return merged(found[path] for path in self.paths) if self.paths else Evidence(str(self.path))
+
+    def _check_ranks(self) -> None:
+        for path in self.paths:
+            if (rank := _RANK.search(path.name)) and int(rank[0]) > 0:
+                before = path.with_name(
+                    _RANK.sub(str(int(rank[0]) - 1).zfill(len(rank[0]) * (rank[0][0] == "0")), path.name)
+                )
+                if not any(_rank_of(other) == (_RANK.sub("", path.name), int(rank[0]) - 1) for other in self.paths):
+                    raise missing_rank(before, int(rank[0]) + 1)
+
+    def rewrite(self, plan: Plan, conversion: Conversion, saved: Evidence) -> None:
+        for path in self.paths:
+            rewrite_file(plan, path, conversion)
+        if not saved.groups:
+            plan.notes.append("There is no optimizer file, so set each group's `lr` yourself after loading.")
+
+
+def _rank_of(path: Path) -> tuple[str, int] | None:
+    rank = _RANK.search(path.name)
+    return (_RANK.sub("", path.name), int(rank[0])) if rank else None
+
+
+def _may_matter(path: Path) -> bool:
+    if not path.is_file() or path.suffix not in _TORCH_SUFFIXES or _NO_GROUPS.fullmatch(path.name):
+        return False
+    if path.suffix or re.search("sched|optim", path.name):
+        return not path.name.startswith(".")
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"

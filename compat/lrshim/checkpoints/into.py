@@ -1,0 +1,74 @@
+"""Plans the conversion of a source's schedule into a copy of a target's checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from lrshim.checkpoints.checkpoint import Checkpoint
+from lrshim.checkpoints.layouts import open_checkpoint
+from lrshim.checkpoints.output import Plan
+from lrshim.dialects import registry
+from lrshim.dialects.scheduler import Scheduler
+from lrshim.errors import CheckpointError, InexactError, MissingFactError, about
+from lrshim.schedule.state import State
+from lrshim.translate.evidence import Evidence
+from lrshim.translate.export import Conversion, carrying, export, targets
+from lrshim.translate.facts import Facts
+from lrshim.translate.target import fitted
+
+
+def plan_into(
+    state: State, to: str, into: Path, facts: Facts, tolerance: float | None, carry: bool
+) -> tuple[Conversion, Plan]:
+    with about(into):
+        checkpoint = open_checkpoint(into)
+        saved = checkpoint.saved(Facts())
+        choices = _choices(checkpoint, saved, targets(to))
+        state = checkpoint.prepare(_on_its_processes(state, saved, facts), saved, facts)
+        state = fitted(state, saved.groups) if saved.groups else state
+
+    def converted(schedulers: Sequence[Scheduler]) -> Conversion:
+        if carry:
+            return carrying(state, schedulers, saved.groups)
+        return export(state, schedulers, tolerance, launchable=checkpoint.launched)
+
+    try:
+        conversion = converted(choices[0])
+    except InexactError:
+        if len(choices) == 1:
+            raise
+        conversion = converted(choices[1])
+    plan = Plan(checkpoint.path)
+    with about(into):
+        checkpoint.rewrite(plan, conversion, saved)
+    return conversion, plan
+
+
+def _choices(checkpoint: Checkpoint, saved: Evidence, wanted: list[Scheduler]) -> list[list[Scheduler]]:
+    """The schedulers that save what the checkpoint holds, and then others that its script could switch to."""
+    if saved.state is None:
+        return [wanted]
+    makers = registry.matching(saved.state)
+    same = [scheduler for scheduler in wanted if scheduler in makers]
+    alike = [s for s in wanted if s in same or (s.per_process and any(maker.per_process for maker in makers))]
+    if not alike:
+        frameworks = " or ".join(sorted({maker.framework for maker in makers if maker.offers})) or "no target"
+        raise CheckpointError(
+            f"This {checkpoint.layout} checkpoint holds a scheduler of {frameworks}, so it cannot take "
+            f"{wanted[0].framework}'s. Change --to or --into."
+        )
+    return [same, alike] if same and same != alike else [alike]
+
+
+def _on_its_processes(state: State, saved: Evidence, facts: Facts) -> State:
+    ticks = saved.found.get("processes")
+    if ticks is None or facts.to_processes:
+        return state
+    if isinstance(ticks.value, MissingFactError):
+        raise MissingFactError(
+            str(ticks.value).replace("--processes", "--to-processes").replace("processes=", "to_processes="),
+            "to_processes",
+        )
+    return replace(state, processes=ticks.value)

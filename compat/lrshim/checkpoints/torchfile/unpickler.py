@@ -1,0 +1,224 @@
+"""A pickle reader that imports nothing and calls nothing.
+
+The standard unpickler can be told not to import, but a few bytes can still make it exhaust the memory or
+the C stack, and it does not say where in the stream each dict was filled, which rewriting needs.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from lrshim.checkpoints.torchfile.nodes import STORAGE, Global, Opaque
+from lrshim.errors import CheckpointError
+
+#: A checkpoint's pickle takes about 130 bytes a tensor, and nests about 10 deep.
+MOST_BYTES = 256 << 20
+MOST_DEPTH = 200
+
+_u32, _i32 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
+#: Opcodes that are followed by a length and that many bytes: the length's own size, and what to make of them.
+_SIZED = {0x8C: (1, "text"), 0x8D: (8, "text"), 0x55: (1, "latin"), 0x54: (4, "latin")}
+_SIZED |= {0x43: (1, "bytes"), 0x42: (4, "bytes"), 0x8E: (8, "bytes"), 0x96: (8, "bytes")}
+_SIZED |= {0x8A: (1, "int"), 0x8B: (4, "int")}
+_CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
+_SIMPLE_KEYS = (str, int, float, bool, bytes, type(None), Opaque, Global)
+_ORDERED_DICT = Global("collections", "OrderedDict")
+
+
+@dataclass
+class Pickle:
+    root: Any
+    #: The offset after its last byte.
+    end: int
+    #: For the id of each dict: the offset at which it is on top of the stack with all its items.
+    filled_at: dict[int, int]
+    frames: list[int]
+    #: Each storage that a tensor refers to.
+    storages: list[Any]
+
+
+def load(data: Any, start: int = 0) -> Pickle:
+    try:
+        return _run(data, start)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError, struct.error):
+        raise CheckpointError("Its pickle is truncated or damaged. Copy the file again.") from None
+
+
+def too_large() -> CheckpointError:
+    return CheckpointError(
+        f"Its pickle is larger than the limit of {MOST_BYTES >> 20} MiB. Save the scheduler's state to a "
+        "file of its own."
+    )
+
+
+def _too_deep() -> CheckpointError:
+    return CheckpointError(
+        f"Its pickle nests deeper than the limit of {MOST_DEPTH}. Save the scheduler's state to a file of its own."
+    )
+
+
+def _run(data: Any, at: int) -> Pickle:
+    # One loop with the commonest opcodes first, since this is all of `inspect`'s time on a large checkpoint.
+    stack: list[Any] = []
+    below: list[list[Any]] = []
+    memo: dict[int, Any] = {}
+    filled_at: dict[int, int] = {}
+    frames: list[int] = []
+    storages: list[Any] = []
+    innermost, chain = None, 0
+    while True:
+        op = data[at]
+        at += 1
+        if op == 0x72:  # LONG_BINPUT
+            memo[_u32(data, at)[0]] = stack[-1]
+            at += 4
+        elif op == 0x68:  # BINGET
+            stack.append(memo[data[at]])
+            at += 1
+        elif op == 0x4B:  # BININT1
+            stack.append(data[at])
+            at += 1
+        elif op == 0x58:  # BINUNICODE
+            stop = at + 4 + _u32(data, at)[0]
+            stack.append(data[at + 4 : stop].decode("utf-8", "surrogatepass"))
+            at = stop
+        elif op == 0x28:  # MARK
+            below.append(stack)
+            stack = []
+            if len(below) > MOST_DEPTH:
+                raise _too_deep()
+        elif op == 0x74:  # TUPLE
+            items, stack = stack, below.pop()
+            stack.append(tuple(items))
+        elif op == 0x52 or op == 0x81:  # REDUCE, NEWOBJ
+            args, callee = stack.pop(), stack[-1]
+            if type(callee) is Global and callee.module == "collections":
+                made = stack[-1] = _collection(callee, args)
+                filled_at[id(made)] = at
+            else:
+                stack[-1] = Opaque(callee, args)
+        elif op in _CONSTANTS:
+            stack.append(_CONSTANTS[op])
+        elif op == 0x4D:  # BININT2
+            stack.append(data[at] | data[at + 1] << 8)
+            at += 2
+        elif op == 0x4A:  # BININT
+            stack.append(_i32(data, at)[0])
+            at += 4
+        elif op == 0x51:  # BINPERSID
+            storages.append(stack[-1])
+            stack[-1] = Opaque(STORAGE, stack[-1])
+        elif 0x85 <= op <= 0x87 or op == 0x61 or op == 0x73:  # TUPLE1 to TUPLE3, APPEND, SETITEM
+            # These nest without a MARK, so their depth is the length of the chain.
+            chain = chain + 1 if stack[-1] is innermost else 1
+            if chain > MOST_DEPTH:
+                raise _too_deep()
+            if op == 0x61:
+                _extend(stack[-2], [stack.pop()])
+            elif op == 0x73:
+                filled_at[id(_fill(stack[-3], stack[-2:]))] = at
+                del stack[-2:]
+            else:
+                stack[0x84 - op :] = [tuple(stack[0x84 - op :])]
+            innermost = stack[-1]
+        elif op == 0x71:  # BINPUT
+            memo[data[at]] = stack[-1]
+            at += 1
+        elif op == 0x6A:  # LONG_BINGET
+            stack.append(memo[_u32(data, at)[0]])
+            at += 4
+        elif op == 0x94:  # MEMOIZE
+            memo[len(memo)] = stack[-1]
+        elif op == 0x7D:  # EMPTY_DICT
+            stack.append({})
+            filled_at[id(stack[-1])] = at
+        elif op == 0x75:  # SETITEMS
+            items, stack = stack, below.pop()
+            filled_at[id(_fill(stack[-1], items))] = at
+        elif op == 0x5D or op == 0x8F:  # EMPTY_LIST, EMPTY_SET
+            stack.append([])
+        elif op == 0x65 or op == 0x90:  # APPENDS, ADDITEMS
+            items, stack = stack, below.pop()
+            _extend(stack[-1], items)
+        elif op == 0x91 or op == 0x31:  # FROZENSET, POP_MARK
+            items, stack = stack, below.pop()
+            stack += [items] if op == 0x91 else []
+        elif op == 0x95:  # FRAME
+            frames.append(at - 1)
+            at += 8
+        elif op == 0x2E:  # STOP
+            return Pickle(stack.pop(), at, filled_at, frames, storages)
+        else:
+            at = _rare(op, data, at, stack)
+
+
+def _rare(op: int, data: Any, at: int, stack: list[Any]) -> int:
+    if op in _SIZED:
+        width, kind = _SIZED[op]
+        stop = at + width + int.from_bytes(data[at : at + width], "little")
+        raw = bytes(data[at + width : stop])
+        if kind == "int":
+            stack.append(int.from_bytes(raw, "little", signed=True) if len(raw) <= 64 else Opaque(None, raw))
+        else:
+            stack.append(raw if kind == "bytes" else raw.decode("utf-8" if kind == "text" else "latin-1", "replace"))
+        return stop
+    if op == 0x47:  # BINFLOAT
+        stack.append(struct.unpack_from(">d", data, at)[0])
+        return at + 8
+    if op == 0x63:  # GLOBAL
+        module, name, _ = bytes(data[at : at + 1024]).split(b"\n", 2)
+        stack.append(Global(module.decode(), name.decode()))
+        return at + len(module) + len(name) + 2
+    if op == 0x80:  # PROTO
+        return at + 1
+    if op == 0x93:  # STACK_GLOBAL
+        stack[-2:] = [Global(stack[-2].strip(), stack[-1].strip())]
+    elif op == 0x92:  # NEWOBJ_EX
+        stack[-3:] = [Opaque(stack[-3], stack[-2])]
+    elif op == 0x62:  # BUILD
+        state, target = stack.pop(), stack[-1]
+        if isinstance(target, Opaque):
+            target.state = state
+        elif isinstance(target, OrderedDict) and isinstance(state, dict) and "_metadata" in state:
+            target._metadata = state["_metadata"]  # type: ignore[attr-defined]
+    elif op == 0x30:  # POP
+        stack.pop()
+    elif op == 0x32:  # DUP
+        stack.append(stack[-1])
+    else:
+        raise CheckpointError(
+            f"It is not a pickle of protocol 2 or later (byte {op:#04x} at offset {at - 1}). Check that the file is "
+            "whole and was written by torch.save."
+        )
+    return at
+
+
+def _collection(callee: Global, args: Any) -> Any:
+    if callee == _ORDERED_DICT:
+        made: dict[Any, Any] = OrderedDict()
+        for pair in args[0] if args else ():
+            _fill(made, pair)
+        return made
+    if callee.name == "Counter" and args and isinstance(args[0], dict) and len(args[0]) <= 10_000:
+        return Counter(args[0])
+    return {} if callee.name == "defaultdict" else Opaque(callee, args)
+
+
+def _extend(target: Any, items: list[Any]) -> None:
+    if not isinstance(target, Opaque):
+        target.extend(items)
+
+
+def _fill(target: Any, items: list[Any]) -> Any:
+    if isinstance(target, Opaque):
+        target.items = target.items or {}
+        target = target.items
+    if not isinstance(target, dict):
+        raise TypeError
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        # Hashing a nested tuple can take exponential time, and no key that matters is a tuple.
+        target[key if type(key) in _SIMPLE_KEYS else Opaque(None, key)] = value
+    return target

@@ -1,0 +1,48 @@
+"""Tells an adapter when loading its own format puts the run on another curve."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lrshim.errors import LrshimError
+from lrshim.schedule.state import State
+from lrshim.schedule.values import EXACT
+from lrshim.translate import reading, stamp
+from lrshim.translate.evidence import Evidence
+from lrshim.translate.facts import Facts
+
+
+def curve_change(now: State, state: Mapping[str, Any] | None, rates: Sequence[float], carried: bool = False) -> str:
+    """A sentence on how the saved state differs from the curve now followed; "" if it shows no difference."""
+    if mismatch := reading.mismatch(now, rates, "The scheduler"):
+        cause = "A stock scheduler may have driven the run." if carried else "The constructor's settings apply."
+        return f"{mismatch}. {cause}"
+    stamped = stamp.stamp_of(state)
+    if state is None or not stamped:
+        return ""
+    advice = "The constructor's settings apply; lrshim.resume(scheduler, state) would continue the saved curve."
+    if "custom" in stamped:
+        return f"The state was saved by {stamped['custom']}, whose curve may differ. The constructor's settings apply."
+    try:
+        before = reading.weigh(Evidence("", stamp.plain_state(state)), Facts(steps_per_epoch=1), {}).state
+    except LrshimError:
+        return ""
+    if not _differ(replace(before, position=now.position), now):
+        return ""
+    changed = [name for name in before.settings if before.settings[name] != now.settings.get(name)]
+    was = ", ".join(f"{name}={before.settings[name]!r}" for name in changed if before.scheduler == now.scheduler)
+    return f"The curve changes here: the state was saved by {before.scheduler}{' with ' * bool(was)}{was}. {advice}"
+
+
+def _differ(a: State, b: State) -> bool:
+    """Compares a spread of ticks one by one, so that loading a state does not import numpy."""
+    reach = max(a.end or 0, b.end or 0, 2 * a.position, 1000) - a.position
+    ticks = [a.position + reach * index / 64 for index in range(65)]
+    count = max(len(a.groups), len(b.groups))
+    pairs = {(a.groups[i % len(a.groups)].rate, b.groups[i % len(b.groups)].rate) for i in range(count)}
+    try:
+        return any(x != y and any(abs(x.at(t) - y.at(t)) > EXACT * a.peak for t in ticks) for x, y in pairs)
+    except OverflowError:
+        return True
