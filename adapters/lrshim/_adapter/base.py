@@ -1,0 +1,236 @@
+"""Saving, loading and carrying, by the rules in docs/schedulers.md."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from lrshim._adapter import groups as optimizer_groups
+from lrshim._adapter.groups import Group, put, set_rates
+from lrshim.dialects.scheduler import Saved, Scheduler, Setup
+from lrshim.errors import FormatError, LrshimError, about, warn
+from lrshim.schedule.carried import Carried
+from lrshim.schedule.clock import Clock
+from lrshim.schedule.state import State
+from lrshim.schedule.values import plain
+from lrshim.translate import stamp
+
+_LET_GO = "lrshim.release(scheduler)"
+
+
+class Adapter:
+    """A mixin with no __init__, because users' subclasses do not always call the base's."""
+
+    _scheduler: Scheduler
+    #: The attributes that shape the curve, and the methods that a user can replace to change it.
+    _curve_attributes: ClassVar[frozenset[str]] = frozenset()
+    _hooks: ClassVar[tuple[str, ...]] = ()
+    #: Whether the stock scheduler writes weight decay on every step.
+    _sets_weight_decay: ClassVar[bool] = False
+
+    #: What steps reuse until an attribute changes.
+    _cache: Any = None
+    _carried: Carried | None = None
+    #: Whether a step has followed the carried curve, which a subclass's own `step` might not.
+    _followed = False
+
+    optimizer: Any
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._curve_attributes:
+            if self._carried and plain(value) != plain(getattr(self, name, None)):
+                raise LrshimError(
+                    f"{type(self).__name__} is carrying another scheduler's curve, so setting {name} would do "
+                    f"nothing. To follow its own settings again, call {_LET_GO} first."
+                )
+            self.__dict__.pop("_cache", None)
+        object.__setattr__(self, name, value)
+
+    # What each family supplies
+
+    def _counter(self) -> float:
+        raise NotImplementedError
+
+    def _move_to(self, counter: float) -> None:
+        """Set the counter and write every group."""
+        raise NotImplementedError
+
+    def _native_state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+        """Take from a state of its own format whatever the original would, apart from the position."""
+
+    def _settings(self) -> dict[str, Any]:
+        return plain(self._scheduler.settings_of(self) or {})  # type: ignore[no-any-return]
+
+    def _group_options(self) -> list[dict[str, Any]]:
+        """What the curve takes from each group."""
+        return plain(self._scheduler.groups_of(self))  # type: ignore[no-any-return]
+
+    def _reads(self, state: Mapping[str, Any]) -> bool:
+        """Whether the original's loader is meant for these keys."""
+        return self._scheduler.matches(state)
+
+    def _keeps_own_curve(self) -> bool:
+        """Whether the user has asked for the constructor's curve over any saved one."""
+        return False
+
+    def _param_groups(self) -> list[Group]:
+        return self.optimizer.param_groups  # type: ignore[no-any-return]
+
+    # Saving
+
+    def _users_own(self) -> str | None:
+        """The name of the user's code that decides the curve, if there is any."""
+        kind = type(self)
+        if not kind.__module__.startswith("lrshim."):
+            return f"{kind.__module__}.{kind.__qualname__}"
+        return next((f"a replaced {kind.__name__}.{hook}" for hook in self._hooks if hook in self.__dict__), None)
+
+    def _stamped(self, native: Mapping[str, Any]) -> dict[str, Any]:
+        if custom := self._users_own():
+            return stamp.stamped(native, self._carried, custom=custom)
+        known = {"settings": self._settings(), "groups": self._group_options()}
+        return stamp.stamped(native, self._carried, scheduler=self._scheduler.name, **known)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The original's keys. The rest travels in `_metadata`, and a carried curve under `lrshim`."""
+        return self._stamped(self._native_state())
+
+    # Loading
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load a state of this scheduler's own format as the original would, and carry any other."""
+        with about(f"{type(self).__name__}.load_state_dict"):
+            if not isinstance(state_dict, Mapping):
+                raise FormatError(f"It was given {type(state_dict).__name__}. Pass a scheduler's state_dict().")
+            if not self._is_own(state_dict):
+                from lrshim import sources
+                from lrshim.translate.facts import Facts
+
+                self._resume(sources.state_of(state_dict, Facts()))
+                return
+            with self._all_or_nothing():
+                self._load_own(state_dict)
+
+    def _is_own(self, state: Mapping[str, Any]) -> bool:
+        if not self._reads(state):
+            return False
+        carried = stamp.carried_in(state)
+        maker = carried.carrier if carried else stamp.stamp_of(state).get("scheduler", self._scheduler.name)
+        if maker == self._scheduler.name:
+            return True
+        from lrshim.dialects import registry
+
+        # The same keys can count samples in one framework and updates in another.
+        return registry.named(maker)[0].unit == self._scheduler.unit
+
+    def _load_own(self, state: Mapping[str, Any]) -> None:
+        saved, carried = self._scheduler.parse(stamp.plain_state(state)), stamp.carried_in(state)
+        self._scheduler.check_values(saved.settings)
+        dropped = carried if self._keeps_own_curve() else None if carried else self._carried
+        self._carried = None
+        self._take(state, saved)
+        self.__dict__.pop("_cache", None)
+        if carried and not dropped:
+            self._install(self._for_these_groups(carried), saved.counter)
+        else:
+            self._move_to(saved.counter)
+        if dropped:
+            warn(f"{type(self).__name__} drops the curve of {dropped.state.scheduler} and follows its own settings.")
+        elif change := self._change(state, saved):
+            warn(f"{type(self).__name__}: {change}")
+
+    def _for_these_groups(self, carried: Carried) -> Carried:
+        from dataclasses import replace
+
+        from lrshim.translate.target import fitted
+
+        groups = self._param_groups()
+        if len(groups) in (0, len(carried.state.groups)):
+            return carried
+        return replace(carried, state=fitted(carried.state, groups))
+
+    def _change(self, state: Mapping[str, Any], saved: Saved) -> str:
+        """What the saved state shows of a curve other than the one that is now followed."""
+        from lrshim.translate.changes import curve_change
+
+        if self._carried:
+            return curve_change(self._carried.at(saved.counter), None, saved.rates, carried=True)
+        if self._users_own():
+            return ""
+        settings = {**self._scheduler.defaults, **self._settings()}
+        groups = self._group_options() or [{}]
+        now = Setup(self._scheduler, settings, groups, Clock(self._scheduler.unit), saved.counter)
+        return curve_change(now.state(), state, saved.rates)
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        parts = [self, *self._parts()]
+        attributes = [dict(part.__dict__) for part in parts]
+        groups = optimizer_groups.snapshot(self._param_groups())
+        try:
+            yield
+        except BaseException:
+            for part, before in zip(parts, attributes, strict=True):
+                part.__dict__.clear()
+                part.__dict__.update(before)
+            optimizer_groups.restore(groups)
+            raise
+
+    def _parts(self) -> list[Any]:
+        """Other objects that a load changes."""
+        return []
+
+    # Carrying
+
+    def _resume(self, state: State) -> None:
+        from lrshim.translate.target import carry
+
+        carried = carry(state, self._scheduler, self._param_groups())
+        own_peaks = {repr(options) for options in self._group_options()}
+        with self._all_or_nothing():
+            self._install(carried, carried.origin)
+        if len(state.groups) == 1 < len(own_peaks):
+            warn(f"The source has one curve, so every group of this {type(self).__name__} now has the same rate.")
+
+    def _install(self, carried: Carried, counter: float) -> None:
+        self._carried, self._followed = carried, False
+        self.__dict__.pop("_cache", None)
+        self._move_to(counter)
+        if not (self._followed and stamp.KEY in self.state_dict()):
+            raise LrshimError(
+                f"{type(self).__name__} replaces `step` or `state_dict` without calling the base class, so it "
+                f"would drop a carried curve. Resume with one of the classes in lrshim.{self._scheduler.framework}."
+            )
+
+    def _release(self) -> None:
+        with self._all_or_nothing():
+            self._carried = None
+            self.__dict__.pop("_cache", None)
+            self._move_to(self._counter())
+
+    def _carried_rates(self, counter: float) -> list[float]:
+        assert self._carried
+        tick, groups = self._carried.tick(counter), self._carried.state.groups
+        wanted = len(self._param_groups()) or len(groups)
+        if wanted != len(groups):
+            self.__dict__["_carried"] = self._for_these_groups(self._carried)
+            return self._carried_rates(counter)
+        return [group.rate.at(tick) for group in groups]
+
+    def _follow(self, counter: float) -> list[float]:
+        """Put every group on the carried curve."""
+        rates, targets = self._carried_rates(counter), self._param_groups()
+        assert self._carried
+        self.__dict__["_followed"] = True
+        set_rates(targets, rates)
+        state = self._carried.state
+        if state.groups[0].weight_decay and (self._sets_weight_decay or state.moves_weight_decay):
+            tick = self._carried.tick(counter)
+            for target, group in zip(targets, state.groups, strict=False):
+                share = target.get("wd_mult", group.options.get("wd_mult", 1.0))
+                put(target, "weight_decay", (group.weight_decay or group.rate).at(tick) * share)
+        return rates

@@ -1,0 +1,136 @@
+"""The bases of the adapters for colossalai.nn.lr_scheduler."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from lrshim._adapter.torch_style import LRScheduler, TorchAdapter  # type: ignore[attr-defined]
+from lrshim.dialects import colossalai as dialect
+from lrshim.dialects.scheduler import Saved
+from lrshim.errors import LrshimError, warn
+from lrshim.schedule.values import plain
+
+
+class OneStage(TorchAdapter):
+    """Evaluates the dialect's closed form, where some of the originals work from the last rate."""
+
+    _scheduler: dialect.OneStage
+    _curve_attributes = frozenset(
+        [
+            "base_lrs",
+            "T_max",
+            "eta_min",
+            "total_steps",
+            "warmup_steps",
+            "end_lr",
+            "power",
+            "milestones",
+            "gamma",
+            "warmup_epochs",
+            "delay_epochs",
+        ]
+    )
+
+    def _start(self, optimizer: Any, last_epoch: int, **attributes: Any) -> None:
+        self.__dict__.update(attributes)
+        LRScheduler.__init__(self, optimizer, last_epoch)
+
+    def _changeable(self) -> tuple[Any, ...]:
+        """What can change without an assignment to this object."""
+        return (self.base_lrs, self.__dict__.get("milestones"))
+
+    def _own_rates(self) -> list[Any]:
+        changeable, cache = self._changeable(), self._cache
+        if cache is None or cache[0] != changeable:
+            settings = {**self._scheduler.defaults, **self._settings()}
+            curves = [self._scheduler.rate(settings, group) for group in self._group_options()]
+            copies = tuple(item.copy() if isinstance(item, (list, dict)) else item for item in changeable)
+            cache = self.__dict__["_cache"] = (copies, curves, len(set(curves)) == 1)
+        tick, curves = self._counter(), cache[1]
+        return [curves[0].at(tick)] * len(curves) if cache[2] else [curve.at(tick) for curve in curves]
+
+    def _get_closed_form_lr(self) -> list[Any]:
+        return TorchAdapter.get_lr(self)
+
+    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+        super()._take(state, saved)
+        if "milestones" in state:
+            self.__dict__["milestones"] = Counter(state["milestones"])
+
+
+class TwoStage(OneStage):
+    """As in the original, `last_epoch` stops when the lead-in is `finished`, and `after_scheduler` counts on."""
+
+    _scheduler: dialect.TwoStage
+    #: Each group's multiple of the plain cosine, as a loaded state's rate showed it.
+    _gains: tuple[float, ...] = ()
+
+    after_scheduler: OneStage
+    finished: bool
+
+    def _start_both(self, inner: type[OneStage], optimizer: Any, last_epoch: int, **settings: Any) -> None:
+        settings = {**self._scheduler.defaults, **settings}
+        self._scheduler.check(settings)
+        lead_in, later = self._scheduler.stages(settings)
+        later = {"total_steps": settings["total_steps"], **later}
+        after = inner(optimizer, **later)
+        self._start(optimizer, last_epoch, **lead_in, after_scheduler=after, finished=False)
+
+    def _lead_in(self) -> int:
+        return self.__dict__.get("warmup_epochs", 0) + self.__dict__.get("delay_epochs", 0)  # type: ignore[no-any-return]
+
+    def _counter(self) -> float:
+        return self.last_epoch + self.after_scheduler.last_epoch if self.finished else self.last_epoch
+
+    def _set_counter(self, counter: Any) -> None:
+        lead_in = self._lead_in()
+        super()._set_counter(min(counter, lead_in))
+        self.after_scheduler._set_counter(max(0, counter - lead_in))
+        self.__dict__["finished"] = counter >= lead_in
+
+    def step(self, epoch: int | None = None) -> None:
+        self._move_to(self._counter() + 1 if epoch is None else epoch)
+
+    def _move_to(self, counter: float) -> None:
+        self._set_counter(counter)
+        self._write()
+        if self.finished:
+            self.after_scheduler.__dict__.update(_last_lr=self._last_lr, base_lrs=self.base_lrs)
+
+    def _changeable(self) -> tuple[Any, ...]:
+        inner = self.after_scheduler.__dict__
+        return (self.base_lrs, *[inner[key] for key in self._scheduler.second.saved_settings])
+
+    def _group_options(self) -> list[dict[str, Any]]:
+        groups = super()._group_options()
+        return (
+            [{**g, "gain": self._gains[i % len(self._gains)]} for i, g in enumerate(groups)] if self._gains else groups
+        )
+
+    def _parts(self) -> list[Any]:
+        return [self.after_scheduler]
+
+    def _users_own(self) -> str | None:
+        inner = self.after_scheduler
+        if not isinstance(inner, OneStage):
+            raise LrshimError(f"after_scheduler is a {type(inner).__name__}. Use one from lrshim.colossalai.")
+        return super()._users_own() or inner._users_own()
+
+    def _native_state(self) -> dict[str, Any]:
+        state = {k: v for k, v in super()._native_state().items() if k not in ("after_scheduler", "_gains")}
+        inner = self.after_scheduler
+        return {
+            **state,
+            "after_scheduler_type": type(inner).__name__,
+            "after_scheduler_dict": inner._native_state(),
+        }
+
+    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+        super()._take(state, saved)
+        self.after_scheduler._take({**state["after_scheduler_dict"], "base_lrs": plain(self.base_lrs)}, saved)
+        # A carried curve's rate says nothing about this one's.
+        self._gains = () if "lrshim" in state else tuple(g["gain"] for g in saved.groups if "gain" in g)
+        if self._gains and not self._scheduler.is_stock_gain(saved):
+            warn(f"{type(self).__name__}: {saved.notes[0]}")

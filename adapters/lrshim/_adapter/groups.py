@@ -1,0 +1,50 @@
+"""Writes to an optimizer's groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+Group = dict[str, Any]
+
+
+def put(group: Group, key: str, value: Any) -> None:
+    """Set a value; a tensor is filled in place, since a captured CUDA graph holds on to it."""
+    held = group.get(key)
+    if hasattr(held, "fill_"):
+        held.fill_(value.squeeze() if hasattr(value, "squeeze") else value)  # type: ignore[union-attr]
+    else:
+        group[key] = value
+
+
+def set_rate(groups: Iterable[Group], rate: Any) -> None:
+    for group in groups:
+        if type(group.get("lr")) is float:
+            group["lr"] = rate
+        else:
+            put(group, "lr", rate)
+
+
+def set_rates(groups: Iterable[Group], rates: Iterable[Any]) -> None:
+    for group, rate in zip(groups, rates):  # noqa: B905 - as in the originals, a group added later is left alone
+        if type(group.get("lr")) is float:
+            group["lr"] = rate
+        else:
+            put(group, "lr", rate)
+
+
+def copy_of(value: Any) -> Any:
+    return value.clone() if hasattr(value, "clone") else value
+
+
+def snapshot(groups: Iterable[Group]) -> list[tuple[Group, Group, Group]]:
+    """Each group, its entries, and copies of the tensors that a scheduler would fill."""
+    return [(g, dict(g), {k: copy_of(g[k]) for k in ("lr", "weight_decay") if k in g}) for g in groups]
+
+
+def restore(saved: list[tuple[Group, Group, Group]]) -> None:
+    for group, entries, values in saved:
+        group.clear()
+        group.update(entries)
+        for key, value in values.items():
+            put(group, key, value)

@@ -1,0 +1,98 @@
+"""The LambdaLR that every factory adapter returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import FunctionType
+from typing import Any
+
+from lrshim._adapter.torch_style import TorchAdapter  # isort: skip - first, as it explains a missing torch
+
+from torch.optim.lr_scheduler import LambdaLR
+
+from lrshim.dialects.dialect import Dialect
+from lrshim.dialects.lambda_lr import LambdaFactory
+from lrshim.dialects.scheduler import Saved, Scheduler, require
+from lrshim.schedule.values import plain
+
+
+class Factor:
+    """A factory's lambda. Like the partial that it stands for, it has `keywords` that can be changed."""
+
+    __slots__ = ("_built_for", "_curve", "factory", "keywords")
+
+    def __init__(self, factory: LambdaFactory, keywords: dict[str, Any]) -> None:
+        self.factory, self.keywords = factory, keywords
+        self._build()
+
+    def _build(self) -> None:
+        self._curve = self.factory.shape({**self.factory.defaults, **plain(self.keywords)})
+        self._built_for = dict(self.keywords)
+
+    def __call__(self, current_step: float) -> float:
+        if self.keywords != self._built_for:
+            self._build()
+        return self._curve.at(current_step)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Factor, (self.factory, self.keywords)
+
+
+class LambdaSchedule(TorchAdapter, LambdaLR):
+    """A LambdaLR that saves what its curve is, and can carry another."""
+
+    _scheduler: LambdaFactory
+    _curve_attributes = frozenset(("base_lrs", "lr_lambdas"))
+
+    def __init__(self, optimizer: Any, factory: LambdaFactory, last_epoch: int = -1, **settings: Any) -> None:
+        self._scheduler = factory
+        LambdaLR.__init__(self, optimizer, Factor(factory, settings), last_epoch)
+
+    def _own_rates(self) -> list[Any]:
+        tick, functions = self.last_epoch, self.lr_lambdas
+        if functions.count(functions[0]) == len(functions):
+            factor = functions[0](tick)
+            return [base * factor for base in self.base_lrs]
+        return [base * function(tick) for function, base in zip(functions, self.base_lrs, strict=True)]
+
+    def _users_own(self) -> str | None:
+        first = self.lr_lambdas[0]
+        if other := next((f for f in self.lr_lambdas if f is not first or not isinstance(f, Factor)), None):
+            return f"the function {getattr(other, '__qualname__', type(other).__name__)}"
+        return super()._users_own()
+
+    def _settings(self) -> dict[str, Any]:
+        return plain(self.lr_lambdas[0].keywords)  # type: ignore[attr-defined,no-any-return]
+
+    def _native_state(self) -> dict[str, Any]:
+        def saved(function: Any) -> dict[str, Any] | None:
+            if isinstance(function, Factor):
+                return self._scheduler.saved_lambda()
+            return None if isinstance(function, FunctionType) else dict(vars(function))
+
+        return {**super()._native_state(), "lr_lambdas": [saved(function) for function in self.lr_lambdas]}
+
+    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+        super()._take(state, saved)
+        for function, attributes in zip(self.lr_lambdas, state["lr_lambdas"] or (), strict=False):
+            if attributes and not isinstance(function, Factor):
+                vars(function).update(attributes)
+
+
+def default_lr(optimizer: Any) -> Any:
+    """The optimizer's own `lr`, as a number: a tensor would change with the first group's rate."""
+    return plain(optimizer.defaults["lr"])
+
+
+def factory_named(kind: object, dialect: Dialect) -> Scheduler:
+    """The factory for a `get_scheduler` name."""
+    factories = {factory.aliases[0]: factory for factory in dialect.schedulers}
+    require(kind in tuple(factories), f"{kind!r} is not a schedule's name. Choose from {', '.join(factories)}")
+    return factories[str(kind)]
+
+
+def taken_by(factory: Scheduler, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `get_scheduler`'s arguments that a factory takes."""
+    for name in factory.required:
+        require(arguments.get(name, 0) is not None, f"The {factory.aliases[0]} schedule requires `{name}`")
+    return {name: value for name, value in arguments.items() if name in factory.parameters}

@@ -1,0 +1,131 @@
+"""Drop-in replacements for `bmtrain.lr_scheduler`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lrshim._adapter.base import Adapter
+from lrshim._adapter.groups import set_rate
+from lrshim.dialects import bmtrain as dialect
+from lrshim.dialects.scheduler import Saved, Scheduler, require
+from lrshim.schedule.curve import Curve
+
+__all__ = ["Cosine", "Exponential", "Linear", "NoDecay", "Noam", "WarmupLRScheduler"]
+
+
+class WarmupLRScheduler(Adapter):
+    """The base class. A subclass supplies `get_lr_warmup` and `get_lr_decay`."""
+
+    _scheduler: Scheduler = dialect.NO_DECAY
+    _curve_attributes = frozenset((*dialect.SAVED_SETTINGS, "gamma"))
+    _hooks = ("get_lr", "get_lr_warmup", "get_lr_decay", "step")
+
+    def __init__(
+        self, optimizer: Any, start_lr: float, warmup_iter: float, end_iter: float, num_iter: float = 0
+    ) -> None:
+        self.optimizer, self.num_iter = optimizer, num_iter
+        self.start_lr: Any = start_lr
+        self.warmup_iter, self.end_iter = warmup_iter, end_iter
+        self._current_lr: Any = None
+        self._move_to(num_iter)
+
+    def get_lr_warmup(self, num_iter: float) -> Any:
+        """The rate at a step of the warm-up."""
+
+    def get_lr_decay(self, num_iter: float) -> Any:
+        """The rate at a step after the warm-up."""
+
+    def get_lr(self) -> Any:
+        """The rate at the current position."""
+        position = self.num_iter
+        if self._carried:
+            return self._carried_rates(position)[0]
+        if position >= self.warmup_iter and position >= 0:
+            return self.get_lr_decay(position)
+        require(position >= 0, "num_iter must be 0 or more")
+        return self.get_lr_warmup(position)
+
+    @property
+    def current_lr(self) -> Any:
+        return self._current_lr
+
+    def step(self, num_iter: float | None = None) -> None:
+        """Move on by one update, or to `num_iter`."""
+        attributes = self.__dict__
+        position = attributes["num_iter"] = self.num_iter + 1 if num_iter is None else num_iter
+        if self._carried:
+            attributes["_current_lr"] = self._follow(position)[0]
+        else:
+            rate = attributes["_current_lr"] = self.get_lr()
+            set_rate(self.optimizer.param_groups, rate)
+
+    def _counter(self) -> float:
+        return self.num_iter
+
+    def _move_to(self, counter: float) -> None:
+        self.step(counter)
+
+    def _users_own(self) -> str | None:
+        return "a bare WarmupLRScheduler" if type(self) is WarmupLRScheduler else super()._users_own()
+
+    def _native_state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*dialect.SAVED_SETTINGS, "num_iter")}
+
+    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+        self.__dict__.update(saved.settings)
+
+
+class _Stock(WarmupLRScheduler):
+    def _halves(self) -> tuple[Curve, Curve]:
+        curve = self._scheduler.shape(self._settings())
+        halves = self._cache = (curve.part("warmup"), curve.part("decay"))
+        return halves
+
+    def get_lr_warmup(self, num_iter: float) -> float:
+        return (self._cache or self._halves())[0].at(num_iter)
+
+    def get_lr_decay(self, num_iter: float) -> float:
+        return (self._cache or self._halves())[1].at(num_iter)
+
+
+class NoDecay(_Stock):
+    """A linear warm-up, then `start_lr` for good."""
+
+    _scheduler = dialect.NO_DECAY
+
+
+class Noam(_Stock):
+    """A linear warm-up, then start_lr / sqrt(n). Its peak is start_lr / sqrt(warmup_iter)."""
+
+    _scheduler = dialect.NOAM
+
+
+class Linear(_Stock):
+    """A linear warm-up, then a line that reaches 0 at `end_iter`."""
+
+    _scheduler = dialect.LINEAR
+
+
+class Cosine(_Stock):
+    """A linear warm-up, then a cosine that reaches 0 at `end_iter` and climbs again."""
+
+    _scheduler = dialect.COSINE
+
+
+class Exponential(_Stock):
+    """A linear warm-up, then a rate that each update multiplies by `gamma`."""
+
+    _scheduler = dialect.EXPONENTIAL
+
+    def __init__(
+        self,
+        optimizer: Any,
+        start_lr: float,
+        warmup_iter: float,
+        end_iter: float,
+        num_iter: float,
+        gamma: float = 0.95,
+    ) -> None:
+        self.gamma = gamma
+        super().__init__(optimizer, start_lr, warmup_iter, end_iter, num_iter)

@@ -1,0 +1,53 @@
+"""Drop-in replacements for `colossalai.nn.lr_scheduler` and for the BERT tutorial's `AnnealingLR`."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lrshim._adapter.annealing import SecondAnnealing
+from lrshim.dialects import colossalai as dialect
+
+__all__ = [
+    "AnnealingLR",
+    "CosineAnnealingLR",
+    "CosineAnnealingWarmupLR",
+    "FlatAnnealingLR",
+    "FlatAnnealingWarmupLR",
+    "LinearWarmupLR",
+    "MultiStepLR",
+    "MultiStepWarmupLR",
+    "PolynomialLR",
+    "PolynomialWarmupLR",
+]
+
+
+class AnnealingLR(SecondAnnealing):
+    """Megatron-LM 2's scheduler as the tutorial uses it, counting updates."""
+
+    _scheduler = dialect.ANNEALING
+
+    def step(self, increment: float = 1) -> None:
+        """Move on by `increment` updates."""
+        self._advance(increment)
+
+
+if TYPE_CHECKING:
+    from lrshim._adapter.colossal_schedulers import (
+        CosineAnnealingLR,
+        CosineAnnealingWarmupLR,
+        FlatAnnealingLR,
+        FlatAnnealingWarmupLR,
+        LinearWarmupLR,
+        MultiStepLR,
+        MultiStepWarmupLR,
+        PolynomialLR,
+        PolynomialWarmupLR,
+    )
+else:
+
+    def __getattr__(name: str) -> Any:
+        # The others are torch schedulers, and AnnealingLR has no need of torch.
+        if name in __all__:
+            return getattr(import_module("lrshim._adapter.colossal_schedulers"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,194 @@
+"""Drop-in replacements for the warm-up schedulers in `deepspeed.runtime.lr_schedules`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from lrshim._adapter.base import Adapter
+from lrshim._adapter.groups import copy_of, set_rates
+from lrshim.dialects import deepspeed as dialect
+from lrshim.dialects.scheduler import require
+from lrshim.errors import warn
+from lrshim.schedule.curve import Curve
+from lrshim.schedule.values import plain
+
+__all__ = ["WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
+
+
+class _Warmup(Adapter):
+    _curve_attributes = frozenset(
+        [
+            "min_lrs",
+            "max_lrs",
+            "delta_lrs",
+            "org_lrs",
+            "total_num_steps",
+            "warmup_num_steps",
+            "warmup_type",
+            "warmup_min_ratio",
+            "cos_min_ratio",
+        ]
+    )
+    _hooks = ("get_lr", "get_lr_ratio", "_get_gamma", "step")
+    _last_lr: Any = None
+
+    last_batch_iteration: Any
+
+    def _start(self, optimizer: Any, warmup_num_steps: int, warmup_type: str) -> None:
+        self._scheduler.check({"warmup_num_steps": warmup_num_steps})
+        if warmup_type not in dialect.WARMUP_TYPES:
+            warn(f"warmup_type {warmup_type!r} is neither log nor linear, so the warm-up is logarithmic.")
+        self.optimizer = _innermost(optimizer)
+        self.warmup_type = warmup_type if warmup_type in dialect.WARMUP_TYPES else "log"
+        self.warmup_num_steps = dialect.warmup_length({"warmup_num_steps": warmup_num_steps})
+
+    def _begin(self, last_batch_iteration: int) -> None:
+        self.last_batch_iteration = last_batch_iteration
+        if last_batch_iteration == -1:
+            self._move_to(0)
+
+    @property
+    def inverse_log_warm_up(self) -> float:
+        return dialect.log_slope(self.warmup_num_steps)
+
+    def _unit_curve(self) -> Curve:
+        """The curve of a group that runs from 0 to 1."""
+        unit = {"warmup_min_lr": 0.0, "warmup_max_lr": 1.0, "initial_lr": 1.0}
+        curve = self._cache = self._scheduler.shape({**self._settings(), **unit})
+        return curve
+
+    def get_lr(self) -> list[Any]:
+        raise NotImplementedError
+
+    def get_last_lr(self) -> list[Any]:
+        """The rates that the last step wrote."""
+        require(self._last_lr is not None, "There is no rate yet; call step() first")
+        return self._last_lr  # type: ignore[no-any-return]
+
+    def step(self, last_batch_iteration: float | None = None) -> None:
+        """Move on by one update, or to `last_batch_iteration`."""
+        attributes, groups = self.__dict__, self.optimizer.param_groups
+        position = self.last_batch_iteration + 1 if last_batch_iteration is None else last_batch_iteration
+        attributes["last_batch_iteration"] = position
+        if self._carried:
+            self._follow(position + 1)
+        else:
+            set_rates(groups, self.get_lr())
+        attributes["_last_lr"] = [group["lr"] for group in groups]
+
+    def load_state_dict(self, sd: Any) -> None:
+        """Set the position and, unlike the original, the groups' rates. A state of another format is carried."""
+        super().load_state_dict(sd)
+
+    def _counter(self) -> float:
+        return self.last_batch_iteration + 1  # type: ignore[no-any-return]
+
+    def _move_to(self, counter: float) -> None:
+        self.step(counter - 1)
+
+    def _native_state(self) -> dict[str, Any]:
+        return {"last_batch_iteration": self.last_batch_iteration}
+
+
+class WarmupLR(_Warmup):
+    """Rises from `warmup_min_lr` to `warmup_max_lr` and stays there. Either can be a list, one for each group."""
+
+    _scheduler = dialect.WARMUP
+
+    def __init__(
+        self,
+        optimizer: Any,
+        warmup_min_lr: Any = 0.0,
+        warmup_max_lr: Any = None,
+        warmup_num_steps: int = 1000,
+        warmup_type: str = "log",
+        last_batch_iteration: int = -1,
+    ) -> None:
+        self._start(optimizer, warmup_num_steps, warmup_type)
+        current = [copy_of(group["lr"]) for group in self.optimizer.param_groups]
+        self.min_lrs = _for_each(warmup_min_lr, len(current), "warmup_min_lr")
+        self.max_lrs = _for_each(current if warmup_max_lr is None else warmup_max_lr, len(current), "warmup_max_lr")
+        self.delta_lrs = dialect.heights(self.min_lrs, self.max_lrs)
+        self._begin(last_batch_iteration)
+
+    def _get_gamma(self) -> float:
+        return (self._cache or self._unit_curve()).at(self.last_batch_iteration + 1)
+
+    def get_lr(self) -> list[Any]:
+        """The rates at the current position."""
+        if self._carried:
+            return self._carried_rates(self._counter())
+        gamma = self._get_gamma() if self.last_batch_iteration >= 0 else 0.0
+        return dialect.between(self.min_lrs, self.delta_lrs, gamma)
+
+
+class WarmupDecayLR(WarmupLR):
+    """`WarmupLR`, then a line back down to `warmup_min_lr` at `total_num_steps`."""
+
+    _scheduler = dialect.WARMUP_DECAY
+
+    def __init__(
+        self,
+        optimizer: Any,
+        total_num_steps: int,
+        warmup_min_lr: Any = 0.0,
+        warmup_max_lr: Any = 0.001,
+        warmup_num_steps: int = 1000,
+        warmup_type: str = "log",
+        last_batch_iteration: int = -1,
+    ) -> None:
+        self.total_num_steps = total_num_steps
+        WarmupLR.__init__(
+            self, optimizer, warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type, last_batch_iteration
+        )
+
+
+class WarmupCosineLR(_Warmup):
+    """A warm-up to each group's own rate, then a cosine down to `cos_min_ratio` of it."""
+
+    _scheduler = dialect.WARMUP_COSINE
+
+    def __init__(
+        self,
+        optimizer: Any,
+        total_num_steps: int,
+        warmup_min_ratio: float = 0.0,
+        warmup_num_steps: int = 1000,
+        cos_min_ratio: float = 0.0001,
+        warmup_type: str = "log",
+        last_batch_iteration: int = -1,
+    ) -> None:
+        self._start(optimizer, warmup_num_steps, warmup_type)
+        self.total_num_steps = total_num_steps
+        self.warmup_min_ratio, self.cos_min_ratio = warmup_min_ratio, cos_min_ratio
+        self.org_lrs = [copy_of(group["lr"]) for group in self.optimizer.param_groups]
+        self._begin(last_batch_iteration)
+
+    def get_lr_ratio(self) -> float:
+        """The fraction of each group's own rate at the current position."""
+        return (self._cache or self._unit_curve()).at(self.last_batch_iteration + 1)
+
+    def get_lr(self) -> list[Any]:
+        """The rates at the current position."""
+        if self._carried:
+            return self._carried_rates(self._counter())
+        ratio = self.get_lr_ratio() if self.last_batch_iteration >= 0 else 0.0
+        return [base * ratio for base in self.org_lrs]
+
+
+def _innermost(optimizer: Any) -> Any:
+    """The torch optimizer inside one of DeepSpeed's wrappers."""
+    torch = sys.modules.get("torch")
+    for candidate in (optimizer, getattr(optimizer, "optimizer", None)):
+        if torch and isinstance(candidate, torch.optim.Optimizer):
+            return candidate
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"{type(optimizer).__name__} has no param_groups. Pass an optimizer.")
+    return optimizer
+
+
+def _for_each(value: Any, count: int, name: str) -> list[Any]:
+    values = list(value) if isinstance(value, (list, tuple)) else [value] * count
+    require(len(values) == count, f"{name} has {len(values)} rates for {count} groups: {plain(values)}")
+    return values

@@ -1,0 +1,165 @@
+"""Drop-in replacements for the MAE-style `LinearScheduler` and its step drivers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lrshim._adapter.base import Adapter
+from lrshim._adapter.groups import Group, put
+from lrshim.dialects import epoch as dialect
+from lrshim.errors import warn
+from lrshim.schedule.values import plain
+
+__all__ = ["LinearScheduler", "Scheduler", "Scheduler_fsdp", "get_grad_norm_"]
+
+
+class LinearScheduler(Adapter):
+    """A linear warm-up and decay over fractional epochs, from `args.lr` to `args.min_lr`.
+
+    Unlike the original it has a state: its settings, and the epoch that it was last given.
+    """
+
+    _scheduler = dialect.LINEAR
+    _curve_attributes = frozenset(dialect.SETTINGS)
+    _hooks = ("lr_schedule",)
+
+    epoch: float = 0
+    #: The optimizer that it last scheduled, or that its driver holds.
+    optimizer: Any = None
+
+    def __init__(self, args: Any) -> None:
+        for name in dialect.SETTINGS:
+            setattr(self, name, getattr(args, name))
+
+    def lr_schedule(self, optimizer: Any, epoch: float) -> float:
+        """Give each group the rate for an epoch, times its `lr_scale`. Returns the rate before scaling."""
+        attributes = self.__dict__
+        attributes["optimizer"], attributes["epoch"] = optimizer, epoch
+        if self._carried:
+            return self._follow(epoch)[0]
+        curve = self._cache
+        if curve is None:
+            curve = self._cache = self._scheduler.shape(self._settings())
+        rate: float = curve.at(epoch)
+        for group in optimizer.param_groups if optimizer else ():
+            if type(group.get("lr")) is float and "lr_scale" not in group:
+                group["lr"] = rate
+            else:
+                put(group, "lr", rate * group.get("lr_scale", 1))
+        return rate
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The original holds no optimizer, so pickling it must not pull one in.
+        return {name: value for name, value in self.__dict__.items() if name != "optimizer"}
+
+    def _param_groups(self) -> list[Group]:
+        return self.optimizer.param_groups if self.optimizer else []
+
+    def _counter(self) -> float:
+        return self.epoch
+
+    def _move_to(self, counter: float) -> None:
+        if self.optimizer:
+            self.lr_schedule(self.optimizer, counter)
+        else:
+            self.epoch, self._followed = counter, True
+
+    def _group_options(self) -> list[dict[str, Any]]:
+        groups = [{"lr_scale": plain(group.get("lr_scale", 1))} for group in self._param_groups()]
+        return groups if any(group["lr_scale"] != 1 for group in groups) else []
+
+    def _native_state(self) -> dict[str, Any]:
+        return {**self._settings(), "epoch": plain(self.epoch)}
+
+
+class _Driver:
+    """Steps the optimizer, then sets the next update's rate."""
+
+    def _hold(self, model: Any, optim: Any, lr_scheduler: Any) -> None:
+        self.model, self.optim, self.scheduler = model, optim, lr_scheduler
+        if isinstance(lr_scheduler, LinearScheduler):
+            lr_scheduler.optimizer = optim
+            if lr_scheduler._carried or lr_scheduler.epoch:
+                lr_scheduler._move_to(lr_scheduler.epoch)
+
+    def zero_grad(self) -> None:
+        self.optim.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The scheduler's state."""
+        return self.scheduler.state_dict()  # type: ignore[no-any-return]
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.scheduler.load_state_dict(state_dict)
+
+    def _schedule(self, epoch: float, updated: bool) -> Any:
+        if carried := getattr(self.scheduler, "_carried", None):
+            # Loops differ by one step in the epoch that they pass, so a carried curve counts updates instead.
+            done = carried.clock.updates_between(carried.origin, self.scheduler.epoch)
+            epoch = carried.clock.advance(carried.origin, done + updated)
+        return self.scheduler.lr_schedule(self.optim, epoch)
+
+
+class Scheduler(_Driver):
+    """Drives an optimizer through a GradScaler."""
+
+    def __init__(self, model: Any, optim: Any, loss_scaler: Any, lr_scheduler: Any) -> None:
+        self.scaler = loss_scaler
+        self._hold(model, optim, lr_scheduler)
+
+    def loss_scale(self, loss: Any) -> Any:
+        return self.scaler.scale(loss)
+
+    def loss_scale_and_backward(self, loss: Any, create_graph: bool = False) -> None:
+        self.loss_scale(loss).backward(create_graph=create_graph)
+
+    def step_and_lr_schedule(self, epoch: float, clip_grad: float | None = None, update_grad: bool = True) -> Any:
+        """Update the weights, unless gradients are still accumulating, and return the next rate."""
+        return self._schedule(epoch, bool(update_grad) and self._update(clip_grad))
+
+    def _update(self, clip_grad: float | None) -> bool:
+        """Returns False if a carried curve must wait, because the scaler skipped the update."""
+        import torch
+
+        scaler, carrying = self.scaler, getattr(self.scheduler, "_carried", None)
+        scale = scaler.get_scale() if carrying else 0
+        scaler.unscale_(self.optim)
+        if clip_grad is not None:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), clip_grad)
+        scaler.step(self.optim)
+        scaler.update()
+        return not carrying or scaler.get_scale() >= scale
+
+
+class Scheduler_fsdp(_Driver):
+    """Drives an optimizer with no loss scaling and, like the original, no clipping."""
+
+    _warned = False
+
+    def __init__(self, model: Any, optim: Any, lr_scheduler: Any) -> None:
+        self._hold(model, optim, lr_scheduler)
+
+    def loss_scale_and_backward(self, loss: Any, create_graph: bool = False) -> None:
+        loss.backward(create_graph=create_graph)
+
+    def step_and_lr_schedule(self, epoch: float, clip_grad: float | None = None, update_grad: bool = True) -> Any:
+        """Update the weights, unless gradients are still accumulating, and return the next rate."""
+        if clip_grad is not None and not self._warned:
+            self._warned = True
+            warn("Scheduler_fsdp ignores clip_grad. To clip, call the FSDP model's clip_grad_norm_ before this step.")
+        if update_grad:
+            self.optim.step()
+        return self._schedule(epoch, bool(update_grad))
+
+
+def get_grad_norm_(parameters: Any, norm_type: float = 2.0) -> Any:
+    """The norm of all the gradients taken as one vector; 0 if there are none."""
+    import torch
+
+    several = [parameters] if torch.is_tensor(parameters) else parameters
+    gradients = [parameter.grad.detach() for parameter in several if parameter.grad is not None]
+    if not gradients:
+        return torch.zeros(())
+    norms = [torch.linalg.vector_norm(gradient, float(norm_type)).to(gradients[0].device) for gradient in gradients]
+    return torch.linalg.vector_norm(torch.stack(norms), float(norm_type))

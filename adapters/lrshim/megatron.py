@@ -1,0 +1,189 @@
+"""Drop-in replacements for Megatron's `OptimizerParamScheduler` and its second `AnnealingLR`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lrshim._adapter.annealing import PolicyAdapter, SecondAnnealing
+from lrshim._adapter.groups import Group, put
+from lrshim.dialects.megatron import annealing, curves
+from lrshim.dialects.megatron.param_scheduler import PARAM_SCHEDULER
+from lrshim.dialects.scheduler import Saved
+from lrshim.schedule.curve import Curve
+from lrshim.schedule.values import plain
+
+__all__ = ["AnnealingLR", "OptimizerParamScheduler"]
+
+_BOUNDS = ("max_lr", "min_lr")
+_NOTHING_YET: Any = object()
+
+
+class AnnealingLR(SecondAnnealing):
+    """Megatron-LM 2's scheduler, which counts samples."""
+
+    _scheduler = annealing.V2
+
+    def step(self, increment: float) -> None:
+        """Move on by `increment` samples."""
+        self._advance(increment)
+
+
+class OptimizerParamScheduler(PolicyAdapter):
+    """Sets each group's rate and weight decay from the number of samples seen."""
+
+    _scheduler = PARAM_SCHEDULER
+    _curve_attributes = frozenset(PARAM_SCHEDULER.parameters)
+    _hooks = ("get_lr", "get_wd", "get_lr_rescale", "step")
+    _flags = ("use_checkpoint_opt_param_scheduler", "override_opt_param_scheduler")
+    _sets_weight_decay = True
+    #: Each group's bounds as launched, before any optimizer state replaced them.
+    _launched: tuple[Group, ...] = ()
+
+    max_lr: float
+    min_lr: float
+    start_wd: float
+    end_wd: float
+    step_lr_rescale_schedule: Any = ()
+    step_lr_rescale_warmup_samples: int = 0
+
+    def __init__(
+        self,
+        optimizer: Any,
+        init_lr: float,
+        max_lr: float,
+        min_lr: float,
+        lr_warmup_steps: float,
+        lr_decay_steps: float,
+        lr_decay_style: str,
+        start_wd: float,
+        end_wd: float,
+        wd_incr_steps: float,
+        wd_incr_style: str,
+        use_checkpoint_opt_param_scheduler: bool | None = True,
+        override_opt_param_scheduler: bool | None = False,
+        wsd_decay_steps: float | None = None,
+        lr_wsd_decay_style: str | None = None,
+        step_lr_rescale_schedule: str | None = None,
+        step_lr_rescale_warmup_samples: int = 0,
+    ) -> None:
+        self._start(
+            optimizer,
+            use_checkpoint_opt_param_scheduler,
+            override_opt_param_scheduler,
+            init_lr=init_lr,
+            max_lr=float(max_lr),
+            min_lr=min_lr,
+            lr_warmup_steps=lr_warmup_steps,
+            lr_decay_steps=lr_decay_steps,
+            lr_decay_style=lr_decay_style,
+            start_wd=start_wd,
+            end_wd=end_wd,
+            wd_incr_steps=wd_incr_steps,
+            wd_incr_style=wd_incr_style,
+            wsd_decay_steps=wsd_decay_steps,
+            lr_wsd_decay_style=lr_wsd_decay_style,
+            step_lr_rescale_schedule=curves.rescale_entries(step_lr_rescale_schedule),
+            step_lr_rescale_warmup_samples=step_lr_rescale_warmup_samples,
+        )
+        self._launched = tuple({key: g[key] for key in _BOUNDS if key in g} for g in optimizer.param_groups)
+        self._move_to(0)
+
+    def get_lr(self, param_group: Mapping[str, Any]) -> float:
+        """A group's rate at the current position. Its own `max_lr` and `min_lr` outrank the scheduler's."""
+        if self._carried:
+            return self._carried_rates(self.num_steps)[self._index_of(param_group)]
+        rate = self._curve("lr", param_group.get("max_lr", self.max_lr), param_group.get("min_lr", self.min_lr))
+        return rate.at(self.num_steps) * (self.get_lr_rescale() if self.step_lr_rescale_schedule else 1)
+
+    def get_lr_rescale(self) -> float:
+        """The rescale schedule's multiplier at the current position."""
+        return self._curve("rescale", 0, 0).at(self.num_steps)
+
+    def get_wd(self, param_group: Mapping[str, Any] | None = None) -> float:
+        """The weight decay at the current position, before the group's `wd_mult`."""
+        group = param_group or {}
+        if self._carried and (carried := self._carried.state.groups[self._index_of(group)].weight_decay):
+            return carried.at(self._carried.tick(self.num_steps))
+        return self._curve("wd", group.get("start_wd", self.start_wd), group.get("end_wd", self.end_wd)).at(
+            self.num_steps
+        )
+
+    def step(self, increment: float) -> None:
+        """Move on by `increment` samples."""
+        attributes = self.__dict__
+        attributes["num_steps"] = self.num_steps + increment
+        groups = self.optimizer.param_groups
+        if (
+            self._carried
+            or type(self) is not OptimizerParamScheduler
+            or "get_lr" in attributes
+            or "get_wd" in attributes
+        ):
+            self._step_through_hooks(groups)
+            return
+        # Neighbouring groups nearly always have the same bounds, and then share one evaluation.
+        peak = floor = first = last = rate = decay = _NOTHING_YET
+        for group in groups:
+            get = group.get
+            if get("max_lr") != peak or get("min_lr") != floor:
+                peak, floor, rate = get("max_lr"), get("min_lr"), self.get_lr(group)
+            if get("start_wd") != first or get("end_wd") != last:
+                first, last, decay = get("start_wd"), get("end_wd"), self.get_wd(group)
+            if type(get("lr")) is float:
+                group["lr"] = rate
+            else:
+                put(group, "lr", rate)
+            group["weight_decay"] = decay * get("wd_mult", 1.0)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Set the position, where the original adds to it. A state of another format is carried."""
+        super().load_state_dict(state_dict)
+
+    def _step_through_hooks(self, groups: list[Group]) -> None:
+        for group in groups:
+            if not self._carried:
+                put(group, "lr", self.get_lr(group))
+            group["weight_decay"] = self.get_wd(group) * group.get("wd_mult", 1.0)
+        if self._carried:
+            self._follow(self.num_steps)
+
+    def _index_of(self, group: Mapping[str, Any]) -> int:
+        assert self._carried
+        indexes = (index for index, other in enumerate(self.optimizer.param_groups) if other is group)
+        return 0 if self._carried.state.shares_one_curve else next(indexes, 0)
+
+    def _curve(self, kind: str, a: float, b: float) -> Curve:
+        cache = self._cache
+        if cache is None:
+            cache = self._cache = {}
+        curve: Curve | None = cache.get((kind, a, b))
+        if curve is None:
+            if len(cache) > 4 * len(self.optimizer.param_groups) + 8:
+                cache.clear()  # somebody moves the groups' bounds on every step
+            settings = {**self._scheduler.defaults, **self._settings()}
+            if kind == "lr":
+                curve = curves.rate({**settings, "max_lr": a, "min_lr": b, "step_lr_rescale_schedule": None})
+            else:
+                curve = (
+                    curves.weight_decay({**settings, "start_wd": a, "end_wd": b})
+                    if kind == "wd"
+                    else curves.multiplier(settings)
+                )
+            cache[kind, a, b] = curve
+        return curve
+
+    def _group_options(self) -> list[dict[str, Any]]:
+        own = {key: getattr(self, key) for key in (*_BOUNDS, "start_wd", "end_wd")}
+        groups = [{k: plain(g[k]) for k in own if g.get(k, own[k]) != own[k]} for g in self.optimizer.param_groups]
+        return groups if any(groups) else []
+
+    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+        super()._take(state, saved)
+        if not self._keeps_own_curve():
+            return
+        # The groups' bounds outrank the scheduler's, so an override has to reach them too.
+        for index, group in enumerate(self.optimizer.param_groups):
+            group.update(self._launched[index] if index < len(self._launched) else {})
+            if all(group.get(key, saved.settings[key]) == saved.settings[key] for key in _BOUNDS):
+                group.update({key: getattr(self, key) for key in _BOUNDS if key in group})

@@ -1,0 +1,76 @@
+"""A drop-in replacement for GPT-NeoX's `megatron.learning_rates.AnnealingLR`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lrshim._adapter.annealing import PolicyAdapter
+from lrshim._adapter.groups import put, set_rate
+from lrshim.dialects import neox as dialect
+from lrshim.schedule.values import plain
+
+__all__ = ["AnnealingLR"]
+
+
+class AnnealingLR(PolicyAdapter):
+    """A warm-up and a linear, cosine or exponential decay, counted in iterations."""
+
+    _scheduler = dialect.ANNEALING
+    _curve_attributes = frozenset(("start_lr", "warmup_iter", "end_iter", "decay_style", "min_lr", "use_mup"))
+    _renamed = {"total_iters": "end_iter"}  # noqa: RUF012
+
+    num_iters: float
+    use_mup: bool
+
+    def __init__(
+        self,
+        optimizer: Any,
+        start_lr: float,
+        warmup_iter: float,
+        total_iters: float,
+        decay_style: str,
+        last_iter: float,
+        min_lr: float = 0.0,
+        use_checkpoint_lr_scheduler: bool = True,
+        override_lr_scheduler: bool = False,
+        use_mup: bool = False,
+    ) -> None:
+        shape = {"warmup_iter": warmup_iter, "total_iters": total_iters, "decay_style": decay_style}
+        flags = (use_checkpoint_lr_scheduler, override_lr_scheduler)
+        self._start(optimizer, *flags, start_lr=start_lr, min_lr=min_lr, use_mup=use_mup, **shape)
+        self._move_to(last_iter)
+
+    def get_lr(self) -> float:
+        """The rate at the current position, before any `width_mult`."""
+        if self._carried:
+            return self._carried_rates(self.num_iters)[0]
+        curve = self._cache
+        if curve is None:
+            curve = self._cache = self._scheduler.shape(self._settings())
+        return curve.at(self.num_iters)  # type: ignore[no-any-return]
+
+    def step(self, step_num: float | None = None) -> None:
+        """Move on by one iteration, or to `step_num`."""
+        position = self.__dict__["num_iters"] = self.num_iters + 1 if step_num is None else step_num
+        if self._carried:
+            self._follow(position)
+        elif self.use_mup:
+            rate = self.get_lr()
+            for group in self.optimizer.param_groups:
+                put(group, "lr", rate * dialect.width_scale(group))
+        else:
+            set_rate(self.optimizer.param_groups, self.get_lr())
+
+    def _counter(self) -> float:
+        return self.num_iters
+
+    def _move_to(self, counter: float) -> None:
+        self.step(counter)
+
+    def _reads(self, state: Mapping[str, Any]) -> bool:
+        return self._scheduler.matches(state)
+
+    def _group_options(self) -> list[dict[str, Any]]:
+        groups = self.optimizer.param_groups if self.use_mup else []
+        return [{"width_mult": plain(group.get("width_mult", 1))} for group in groups]

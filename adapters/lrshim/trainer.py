@@ -1,0 +1,81 @@
+"""A Trainer callback that carries any source's curve."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerCallback
+
+import lrshim
+from lrshim._adapter.lambda_lr import LambdaSchedule
+from lrshim.dialects.transformers import CONSTANT
+from lrshim.errors import LrshimError, warn
+from lrshim.schedule import json_form
+from lrshim.schedule.carried import Carried
+from lrshim.translate import stamp
+from lrshim.translate.live import unwrapped
+from lrshim.translate.target import carry
+
+__all__ = ["CarryCallback"]
+
+
+class CarryCallback(TrainerCallback):  # type: ignore[misc]
+    """Puts Trainer's scheduler on the source's curve when training begins.
+
+    The curve is saved in every checkpoint, with or without an optimizer file. When Trainer resumes from one,
+    the run goes on from there and the source may be left out. `facts` are those of `lrshim.read`.
+    """
+
+    def __init__(self, source: Any = None, **facts: Any) -> None:
+        self._source, self._facts = source, facts
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any = None, **kwargs: Any) -> None:
+        scheduler = _adapted(unwrapped(lr_scheduler)[0])
+        # Trainer loads the scheduler's state only if it finds an optimizer file, but always loads its own.
+        loaded = scheduler._carried or stamp.carried_in(vars(scheduler))
+        record = state.stateful_callbacks.get(_RECORD, {}).get("attributes", {})
+        carried = loaded or stamp.carried_in(record)
+        counter = scheduler.last_epoch if loaded else state.global_step - record.get("lead", 0)
+        given = self._given(optional=carried is not None)
+        if given and not (carried and _same_curves(given, carried)):
+            if carried:
+                warn("The checkpoint carries another curve than the callback's source. The source's is followed.")
+            carried = carry(given, CONSTANT, scheduler.optimizer.param_groups)
+            counter = carried.origin
+        assert carried
+        vars(scheduler).pop(stamp.KEY, None)
+        scheduler._install(carried, counter)
+        saved = {stamp.KEY: json_form.dumps(carried), "lead": state.global_step - counter}
+        state.stateful_callbacks[_RECORD] = {"args": {}, "attributes": saved}
+
+    def _given(self, optional: bool) -> lrshim.State | None:
+        if self._source is None and not self._facts:
+            if optional:
+                return None
+            raise LrshimError("CarryCallback has no source, and the checkpoint carries no curve. Pass a source.")
+        return replace(lrshim.read(self._source, **self._facts), processes=1)
+
+
+# Not the class's name: on finding that, Trainer can replace the callback with one built from the record.
+_RECORD = "lrshim"
+
+
+def _same_curves(given: lrshim.State, carried: Carried) -> bool:
+    return {g.rate for g in given.groups} == {
+        g.rate for g in carried.state.groups
+    } and given.clock == carried.state.clock
+
+
+def _adapted(scheduler: Any) -> LambdaSchedule:
+    """Trainer holds the scheduler in several places, so the object itself becomes an adapter."""
+    if type(scheduler) is LambdaLR:
+        scheduler.__class__ = LambdaSchedule
+        vars(scheduler)["_scheduler"] = CONSTANT
+    if not isinstance(scheduler, LambdaSchedule):
+        raise LrshimError(
+            f"Trainer's scheduler is a {type(scheduler).__name__}, which cannot carry a curve. Leave "
+            "lr_scheduler_type at its default, and remove any `scheduler` from the DeepSpeed config."
+        )
+    return scheduler

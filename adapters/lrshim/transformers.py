@@ -1,0 +1,197 @@
+"""Drop-in replacements for the schedules in `transformers.optimization`. They need torch alone."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from lrshim._adapter.lambda_lr import LambdaSchedule, default_lr, factory_named, taken_by
+from lrshim.dialects import transformers as dialect
+from lrshim.dialects.warmup_factors import lengths
+from lrshim.errors import warn
+
+__all__ = [
+    "get_constant_schedule",
+    "get_constant_schedule_with_warmup",
+    "get_cosine_schedule_with_warmup",
+    "get_cosine_with_hard_restarts_schedule_with_warmup",
+    "get_cosine_with_min_lr_schedule_with_warmup",
+    "get_cosine_with_min_lr_schedule_with_warmup_lr_rate",
+    "get_greedy_schedule",
+    "get_inverse_sqrt_schedule",
+    "get_linear_schedule_with_warmup",
+    "get_polynomial_decay_schedule_with_warmup",
+    "get_reduce_on_plateau_schedule",
+    "get_scheduler",
+    "get_wsd_schedule",
+]
+
+
+def get_constant_schedule(optimizer: Any, last_epoch: int = -1) -> LambdaSchedule:
+    """Each group keeps its rate."""
+    return LambdaSchedule(optimizer, dialect.CONSTANT, last_epoch)
+
+
+def get_constant_schedule_with_warmup(optimizer: Any, num_warmup_steps: int, last_epoch: int = -1) -> LambdaSchedule:
+    """A linear warm-up, then a level rate."""
+    return LambdaSchedule(optimizer, dialect.CONSTANT_WITH_WARMUP, last_epoch, num_warmup_steps=num_warmup_steps)
+
+
+def get_linear_schedule_with_warmup(
+    optimizer: Any, num_warmup_steps: int, num_training_steps: int, last_epoch: int = -1
+) -> LambdaSchedule:
+    """A linear warm-up, then a line that reaches 0 at `num_training_steps`."""
+    return LambdaSchedule(optimizer, dialect.LINEAR, last_epoch, **lengths(num_warmup_steps, num_training_steps))
+
+
+def get_cosine_schedule_with_warmup(
+    optimizer: Any,
+    num_warmup_steps: int,
+    num_training_steps: int,
+    num_cycles: float = 0.5,
+    last_epoch: int = -1,
+) -> LambdaSchedule:
+    """A linear warm-up, then `num_cycles` periods of a cosine, which goes on past the end."""
+    settings = lengths(num_warmup_steps, num_training_steps, num_cycles=num_cycles)
+    return LambdaSchedule(optimizer, dialect.COSINE, last_epoch, **settings)
+
+
+def get_cosine_with_hard_restarts_schedule_with_warmup(
+    optimizer: Any, num_warmup_steps: int, num_training_steps: int, num_cycles: int = 1, last_epoch: int = -1
+) -> LambdaSchedule:
+    """A linear warm-up, then `num_cycles` cosine decays, each from the peak to 0."""
+    settings = lengths(num_warmup_steps, num_training_steps, num_cycles=num_cycles)
+    return LambdaSchedule(optimizer, dialect.RESTARTS, last_epoch, **settings)
+
+
+def get_polynomial_decay_schedule_with_warmup(
+    optimizer: Any,
+    num_warmup_steps: int,
+    num_training_steps: int,
+    lr_end: float = 1e-7,
+    power: float = 1.0,
+    last_epoch: int = -1,
+) -> LambdaSchedule:
+    """A linear warm-up, then a polynomial that takes the optimizer's own `lr` to `lr_end`."""
+    settings = lengths(num_warmup_steps, num_training_steps, lr_end=lr_end, power=power)
+    return LambdaSchedule(optimizer, dialect.POLYNOMIAL, last_epoch, lr_init=default_lr(optimizer), **settings)
+
+
+def get_inverse_sqrt_schedule(
+    optimizer: Any, num_warmup_steps: int, timescale: int | None = None, last_epoch: int = -1
+) -> LambdaSchedule:
+    """A linear warm-up, then an inverse square root."""
+    return LambdaSchedule(
+        optimizer, dialect.INVERSE_SQRT, last_epoch, num_warmup_steps=num_warmup_steps, timescale=timescale
+    )
+
+
+def get_cosine_with_min_lr_schedule_with_warmup(
+    optimizer: Any,
+    num_warmup_steps: int,
+    num_training_steps: int,
+    num_cycles: float = 0.5,
+    last_epoch: int = -1,
+    min_lr: float | None = None,
+    min_lr_rate: float | None = None,
+) -> LambdaSchedule:
+    """A linear warm-up, then a cosine down to `min_lr`, or to the fraction `min_lr_rate`."""
+    settings = lengths(num_warmup_steps, num_training_steps, num_cycles=num_cycles)
+    return LambdaSchedule(
+        optimizer,
+        dialect.COSINE_WITH_MIN_LR,
+        last_epoch,
+        **settings,
+        **_floor(optimizer, min_lr, min_lr_rate),
+    )
+
+
+def get_cosine_with_min_lr_schedule_with_warmup_lr_rate(
+    optimizer: Any,
+    num_warmup_steps: int,
+    num_training_steps: int,
+    num_cycles: float = 0.5,
+    last_epoch: int = -1,
+    min_lr: float | None = None,
+    min_lr_rate: float | None = None,
+    warmup_lr_rate: float | None = None,
+) -> LambdaSchedule:
+    """The floored cosine, one step early, with a warm-up that can start from the fraction `warmup_lr_rate`."""
+    settings = lengths(num_warmup_steps, num_training_steps, num_cycles=num_cycles, warmup_lr_rate=warmup_lr_rate)
+    settings.update(_floor(optimizer, min_lr, min_lr_rate))
+    return LambdaSchedule(optimizer, dialect.COSINE_WARMUP_WITH_MIN_LR, last_epoch, **settings)
+
+
+def get_wsd_schedule(
+    optimizer: Any,
+    num_warmup_steps: int,
+    num_decay_steps: int,
+    num_training_steps: int | None = None,
+    num_stable_steps: int | None = None,
+    warmup_type: str = "linear",
+    decay_type: str = "cosine",
+    min_lr_ratio: float = 0,
+    num_cycles: float = 0.5,
+    last_epoch: int = -1,
+) -> LambdaSchedule:
+    """A warm-up from the floor, a stable part, and a decay back to the floor."""
+    if num_training_steps is not None and num_stable_steps is not None:
+        warn("num_stable_steps sets the stable part's length, so num_training_steps is not used.")
+    settings = {
+        "num_decay_steps": num_decay_steps,
+        "num_stable_steps": num_stable_steps,
+        "num_cycles": num_cycles,
+    }
+    shapes = {"warmup_type": warmup_type, "decay_type": decay_type, "min_lr_ratio": min_lr_ratio}
+    return LambdaSchedule(
+        optimizer,
+        dialect.WSD,
+        last_epoch,
+        **lengths(num_warmup_steps, num_training_steps, **settings, **shapes),
+    )
+
+
+def get_reduce_on_plateau_schedule(optimizer: Any, **kwargs: Any) -> Any:
+    """Driven by a metric, so transformers' own is returned."""
+    return _stock("reduce_lr_on_plateau").get_reduce_on_plateau_schedule(optimizer, **kwargs)
+
+
+def get_greedy_schedule(optimizer: Any, **kwargs: Any) -> Any:
+    """Driven by a metric, so transformers' own is returned."""
+    return _stock("greedy").get_greedy_schedule(optimizer, **kwargs)
+
+
+def get_scheduler(
+    name: Any,
+    optimizer: Any,
+    num_warmup_steps: int | None = None,
+    num_training_steps: int | None = None,
+    scheduler_specific_kwargs: dict[str, Any] | None = None,
+) -> Any:
+    """Build a schedule from its `lr_scheduler_type`, as a string or a SchedulerType."""
+    kind = getattr(name, "value", name)
+    if kind in ("reduce_lr_on_plateau", "greedy") or type(optimizer).__name__ == "LayerWiseDummyOptimizer":
+        return _stock(kind).get_scheduler(
+            name, optimizer, num_warmup_steps, num_training_steps, scheduler_specific_kwargs
+        )
+    factory = factory_named(kind, dialect.DIALECT)
+    given = lengths(num_warmup_steps, num_training_steps)
+    extra = {} if factory in (dialect.CONSTANT, dialect.CONSTANT_WITH_WARMUP) else scheduler_specific_kwargs or {}
+    return globals()[factory.class_name](optimizer, **taken_by(factory, given), **extra)
+
+
+def _floor(optimizer: Any, min_lr: float | None, min_lr_rate: float | None) -> dict[str, Any]:
+    return {
+        "min_lr": min_lr,
+        "min_lr_rate": min_lr_rate,
+        "lr_init": None if min_lr is None else default_lr(optimizer),
+    }
+
+
+def _stock(kind: str) -> Any:
+    try:
+        return import_module("transformers.optimization")
+    except ImportError as error:
+        raise ImportError(
+            f"This {kind} schedule has no fixed curve and comes from transformers. Install it."
+        ) from error
