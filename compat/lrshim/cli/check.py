@@ -1,0 +1,56 @@
+"""lrshim check."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lrshim.cli import options, terminal
+from lrshim.cli.inspect import place
+
+
+@click.command()
+@click.argument("checkpoint", type=options.PATH)
+@click.option("--log", type=options.PATH, help="Compare with a trainer_state.json, a Megatron log or a CSV export.")
+@options.facts
+@options.as_json
+@terminal.refusing
+def check(checkpoint: Path, log: Path | None, as_json: bool, **facts: Any) -> int:
+    """Say whether CHECKPOINT will resume on the right rate.
+
+    With --config, also whether that launch would keep it there.
+    """
+    from lrshim import health
+
+    report = health.check(checkpoint, options.to_facts(facts), log)
+    state, findings = report.state, report.findings
+    if as_json:
+        known = {"scheduler": state.scheduler, "step": state.step, "next_lr": state.next_rates} if state else {}
+        terminal.print_json(
+            {
+                "healthy": not findings,
+                **known,
+                "findings": [f._asdict() for f in findings],
+                "notes": report.notes,
+            }
+        )
+    else:
+        if state:
+            terminal.table(
+                {
+                    "Scheduler": state.scheduler,
+                    "Next update": place(state),
+                    "Next rate": terminal.rates(state.next_rates),
+                }
+            )
+            terminal.say()
+        terminal.say(f"{len(findings)} finding{'s' * (len(findings) > 1)}." if findings else "No findings.")
+        for finding in findings:
+            terminal.say()
+            terminal.say(finding.code)
+            terminal.say(finding.cause, "  Cause: ")
+            terminal.say(finding.fix, "  Fix:   ")
+        terminal.notes(report.notes)
+    return terminal.FINDING if findings else 0

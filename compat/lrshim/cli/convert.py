@@ -1,0 +1,174 @@
+"""lrshim convert."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from lrshim import sources
+from lrshim.checkpoints.files import Advance
+from lrshim.cli import launch_text, options, terminal
+from lrshim.cli.inspect import place
+from lrshim.dialects.scheduler import require
+from lrshim.errors import about
+from lrshim.schedule.state import State
+from lrshim.translate.export import Conversion, carrying, export, targets
+
+if TYPE_CHECKING:
+    from lrshim.checkpoints.output import Plan
+
+_REPLAN = ("end", "decay", "floor", "rewarm", "peak")
+_LONG_COPY = 256 << 20
+
+
+@click.command()
+@click.argument("source", type=options.PATH, required=False)
+@click.option("--to", required=True, metavar="TARGET", help="A framework, or one of its schedulers.")
+@click.option("-o", "--output", type=options.PATH, help="Write the state here; with --into, the whole checkpoint.")
+@click.option("--into", type=options.PATH, help="The target's checkpoint, to copy with the schedule put in.")
+@click.option("--carry", is_flag=True, help="Write for the target's lrshim adapter, which is always exact.")
+@click.option("--fresh", is_flag=True, help="Give settings for a target that starts at step 0 with no state.")
+@click.option("--tolerance", type=float, help="Accept an error up to this fraction of the peak.")
+@click.option("--force", is_flag=True, help="Replace the output if it exists.")
+@click.option("--link", is_flag=True, help="Hard-link untouched files instead of copying them.")
+@click.option("--end", type=int, help="Re-plan: reach the floor at this update.")
+@click.option("--decay", metavar="SHAPE", help="Re-plan: linear, cosine or 1-sqrt.")
+@click.option("--floor", type=float, help="Re-plan: the final rate.")
+@click.option("--rewarm", type=int, help="Re-plan: first climb back to the peak over this many updates.")
+@click.option("--peak", type=float, help="Re-plan: with --rewarm, climb to this rate instead.")
+@options.facts
+@options.as_json
+@terminal.refusing
+def convert(
+    source: Path | None,
+    to: str,
+    output: Path | None,
+    into: Path | None,
+    carry: bool,
+    fresh: bool,
+    tolerance: float | None,
+    force: bool,
+    link: bool,
+    as_json: bool,
+    **others: Any,
+) -> None:
+    """Continue SOURCE's schedule in another framework.
+
+    Prints the settings to launch with. Leave SOURCE out for a run that saved no scheduler state.
+    """
+    from lrshim.checkpoints import output as outputs
+    from lrshim.checkpoints.into import plan_into
+    from lrshim.checkpoints.torchfile.file import write_new
+
+    require(
+        not (fresh and (carry or output or into)),
+        "--fresh gives launch settings and no state. Leave out -o, --into and --carry",
+    )
+    require(output or not into, "--into never changes its checkpoint. Give -o for the converted copy")
+    changes = [others.pop(name) for name in _REPLAN]
+    facts = options.to_facts(others)
+    if output:
+        # A "#place" at the end of a path picks a scheduler inside the file.
+        inputs = [Path(path) for path in (source, into, facts.config) if path]
+        outputs.check_destination(
+            output, [p if p.exists() else Path(str(p).rpartition("#")[0] or p) for p in inputs], force
+        )
+    state = options.state_at(source, facts)
+    plan = None
+    with about(sources.label(source)):
+        if any(change is not None for change in changes):
+            from lrshim.schedule.replan import replanned
+
+            state = replanned(state, *changes)
+        if not into:
+            conversion = carrying(state, targets(to)) if carry else export(state, targets(to), tolerance, fresh)
+    with _cleaning_up_if_terminated():
+        if into and output:
+            conversion, plan = plan_into(state, to, into, facts, tolerance, carry)
+            with _progress(plan.size()) as advance:
+                outputs.execute(plan, output, link, advance)
+        elif output:
+            require(
+                conversion.state_dict,
+                f"Stock {conversion.scheduler} has no state. Leave out -o, or give --carry",
+            )
+            outputs.write_file(output, lambda out, advance: write_new(out, conversion.state_dict))
+    _report(state, conversion, plan, output, carry, as_json)
+
+
+def _report(
+    state: State, conversion: Conversion, plan: Plan | None, output: Path | None, carry: bool, as_json: bool
+) -> None:
+    notes = [*conversion.notes, *(plan.notes if plan else ())]
+    if output and not plan and "base_lrs" in (conversion.state_dict or {}) and not carry:
+        notes.append(
+            f"The state is for an optimizer with {len(conversion.base_lrs)} group(s); --groups changes that. "
+            "Trainer has two, "
+            "and loads scheduler.pt only beside an optimizer file: for Trainer, convert --into its checkpoint."
+        )
+    changes: dict[str, list[str]] = {}
+    for change, paths in plan.changes.items() if plan else ():
+        first = (plan.placed(min(paths)) if plan else Path()).as_posix()
+        where = (output.name if output and first == "." else first) + f" and {len(set(paths)) - 1} more" * (
+            len(set(paths)) > 1
+        )
+        changes.setdefault(where, []).append(change)
+    if as_json:
+        public = {item.name: getattr(conversion, item.name) for item in fields(conversion) if item.repr}
+        terminal.print_json({**public, "notes": notes, "output": output and str(output), "changes": changes})
+        return
+    error = f"largest error {conversion.max_error:.2g} of the peak"
+    rows: dict[str, object] = {
+        "From": f"{state.scheduler}, at update {place(state)}",
+        "To": ("lrshim." if carry else "") + conversion.scheduler,
+        "Result": "exact, by carry" if carry else f"{'exact' if conversion.exact else 'NOT exact'} ({error})",
+        "Next rate": terminal.rates(group["lr"] for group in conversion.param_groups),
+    }
+    terminal.table({**rows, "Wrote": output} if output else rows)
+    for where, items in sorted(changes.items()):
+        terminal.say()
+        terminal.say(f"Changed in {where}:")
+        for item in items:
+            terminal.say(item, "  ")
+    launch_text.show(conversion, carry, output, complete=plan is not None)
+    terminal.notes(notes)
+
+
+@contextmanager
+def _progress(size: int) -> Iterator[Advance]:
+    if size < _LONG_COPY or not sys.stderr.isatty():
+        yield lambda done: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress("Copying", *columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=size)
+        yield lambda done: bar.advance(task, done)
+
+
+@contextmanager
+def _cleaning_up_if_terminated() -> Iterator[None]:
+    """A job scheduler's SIGTERM would otherwise leave the partial copy on the disk."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

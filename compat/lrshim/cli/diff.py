@@ -1,0 +1,93 @@
+"""lrshim diff."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from lrshim.cli import options, terminal
+from lrshim.cli.inspect import place
+from lrshim.errors import missing
+from lrshim.schedule.state import State
+
+if TYPE_CHECKING:
+    from lrshim.schedule.compare import Gap
+
+
+@click.command()
+@click.argument("a", type=options.PATH)
+@click.argument("b", type=options.PATH)
+@options.facts
+@click.option("--b-scheduler", metavar="NAME", help="As --scheduler, for B alone.")
+@click.option("--b-set", metavar="KEY=VALUE", multiple=True, help="As --set, for B alone.")
+@click.option("--b-config", metavar="FILE", help="As --config, for B alone.")
+@options.as_json
+@terminal.refusing
+def diff(
+    a: Path,
+    b: Path,
+    b_scheduler: str | None,
+    b_set: tuple[str, ...],
+    b_config: str | None,
+    as_json: bool,
+    **facts: Any,
+) -> int:
+    """Say whether two checkpoints continue on the same curve.
+
+    Each fact goes to whichever of them lacks it.
+    """
+    own = {"scheduler": b_scheduler, "settings": b_set, "config": b_config}
+    first = options.one_of_several(a, options.to_facts(facts))
+    second = options.one_of_several(b, options.to_facts({**facts, **own} if any(own.values()) else facts))
+    if len(first.groups) != len(second.groups) and not (first.shares_one_curve or second.shares_one_curve):
+        raise missing(
+            "groups",
+            f"{a} has {len(first.groups)} groups and {b} {len(second.groups)}",
+            "those to compare, as in 0,1",
+        )
+    start = max(first.step, second.step)
+    gap, count = _gap(first.at(start), second.at(start))
+    notes = []
+    if not gap.exact and first.step != second.step and _gap(first, second)[0].exact:
+        (gap, count), start = _gap(first, second), first.step
+        notes.append("They number their updates differently, so each is compared from its own next update.")
+    if as_json:
+        found = {
+            "first_update": gap.parts_at,
+            "max_gap": gap.error,
+            "max_gap_update": None if gap.exact else gap.update,
+        }
+        sides = {
+            name: {"scheduler": s.scheduler, "step": s.step, "next_lr": s.next_rates}
+            for name, s in (("a", first), ("b", second))
+        }
+        terminal.print_json({"same": gap.exact, **found, "compared": [start, start + count], **sides, "notes": notes})
+        return 0 if gap.exact else terminal.FINDING
+    terminal.table({name: f"{s.scheduler}, at update {place(s)}" for name, s in (("A", first), ("B", second))})
+    terminal.say()
+    if gap.exact or gap.update is None:
+        terminal.say(f"The curves are the same, from update {start} through {start + count - 1}.")
+    else:
+        values = ""
+        if gap.quantity == "rate" and gap.error < float("inf"):
+            one, other = (s.lr(gap.update, gap.group % len(s.groups)) for s in (first, second))
+            values = f": A has {one:.6g} and B {other:.6g}"
+        terminal.say(f"The curves part at update {gap.parts_at}.")
+        terminal.say(
+            f"The largest gap in the {gap.quantity} is {gap.error:.3g} of the peak, at update {gap.update}{values}."
+        )
+    terminal.notes(notes)
+    return 0 if gap.exact else terminal.FINDING
+
+
+def _gap(a: State, b: State) -> tuple[Gap, int]:
+    """Compared to the later of the ends of the runs or, if neither is known, of the curves."""
+    from lrshim.schedule import compare
+
+    ends = [compare.remaining(state) for state in (a, b) if state.until and state.until > state.step]
+    bounded = [compare.remaining(replace(state, until=None)) for state in (a, b) if state.horizon]
+    count = max(ends or bounded or [compare.remaining(a)])
+    return compare.gap(a, b, count), count

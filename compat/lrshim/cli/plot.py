@@ -1,0 +1,103 @@
+"""lrshim plot."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lrshim.cli import options, terminal
+from lrshim.cli.chart import Chart, Series, as_image, as_text
+from lrshim.dialects.scheduler import require
+from lrshim.schedule.state import State
+from lrshim.translate.export import export, targets
+
+_POINTS = 600
+
+
+@click.command()
+@click.argument("sources", type=options.PATH, nargs=-1)
+@click.option("-o", "--output", type=options.PATH, help="Write a .png or .svg instead; needs matplotlib.")
+@click.option("--log", type=options.PATH, help="Mark the rates in a trainer_state.json, a Megatron log or a CSV.")
+@click.option("--to", metavar="TARGET", help="Add the first source's nearest export to this target, and its error.")
+@click.option("--tolerance", type=float, default=math.inf, help="With --to, refuse a larger error.")
+@click.option("--force", is_flag=True, help="Replace the output if it exists.")
+@options.facts
+@terminal.refusing
+def plot(
+    sources: tuple[Path, ...],
+    output: Path | None,
+    log: Path | None,
+    to: str | None,
+    tolerance: float,
+    force: bool,
+    **others: Any,
+) -> None:
+    """Draw each source's curve and the point where it resumes."""
+    from lrshim.checkpoints import logs
+    from lrshim.checkpoints import output as outputs
+
+    facts = options.to_facts(others)
+    if output:
+        require(
+            output.suffix.lower() in (".png", ".svg"),
+            f"{output}: Its format is not known. End it in .png or .svg",
+        )
+        outputs.check_destination(
+            output,
+            [Path(path) for path in (*sources, log, facts.config) if path and Path(path).is_file()],
+            force,
+        )
+    if len(sources) > 1:
+        states = {str(path): options.one_of_several(path, facts) for path in sources}
+    else:
+        states = {str(path or "the run"): options.state_at(path, facts) for path in sources or (None,)}
+    chart = Chart()
+    last = max(state.horizon or max(2 * state.step, 1000) for state in states.values())
+    for name, state in states.items():
+        updates = _spread(state, state.first_known, last)
+        distinct = {group.rate: index for index, group in reversed(list(enumerate(state.groups)))}
+        for index in sorted(distinct.values())[:4]:
+            label = (
+                f"{_short(name)}{f' group {index}' * (len(distinct) > 1)} ({(state.scheduler or '').partition('.')[0]})"
+            )
+            chart.curves.append(Series(terminal.printable(label), updates, [state.lr(k, index) for k in updates]))
+        chart.resumes.append((state.step, state.next_rates[0]))
+    if log:
+        points = logs.read(log).points
+        points = points[:: math.ceil(len(points) / 60)]
+        chart.logged = Series("logged", [point.step for point in points], [point.rate for point in points])
+    if to:
+        _add_export(chart, next(iter(states.values())), to, tolerance, last)
+    if output:
+        outputs.write_file(output, lambda out, advance: as_image(chart, out, output.suffix.lower()[1:]))
+        terminal.say(f"Wrote {output}")
+    else:
+        click.echo("\n".join(line[: terminal.width()] for line in as_text(chart, terminal.width())))
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 40 else "..." + name[-37:]
+
+
+def _spread(state: State, first: int, last: int) -> list[int]:
+    """Evenly spread updates, and those on either side of each bend."""
+    bends = {math.floor(state.update_at(s.start)) for group in state.groups for s in group.rate.stretches()}
+    even = {first + (last - first) * index // _POINTS for index in range(_POINTS + 1)}
+    return sorted(
+        k for k in even | bends | {bend + 1 for bend in bends} | {bend - 1 for bend in bends} if first <= k <= last
+    )
+
+
+def _add_export(chart: Chart, state: State, to: str, tolerance: float, last: int) -> None:
+    conversion = export(state, targets(to), tolerance)
+    target = conversion._setup.state(stock=True)
+    updates = _spread(state, state.step, state.horizon or last)
+    rates = [target.lr(k) for k in updates]
+    verdict = "exact" if conversion.exact else f"off by up to {conversion.max_error:.2g} of the peak"
+    chart.export = Series(f"stock {conversion._setup.scheduler.short_name}, {verdict}", updates, rates)
+    if not conversion.exact:
+        errors = [(rate - state.lr(k)) / (state.peak or 1) for k, rate in zip(updates, rates, strict=True)]
+        chart.error = Series("error", updates, errors)

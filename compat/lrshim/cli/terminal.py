@@ -1,0 +1,119 @@
+"""Plain text for a terminal or a pipe, and how a refusal ends a command."""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+import sys
+import textwrap
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
+from typing import Any, NoReturn
+
+import click
+
+from lrshim.errors import InexactError, LrshimError, LrshimWarning, MissingFactError
+
+FINDING, BAD_INPUT = 1, 2
+
+
+def width() -> int:
+    return max(40, min(100, shutil.get_terminal_size().columns))
+
+
+def printable(text: object) -> str:
+    """Text from a checkpoint must not be able to drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def say(text: object = "", lead: str = "", err: bool = False) -> None:
+    """Print a paragraph, wrapped under its lead. An error in a pipe stays on one line, for grep."""
+    columns = sys.maxsize if err and not sys.stderr.isatty() else width()
+    wrapped = textwrap.fill(
+        printable(text),
+        columns,
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    click.echo(wrapped.encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+def block(title: str, lines: Iterable[str]) -> None:
+    """Lines to paste, which are never wrapped."""
+    say()
+    say(title)
+    for line in lines:
+        click.echo("  " + printable(line))
+
+
+def table(rows: Mapping[str, object]) -> None:
+    column = max(map(len, rows), default=0) + 2
+    for name, value in rows.items():
+        say(value, printable(name).ljust(column))
+
+
+def notes(items: Iterable[str]) -> None:
+    for index, note in enumerate(dict.fromkeys(items)):
+        if not index:
+            say()
+        say(note, "Note: ")
+
+
+def rates(values: Iterable[float]) -> str:
+    listed = list(values)
+    shown = listed[:1] if len(set(listed)) == 1 else listed
+    more = f" and {len(shown) - 8} more" * (len(shown) > 8)
+    return (
+        ", ".join(f"{rate:.6g}" for rate in shown[:8])
+        + more
+        + f" (all {len(listed)} groups)" * (len(shown) < len(listed))
+    )
+
+
+def jsonable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [jsonable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return (
+        value
+        if value is None or isinstance(value, (str, int, float))
+        else jsonable(getattr(value, "__dict__", str(value)))
+    )
+
+
+def print_json(value: Mapping[str, Any]) -> None:
+    click.echo(json.dumps(jsonable(value), indent=2))
+
+
+def refusing(command: Callable[..., int | None]) -> Callable[..., None]:
+    """Turn a command's result, or its refusal, into an exit status."""
+
+    @wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", LrshimWarning)  # each is among the notes as well
+                status = command(**options)
+        except LrshimError as error:
+            _refuse(error, options.get("as_json", False))
+        sys.exit(status or 0)
+
+    return run
+
+
+def _refuse(error: LrshimError, as_json: bool) -> NoReturn:
+    details: dict[str, Any] = {"missing": error.fact} if isinstance(error, MissingFactError) else {}
+    if isinstance(error, InexactError):
+        details = {"exact": False, "max_error": error.max_error, "update": error.update}
+    if as_json:
+        print_json({"error": str(error), **details})
+    say(error, "lrshim: ", err=True)
+    sys.exit(FINDING if isinstance(error, InexactError) else BAD_INPUT)

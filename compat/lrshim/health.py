@@ -1,0 +1,213 @@
+"""Whether a checkpoint will resume on the right rate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from lrshim import sources
+from lrshim.checkpoints import layouts, logs
+from lrshim.checkpoints.checkpoint import RanksDisagreeError
+from lrshim.errors import LrshimError, MissingFactError, about
+from lrshim.schedule import compare
+from lrshim.schedule.curve import Curve
+from lrshim.schedule.state import State
+from lrshim.translate import reading, relaunch
+from lrshim.translate.evidence import Evidence, Finding, Found, Progress
+from lrshim.translate.facts import Facts
+from lrshim.translate.logged import Log, Point, match
+from lrshim.translate.position import likely_skips
+from lrshim.translate.reading import Reading
+
+_REWRITE = "`lrshim convert CHECKPOINT --to FRAMEWORK --into CHECKPOINT -o OUT`"
+
+
+@dataclass
+class Report:
+    state: State | None = None
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def check(path: Path, facts: Facts, log_path: Path | None) -> Report:
+    """A config is taken as the next launch, unless the curve cannot be read without it."""
+    config, log = sources.config_facts(facts), log_path and logs.read(log_path)
+    with about(path):
+        try:
+            evidence = sources.evidence_of(path, replace(facts, config=None))
+            read, launch = _read(evidence, facts, config)
+        except RanksDisagreeError as error:
+            cause, _, fix = str(error).rpartition(". ")
+            return Report(findings=[Finding("ranks-disagree", cause + ".", fix)])
+        except LrshimError:
+            # That the scheduler will be skipped is worth knowing even if its curve is not.
+            skipped = [f for f in layouts.open_checkpoint(path).saved(facts).findings if f.code == "scheduler-skipped"]
+            if not skipped:
+                raise
+            return Report(findings=skipped)
+        evidence = evidence if isinstance(evidence, Evidence) else Evidence(str(path))
+        state = reading.with_facts(read.state, facts)
+        report = Report(state, [*evidence.findings, *_saved_rates(read), *_shape(state, read)])
+        report.notes = [note for note in state.notes if all(note != finding.cause for finding in report.findings)]
+        if read.setup:
+            _position(state, evidence.progress, report)
+        elif evidence.state:
+            report.notes.append(
+                "The curve is carried: resume with lrshim's scheduler or callback, since a stock one ignores it."
+            )
+        if launch and read.setup:
+            findings, notes = relaunch.consequences(read.setup, state, evidence, launch)
+            report.findings += findings
+            report.notes += notes
+        if log:
+            _against_log(read, evidence.progress, log, report)
+    return report
+
+
+def _read(evidence: Evidence | State, facts: Facts, config: Mapping[str, Found]) -> tuple[Reading, Mapping[str, Found]]:
+    """The reading, and the config if it is left over to stand for the next launch."""
+    if isinstance(evidence, State):
+        return Reading(reading.stated(evidence, facts)), {}
+    try:
+        read = reading.weigh(evidence, facts, {})
+        read.state.clock.size  # noqa: B018 - asks for the batch size if that is missing
+    except MissingFactError:
+        if not config:
+            raise
+        # Only what the checkpoint lacks is taken from the config, so that the rest can still be compared.
+        read = reading.weigh(evidence, facts, {name: found._replace(assumed=True) for name, found in config.items()})
+    return read, config
+
+
+def _saved_rates(read: Reading) -> Iterator[Finding]:
+    if read.scheduler_mismatch:
+        fix = (
+            "The settings are not those that the run used. Restore them, or name the real ones with "
+            "--scheduler and --set."
+        )
+        yield Finding("saved-rate", read.scheduler_mismatch + ".", fix)
+    elif read.optimizer_mismatch:
+        cause = f"{read.optimizer_mismatch}. The first update after a resume can use the optimizer's."
+        yield Finding("group-rate", cause, f"If the curve is right, {_REWRITE} rewrites the groups.")
+    if read.setup:
+        yield from (Finding(*fault) for fault in read.setup.scheduler.faults(read.setup))
+
+
+def _position(state: State, progress: Progress, report: Report) -> None:
+    iteration = progress.iteration
+    if iteration is None:
+        return
+    own, loops, unit = state.step, iteration, "updates"
+    if state.clock.unit == "sample":
+        own, unit = round(state.position), "samples"
+        loops = round(state.clock.advance(0, iteration)) if progress.samples is None else progress.samples
+    if own > loops:
+        twice = " That is twice as many: a load has added the saved position to the current one." * (own == 2 * loops)
+        cause = f"The scheduler has counted {own} {unit}, and the run only {loops}.{twice}"
+        fix = "Step it once an update and load it once. Convert an earlier checkpoint, or set its counter back."
+        report.findings.append(Finding("position-ahead", cause, fix))
+    elif lag := iteration - state.step:
+        allowed = likely_skips(iteration) if progress.loss_scaling else min(likely_skips(iteration), iteration // 4)
+        updates_were_made = (progress.optimizer_steps or 0) > state.step
+        cause = f"The scheduler is {lag} updates behind the run's {iteration}"
+        if lag <= (allowed if progress.skipped is None else progress.skipped) and not updates_were_made:
+            report.notes.append(
+                f"{cause}, as after updates skipped for overflow. The scheduler's position is the right one."
+            )
+        else:
+            fix = (
+                "It was probably restarted by an earlier resume. Convert the checkpoint from before that, with --into."
+            )
+            report.findings.append(Finding("position-behind", f"{cause}, more than skipped updates explain.", fix))
+
+
+def _shape(state: State, read: Reading) -> Iterator[Finding]:
+    if state.end is None:
+        return
+    end, until, ticks = state.update_at(state.end), state.until, state.clock.size
+    replan = "Re-plan the rest with `lrshim convert --end`."
+    resting = not any(group.rate.moves_after(state.end + ticks) for group in state.groups)
+    at_zero = not any(group.rate.at(state.end + ticks) for group in state.groups)
+    several = state.clock.unit == "step" and ticks > 1
+    early = end <= (0.9 if at_zero else 0.6) * until if until else several and state.step >= end
+    if early and resting and any(group.rate.at(state.end + ticks) < group.rate.peak for group in state.groups):
+        of_run = f", at {end / until:.0%} of the run's {until}" if until else ""
+        why = f" The scheduler ticks {ticks} times an update, so its lengths needed multiplying by {ticks}." * several
+        cause = (
+            f"The curve ends at update {math.ceil(end)}{of_run}, and the rate stays at "
+            f"{state.lr(max(state.step, math.ceil(end) + 1)):g}.{why}"
+        )
+        yield Finding("ends-early", cause, replan)
+    stop = max(until or 0, state.step + (until is None or until < state.step))
+    climb = compare.climb(state)
+    if stop > end + 1 and not resting and climb is not None and (climb < stop or state.step > end):
+        yield Finding(
+            "climbs",
+            f"The curve ends at update {math.ceil(end)} and climbs again, as at update {climb}.",
+            replan,
+        )
+    if read.setup and stop > state.step:
+        try:
+            lowest = min(read.setup.state(stock=True).at(stop - 1).next_rates)
+        except LrshimError:
+            return
+        if lowest < 0:
+            cause = f"The stock scheduler goes negative past its end, to {lowest:g} at update {stop - 1}."
+            yield Finding(
+                "negative",
+                cause,
+                f"Import it from lrshim.{state.framework}, which holds the last level. {replan}",
+            )
+
+
+def _against_log(read: Reading, progress: Progress, log: Log, report: Report) -> None:
+    state, iteration = read.state, progress.iteration
+    # A carried curve numbers updates as its source did, which the new loop may not.
+    shift = state.step - iteration if iteration is not None and not read.setup else 0
+    behind = None if iteration is None else max(0, iteration + shift - state.step)
+    reported, total = {}, 0
+    for point in log.points:
+        total = reported[point.step] = total + (point.skipped or 0)
+    counts_skips = any(point.skipped is not None for point in log.points)
+
+    def most_lag(point: Point) -> int:
+        may_skip = behind is None or (point.step > (iteration or 0) and (behind or progress.loss_scaling))
+        unseen = likely_skips(point.step) if may_skip and not counts_skips else 0
+        # Recent Trainers, and others, log the rate that a step used instead of the next one's.
+        return max(behind or 0, reported[point.step], unseen) + (point.samples is None)
+
+    def tick(point: Point, lag: int) -> float | None:
+        if point.samples is not None and state.clock.unit == "sample":
+            at = max(0, point.samples - lag * state.clock.legs(point.samples)[0].size)
+            return at if at >= state.known_from else None
+        update = max(0, point.step + shift - lag)
+        return state.tick_at(update) if update >= state.first_known else None
+
+    def rate(curve: Curve, point: Point, lag: int) -> float | None:
+        at = tick(point, lag)
+        return None if at is None else curve.at(at)
+
+    # A log has one group's rate, and does not say which.
+    tries = (match(log, partial(rate, curve), most_lag) for curve in dict.fromkeys(g.rate for g in state.groups))
+    best = max(tries, key=lambda found: (found.miss is None, found.compared))
+    if best.miss:
+        cause = (
+            f"At step {best.miss.step} the log has the rate {best.miss.rate!r}, where the curve has "
+            f"{best.expected:.6g}."
+        )
+        fix = "The run left this curve there, or the log is another run's. Compare the launch settings of each restart."
+        report.findings.append(Finding("log-mismatch", cause, fix))
+    elif not best.compared:
+        raise MissingFactError(
+            "Every logged step lies where the curve is not known. Give --config or --set for the warm-up.",
+            "settings",
+        )
+    else:
+        left_out = f" The other {len(log.points) - best.compared} lie where it is not known." * (
+            best.compared < len(log.points)
+        )
+        lag = f", with the scheduler up to {best.lag} behind the log's step" * bool(best.lag)
+        report.notes.append(f"{best.compared} logged rates are on the curve{lag}.{left_out}")
