@@ -50,7 +50,7 @@ def check(path: Path, facts: Facts, log_path: Path | None) -> Report:
             return Report(findings=skipped)
         evidence = evidence if isinstance(evidence, Evidence) else Evidence(str(path))
         state = reading.with_facts(read.state, facts)
-        report = Report(state, [*evidence.findings, *_saved_rates(read), *_shape(state, read)])
+        report = Report(state, [*evidence.findings, *_saved_rates(read)])
         report.notes = [note for note in state.notes if all(note != finding.cause for finding in report.findings)]
         if read.setup:
             _position(state, evidence.progress, report)
@@ -58,6 +58,9 @@ def check(path: Path, facts: Facts, log_path: Path | None) -> Report:
             report.notes.append(
                 "The curve is carried: resume with lrshim's scheduler or callback, since a stock one ignores it."
             )
+        # From a wrong position, the curve's end is misplaced too, and that is no second fault.
+        if not any(finding.code.startswith("position") for finding in report.findings):
+            report.findings += _shape(state, read)
         if launch and read.setup:
             findings, notes = relaunch.consequences(read.setup, state, evidence, launch)
             report.findings += findings

@@ -9,6 +9,7 @@ from typing import Any
 from lrshim._adapter.torch_style import LRScheduler, TorchAdapter  # type: ignore[attr-defined]
 from lrshim.dialects import colossalai as dialect
 from lrshim.dialects.scheduler import Saved
+from lrshim.dialects.torch import listed
 from lrshim.errors import LrshimError, warn
 from lrshim.schedule.values import plain
 
@@ -57,7 +58,7 @@ class OneStage(TorchAdapter):
     def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
         super()._take(state, saved)
         if "milestones" in state:
-            self.__dict__["milestones"] = Counter(state["milestones"])
+            self.__dict__["milestones"] = Counter(listed(state["milestones"]))
 
 
 class TwoStage(OneStage):

@@ -69,11 +69,16 @@ class Plan:
 
 def check_destination(out: Path, inputs: Iterable[Path], force: bool) -> None:
     target = out.resolve()
-    for path in inputs:
+    for path in (path for given in inputs for path in (given, *(_links_in(given) if out.exists() else ()))):
         if target.is_relative_to(path.resolve()) or path.resolve().is_relative_to(target):
             raise CheckpointError(f"{out}: It overlaps the input {path}, which is never changed. Write somewhere else.")
     if os.path.lexists(out) and not force:
         raise CheckpointError(f"{out}: It already exists. Give --force to replace it, or write somewhere else.")
+
+
+def _links_in(folder: Path) -> Iterator[Path]:
+    """Replacing what these point to would change the input as well."""
+    return (path for path in folder.rglob("*") if path.is_symlink()) if folder.is_dir() else iter(())
 
 
 @contextmanager

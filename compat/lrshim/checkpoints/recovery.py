@@ -179,7 +179,8 @@ class _Fitter:
         before = (steps[top] + (steps[top - 1] if top else 0)) / 2
         after = (steps[top] + steps[min(top + 1, len(steps) - 1)]) / 2
         free = _WARMUP in family.scheduler.parameters and _WARMUP not in family.fixed
-        for warmup in (before, after) if free else (before,):
+        # No warm-up at all is a guess of its own: the curve is not smooth there, so no search would arrive at it.
+        for warmup in ((before, after) if top else (0, before, after)) if free else (before,):
             guesses = {**family.guesses, **({_WARMUP: warmup} if free else {})}
             if "timescale" in guesses:
                 guesses["timescale"] = max(warmup, self.total / 10)
@@ -219,7 +220,7 @@ class _Fitter:
         return bool(np.abs(self._peak_and_misfit(family, rows, values)[1]).max() <= within)
 
     def _fit(self, family: _Family, rows: Any, start: dict[str, float], skips: bool) -> Fit | None:
-        unknown = [name for name in start if name != "lag"]
+        unknown = [name for name in start if name != "lag" and (name != _WARMUP or start[name])]
         values = self._solved(family, rows, start, unknown)
         if not self._close(family, rows, values, within=1e4):
             return None

@@ -24,7 +24,7 @@ class Bmtrain(Scheduler):
     modules = ("bmtrain.",)
 
     def matches(self, state: Settings) -> bool:
-        return "num_iter" in state and "_start_lr" not in state
+        return bool(state.keys() & {"num_iter", "end_iter"}) and not state.keys() & {"_start_lr", "decay_style"}
 
     def parse(self, state: Settings) -> Saved:
         settings = {name: value_of(state, name) for name in SAVED_SETTINGS}

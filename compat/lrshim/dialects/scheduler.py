@@ -101,6 +101,8 @@ class Scheduler:
     fractional_counter: ClassVar[bool] = True
     #: The setting that holds the peak. Without one, each group's `initial_lr` does.
     peak_setting: ClassVar[str] = ""
+    #: A setting that holds `optimizer.defaults["lr"]`, which the `lr` fact also gives.
+    default_lr_setting: ClassVar[str] = ""
     #: The constructor's starting position, and how far it is behind the counter.
     start_setting: ClassVar[tuple[str, int]] = ("", 0)
     #: What it reads from the optimizer's groups. These outrank settings of the same name.

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
+from lrshim.dialects.arguments import as_number
 from lrshim.dialects.dialect import Dialect
 from lrshim.dialects.scheduler import Saved, Settings, amount, amounts, require, value_of
 from lrshim.dialects.torch_style import TorchStyle
@@ -74,8 +75,9 @@ def listed(milestones: Any) -> list[Any]:
     """Milestones in order, from a list or from the Counter that torch keeps them in."""
     problem = f"milestones is {milestones!r:.60}; give {MILESTONES['milestones']}"
     require(isinstance(milestones, Iterable) and not isinstance(milestones, str), problem)
-    counts = milestones if isinstance(milestones, Mapping) else None
-    require(all(is_number(step) for step in milestones), problem)
+    # torch.distributed.checkpoint brings a Counter's keys back as text, beside the numbers.
+    counts = {as_number(step): n for step, n in milestones.items()} if isinstance(milestones, Mapping) else None
+    require(all(is_number(step) for step in counts or milestones), problem)
     require(all(type(n) is int and n < 1000 for n in (counts or {}).values()), problem)
     return sorted(Counter(counts).elements() if counts else milestones)
 

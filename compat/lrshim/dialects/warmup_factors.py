@@ -77,6 +77,8 @@ def polynomial(s: Settings) -> Curve:
 class RelativeFloor(LambdaFactory):
     """A factory that divides an absolute floor by `optimizer.defaults["lr"]`, here called lr_init."""
 
+    default_lr_setting = "lr_init"
+
     def _floor_setting(self, settings: Settings) -> str:
         return next((name for name in ("lr_end", "min_lr") if settings.get(name) is not None), "")
 

@@ -85,6 +85,10 @@ class Phase:
         growth = {"exp": self.param - 1, "stairs": self.param - 1, "log": 1}.get(self.kernel, self.param)
         return self.scale * growth * self.span < 0
 
+    def rests_from(self, tick: float) -> bool:
+        """Whether it is a constant, or a decay that has reached its clamp for good."""
+        return not self.scale or (self.falls and self.kernel != "cos" and self.formula()(tick) <= self.clamp)
+
     def before(self, tick: float) -> Phase:
         return replace(self, until=tick, inclusive=False)
 
@@ -168,7 +172,9 @@ class Curve:
 
     def moves_after(self, tick: float) -> bool:
         level = self.at(tick)
-        return any(s.phase.scale or s.phase.gain or self.at(s.start) != level for s in self.stretches(tick))
+        return any(
+            not s.phase.rests_from(s.start) or s.phase.gain or self.at(s.start) != level for s in self.stretches(tick)
+        )
 
     def scaled(self, factor: float) -> Curve:
         return Curve(tuple(phase.scaled(factor) for phase in self.phases))

@@ -111,7 +111,7 @@ def _ahead(curve: Curve, now: float, size: float, sight: float) -> list[Stretch]
             continue
         if phase.gain:
             phase = replace(phase, gain=None).scaled(phase.gain[1])
-        if phase.falls and phase.kernel != "cos" and phase.formula()(first) <= phase.clamp:
+        if phase.scale and phase.rests_from(first):
             phase = phases.constant(phase.clamp).before(phase.until)
         ahead.append(Stretch(first, stop, phase))
     # The last tick of one phase is often the first of the next as well.

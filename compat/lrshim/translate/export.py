@@ -62,7 +62,7 @@ def export(
     require(valid, f"tolerance is {tolerance!r:.40}. Give a fraction of the peak, such as 0.01")
     search = Search(state, to, fresh, launchable)
     wanted = to[0].name if len(to) == 1 else to[0].framework
-    found = search.best(tolerance or 0)
+    found = search.exact() or search.nearest(tolerance or 0)
     if found is None:
         raise InexactError(f"No settings of {wanted} come near the rest of this curve. {_carry_advice(to[0])}")
     setup, gap = found

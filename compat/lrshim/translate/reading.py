@@ -218,6 +218,8 @@ class _Reader:
         """The settings, once all that the remaining curve depends on are known and valid."""
         scheduler, unresolved = self.scheduler, self.settings.unresolved()
         known = {k: v for k, v in self.settings.values().items() if k in scheduler.parameters}
+        if scheduler.default_lr_setting and is_number(self.run.get("lr")):
+            known.setdefault(scheduler.default_lr_setting, self.run.get("lr"))
         scheduler.check_values(known)
         needed = list(scheduler.needed(known, counter, self.saved))
         # A default must not stand in for a value that the config sets to something unreadable.

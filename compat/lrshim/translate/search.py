@@ -65,8 +65,8 @@ class Search:
             self.candidates += self._offers(scheduler, frames[counter])
         self.candidates.sort(key=self._rank)
 
-    def best(self, tolerance: float) -> tuple[Setup, Gap] | None:
-        """The preferred exact settings, or else the nearest."""
+    def exact(self) -> tuple[Setup, Gap] | None:
+        """The preferred among the exact settings."""
         wanted = self.source.next_rates
         slack = EXACT * self.source.peak
         for candidate in self.candidates:
@@ -74,6 +74,10 @@ class Search:
             exact = starts_right and compare.gap_at(self.source, candidate.state, [self.probes]).exact
             if exact and (gap := self._gap(candidate)).exact:
                 return candidate.setup, gap
+        return None
+
+    def nearest(self, tolerance: float) -> tuple[Setup, Gap] | None:
+        """The best fit; one that the launcher can express, if that is within the tolerance."""
         errors = [max(EXACT, self._rate_error(candidate)) for candidate in self.candidates]
         nearest: dict[tuple[Scheduler, int], _Candidate] = {}
         for _, candidate in sorted(zip(errors, self.candidates, strict=True), key=lambda pair: pair[0]):
@@ -107,7 +111,7 @@ class Search:
         # Most warm-ups and inverse square roots are tied to tick 0, so the counter has to suit them.
         shape = self._outlines(frame)[0][0]
         zeros = [natural - self.source.position * clock.size / self.source.clock.size]
-        if shape.rise == "linear":
+        if shape.rise == "linear" and shape.rise_from < shape.peak:
             zero = shape.rise_end * shape.rise_from / (shape.rise_from - shape.peak)
             zeros += [zero, zero + 1, zero - 1]
         if shape.fall == "inverse-sqrt":

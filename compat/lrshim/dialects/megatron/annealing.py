@@ -55,7 +55,7 @@ class AnnealingV1(SavesItsSettings):
         require(settings["total_iters"] > 0, f"total_iters is {settings['total_iters']}; it must be positive")
 
     def matches(self, state: Settings) -> bool:
-        return "num_iters" in state
+        return "num_iters" in state or state.keys() >= {"decay_style", "end_iter"}
 
     def is_class(self, kind: type) -> bool:
         return kind.__name__ == "AnnealingLR"
@@ -88,6 +88,7 @@ class AnnealingV2(SavesItsSettings):
     def matches(self, state: Settings) -> bool:
         return ("decay_steps" in state or "decay_style" in state) and not state.keys() & {
             "num_iters",
+            "end_iter",
             "num_tokens",
         }
 

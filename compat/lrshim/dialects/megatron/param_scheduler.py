@@ -94,6 +94,8 @@ class ParamScheduler(annealing.SavesItsSettings):
                 yield "init_lr"
             if settings["lr_decay_style"] == "WSD" and counter <= settings["lr_decay_steps"]:
                 yield from _WSD
+        if settings.get("start_wd") != settings.get("end_wd"):
+            yield from WEIGHT_DECAY
 
     def complete(self, setup: Setup, rates: Sequence[float]) -> tuple[Setup, float]:
         s, known_from = dict(setup.settings), 0.0
@@ -102,6 +104,8 @@ class ParamScheduler(annealing.SavesItsSettings):
         if s["lr_decay_style"] == "WSD" and any(s[name] is None for name in _WSD):
             s.update(wsd_decay_steps=0, lr_wsd_decay_style="linear")
             known_from = math.floor(s["lr_decay_steps"]) + 1
+        if s["start_wd"] is not None and s["start_wd"] == s["end_wd"]:
+            s.update(wd_incr_steps=s["wd_incr_steps"] or s["lr_decay_steps"], wd_incr_style=s["wd_incr_style"] or "constant")
         setup = replace(setup, settings=s)
         scaled = replace(setup, groups=[{**g, "lr_scale": g.get("lr_mult", 1)} for g in setup.groups])
         applied = setup.rates != scaled.rates and len(rates) == len(setup.groups)

@@ -1,0 +1,75 @@
+"""The real DeepSpeed engine, alone and under Trainer, as a source and as a target."""
+
+import json
+from pathlib import Path
+
+import deepspeed
+import torch
+
+import lrshim
+import lrshim.deepspeed
+from support.checkpoints import train
+from support.commands import as_json
+
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles for minutes
+PARAMS = {"total_num_steps": 20, "warmup_num_steps": 4, "warmup_max_lr": 5e-4, "warmup_type": "linear"}
+SCHEDULER = {"scheduler": {"type": "WarmupDecayLR", "params": PARAMS}}
+
+
+def config(stage, lr=5e-4, **more):
+    optimizer = {"type": "AdamW", "params": {"lr": lr, "torch_adam": True}}
+    return {"train_batch_size": 8, "optimizer": optimizer, "zero_optimization": {"stage": stage}, **more}
+
+
+def job(settings, updates, load=None, save=None, scheduler=None, carry=None):
+    model = torch.nn.Linear(4, 1)
+    groups = [{"params": [model.weight]}, {"params": [model.bias]}]
+    engine, *_ = deepspeed.initialize(model=model, model_parameters=groups, config=settings, lr_scheduler=scheduler)
+    used = []
+    step = engine.optimizer.step
+    engine.optimizer.step = lambda: (used.append([g["lr"] for g in engine.optimizer.param_groups]), step())
+    if load:
+        engine.load_checkpoint(load)
+    if carry:
+        lrshim.resume(engine.lr_scheduler, carry)
+    for update in range(updates):
+        if save and update == 6:
+            engine.save_checkpoint(save)
+        engine.backward(engine(torch.ones(8, 4)).sum())
+        engine.step()
+    return used
+
+
+def adapter(optimizer):
+    return lrshim.deepspeed.WarmupDecayLR(optimizer, **PARAMS)
+
+
+def main():
+    deepspeed.init_distributed("gloo")
+    report = {}
+    for stage in range(4):
+        report[f"original {stage}"] = job(config(stage, **SCHEDULER), 20, save=f"zero{stage}")
+        out = as_json("convert", "source", "--to", "deepspeed", "--into", f"zero{stage}", "-o", f"converted{stage}")
+        report[f"resumed {stage}"] = job(
+            config(stage, out["base_lrs"][0], **out["launch"]), 14, load=f"converted{stage}"
+        )
+    report["adapter"] = job(config(1), 20, scheduler=adapter)
+    report["adapter carrying"] = job(config(1), 14, scheduler=adapter, carry="source", save="carrying")
+    report["adapter reloaded"] = job(config(1), 8, scheduler=adapter, load="carrying")
+    as_json("convert", "source", "--to", "deepspeed", "--carry", "--into", "zero1", "-o", "carried")
+    report["carried"] = job(config(1), 14, scheduler=adapter, load="carried")
+
+    trainer = {"learning_rate": 5e-4, "max_steps": 20, "warmup_steps": 4, "lr_scheduler_type": "cosine"}
+    auto = {"type": "WarmupLR", "params": dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps"), "auto")}
+    report["overridden"] = train("overridden", deepspeed=config(1, scheduler=auto), **trainer)
+    report["under trainer"] = train("trainer", deepspeed=config(1), **trainer)
+    out = as_json(
+        "convert", "source", "--to", "transformers", "--into", "trainer/checkpoint-20", "-o", "trainer-converted"
+    )
+    settings = config(1, out["base_lrs"][0])
+    report["under trainer, resumed"] = train("again", "trainer-converted", deepspeed=settings, **out["launch"])
+    Path("report.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,180 @@
+"""What `lrshim check` finds, and what it leaves alone."""
+
+import json
+
+import pytest
+import torch
+
+from support.checkpoints import SOURCE, megatron_state, save_megatron, source_rates
+from support.commands import as_json, finding_codes, refusal, sets
+from support.runs import HF_COSINE, HF_LINEAR, Run, lengths, megatron_settings, stock
+
+SCRIPT = "python pretrain_gpt.py --lr 1e-3 --min-lr 1e-4 --lr-decay-style cosine --lr-warmup-iters 4 --weight-decay 0.1"
+SAME = SCRIPT + " --global-batch-size 8 --train-iters 24"
+
+
+def groups(state):
+    return state["optimizer"]["optimizer"]["param_groups"]
+
+
+@pytest.mark.parametrize("step", [0, 2, 10, 24])
+def test_a_healthy_checkpoint(step, tmp_path):
+    assert finding_codes(save_megatron(tmp_path, megatron_state(step))) == []
+
+
+def test_a_group_whose_rate_is_off_the_curve(tmp_path):
+    state = megatron_state()
+    groups(state)[1]["lr"] = 0.0
+    (finding,) = as_json("check", save_megatron(tmp_path, state), status=1)["findings"]
+    assert finding["code"] == "group-rate"
+    assert "group 1" in finding["cause"]
+    assert "--into" in finding["fix"]
+
+
+def test_groups_whose_bounds_outrank_the_scheduler(tmp_path):
+    state = megatron_state()
+    state["opt_param_scheduler"].update(max_lr=3e-4, min_lr=3e-5)
+    assert finding_codes(save_megatron(tmp_path, state)) == ["group-bounds"]
+
+
+def test_a_position_counted_twice(tmp_path):
+    state = megatron_state(20, consumed_train_samples=80)
+    state["iteration"] = 10
+    (finding,) = as_json("check", save_megatron(tmp_path, state), status=1)["findings"]
+    assert (finding["code"], "twice" in finding["cause"]) == ("position-ahead", True)
+
+
+def test_a_lag_is_a_note_unless_skips_cannot_explain_it(tmp_path):
+    report = as_json("check", save_megatron(tmp_path / "a", megatron_state(10, skipped=12, fp16=True)))
+    assert "12 updates behind" in report["notes"][0]
+    restarted = megatron_state(10, megatron_settings(), skipped=500, fp16=True)
+    assert finding_codes(save_megatron(tmp_path / "b", restarted)) == ["position-behind"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "ticks", "step", "flags", "codes"),
+    [
+        (HF_LINEAR, lengths(100, 1000), 2, 500, ["--processes", 2], ["ends-early"]),
+        (HF_LINEAR, lengths(100, 1000), 2, 200, ["--processes", 2, "--until", 1000], ["ends-early"]),
+        (HF_LINEAR, lengths(200, 2000), 2, 500, ["--processes", 2, "--until", 1000], []),
+        (HF_COSINE, lengths(0, 100), 1, 200, [], ["climbs"]),
+        (HF_COSINE, lengths(0, 100), 1, 50, ["--until", 200], ["climbs"]),
+        (HF_COSINE, lengths(0, 100), 1, 50, [], []),
+        (HF_COSINE, lengths(0, 100, num_cycles=1.5), 1, 50, ["--until", 100], []),
+        ("colossalai.LinearWarmupLR", {"total_steps": 100}, 1, 50, ["--until", 105], ["negative"]),
+        ("colossalai.LinearWarmupLR", {"total_steps": 100}, 1, 103, [], ["saved-rate", "negative"]),
+    ],
+)
+def test_the_shape_of_the_rest_of_the_run(name, settings, ticks, step, flags, codes, tmp_path):
+    torch.save(Run(name, settings, stock, ticks=ticks).after(step).scheduler.state_dict(), tmp_path / "state.pt")
+    assert finding_codes(tmp_path / "state.pt", "--scheduler", name, *sets(settings), *flags) == codes
+
+
+def test_a_decay_length_includes_the_warm_up(tmp_path):
+    settings = megatron_settings(lr_warmup_steps=5_120_000, lr_decay_steps=102_400_000)
+    state = {**Run("megatron.OptimizerParamScheduler", settings, stock).scheduler.state_dict(), "num_steps": 97_280_000}
+    torch.save(state, tmp_path / "state.pt")
+    out = as_json("convert", tmp_path / "state.pt", "--batch-size", 1024, "--to", "transformers")
+    assert out["param_groups"][0]["lr"] == pytest.approx(6.8193e-6, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("script", "codes"),
+    [
+        (SAME, []),
+        (SCRIPT + " --global-batch-size 8 --train-iters 48", ["equality-check"]),
+        (SCRIPT + " --global-batch-size 16 --train-iters 24", ["equality-check"]),
+        (SCRIPT + " --global-batch-size 8 --train-iters 48 --use-checkpoint-opt_param-scheduler", []),
+        (SCRIPT + " --global-batch-size 8 --train-iters 48 --override-opt-param-scheduler", ["rate-jump"]),
+        (SAME.replace("1e-3", "5e-4") + " --override-opt_param-scheduler", ["group-bounds", "rate-jump"]),
+        (SAME + " --no-load-optim", ["scheduler-skipped"]),
+        (SAME + " --finetune", ["scheduler-skipped"]),
+    ],
+)
+def test_a_new_megatron_launch(script, codes, tmp_path):
+    (tmp_path / "launch.sh").write_text(script)
+    assert finding_codes(save_megatron(tmp_path / "run"), "--config", tmp_path / "launch.sh") == codes
+
+
+def test_a_launch_that_changes_what_megatron_does_not_save(tmp_path):
+    settings = {**SOURCE, "lr_decay_style": "WSD", "wsd_decay_steps": 40, "lr_wsd_decay_style": "linear"}
+    (tmp_path / "launch.sh").write_text(SAME.replace("cosine", "WSD") + " --lr-wsd-decay-iters 5")
+    assert finding_codes(
+        save_megatron(tmp_path / "run", megatron_state(10, settings)), "--config", tmp_path / "launch.sh"
+    ) == ["curve-changes"]
+
+
+@pytest.mark.parametrize(("total", "codes"), [(100, []), (200, ["rate-jump"])])
+def test_a_new_deepspeed_launch(total, codes, tmp_path):
+    def config(total):
+        return {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": total, "warmup_num_steps": 10}}}
+
+    run = Run("deepspeed.WarmupDecayLR", config(100)["scheduler"]["params"], stock).after(40)
+    saved = {
+        "lr_scheduler": run.scheduler.state_dict(),
+        "optimizer": run.optimizer.state_dict(),
+        "ds_config": config(100),
+    }
+    torch.save(saved, tmp_path / "mp_rank_00_model_states.pt")
+    (tmp_path / "ds.json").write_text(json.dumps(config(total)))
+    assert finding_codes(tmp_path, "--config", tmp_path / "ds.json") == codes
+
+
+LOGS = {
+    "trainer, next rate": lambda rates: json.dumps(
+        {"log_history": [{"step": k, "learning_rate": r} for k, r in enumerate(rates)]}
+    ),
+    "trainer, used rate": lambda rates: json.dumps(
+        {
+            "log_history": [{"step": k + 1, "learning_rate": r} for k, r in enumerate(rates)]
+            + [{"step": 3, "eval_loss": 1}]
+        }
+    ),
+    "megatron": lambda rates: (
+        "setup\n"
+        + "\n".join(
+            f"{k % 2}:  [2024-01-01 00:00:00] iteration {k:8d}/ 24 | consumed samples: {k * 8} | learning rate: "
+            f"{r:.3E} | number of skipped iterations:   0 |"
+            for k, r in enumerate(rates)
+        )
+    ),
+    "tensorboard": lambda rates: (
+        "Wall time,Step,Value\n" + "\n".join(f"1.7e9,{k},{torch.tensor(r).item()!r}" for k, r in enumerate(rates))
+    ),
+    "wandb": lambda rates: (
+        '"Step","train/global_step","run - train/learning_rate","run - train/learning_rate__MIN"\n'
+        + "\n".join(f'"{3 * k}","{k}","{r}","0"\n"{3 * k + 1}","{k}","",""' for k, r in enumerate(rates))
+    ),
+    "spreadsheet": lambda rates: (
+        "\ufeffMy run\r\n\r\nStep;Learning rate\r\n"
+        + "\r\n".join(f"{k};{r:.9f}".replace(".", ",") for k, r in enumerate(rates))
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LOGS)
+def test_logs_as_evidence(kind, tmp_path):
+    run, rates = save_megatron(tmp_path / "run"), [rates[0] for rates in source_rates(0)]
+    (tmp_path / "log").write_text(LOGS[kind](rates))
+    assert "24 logged rates are on the curve" in as_json("check", run, "--log", tmp_path / "log")["notes"][-1]
+    (tmp_path / "log").write_text(LOGS[kind]([*rates[:15], *(rate * 1.005 for rate in rates[15:])]))
+    assert finding_codes(run, "--log", tmp_path / "log") == ["log-mismatch"]
+
+
+def test_a_restarted_warm_up_is_not_taken_for_skipped_updates(tmp_path):
+    rates = [rates[0] for rates in source_rates(0)]
+    (tmp_path / "log").write_text(LOGS["tensorboard"](rates[:8] + rates[:8]))
+    assert finding_codes(save_megatron(tmp_path / "run"), "--log", tmp_path / "log") == ["log-mismatch"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("Step,loss\n1,2\n", "no learning rates"),
+        ("step,lr\n1,fast\n", "Line 2"),
+        ("step,a lr,b lr\n1,0.1,0.2\n", "several"),
+    ],
+)
+def test_a_log_that_cannot_be_read(text, cause, tmp_path):
+    (tmp_path / "log.csv").write_text(text)
+    assert cause in refusal("check", save_megatron(tmp_path / "run"), "--log", tmp_path / "log.csv")

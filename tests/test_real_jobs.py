@@ -1,0 +1,111 @@
+"""Checkpoints made by the real distributed frameworks, converted, and loaded by them again."""
+
+import pytest
+import torch
+
+import lrshim
+from support.checkpoints import save_megatron, source_rates
+from support.commands import as_json, finding_codes, refusal, run_program
+from support.runs import MEGATRON, Run, assert_same_rates, lengths, megatron_settings, rates_of, stock
+
+
+def job(factory, name, processes=1):
+    folder = factory.mktemp(name)
+    save_megatron(folder / "source")
+    return folder, run_program(f"{name}_job", folder, processes)
+
+
+@pytest.mark.xdist_group("accelerate")
+class TestAccelerate:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def done(cls, tmp_path_factory):
+        return job(tmp_path_factory, "accelerate", processes=2)
+
+    def test_as_a_source_with_its_process_factor_worked_out(self, done):
+        folder, report = done
+        facts = {"scheduler": "transformers.linear", "settings": lengths(4, 40)}
+        state = lrshim.read(folder / "saved", **facts)
+        assert (state.step, state.processes) == (6, 2)
+        assert_same_rates(rates_of(state, 14), report["original"][6:])
+        assert lrshim.read(folder / "stepped-once", **facts).processes == 1
+
+    def test_as_a_target(self, done):
+        assert_same_rates(done[1]["resumed"], source_rates())
+
+    def test_check(self, done):
+        facts = ["--scheduler", "transformers.linear", "--set", "num_warmup_steps=4", "--set", "num_training_steps=40"]
+        assert finding_codes(done[0] / "saved", *facts, "--until", 20) == []
+        assert finding_codes(done[0] / "saved", *facts, "--until", 40) == ["ends-early"]
+
+    def test_the_factor_is_asked_for_where_the_optimizer_does_not_show_it(self, done, tmp_path):
+        for name in ("scheduler.bin", "random_states_0.pkl", "random_states_1.pkl"):
+            (tmp_path / name).write_bytes((done[0] / "saved" / name).read_bytes())
+        with pytest.raises(lrshim.MissingFactError, match="--processes"):
+            lrshim.read(tmp_path, scheduler="transformers.linear", settings=lengths(4, 40))
+
+
+@pytest.mark.xdist_group("deepspeed")
+class TestDeepSpeed:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def done(cls, tmp_path_factory):
+        return job(tmp_path_factory, "deepspeed")
+
+    @pytest.mark.parametrize("stage", range(4))
+    def test_as_a_source_and_as_a_target(self, done, stage):
+        folder, report = done
+        assert_same_rates(rates_of(lrshim.read(folder / f"zero{stage}"), 14), report[f"original {stage}"][6:])
+        assert_same_rates(report[f"resumed {stage}"], source_rates())
+        assert finding_codes(folder / f"zero{stage}") == finding_codes(folder / f"converted{stage}") == []
+
+    def test_the_adapter_inside_the_engine(self, done):
+        report = done[1]
+        assert_same_rates(report["adapter"], report["original 1"])
+        assert_same_rates(report["adapter carrying"], source_rates())
+        assert_same_rates(report["adapter reloaded"], source_rates(16))
+        assert_same_rates(report["carried"], source_rates())
+
+    def test_under_trainer(self, done):
+        folder, report = done
+        assert_same_rates(rates_of(lrshim.read(folder / "trainer/checkpoint-10"), 10), report["under trainer"][10:])
+        assert_same_rates(report["under trainer, resumed"], source_rates())
+        assert finding_codes(folder / "trainer/checkpoint-10") == []
+
+    def test_its_config_wins_over_trainers_arguments(self, done):
+        folder, report = done
+        checkpoint = folder / "overridden/checkpoint-10"
+        assert as_json("inspect", checkpoint)["scheduler"] == "deepspeed.WarmupLR"
+        assert_same_rates(rates_of(lrshim.read(checkpoint), 10), report["overridden"][10:])
+        assert finding_codes(checkpoint) == ["config-overrides"]
+
+    def test_a_missing_or_disagreeing_rank(self, done, tmp_path):
+        tag, saved = tmp_path / "global_step6", done[0] / "zero1/global_step6"
+        tag.mkdir()
+        model = torch.load(saved / "mp_rank_00_model_states.pt", weights_only=False)
+        shard = torch.load(saved / "zero_pp_rank_0_mp_rank_00_optim_states.pt", weights_only=False)
+        torch.save({**model, "dp_world_size": 2}, tag / "mp_rank_00_model_states.pt")
+        torch.save(shard, tag / "zero_pp_rank_0_mp_rank_00_optim_states.pt")
+        assert "zero_pp_rank_1_mp_rank_00_optim_states.pt: This rank's file is missing" in refusal("inspect", tmp_path)
+        shard["optimizer_state_dict"]["base_optimizer_state"]["param_groups"][0]["lr"] = 0.5
+        torch.save(shard, tag / "zero_pp_rank_1_mp_rank_00_optim_states.pt")
+        assert "ranks disagree" in refusal("inspect", tmp_path)
+
+
+@pytest.mark.xdist_group("megatron")
+class TestMegatron:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def done(cls, tmp_path_factory):
+        return job(tmp_path_factory, "megatron")
+
+    def test_as_a_source(self, done):
+        expected = Run(MEGATRON, megatron_settings(max_lr=5e-4), stock).take(1000)[30:]
+        assert_same_rates(rates_of(lrshim.read(done[0] / "saved"), 970), expected)
+        assert finding_codes(done[0] / "saved") == []
+
+    def test_as_a_target(self, done):
+        folder, report = done
+        assert_same_rates(report["resumed"], source_rates())
+        assert (report["weight"], report["progress"]) == ([0, 1, 2, 3, 4, 5], [10, 80, 1e-3])
+        assert finding_codes(folder / "converted") == []
