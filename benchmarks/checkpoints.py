@@ -25,6 +25,7 @@ for path in glob.glob(sys.argv[1] + "/*/*/*.pt"):
 def build(root, tensors, ranks):
     import torch
     from megatron.core.enums import ModelType
+
     from support.checkpoints import megatron_state, save_megatron
 
     # Real arguments number several hundred, and their enums make torch.load import Megatron.
@@ -35,7 +36,10 @@ def build(root, tensors, ranks):
 
 
 def copy_costs(root, out):
-    commands = (["cp", "-r", root, out], [*LRSHIM, "convert", root, "--to", "megatron", "--end", 50, "--into", root, "-o", out])
+    commands = (
+        ["cp", "-r", root, out],
+        [*LRSHIM, "convert", root, "--to", "megatron", "--end", 50, "--into", root, "-o", out],
+    )
     costs = ([], [])
     for _ in range(7):
         for command, measured in zip(commands, costs, strict=True):
@@ -52,9 +56,13 @@ def main():
         with tempfile.TemporaryDirectory() as name:
             root, shape = build(Path(name) / "run", tensors, ranks), (f"{tensors:,}", ranks)
             load, inspect = process([sys.executable, "-c", LOAD, root], repeats=3), process([*LRSHIM, "inspect", root])
-            reading.append((*shape, f"{load.cpu:.2f}", f"{inspect.cpu:.3f}", f"{load.cpu / inspect.cpu:.0f}", f"{inspect.mib:.0f}"))
+            reading.append(
+                (*shape, f"{load.cpu:.2f}", f"{inspect.cpu:.3f}", f"{load.cpu / inspect.cpu:.0f}", f"{inspect.mib:.0f}")
+            )
             cp, ours = copy_costs(root, Path(name) / "out")
-            writing.append((*shape, f"{cp.wall:.2f}", f"{ours.wall:.2f}", f"{ours.wall / cp.wall:.2f}", f"{ours.mib:.0f}"))
+            writing.append(
+                (*shape, f"{cp.wall:.2f}", f"{ours.wall:.2f}", f"{ours.wall / cp.wall:.2f}", f"{ours.mib:.0f}")
+            )
     for columns, rows in (
         (("`torch.load` (CPU s)", "`inspect` (CPU s)", "Times less"), reading),
         (("`cp -r` (s)", "`convert --into` (s)", "Ratio"), writing),

@@ -24,7 +24,9 @@ class Cost(NamedTuple):
 
 
 def once(command, status=0):
-    started = subprocess.run([sys.executable, "-S", "-c", _STARTER, *map(str, command)], capture_output=True, check=True)
+    started = subprocess.run(
+        [sys.executable, "-S", "-c", _STARTER, *map(str, command)], capture_output=True, check=True
+    )
     ended, *cost = json.loads(started.stdout)
     if ended >> 8 != status:
         raise RuntimeError(f"{command} ended with status {ended >> 8}")

@@ -1,7 +1,9 @@
 """Measures each figure in docs/performance.md beside its peer: `python benchmarks/run.py [PART ...]`."""
 
+import compileall
 import os
 import sys
+from pathlib import Path
 
 import checkpoints
 import curves
@@ -11,6 +13,9 @@ import steps
 PARTS = {"steps": steps, "imports": imports, "checkpoints": checkpoints, "curves": curves}
 
 if __name__ == "__main__":
+    # An installed package has its bytecode, and so have the peers.
+    for root in ("compat", "adapters"):
+        compileall.compile_dir(Path(__file__).parents[1] / root, quiet=1)
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     for name in sys.argv[1:] or PARTS:
         print(f"\n## {name}\n", flush=True)

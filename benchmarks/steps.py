@@ -29,7 +29,13 @@ def _cases():
         "colossalai.AnnealingLR": annealing,
         "megatron.AnnealingLR": annealing,
         "cpm.Cosine": bmtrain,
-        "neox.AnnealingLR": {"start_lr": 1e-3, "warmup_iter": 10, "total_iters": LENGTH, "decay_style": "cosine", "last_iter": 0},
+        "neox.AnnealingLR": {
+            "start_lr": 1e-3,
+            "warmup_iter": 10,
+            "total_iters": LENGTH,
+            "decay_style": "cosine",
+            "last_iter": 0,
+        },
         "llm_studio.get_cosine_schedule_with_warmup": lengths(10, LENGTH),
         "pixart.get_cosine_decay_to_constant_with_warmup": lengths(10, LENGTH),
         "epoch.LinearScheduler": {"warmup_epochs": 1, "epochs": 100, "lr": 1e-3, "min_lr": 0.0},
@@ -65,8 +71,14 @@ def main():
             runs = [Run(name, settings, make, [1e-3] * groups, bounds).after(20) for make in (stock, adapter)]
             timers = [_timer(run, count) for run in runs]
             theirs, ours = map(min, zip(*([timer() for timer in timers] for _ in range(25)), strict=True))
-            cells += [f"{theirs:.2f}", f"{ours:.2f}", f"{ours - theirs:+.2f}" if groups == 2 else f"{ours / theirs:.2f}"]
+            cells += [
+                f"{theirs:.2f}",
+                f"{ours:.2f}",
+                f"{ours - theirs:+.2f}" if groups == 2 else f"{ours / theirs:.2f}",
+            ]
         rows.append([f"`{name}`", *cells])
-    header("Scheduler", "Original, 2 groups (µs)", "lrshim", "Difference", "Original, 200 groups (µs)", "lrshim", "Ratio")
+    header(
+        "Scheduler", "Original, 2 groups (µs)", "lrshim", "Difference", "Original, 200 groups (µs)", "lrshim", "Ratio"
+    )
     for cells in rows:
         row(*cells)

@@ -222,7 +222,7 @@ def test_colossalai_booster(shard, source, tmp_path):
     out = as_json("convert", source, "--to", "colossalai", "--into", folder, "-o", tmp_path / "out")
     booster, model, optimizer, scheduler = booster_run(out["scheduler"], out["settings"], out["base_lrs"][0])
     with mock.patch("colossalai.accelerator.CpuAccelerator.synchronize"):
-        booster.load_optimizer(OptimizerWrapper(optimizer), str(tmp_path / "out/optimizer"))
+        booster.load_optimizer(optimizer if shard else OptimizerWrapper(optimizer), str(tmp_path / "out/optimizer"))
     booster.load_lr_scheduler(scheduler, str(tmp_path / "out/lr_scheduler"))
     assert_same_rates(updates(model, optimizer, lambda: (optimizer.step(), scheduler.step()), 14), source_rates())
 

@@ -119,7 +119,7 @@ def test_a_long_copy_shows_progress_on_a_terminal(run, tmp_path):
     import pty
 
     ours, theirs = pty.openpty()
-    program = "import lrshim.cli, sys; sys.modules['lrshim.cli.convert']._LONG_COPY = 0; lrshim.cli.main()"
+    program = "import lrshim.cli.convert; lrshim.cli.convert._LONG_COPY = 0; lrshim.cli.main()"
     arguments = [sys.executable, "-c", program, *map(str, command(run, tmp_path / "out"))]
     subprocess.run(arguments, stdout=subprocess.DEVNULL, stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
     assert b"Copying" in os.read(ours, 4096)

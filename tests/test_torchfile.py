@@ -15,7 +15,7 @@ from torch.utils.serialization import config
 from lrshim.checkpoints.torchfile import unpickler
 from lrshim.checkpoints.torchfile.file import TorchFile
 from support.checkpoints import megatron_state
-from support.commands import as_json, refusal
+from support.commands import as_json, lrshim_cli, refusal
 
 
 def checkpoint():
@@ -52,8 +52,6 @@ def assert_edited(loaded):
     assert all(torch.equal(loaded["model"][name], tensor) for name, tensor in expected["model"].items())
 
 
-
-
 @pytest.mark.parametrize("saving", [{}, {"compute_crc32": False}, {"storage_alignment": 4096}])
 @pytest.mark.parametrize(
     ("loading", "computed_offsets"),
@@ -86,6 +84,13 @@ def test_our_layout_is_torchs_own_byte_for_byte(tmp_path):
     assert zipfile.ZipFile(rewritten(tmp_path / "a.pt", edit)).testzip() is None
 
 
+def test_a_scalar_that_shares_a_storage_with_a_skipped_tensor(tmp_path):
+    buffer = torch.arange(10, dtype=torch.float64)
+    torch.save({"first": torch.ones(3, dtype=torch.float64), "buffer": buffer, "one": buffer[7]}, tmp_path / "a.pt")
+    file = TorchFile(tmp_path / "a.pt")
+    assert file.plain(file.root["one"]) == 7
+
+
 def test_numpy_and_tensor_values_in_a_state(tmp_path):
     state = {"start_lr": np.float64(1e-3), "warmup_iter": np.int64(10), "end_iter": 100, "num_iter": torch.tensor(5)}
     torch.save({"nested": {"my_scheduler": state}, "rng": np.random.get_state()}, tmp_path / "a.pt")
@@ -101,8 +106,6 @@ class Trap:
 
 
 def test_nothing_in_a_pickle_is_run_or_imported(tmp_path):
-    from support.commands _cli
-
     (tmp_path / "planted.py").write_text("class Thing: pass")
     with mock.patch("sys.path", [str(tmp_path), *sys.path]):
         import planted

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from lrshim._adapter.groups import copy_of, set_rates
+from lrshim._adapter.groups import copy_of, scaled, set_rates
 from lrshim.bmtrain import WarmupLRScheduler
 from lrshim.dialects import cpm as dialect
 from lrshim.dialects.scheduler import Saved, require
@@ -78,7 +78,7 @@ class _PerGroup(WarmupLRScheduler):
         else:
             factor = (self._cache or self._factors())[0].at(position)
             attributes["_current_lr"] = attributes["_start_lr"] * factor
-            set_rates(self.optimizer.param_groups, [base * factor for base in self.start_lr])
+            set_rates(self.optimizer.param_groups, scaled(self.start_lr, factor))
 
     def _group_options(self) -> list[dict[str, Any]]:
         return [{"initial_lr": base} for base in plain(self.start_lr)]

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from lrshim._adapter.base import Adapter
-from lrshim._adapter.groups import copy_of, set_rates
+from lrshim._adapter.groups import copy_of, scaled, set_rates
 from lrshim.dialects import deepspeed as dialect
 from lrshim.dialects.scheduler import require
 from lrshim.errors import warn
@@ -71,11 +71,7 @@ class _Warmup(Adapter):
         attributes, groups = self.__dict__, self.optimizer.param_groups
         position = self.last_batch_iteration + 1 if last_batch_iteration is None else last_batch_iteration
         attributes["last_batch_iteration"] = position
-        if self._carried:
-            self._follow(position + 1)
-        else:
-            set_rates(groups, self.get_lr())
-        attributes["_last_lr"] = [group["lr"] for group in groups]
+        attributes["_last_lr"] = self._follow(position + 1) if self._carried else set_rates(groups, self.get_lr())
 
     def load_state_dict(self, sd: Any) -> None:
         """Set the position and, unlike the original, the groups' rates. A state of another format is carried."""
@@ -174,7 +170,7 @@ class WarmupCosineLR(_Warmup):
         if self._carried:
             return self._carried_rates(self._counter())
         ratio = self.get_lr_ratio() if self.last_batch_iteration >= 0 else 0.0
-        return [base * ratio for base in self.org_lrs]
+        return scaled(self.org_lrs, ratio)
 
 
 def _innermost(optimizer: Any) -> Any:

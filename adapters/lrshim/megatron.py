@@ -123,13 +123,18 @@ class OptimizerParamScheduler(PolicyAdapter):
             self._step_through_hooks(groups)
             return
         # Neighbouring groups nearly always have the same bounds, and then share one evaluation.
+        cached, position = (self._cache or {}).get, attributes["num_steps"]
+        own_peak, own_floor, own_first, own_last = self.max_lr, self.min_lr, self.start_wd, self.end_wd
+        rescale = self.get_lr_rescale() if self.step_lr_rescale_schedule else 1
         peak = floor = first = last = rate = decay = _NOTHING_YET
         for group in groups:
             get = group.get
-            if get("max_lr") != peak or get("min_lr") != floor:
-                peak, floor, rate = get("max_lr"), get("min_lr"), self.get_lr(group)
-            if get("start_wd") != first or get("end_wd") != last:
-                first, last, decay = get("start_wd"), get("end_wd"), self.get_wd(group)
+            if get("max_lr", own_peak) != peak or get("min_lr", own_floor) != floor:
+                peak, floor = get("max_lr", own_peak), get("min_lr", own_floor)
+                rate = (cached(("lr", peak, floor)) or self._curve("lr", peak, floor)).at(position) * rescale
+            if get("start_wd", own_first) != first or get("end_wd", own_last) != last:
+                first, last = get("start_wd", own_first), get("end_wd", own_last)
+                decay = (cached(("wd", first, last)) or self._curve("wd", first, last)).at(position)
             if type(get("lr")) is float:
                 group["lr"] = rate
             else:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from lrshim._adapter import groups as optimizer_groups
 from lrshim._adapter.groups import Group, put, set_rates
 from lrshim.dialects.scheduler import Saved, Scheduler, Setup
 from lrshim.errors import FormatError, LrshimError, about, warn
-from lrshim.schedule.carried import Carried
-from lrshim.schedule.clock import Clock
-from lrshim.schedule.state import State
 from lrshim.schedule.values import plain
 from lrshim.translate import stamp
+
+if TYPE_CHECKING:
+    from lrshim.schedule.carried import Carried
+    from lrshim.schedule.state import State
 
 _LET_GO = "lrshim.release(scheduler)"
 
@@ -155,6 +156,7 @@ class Adapter:
 
     def _change(self, state: Mapping[str, Any], saved: Saved) -> str:
         """What the saved state shows of a curve other than the one that is now followed."""
+        from lrshim.schedule.clock import Clock
         from lrshim.translate.changes import curve_change
 
         if self._carried:

@@ -13,6 +13,8 @@ from lrshim.dialects.torch import listed
 from lrshim.errors import LrshimError, warn
 from lrshim.schedule.values import plain
 
+_INNER_SETTINGS = ("T_max", "eta_min", "total_steps", "end_lr", "power", "gamma")
+
 
 class OneStage(TorchAdapter):
     """Evaluates the dialect's closed form, where some of the originals work from the last rate."""
@@ -92,7 +94,14 @@ class TwoStage(OneStage):
         self.__dict__["finished"] = counter >= lead_in
 
     def step(self, epoch: int | None = None) -> None:
-        self._move_to(self._counter() + 1 if epoch is None else epoch)
+        if epoch is None and self.finished:
+            inner = self.after_scheduler.__dict__
+            inner["last_epoch"] += 1
+            inner["_step_count"] += 1
+            self._write()
+            inner["_last_lr"] = self._last_lr
+        else:
+            self._move_to(self._counter() + 1 if epoch is None else epoch)
 
     def _move_to(self, counter: float) -> None:
         self._set_counter(counter)
@@ -102,7 +111,7 @@ class TwoStage(OneStage):
 
     def _changeable(self) -> tuple[Any, ...]:
         inner = self.after_scheduler.__dict__
-        return (self.base_lrs, *[inner[key] for key in self._scheduler.second.saved_settings])
+        return (self.base_lrs, inner.get("milestones"), *map(inner.get, _INNER_SETTINGS))
 
     def _group_options(self) -> list[dict[str, Any]]:
         groups = super()._group_options()

@@ -17,7 +17,7 @@ def put(group: Group, key: str, value: Any) -> None:
         group[key] = value
 
 
-def set_rate(groups: Iterable[Group], rate: Any) -> None:
+def set_rate(groups: list[Group], rate: Any) -> None:
     for group in groups:
         if type(group.get("lr")) is float:
             group["lr"] = rate
@@ -25,12 +25,22 @@ def set_rate(groups: Iterable[Group], rate: Any) -> None:
             put(group, "lr", rate)
 
 
-def set_rates(groups: Iterable[Group], rates: Iterable[Any]) -> None:
-    for group, rate in zip(groups, rates):  # noqa: B905 - as in the originals, a group added later is left alone
+def set_rates(groups: list[Group], rates: list[Any]) -> list[Any]:
+    """Returns what the groups now hold. As in the originals, a group beyond the rates is left alone."""
+    held = rates
+    for group, rate in zip(groups, rates):  # noqa: B905 - the keyword costs more than the loop
         if type(group.get("lr")) is float:
             group["lr"] = rate
         else:
             put(group, "lr", rate)
+            held = []
+    return held or [group["lr"] for group in groups]
+
+
+def scaled(bases: list[Any], factor: float) -> list[Any]:
+    if bases and bases.count(bases[0]) == len(bases):
+        return [bases[0] * factor] * len(bases)
+    return [base * factor for base in bases]
 
 
 def copy_of(value: Any) -> Any:

@@ -10,6 +10,7 @@ from lrshim._adapter.torch_style import TorchAdapter  # isort: skip - first, as 
 
 from torch.optim.lr_scheduler import LambdaLR
 
+from lrshim._adapter.groups import scaled
 from lrshim.dialects.dialect import Dialect
 from lrshim.dialects.lambda_lr import LambdaFactory
 from lrshim.dialects.scheduler import Saved, Scheduler, require
@@ -51,8 +52,7 @@ class LambdaSchedule(TorchAdapter, LambdaLR):
     def _own_rates(self) -> list[Any]:
         tick, functions = self.last_epoch, self.lr_lambdas
         if functions.count(functions[0]) == len(functions):
-            factor = functions[0](tick)
-            return [base * factor for base in self.base_lrs]
+            return scaled(self.base_lrs, functions[0](tick))
         return [base * function(tick) for function, base in zip(functions, self.base_lrs, strict=True)]
 
     def _users_own(self) -> str | None:

@@ -52,7 +52,7 @@ class TorchAdapter(Adapter, LRScheduler):
     def _write(self) -> None:
         attributes, groups = self.__dict__, self.optimizer.param_groups
         if self._carried:
-            self._follow(self._counter())
+            rates = self._follow(self._counter())
         else:
             attributes["_get_lr_called_within_step"] = True
             try:
@@ -61,8 +61,8 @@ class TorchAdapter(Adapter, LRScheduler):
                 attributes["_get_lr_called_within_step"] = False
             if len(rates) != len(groups):
                 raise ValueError(f"The optimizer has {len(groups)} groups, and its scheduler {len(rates)} rates.")
-            set_rates(groups, rates)
-        attributes["_last_lr"] = [lr if type(lr := group["lr"]) is float else copy_of(lr) for group in groups]
+        held = set_rates(groups, rates)
+        attributes["_last_lr"] = held if held is rates else [copy_of(rate) for rate in held]
 
     def _counter(self) -> float:
         return self.last_epoch

@@ -8,8 +8,8 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lrshim.checkpoints.files import write_all
 from lrshim.checkpoints.torchfile import values
-from lrshim.checkpoints.torchfile.archive import write_all
 from lrshim.checkpoints.torchfile.file import TorchFile, write_new
 from lrshim.checkpoints.torchfile.nodes import Opaque, view
 from lrshim.errors import CheckpointError

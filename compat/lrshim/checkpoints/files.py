@@ -92,3 +92,10 @@ def copy_range(source: BinaryIO, out: BinaryIO, offset: int, size: int, advance:
             raise CheckpointError("It became shorter while it was being copied. Wait until nothing writes to it.")
         offset += done
         advance(done)
+
+
+def write_all(out: BinaryIO, data: bytes) -> None:
+    """An unbuffered write may take only a part."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[out.write(rest) :]

@@ -26,7 +26,6 @@ from lrshim.errors import CheckpointError, InexactError
 from lrshim.schedule.state import State
 from lrshim.translate import reading
 from lrshim.translate.evidence import Evidence, Finding
-from lrshim.translate.export import export, targets
 from lrshim.translate.facts import Facts
 
 if TYPE_CHECKING:
@@ -220,6 +219,8 @@ def _is_iteration(folder: Path) -> bool:
 
 
 def _fresh_advice(state: State) -> str:
+    from lrshim.translate.export import export, targets
+
     try:
         launch = export(state, targets("megatron.OptimizerParamScheduler"), fresh=True, launchable=True).launch
     except InexactError:

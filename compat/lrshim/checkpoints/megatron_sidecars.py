@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -91,6 +90,8 @@ def _rehash(plan: Plan, folder: Path) -> None:
 
 
 def _sha256(file: BinaryIO) -> str:
+    import hashlib
+
     digest = hashlib.sha256()
     while chunk := file.read(1 << 20):
         digest.update(chunk)

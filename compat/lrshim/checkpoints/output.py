@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from lrshim.checkpoints import files
-from lrshim.checkpoints.torchfile.archive import write_all
+from lrshim.checkpoints.files import write_all
 from lrshim.errors import CheckpointError
 
 Writer = Callable[[BinaryIO, files.Advance], None]

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from importlib import import_module
+
 import click
 
-from lrshim.cli.check import check
-from lrshim.cli.convert import convert
-from lrshim.cli.diff import diff
-from lrshim.cli.inspect import inspect
-from lrshim.cli.plot import plot
+_COMMANDS = ["inspect", "convert", "check", "diff", "plot"]
 
 
-@click.group(commands=[inspect, convert, check, diff, plot], context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    """Imports only the command that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(import_module(f"lrshim.cli.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="lrshim")
 def main() -> None:
     """Move a training run's learning-rate schedule between frameworks.

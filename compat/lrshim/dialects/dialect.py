@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lrshim.dialects.arguments import Arguments, Recipes
-from lrshim.dialects.scheduler import Scheduler
-from lrshim.schedule.clock import Clock
+if TYPE_CHECKING:
+    from lrshim.dialects.arguments import Arguments, Recipes
+    from lrshim.dialects.scheduler import Scheduler
+    from lrshim.schedule.clock import Clock
 
 
 @dataclass(frozen=True)

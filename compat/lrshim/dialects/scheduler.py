@@ -9,13 +9,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lrshim.errors import FormatError, SettingsError
-from lrshim.schedule.clock import Clock
 from lrshim.schedule.curve import Curve
-from lrshim.schedule.state import Group, State
 from lrshim.schedule.values import FrozenMap, is_number
 
 if TYPE_CHECKING:
+    from lrshim.schedule.clock import Clock
     from lrshim.schedule.outline import Outline
+    from lrshim.schedule.state import State
 
 Settings = Mapping[str, Any]
 Offers = Iterable[dict[str, Any]]
@@ -58,6 +58,8 @@ class Setup:
 
     def state(self, stock: bool = False) -> State:
         """The schedule; with `stock`, including the faults that the adapter corrects."""
+        from lrshim.schedule.state import Group, State  # stepping an adapter has no need of these
+
         scheduler, settings = self.scheduler, self.settings
         groups: dict[FrozenMap, Group] = {}
         options = [FrozenMap(group) for group in self.groups]

@@ -13,9 +13,8 @@ from lrshim.schedule.carried import Carried
 from lrshim.schedule.clock import UNITS, Clock
 from lrshim.schedule.curve import KERNELS, Curve, Phase
 from lrshim.schedule.state import Group, State
-from lrshim.schedule.values import FrozenMap, is_number, plain
+from lrshim.schedule.values import FORMAT_VERSION, FrozenMap, check_version, is_number, plain
 
-VERSION = 1
 STATE_FORMAT = "lrshim.state"
 _CARRIED_FORMAT = "lrshim.carried"
 
@@ -25,7 +24,7 @@ _Reader = Callable[[Any], Any]
 
 def dumps(value: State | Carried) -> str:
     name = STATE_FORMAT if isinstance(value, State) else _CARRIED_FORMAT
-    return json.dumps({"format": name, "version": VERSION, **_encode(value)}, allow_nan=False)
+    return json.dumps({"format": name, "version": FORMAT_VERSION, **_encode(value)}, allow_nan=False)
 
 
 def load_state(stored: str | Mapping[str, Any]) -> State:
@@ -35,13 +34,6 @@ def load_state(stored: str | Mapping[str, Any]) -> State:
 def load_carried(stored: Any) -> Carried:
     readers = {"state": _state, "carrier": _text, "clock": _clock, "origin": _number}
     return _load(stored, _CARRIED_FORMAT, lambda data: _build(Carried, data, readers))
-
-
-def check_version(version: object, what: str) -> None:
-    if version != VERSION:
-        raise CheckpointError(
-            f"{what} has format version {version!r}, and this lrshim reads version {VERSION}. Upgrade lrshim."
-        )
 
 
 def _encode(value: Any) -> Any:

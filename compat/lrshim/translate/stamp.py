@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import CheckpointError
-from lrshim.schedule import json_form
-from lrshim.schedule.carried import Carried
-from lrshim.schedule.values import plain
+from lrshim.schedule.values import FORMAT_VERSION, check_version, plain
+
+if TYPE_CHECKING:
+    from lrshim.schedule.carried import Carried
 
 KEY = "lrshim"
 
@@ -18,10 +19,12 @@ def stamped(state: Mapping[str, Any], carried: Carried | None = None, **stamp: A
     """A state dict with what its keys lack in `_metadata`, where torch modules keep theirs."""
     result = OrderedDict(state)
     if carried:
+        from lrshim.schedule import json_form
+
         # One string, because torch.distributed.checkpoint would split a dict into many keys.
         result[KEY] = json_form.dumps(carried)
     content = {name: plain(value) for name, value in stamp.items() if value}
-    result._metadata = {KEY: {"version": json_form.VERSION, **content}}  # type: ignore[attr-defined]
+    result._metadata = {KEY: {"version": FORMAT_VERSION, **content}}  # type: ignore[attr-defined]
     return result
 
 
@@ -34,12 +37,16 @@ def stamp_of(state: object) -> dict[str, Any]:
     intact = isinstance(stamp, dict) and all(isinstance(stamp.get(k, kind()), kind) for k, kind in kinds.items())
     if not (intact and all(isinstance(group, dict) for group in stamp.get("groups", []))):
         raise CheckpointError("The state's lrshim metadata is damaged. Pass dict(state), and name the scheduler.")
-    json_form.check_version(stamp.get("version"), "The state's lrshim metadata")
+    check_version(stamp.get("version"), "The state's lrshim metadata")
     return dict(stamp)
 
 
 def carried_in(state: Mapping[Any, Any] | None) -> Carried | None:
-    return json_form.load_carried(state[KEY]) if state and KEY in state else None
+    if not state or KEY not in state:
+        return None
+    from lrshim.schedule import json_form
+
+    return json_form.load_carried(state[KEY])
 
 
 def plain_state(state: Mapping[Any, Any]) -> OrderedDict[Any, Any]:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
 
+from lrshim.checkpoints.files import Advance, copy_range, write_all
 from lrshim.errors import CheckpointError
 
 MAGIC = b"PK\x03\x04"
@@ -155,45 +156,66 @@ def _zip64_field(record: Record) -> bytes:
     return struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
 
 
+def _framing(record: Record, alignment: int) -> tuple[bytes, bytes]:
+    """What torch writes before and after a record's data."""
+    name, flags, method, crc, stored, size, offset = record
+    wide = _zip64_field(record)
+    padding = -(offset + _LOCAL.size + len(name) + len(wide) + 4) % alignment
+    extra = wide + b"FB" + struct.pack("<H", padding) + b"Z" * padding
+    up_front = (0, 0, 0) if flags & _HAS_DESCRIPTOR else (crc, min(stored, _MAX32), min(size, _MAX32))
+    header = _LOCAL.pack(MAGIC, 0, flags, method, 0, 0, *up_front, len(name), len(extra)) + name + extra
+    if not flags & _HAS_DESCRIPTOR:
+        return header, b""
+    return header, struct.pack("<4sI2Q" if wide else "<4s3I", b"PK\x07\x08", crc, stored, size)
+
+
+def _directory(records: list[Record], offset: int) -> bytes:
+    entries = []
+    for record in records:
+        name, flags, method, crc, stored, size, at = record
+        wide, narrow = _zip64_field(record), (min(stored, _MAX32), min(size, _MAX32))
+        fields = (flags, method, 0, 0, crc, *narrow, len(name), len(wide), 0, 0, 0, 0, min(at, _MAX32))
+        entries.append(_CENTRAL.pack(b"PK\x01\x02", 0, 0, *fields) + name + wide)
+    listing, count = b"".join(entries), len(entries)
+    end64 = _END64.pack(b"PK\x06\x06", _END64.size - 12, 0x031E, 45, 0, 0, count, count, len(listing), offset)
+    locator = _LOCATOR.pack(b"PK\x06\x07", 0, offset + len(listing), 1)
+    sizes = (min(count, 0xFFFF), min(count, 0xFFFF), min(len(listing), _MAX32), min(offset, _MAX32))
+    return listing + end64 + locator + _END.pack(b"PK\x05\x06", 0, 0, *sizes, 0)
+
+
 def write(
-    out: BinaryIO,
-    records: Iterable[Record],
-    contents: Mapping[bytes, bytes],
-    copy: Callable[[Record], None],
-    alignment: int = 64,
+    out: BinaryIO, contents: Mapping[bytes, bytes], source: Archive | None = None, advance: Advance = lambda size: None
 ) -> None:
-    """Lay records out as torch does. `copy` writes the data of those that are not in `contents`."""
-    directory, offset, pending = [], 0, b""
-    for old in records:
-        data = contents.get(old.name)
-        record = old._replace(offset=offset)
+    """Write an archive as torch lays it out: the source's records with `contents` in place of some, or only those."""
+    old_records = source.records() if source else [Record(name) for name in contents]
+    alignment = source.alignment() if source else 64
+    records: list[Record] = []
+    offset = run_start = run_stop = 0
+
+    def copy(start: int, stop: int) -> None:
+        if source:
+            copy_range(source.file, out, source.start + start, stop - start, advance)
+
+    for old, following in zip(old_records, [*old_records[1:], None], strict=True):
+        record, data = Record(*old[:-1], offset), contents.get(old.name)
         if data is not None:
             record = record._replace(method=0, crc=zlib.crc32(data), stored_size=len(data), size=len(data))
-        name, flags, method, crc, stored, size, _ = record
-        wide = _zip64_field(record)
-        padding = -(offset + _LOCAL.size + len(name) + len(wide) + 4) % alignment
-        extra = wide + b"FB" + struct.pack("<H", padding) + b"Z" * padding
-        narrow = (min(stored, _MAX32), min(size, _MAX32))
-        up_front = (0, 0, 0) if flags & _HAS_DESCRIPTOR else (crc, *narrow)
-        header = _LOCAL.pack(MAGIC, 0, flags, method, 0, 0, *up_front, len(name), len(extra)) + name + extra
-        write_all(out, pending + header + (data or b""))
-        if data is None:
-            copy(old)
-        pending = b""
-        if flags & _HAS_DESCRIPTOR:
-            pending = struct.pack("<4sI2Q" if wide else "<4s3I", b"PK\x07\x08", crc, stored, size)
-        fields = (flags, method, 0, 0, crc, *narrow, len(name), len(wide), 0, 0, 0, 0, min(offset, _MAX32))
-        directory.append(_CENTRAL.pack(b"PK\x01\x02", 0, 0, *fields) + name + wide)
-        offset += len(header) + stored + len(pending)
-    listing, count = b"".join(directory), len(directory)
-    ending = _END64.pack(b"PK\x06\x06", _END64.size - 12, 0x031E, 45, 0, 0, count, count, len(listing), offset)
-    ending += _LOCATOR.pack(b"PK\x06\x07", 0, offset + len(listing), 1)
-    counts = (min(count, 0xFFFF),) * 2
-    ending += _END.pack(b"PK\x05\x06", 0, 0, *counts, min(len(listing), _MAX32), min(offset, _MAX32), 0)
-    write_all(out, pending + listing + ending)
-
-
-def write_all(out: BinaryIO, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[out.write(rest) :]
+        header, descriptor = _framing(record, alignment)
+        length = len(header) + record.stored_size + len(descriptor)
+        # Once the padding has absorbed an edit, records are only moved, headers and all, in one long copy.
+        moved = (offset - old.offset) % alignment == 0 and max(offset, old.offset) < _MAX32
+        if source and data is None and moved and following and old.offset + length == following.offset <= source.length:
+            if old.offset != run_stop:
+                copy(run_start, run_stop)
+                run_start = old.offset
+            run_stop = following.offset
+        else:
+            copy(run_start, run_stop)
+            run_start = run_stop = 0
+            write_all(out, header + (data or b""))
+            if source and data is None:
+                copy(start := source.data_offset(old), start + old.stored_size)
+            write_all(out, descriptor)
+        records.append(record)
+        offset += length
+    write_all(out, _directory(records, offset))

@@ -58,7 +58,7 @@ class TorchFile:
         self._data = zipped.read(record)
         if record.crc not in (0, zlib.crc32(self._data)):
             raise CheckpointError("Its pickle does not match its checksum. Copy the file again.")
-        return unpickler.load(self._data)
+        return unpickler.load(self._data, skip_tensors=True)
 
     def _load_bare(self, file: BinaryIO) -> unpickler.Pickle:
         stop = self._start + min(self._length, unpickler.MOST_BYTES)
@@ -137,15 +137,11 @@ class TorchFile:
             if not (self._changes or self._scalars):
                 files.copy_range(file, out, self._start, self._length, advance)
             elif zipped is None:
-                archive.write_all(out, data[self._start :])
+                files.write_all(out, data[self._start :])
                 files.copy_range(file, out, len(self._data), stop - len(self._data), advance)
             else:
-
-                def copy(record: Record) -> None:
-                    files.copy_range(file, out, self._start + zipped.data_offset(record), record.stored_size, advance)
-
                 contents = {zipped.prefix + b"data.pkl": data, **self._changed_storages()}
-                archive.write(out, zipped.records(), contents, copy, zipped.alignment())
+                archive.write(out, contents, zipped, advance)
 
     def _changed_storages(self) -> dict[bytes, bytes]:
         changed: dict[bytes, bytearray] = {}
@@ -175,4 +171,4 @@ def write_new(out: BinaryIO, value: Any) -> None:
         b"archive/byteorder": b"little",
         b"archive/version": b"3\n",
     }
-    archive.write(out, map(Record, names), names, lambda record: None)
+    archive.write(out, names)

@@ -6,8 +6,10 @@ the C stack, and it does not say where in the stream each dict was filled, which
 
 from __future__ import annotations
 
+import re
 import struct
 from collections import Counter, OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +30,16 @@ _SIMPLE_KEYS = (str, int, float, bool, bytes, type(None), Opaque, Global)
 _ORDERED_DICT = Global("collections", "OrderedDict")
 
 
+# Nearly all of a checkpoint's pickle is this one series of opcodes: the arguments of a tensor of several values.
+_GET, _PUT, _INT = rb"(?:h.|j....)", rb"(?:q.|r....)", rb"(?:K.|M..|J....|\x8a\x05.....)"
+_SHAPE = rb"(?:%b\x85|%b{2}\x86|%b{3}\x87|\(%b{4,8}t)%b" % (_INT, _INT, _INT, _INT, _PUT)
+_TENSOR_ARGUMENTS = re.compile(
+    rb"\(%b%b(?:X[\x01-\x09]\0\0\0\d{1,9}%b|%b)%b%bt%bQ%b(?!K\x01\x85)%b%b[\x88\x89]%b\)R%bt%b"
+    % (_GET, _GET, _PUT, _GET, _GET, _INT, _PUT, _INT, _SHAPE, _SHAPE, _GET, _PUT, _PUT),
+    re.DOTALL,
+)
+
+
 @dataclass
 class Pickle:
     root: Any
@@ -40,9 +52,14 @@ class Pickle:
     storages: list[Any]
 
 
-def load(data: Any, start: int = 0) -> Pickle:
+def load(data: Any, start: int = 0, skip_tensors: bool = False) -> Pickle:
+    """With `skip_tensors`, most tensors of several values are left without their arguments and storages."""
     try:
-        return _run(data, start)
+        if skip_tensors:
+            # It fails if something refers to a part of a tensor that was skipped.
+            with suppress(KeyError):
+                return _run(data, start, True)
+        return _run(data, start, False)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, struct.error):
         raise CheckpointError("Its pickle is truncated or damaged. Copy the file again.") from None
 
@@ -60,7 +77,7 @@ def _too_deep() -> CheckpointError:
     )
 
 
-def _run(data: Any, at: int) -> Pickle:
+def _run(data: Any, at: int, skip_tensors: bool) -> Pickle:
     # One loop with the commonest opcodes first, since this is all of `inspect`'s time on a large checkpoint.
     stack: list[Any] = []
     below: list[list[Any]] = []
@@ -86,6 +103,10 @@ def _run(data: Any, at: int) -> Pickle:
             stack.append(data[at + 4 : stop].decode("utf-8", "surrogatepass"))
             at = stop
         elif op == 0x28:  # MARK
+            if skip_tensors and (tensor := _TENSOR_ARGUMENTS.match(data, at)):
+                stack.append(())
+                at = tensor.end()
+                continue
             below.append(stack)
             stack = []
             if len(below) > MOST_DEPTH:

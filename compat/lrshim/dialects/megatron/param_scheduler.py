@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from lrshim.dialects.megatron import annealing, curves, flags
 from lrshim.dialects.scheduler import Offers, Saved, Settings, Setup, require, value_of
 from lrshim.schedule.curve import Curve
-from lrshim.schedule.state import State
 from lrshim.schedule.values import snap, tidy
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
+    from lrshim.schedule.state import State
 
 WEIGHT_DECAY = ("start_wd", "end_wd", "wd_incr_steps", "wd_incr_style")
 RESCALE = ("step_lr_rescale_schedule", "step_lr_rescale_warmup_samples")
@@ -105,7 +105,9 @@ class ParamScheduler(annealing.SavesItsSettings):
             s.update(wsd_decay_steps=0, lr_wsd_decay_style="linear")
             known_from = math.floor(s["lr_decay_steps"]) + 1
         if s["start_wd"] is not None and s["start_wd"] == s["end_wd"]:
-            s.update(wd_incr_steps=s["wd_incr_steps"] or s["lr_decay_steps"], wd_incr_style=s["wd_incr_style"] or "constant")
+            s.update(
+                wd_incr_steps=s["wd_incr_steps"] or s["lr_decay_steps"], wd_incr_style=s["wd_incr_style"] or "constant"
+            )
         setup = replace(setup, settings=s)
         scaled = replace(setup, groups=[{**g, "lr_scale": g.get("lr_mult", 1)} for g in setup.groups])
         applied = setup.rates != scaled.rates and len(rates) == len(setup.groups)

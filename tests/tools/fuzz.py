@@ -1,0 +1,87 @@
+"""Fuzzes one of lrshim's readers. It needs `pip install atheris`, and is not part of CI.
+
+    python tests/tools/fuzz.py {file,pickle,state,config,log} CORPUS -max_total_time=300 -timeout=10 -rss_limit_mb=1024
+
+Every input must give a result or an LrshimError, without importing anything. CORPUS starts as a folder of samples.
+"""
+
+import json
+import pkgutil
+import sys
+import tempfile
+import warnings
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["lrshim"]):
+    import lrshim
+
+    for package in ("checkpoints", "dialects", "schedule", "translate"):
+        for found in pkgutil.walk_packages(import_module(f"lrshim.{package}").__path__, f"lrshim.{package}."):
+            import_module(found.name)
+    from lrshim.checkpoints import logs
+    from lrshim.checkpoints.torchfile import archive
+
+FOLDER = tempfile.TemporaryDirectory()
+PATH = Path(FOLDER.name) / "input"
+FACTS = {"batch_size": 8, "steps_per_epoch": 4}
+
+
+def use(source, **facts):
+    state = lrshim.read(source, **facts)
+    state.at(state.step + 3).lr(state.step + 5)
+    state.to_json()
+    return state.horizon
+
+
+def read_file(data):
+    PATH.write_bytes(data)
+    use(PATH, **FACTS)
+
+
+def read_pickle(data):
+    with PATH.open("wb") as out:
+        archive.write(out, {b"a/data.pkl": data, b"a/data/0": bytes(8)})
+    use(PATH, **FACTS)
+
+
+def read_state(data):
+    try:
+        state, facts = json.loads(data)
+        facts = {name: facts[name] for name in ("scheduler", "settings", "lr", "step") if name in dict(facts)}
+    except (ValueError, TypeError, RecursionError):
+        return
+    use(state if isinstance(state, dict) else None, **FACTS, **facts)
+
+
+def read_config(data):
+    PATH.write_bytes(data)
+    use(None, config=PATH, step=3, steps_per_epoch=4)
+
+
+def read_log(data):
+    PATH.write_bytes(data)
+    log = logs.read(PATH)
+    return [log.slack(point.rate) for point in log.points]
+
+
+def main():
+    warnings.simplefilter("ignore")
+    reader = globals()[f"read_{sys.argv.pop(1)}"]
+    known = set(sys.modules)
+
+    def one(data):
+        with suppress(lrshim.LrshimError):
+            reader(data)
+        imported = {name for name in sys.modules.keys() - known if not name.startswith(("lrshim", "encodings"))}
+        assert not imported, imported
+
+    atheris.Setup(sys.argv, one)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
