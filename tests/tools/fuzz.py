@@ -71,9 +71,9 @@ def read_log(data):
 def main():
     warnings.simplefilter("ignore")
     reader = globals()[f"read_{sys.argv.pop(1)}"]
-    known = set(sys.modules)
 
     def one(data):
+        known = set(sys.modules)
         with suppress(lrshim.LrshimError):
             reader(data)
         imported = {name for name in sys.modules.keys() - known if not name.startswith(("lrshim", "encodings"))}

@@ -127,7 +127,12 @@ class Trainer(Checkpoint):
         evidence, record = self.saved(facts), self._record()
         if evidence.state is None and record and evidence.progress.iteration is not None:
             counter = evidence.progress.iteration - (record["lead"] if isinstance(record.get("lead"), int) else 0)
-            evidence.state = {stamp.KEY: record.get(stamp.KEY), "last_epoch": counter, "base_lrs": [0.0]}
+            evidence.state = {
+                stamp.KEY: record.get(stamp.KEY),
+                "last_epoch": counter,
+                "base_lrs": [0.0],
+                "lr_lambdas": [],
+            }
         elif evidence.state is None and facts.step is None:
             if evidence.progress.iteration is None:
                 raise no_scheduler(evidence.label, "It has no global_step either. Give a Trainer checkpoint.")

@@ -110,10 +110,10 @@ def _report(
     notes = [*conversion.notes, *(plan.notes if plan else ())]
     if output and not plan and "base_lrs" in (conversion.state_dict or {}) and not carry:
         notes.append(
-            f"The state is for an optimizer with {len(conversion.base_lrs)} group(s); --groups changes that. "
-            "Trainer has two, "
-            "and loads scheduler.pt only beside an optimizer file: for Trainer, convert --into its checkpoint."
+            f"The state's number of groups is {len(conversion.base_lrs)}. If the optimizer has another, give --groups."
         )
+        if "lr_scheduler_type" in conversion.launch:
+            notes.append("Trainer loads such a file only beside an optimizer file, so for Trainer use --into.")
     changes: dict[str, list[str]] = {}
     for change, paths in plan.changes.items() if plan else ():
         first = (plan.placed(min(paths)) if plan else Path()).as_posix()

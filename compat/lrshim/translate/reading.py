@@ -11,7 +11,7 @@ from typing import Any
 
 from lrshim.dialects import registry
 from lrshim.dialects.scheduler import Scheduler, Setup, amount, require
-from lrshim.errors import ContradictionError, LrshimError, SettingsError, missing, missing_settings, warn
+from lrshim.errors import ContradictionError, FormatError, LrshimError, SettingsError, missing, missing_settings, warn
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap, is_number
 from lrshim.translate import identify, position
@@ -62,7 +62,12 @@ def read(evidence: Evidence, facts: Facts, config: Mapping[str, Found]) -> State
 
 def weigh(evidence: Evidence, facts: Facts, config: Mapping[str, Found]) -> Reading:
     if carried := carried_in(evidence.state):
-        saved = registry.named(carried.carrier)[0].parse(evidence.state or {})
+        carrier, native = registry.named(carried.carrier)[0], evidence.state or {}
+        if not carrier.matches(native):
+            raise FormatError(
+                f"The state lacks the keys of {carrier.name}, which carries its curve. Use an intact copy."
+            )
+        saved = carrier.parse(native)
         state = replace(carried.at(saved.counter), sources=FrozenMap({"curve": f"carried by {carried.carrier}"}))
         state = stated(state, facts).noting(*evidence.notes)
         return _compared(Reading(state), saved.rates, evidence)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import islice
 from typing import Any
 
@@ -82,7 +83,11 @@ class Search:
         nearest: dict[tuple[Scheduler, int], _Candidate] = {}
         for _, candidate in sorted(zip(errors, self.candidates, strict=True), key=lambda pair: pair[0]):
             nearest.setdefault((candidate.setup.scheduler, candidate.offer), candidate)
-        tuned = [self._tuned(candidate) for candidate in islice(nearest.values(), _TUNED)]
+        rough = sorted(
+            (self._tuned(candidate, 0.1) for candidate in islice(nearest.values(), _TUNED)), key=self._rate_error
+        )
+        # A simplex stalls on the corners of a largest error, and a restart gets it going again.
+        tuned = [reduce(self._tuned, (0.2, 0.05, 0.02), rough[0]), *rough[1:]] if rough else []
         gaps = [(candidate, self._gap(candidate)) for candidate in tuned]
         if not gaps:
             return None
@@ -220,7 +225,7 @@ class Search:
 
     # When nothing is exact
 
-    def _tuned(self, candidate: _Candidate) -> _Candidate:
+    def _tuned(self, candidate: _Candidate, step: float) -> _Candidate:
         """Nudge the outline's peak, floor and ends until the scheduler's offer is as near as it gets."""
         if not candidate.outlines or self._rate_error(candidate) <= EXACT:
             return candidate
@@ -236,7 +241,7 @@ class Search:
             tried = nudged(by)
             return self._rate_error(tried) if tried else math.inf
 
-        by = minimise(cost, minimise(cost, np.zeros(4), 0.1, 60), 0.02, 40)
+        by = minimise(cost, np.zeros(4), step, 60)
         return (nudged(by) or candidate) if cost(by) < self._rate_error(candidate) else candidate
 
 

@@ -1,0 +1,59 @@
+"""The documentation's examples run, and its lists are whole."""
+
+import importlib
+import re
+
+import pytest
+
+from lrshim.dialects import registry
+from support.checkpoints import source_rates
+from support.commands import ROOT, lrshim_cli, run_program
+from support.runs import HF_LINEAR, Run, assert_same_rates, lengths, stock
+from tools import export_table
+
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def test_every_example_runs_and_each_recipe_resumes_on_the_sources_curve(tmp_path):
+    report = run_program("guide_job", tmp_path)
+    assert report.pop("commands") > 15
+    linear = Run(HF_LINEAR, lengths(2, 20), stock, [5e-4]).take(20)[10:]
+    assert report.keys() == {
+        "for-trainer",
+        "for-deepspeed",
+        "for-accelerate",
+        "for-colossalai",
+        "for-bmtrain",
+        "hf-carried",
+    }
+    for recipe, rates in report.items():
+        assert_same_rates([[rate] for rate in rates[:10]], linear if recipe == "for-bmtrain" else source_rates()[:10])
+
+
+def test_the_export_table_is_current():
+    assert export_table.PAGE.read_text().endswith(export_table.table()), "run tests/tools/export_table.py"
+
+
+def test_every_scheduler_is_listed():
+    page = (ROOT / "docs/schedulers.md").read_text()
+    for scheduler in registry.schedulers():
+        assert f"`{scheduler.class_name if scheduler.offers else scheduler.name}`" in page
+    for path in (ROOT / "adapters/lrshim").glob("*.py"):
+        if path.stem != "trainer":
+            assert [n for n in importlib.import_module(f"lrshim.{path.stem}").__all__ if f"`{n}`" not in page] == []
+
+
+@pytest.mark.parametrize("command", ["inspect", "convert", "check", "diff", "plot"])
+def test_every_flag_is_in_the_reference(command):
+    flags = set(re.findall(r"^  (?:-\w, )?(--[a-z-]+)", lrshim_cli(command, "--help").stdout, re.MULTILINE))
+    page = (ROOT / "docs/reference.md").read_text()
+    assert {flag for flag in flags if flag not in page} <= {"--help", "--output"} < flags | {"--output"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
+        assert (page.parent / target).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -1,0 +1,63 @@
+"""lrshim installs outside the checkout, without torch, and runs the README's conversion."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import lrshim
+from support.commands import ROOT
+from support.runs import Run, stock
+
+
+def run(*command, **options):
+    return subprocess.run([str(word) for word in command], check=True, capture_output=True, text=True, **options).stdout
+
+
+@pytest.fixture
+def clone(tmp_path):
+    folder = tmp_path / "clone"
+    for name in ("compat", "adapters", "examples", "scripts"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def assert_bloom_goes_on(state_file):
+    out = lrshim.convert(ROOT / "examples/bloom-176b.pt", "transformers", batch_size=2048, step=12695)
+    resumed = Run(out.scheduler, out.settings, stock, out.base_lrs)
+    resumed.scheduler.load_state_dict(torch.load(state_file, weights_only=True))
+    assert f"{resumed.after(45_000 - 12_695).values()[0]:.3e}" == "4.298e-05"
+
+
+def test_the_readmes_first_command(clone):
+    assert "scripts/demo " in (ROOT / "README.md").read_text()
+    assert "exact" in run(clone / "scripts/demo", env=os.environ | {"PYTHON": sys.executable})
+    assert_bloom_goes_on(clone / "bloom-scheduler.pt")
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_from_a_wheel_and_from_a_git_url(kind, clone, tmp_path):
+    if kind == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, clone)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for words in (["init"], ["add", "."], ["commit", "-m", "test"]):
+            run(*git, *words)
+        requirement = f"git+{clone.as_uri()}"
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    run(tmp_path / "env/bin/pip", "install", requirement)
+    conversion = (clone / "scripts/demo").read_text().partition(".venv-demo/bin/lrshim")[2].replace("\\\n", "")
+    shutil.move(clone / "examples", tmp_path)
+    shutil.rmtree(clone)
+    run(tmp_path / "env/bin/lrshim", *shlex.split(conversion), cwd=tmp_path)
+    assert_bloom_goes_on(tmp_path / "bloom-scheduler.pt")
+    check = "import importlib.util as u, lrshim.megatron; print(u.find_spec('torch'), u.find_spec('adapters'))"
+    assert run(tmp_path / "env/bin/python", "-c", check, cwd=tmp_path) == "None None\n"
+    assert list((tmp_path / "env").glob("lib/*/site-packages/lrshim/py.typed"))

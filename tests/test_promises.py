@@ -1,0 +1,57 @@
+"""What a release has offered or stored keeps working."""
+
+import json
+
+import pytest
+import torch
+
+import lrshim
+from support import zoo
+from support.runs import DATA, HF_LINEAR, MEGATRON, Run, assert_same_rates, lengths, megatron_settings, rates_of, stock
+from tools import pin
+
+STORED = DATA / "stored"
+#: What every stored sample holds, at update 300.
+SCHEDULE = megatron_settings(min_lr=1e-4, start_wd=0.01, wd_incr_style="linear")
+
+
+def expected(key="lr"):
+    return Run(MEGATRON, SCHEDULE, stock).after(300).take(800, key)
+
+
+def test_the_public_surface_is_what_is_pinned():
+    pinned, now = set(pin.PINNED.read_text().splitlines()), set(pin.surface())
+    assert pinned - now == set(), "this breaks programs written against a release"
+    assert now - pinned == set(), "if this is meant to be public, run tests/tools/pin.py"
+
+
+@pytest.mark.parametrize("name", ["state-1.json", "adapter-1.pt", "carried-1.pt", "trainer-1"])
+def test_a_stored_sample_opens_whole(name):
+    state = lrshim.read(STORED / name, batch_size=8)
+    assert state.step == 300
+    assert_same_rates(rates_of(state, 800), expected())
+    assert_same_rates([[state.weight_decay(300 + ahead)] for ahead in range(800)], expected("weight_decay"))
+
+
+def test_a_stored_carried_curve_loads_in_its_adapter():
+    run = Run(HF_LINEAR, lengths(1, 2))
+    run.scheduler.load_state_dict(torch.load(STORED / "carried-1.pt"))
+    assert_same_rates(run.take(800), expected())
+
+
+def test_a_stored_adapter_pickle_loads():
+    run = Run(HF_LINEAR, lengths(1, 2))
+    run.optimizer, run.scheduler = torch.load(STORED / "pickled-1.pt", weights_only=False)
+    assert_same_rates(run.take(800), expected())
+
+
+def test_a_later_version_is_refused():
+    with pytest.raises(lrshim.CheckpointError, match=r"version 2.*Upgrade"):
+        lrshim.read({**json.loads((STORED / "state-1.json").read_text()), "version": 2})
+
+
+@pytest.mark.parametrize("label", [*zoo.ADAPTED, MEGATRON + "+0.21"])
+def test_the_json_form_loses_nothing(label):
+    state = lrshim.read(zoo.draw(label, 1).run().after(3).scheduler, batch_size=8, steps_per_epoch=4, to_batch_size=3)
+    again = lrshim.State.from_json(state.to_json())
+    assert (again, hash(again)) == (state, hash(state))

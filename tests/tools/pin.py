@@ -1,0 +1,47 @@
+"""Adds what is new in the public surface to tests/data/public-surface.txt: `python tests/tools/pin.py`."""
+
+import dataclasses
+import importlib
+import inspect
+from pathlib import Path
+
+import lrshim
+import lrshim.cli
+from lrshim.dialects import registry
+from lrshim.translate.facts import Facts
+
+ROOT = Path(__file__).parents[2]
+PINNED = ROOT / "tests/data/public-surface.txt"
+STATE = "step lr weight_decay next_rates peak horizon framework scheduler settings sources notes at to_json from_json"
+
+
+def _parameters(name, function):
+    """One line each, so that a parameter added at the end breaks no line."""
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        starred = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        yield f"{name}({'*' if starred else place}: {parameter.replace(annotation=parameter.empty)})"
+
+
+def surface():
+    adapters = sorted(path.stem for path in (ROOT / "adapters/lrshim").glob("*.py"))
+    for module in (lrshim, *(importlib.import_module(f"lrshim.{name}") for name in adapters)):
+        for name in module.__all__:
+            value, label = getattr(module, name), f"{module.__name__}.{name}"
+            yield label
+            if inspect.isfunction(value) or (
+                inspect.isclass(value) and module is not lrshim and name != "SchedulerType"
+            ):
+                yield from _parameters(label, value)
+    members = {*dir(lrshim.State), *(field.name for field in dataclasses.fields(lrshim.State))}
+    yield from (f"State.{name}" for name in STATE.split() if name in members)
+    yield from (f"Conversion.{field.name}" for field in dataclasses.fields(lrshim.Conversion) if field.repr)
+    yield from (f"fact {field.name}" for field in dataclasses.fields(Facts))
+    yield from (f"scheduler {s.framework}.{name}" for s in registry.schedulers() for name in (s.class_name, *s.aliases))
+    for command in lrshim.cli.main.list_commands(None):
+        parameters = lrshim.cli.main.get_command(None, command).params
+        yield from (f"lrshim {command} {flag}" for parameter in parameters for flag in parameter.opts if flag[0] == "-")
+
+
+if __name__ == "__main__":
+    known = PINNED.read_text().splitlines() if PINNED.exists() else []
+    PINNED.write_text("\n".join(dict.fromkeys([*known, *surface()])) + "\n")
