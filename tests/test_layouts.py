@@ -265,6 +265,26 @@ def test_bmtrain_optim_manager(tmp_path):
             assert_same_rates(updates(model, optimizer, manager.step, 14), rates_of(lrshim.read(source), 14))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.parametrize("backend", ["fsdp", "deepspeed"])
+def test_accelerate_with_its_optimizer_saved_by_another_backend(backend, source, tmp_path):
+    run, folder = Run("transformers.get_linear_schedule_with_warmup", lengths(2, 30)).after(5), tmp_path / "run"
+    (folder / "pytorch_model").mkdir(parents=True)
+    torch.save(run.scheduler.state_dict(), folder / "scheduler.bin")
+    saved, engine_file = {"optimizer": run.optimizer.state_dict()}, "pytorch_model/mp_rank_00_model_states.pt"
+    if backend == "fsdp":
+        dcp.save(saved, checkpoint_id=folder / "optimizer_0", no_dist=True)
+    else:
+        torch.save(saved, folder / engine_file)
+    assert finding_codes(folder, "--processes", 1) == []
+    as_json("convert", source, "--to", "transformers", "--to-processes", 1, "--into", folder, "-o", tmp_path / "out")
+    if backend == "fsdp":
+        dcp.load(saved, checkpoint_id=tmp_path / "out/optimizer_0", no_dist=True)
+    else:
+        saved = torch.load(tmp_path / "out" / engine_file)
+    assert_same_rates([[group["lr"] for group in saved["optimizer"]["param_groups"]]], source_rates()[:1])
+
+
 def test_several_schedulers_in_one_file_are_chosen_by_their_place(tmp_path):
     states = [{"start_lr": rate, "warmup_iter": 3, "end_iter": 20, "num_iter": 5} for rate in (0.1, 0.2)]
     torch.save({"lr_schedulers": [states[0], None, states[1]]}, tmp_path / "run.opt")

@@ -99,13 +99,15 @@ class TestMegatron:
     def done(cls, tmp_path_factory):
         return job(tmp_path_factory, "megatron")
 
-    def test_as_a_source(self, done):
-        expected = Run(MEGATRON, megatron_settings(max_lr=5e-4), stock).take(1000)[30:]
-        assert_same_rates(rates_of(lrshim.read(done[0] / "saved"), 970), expected)
-        assert finding_codes(done[0] / "saved") == []
+    @pytest.mark.parametrize("groups", ["common", "sharded"])
+    def test_as_a_source(self, done, groups):
+        state, expected = lrshim.read(done[0] / groups), Run(MEGATRON, megatron_settings(max_lr=5e-4), stock).take(1000)
+        assert_same_rates(rates_of(state, 970), expected[30:])
+        assert (len(state.groups), finding_codes(done[0] / groups)) == (2, [])
 
-    def test_as_a_target(self, done):
-        folder, report = done
+    @pytest.mark.parametrize("groups", ["common", "sharded"])
+    def test_as_a_target(self, done, groups):
+        folder, report = done[0], done[1][groups]
         assert_same_rates(report["resumed"], source_rates())
         assert (report["weight"], report["progress"]) == ([0, 1, 2, 3, 4, 5], [10, 80, 1e-3])
-        assert finding_codes(folder / "converted") == []
+        assert finding_codes(folder / f"{groups}-converted") == []

@@ -16,6 +16,7 @@ from lrshim.checkpoints.torchfile import unpickler
 from lrshim.checkpoints.torchfile.file import TorchFile
 from support.checkpoints import megatron_state
 from support.commands import as_json, lrshim_cli, refusal
+from support.runs import DATA, HF_LINEAR
 
 
 def checkpoint():
@@ -129,6 +130,7 @@ def doubling():
     return b"\x80\x02}X\x09\x00\x00\x00scheduler}X\x01\x00\x00\x00x]" + b"q\x000(h\x00h\x00t" * 60 + b"ss."
 
 
+CARRIED_BY_CPM = torch.load(DATA / "stored/carried-1.pt")["lrshim"].replace(HF_LINEAR, "cpm.Cosine")
 BAD_FILES = {
     "is empty": b"",
     "truncated": saved_bytes(megatron_state())[:1500],
@@ -140,6 +142,7 @@ BAD_FILES = {
     "deeper than the limit": b"\x80\x02" + b"(" * 5000,
     "exceed 200,000 values": doubling(),
     "damaged": b"\x80\x02Nr\xff\xff\xff\x7fj\x00\x00\x00\x70.",
+    "lacks the keys of cpm.Cosine": saved_bytes({"last_epoch": 1, "lr_lambdas": [], "lrshim": CARRIED_BY_CPM}),
     "not valid JSON": b'{"global_step": ',
 }
 

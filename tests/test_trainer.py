@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 
 import lrshim
 from lrshim.trainer import CarryCallback
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.xdist_group("trainer")
 ARGUMENTS = {
     "learning_rate": 5e-4,
     "max_steps": 30,
-    "warmup_steps": 0.07,
+    "warmup_ratio" if transformers.__version__ < "5" else "warmup_steps": 0.07,
     "lr_scheduler_type": "cosine",
     "weight_decay": 0.05,
 }

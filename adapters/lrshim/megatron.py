@@ -114,12 +114,11 @@ class OptimizerParamScheduler(PolicyAdapter):
         attributes = self.__dict__
         attributes["num_steps"] = self.num_steps + increment
         groups = self.optimizer.param_groups
-        if (
-            self._carried
-            or type(self) is not OptimizerParamScheduler
-            or "get_lr" in attributes
-            or "get_wd" in attributes
-        ):
+        kind = type(self)
+        hooked = (
+            kind.get_lr is not _GET_LR or kind.get_wd is not _GET_WD or "get_lr" in attributes or "get_wd" in attributes
+        )
+        if hooked or self._carried:
             self._step_through_hooks(groups)
             return
         # Neighbouring groups nearly always have the same bounds, and then share one evaluation.
@@ -192,3 +191,6 @@ class OptimizerParamScheduler(PolicyAdapter):
             group.update(self._launched[index] if index < len(self._launched) else {})
             if all(group.get(key, saved.settings[key]) == saved.settings[key] for key in _BOUNDS):
                 group.update({key: getattr(self, key) for key in _BOUNDS if key in group})
+
+
+_GET_LR, _GET_WD = OptimizerParamScheduler.get_lr, OptimizerParamScheduler.get_wd

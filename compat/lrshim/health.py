@@ -15,12 +15,12 @@ from lrshim.errors import LrshimError, MissingFactError, about
 from lrshim.schedule import compare
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.state import State
-from lrshim.translate import reading, relaunch
+from lrshim.translate import ongoing, reading, relaunch
 from lrshim.translate.evidence import Evidence, Finding, Found, Progress
 from lrshim.translate.facts import Facts
 from lrshim.translate.logged import Log, Point, match
 from lrshim.translate.position import likely_skips
-from lrshim.translate.reading import Reading
+from lrshim.translate.saved_rates import Reading
 
 _REWRITE = "`lrshim convert CHECKPOINT --to FRAMEWORK --into CHECKPOINT -o OUT`"
 
@@ -49,7 +49,7 @@ def check(path: Path, facts: Facts, log_path: Path | None) -> Report:
                 raise
             return Report(findings=skipped)
         evidence = evidence if isinstance(evidence, Evidence) else Evidence(str(path))
-        state = reading.with_facts(read.state, facts)
+        state = ongoing.with_facts(read.state, facts)
         report = Report(state, [*evidence.findings, *_saved_rates(read)])
         report.notes = [note for note in state.notes if all(note != finding.cause for finding in report.findings)]
         if read.setup:
@@ -73,7 +73,7 @@ def check(path: Path, facts: Facts, log_path: Path | None) -> Report:
 def _read(evidence: Evidence | State, facts: Facts, config: Mapping[str, Found]) -> tuple[Reading, Mapping[str, Found]]:
     """The reading, and the config if it is left over to stand for the next launch."""
     if isinstance(evidence, State):
-        return Reading(reading.stated(evidence, facts)), {}
+        return Reading(ongoing.stated(evidence, facts)), {}
     try:
         read = reading.weigh(evidence, facts, {})
         read.state.clock.size  # noqa: B018 - asks for the batch size if that is missing

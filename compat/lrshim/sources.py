@@ -10,7 +10,7 @@ from typing import Any
 from lrshim.errors import about
 from lrshim.schedule import json_form
 from lrshim.schedule.state import State
-from lrshim.translate import live, reading
+from lrshim.translate import live, ongoing, reading
 from lrshim.translate.evidence import Evidence, Found
 from lrshim.translate.facts import Facts
 
@@ -53,8 +53,8 @@ def config_facts(facts: Facts) -> dict[str, Found]:
 
 def state_of(source: Any, facts: Facts) -> State:
     config = config_facts(facts)
-    with about(label(source)):
+    with about(label(facts.config if source is None else source)):
         evidence = evidence_of(source, facts)
         if isinstance(evidence, State):
-            return reading.with_facts(reading.stated(evidence, facts), facts)
+            return ongoing.with_facts(ongoing.stated(evidence, facts), facts)
         return reading.read(evidence, facts, config)

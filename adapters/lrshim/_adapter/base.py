@@ -230,9 +230,10 @@ class Adapter:
         self.__dict__["_followed"] = True
         set_rates(targets, rates)
         state = self._carried.state
-        if state.groups[0].weight_decay and (self._sets_weight_decay or state.moves_weight_decay):
+        if self._sets_weight_decay or state.moves_weight_decay:
             tick = self._carried.tick(counter)
             for target, group in zip(targets, state.groups, strict=False):
-                share = target.get("wd_mult", group.options.get("wd_mult", 1.0))
-                put(target, "weight_decay", (group.weight_decay or group.rate).at(tick) * share)
+                if group.weight_decay:
+                    share = target.get("wd_mult", group.options.get("wd_mult", 1.0))
+                    put(target, "weight_decay", group.weight_decay.at(tick) * share)
         return rates

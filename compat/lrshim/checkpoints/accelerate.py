@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lrshim.checkpoints.checkpoint import Checkpoint, merged, read_file
 from lrshim.checkpoints.contents import ticks_per_update
+from lrshim.checkpoints.deepspeed import DeepSpeed
 from lrshim.checkpoints.folder import Folder
 from lrshim.dialects import registry
 from lrshim.errors import missing
@@ -20,7 +21,10 @@ class Accelerate(Folder):
     def at(cls, folder: Path) -> Checkpoint | None:
         if not (folder / "scheduler.bin").exists():
             return None
-        return cls(folder, [path for name in ("scheduler.bin", "optimizer.bin") if (path := folder / name).exists()])
+        paths = [path for name in ("scheduler.bin", "optimizer.bin", "optimizer_0") if (path := folder / name).exists()]
+        # Under DeepSpeed the optimizer's groups are in the engine's files, even if the scheduler is not.
+        engine = DeepSpeed.at(folder)
+        return cls(folder, paths + ([*engine.model_files, *engine.optimizer_files] if engine else []))
 
     def saved(self, facts: Facts) -> Evidence:
         evidence = merged(read_file(path, facts) for path in self.paths)

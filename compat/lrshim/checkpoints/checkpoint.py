@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Protocol
 
-from lrshim.checkpoints import files
+from lrshim.checkpoints import dcp, files
 from lrshim.checkpoints.contents import Contents, Document
 from lrshim.checkpoints.torchfile.file import TorchFile, write_new
 from lrshim.checkpoints.torchfile.nodes import view
@@ -149,7 +149,13 @@ def rewrite_file(
     more: Callable[[Edit], None] = lambda edit: None,
     choice: str = "",
 ) -> None:
-    """Plan to put a conversion into a torch file. The file is parsed only when its turn comes."""
+    """Plan to put a conversion into a distributed checkpoint, or a torch file, which is parsed when its turn comes."""
+
+    if path.is_dir():
+        flattened = dcp.Flattened(dcp.Index(path))
+        Edit(plan, path, flattened).schedule(conversion)
+        flattened.index.commit(plan)
+        return
 
     def write(out: BinaryIO, advance: files.Advance) -> None:
         document = TorchFile(path)
@@ -165,4 +171,5 @@ def rewrite_file(
 
 
 def read_file(path: Path, facts: Facts, choice: str = "") -> Evidence:
-    return Contents(TorchFile(path), choice).evidence(facts.steps_per_epoch)
+    document = dcp.Flattened(dcp.Index(path)) if path.is_dir() else TorchFile(path)
+    return Contents(document, choice).evidence(facts.steps_per_epoch)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from lrshim.checkpoints.torchfile.nodes import view
 from lrshim.dialects import registry
+from lrshim.dialects.arguments import as_number
 from lrshim.errors import CheckpointError, about
 from lrshim.schedule.json_form import STATE_FORMAT
 from lrshim.schedule.values import is_number, is_whole, plain
@@ -168,6 +169,7 @@ class Contents:
 
 
 def as_count(value: Any) -> int | None:
+    value = as_number(value)
     return int(value) if is_number(value) and is_whole(value) and value >= 0 else None
 
 

@@ -63,6 +63,8 @@ class Index:
 
     def commit(self, plan: Plan) -> None:
         """Changed items go in a new file, so that the files with the tensors are copied untouched."""
+        if not self._replaced:
+            return
         names = (self.folder / f"__lrshim_{number}.distcp" for number in count())
         path, offset = next(path for path in names if not path.exists()), 0
         for name, data in self._replaced.items():
@@ -76,8 +78,8 @@ class Index:
 class Flattened:
     """A dict that was saved with one item for each leaf. Only the leaves that bear on a schedule are read."""
 
-    def __init__(self, folder: Path) -> None:
-        self.index, self.label = Index(folder), str(folder)
+    def __init__(self, index: Index) -> None:
+        self.index, self.label = index, str(index.folder)
         self.root: dict[Any, Any] = {}
         self._names: dict[tuple[int, Any], str] = {}
         self._objects: dict[int, tuple[str, TorchFile]] = {}

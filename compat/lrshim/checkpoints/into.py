@@ -25,7 +25,7 @@ def plan_into(
     with about(into):
         checkpoint = open_checkpoint(into)
         saved = checkpoint.saved(Facts())
-        choices = _choices(checkpoint, saved, targets(to))
+        choices = _choices(checkpoint, saved, targets(to, superseded=True))
         state = checkpoint.prepare(_on_its_processes(state, saved, facts), saved, facts)
         state = fitted(state, saved.groups) if saved.groups else state
 
@@ -49,7 +49,7 @@ def plan_into(
 def _choices(checkpoint: Checkpoint, saved: Evidence, wanted: list[Scheduler]) -> list[list[Scheduler]]:
     """The schedulers that save what the checkpoint holds, and then others that its script could switch to."""
     if saved.state is None:
-        return [wanted]
+        return [[scheduler for scheduler in wanted if not scheduler.superseded] or wanted]
     makers = registry.matching(saved.state)
     same = [scheduler for scheduler in wanted if scheduler in makers]
     alike = [s for s in wanted if s in same or (s.per_process and any(maker.per_process for maker in makers))]

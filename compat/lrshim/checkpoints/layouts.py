@@ -20,7 +20,7 @@ from lrshim.errors import CheckpointError
 from lrshim.translate.evidence import Evidence
 from lrshim.translate.facts import Facts
 
-_MARKED: tuple[type[Checkpoint], ...] = (Trainer, DeepSpeed, Accelerate, Megatron)
+_MARKED: tuple[type[Checkpoint], ...] = (Trainer, Accelerate, DeepSpeed, Megatron)
 _NUMBERED = re.compile(r"(checkpoint|ckpt|epoch|step|iter|global_step)[-_]?\d[\w-]*")
 
 

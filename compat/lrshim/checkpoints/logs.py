@@ -51,7 +51,7 @@ def parse(text: str) -> Log:
 def of_trainer(state: Mapping[str, Any]) -> Log:
     history = state.get("log_history")
     rows = (row for row in history if isinstance(row, dict)) if isinstance(history, list) else ()
-    pairs = ((as_count(as_number(row.get("step"))), row.get("learning_rate")) for row in rows)
+    pairs = ((as_count(row.get("step")), row.get("learning_rate")) for row in rows)
     return _log(
         (step, str(rate), None, None) for step, rate in pairs if step is not None and is_number(as_number(rate))
     )
@@ -62,21 +62,16 @@ _Row = tuple[int, str, "int | None", "int | None"]
 
 def _log(rows: Iterable[_Row]) -> Log:
     points: dict[int, Point] = {}
-    digits, places = 1, set()
+    digits, decimals = 1, 0
     for step, text, samples, skipped in rows:
         rate = as_number(text)
         if is_number(rate):
             # A restarted run logs some steps again, and the later entry is the one that counted.
             points[step] = Point(step, float(rate), samples, skipped)
-            mantissa, _, exponent = text.lower().partition("e")
+            mantissa, _, exponent = text.strip().lower().partition("e")
             digits = max(digits, len(re.sub(r"\D", "", mantissa).lstrip("0")))
-            places.add(None if exponent else len(mantissa.partition(".")[2]))
-    fixed = places.pop() if len(places) == 1 and len(points) > 2 else None
-    return Log(
-        tuple(points[step] for step in sorted(points)),
-        digits,
-        0.5 * 10.0**-fixed if fixed and fixed > 4 else 0.0,
-    )
+            decimals = max(decimals, len(mantissa.partition(".")[2]) - int(exponent or 0))
+    return Log(tuple(points[step] for step in sorted(points)), digits, min(decimals, 300))
 
 
 def _megatron_rows(text: str) -> Iterator[_Row]:
@@ -124,14 +119,18 @@ def _cells(rows: list[list[str]], step_column: int, rate_columns: list[int], fir
         step = cell(row, step_column)
         rates = {text.replace(",", ".") for column in rate_columns if (text := cell(row, column))}
         rates = {text for text in rates if text.lower() not in ("nan", "null", "none", "n/a", "na", "-", "#n/a")}
-        if not (rates and re.match(r"\+?\d", step)):
+        numbered = re.match(r"\+?\d", step) or (
+            re.search(r"\d", step) and any(is_number(as_number(text)) for text in rates)
+        )
+        if not (rates and numbered):
             continue  # an evaluation row, a repeated header or a footer
         if _GROUPED.fullmatch(step) and (("," not in step) if decimal_comma else ("." not in step)):
             step = re.sub(r"\D", "", step)
-        count, values = as_count(as_number(step.replace(",", "."))), [as_number(text) for text in rates]
+        count, values = as_count(step.replace(",", ".")), [as_number(text) for text in rates]
         if count is None or not all(is_number(value) for value in values):
             raise CheckpointError(
-                f"Line {line} has the step {step!r:.30} and the rate {min(rates)!r:.30}. Both must be numbers."
+                f"Line {line} has the step {step!r:.30} and the rate {min(rates)!r:.30}. The step must be a whole "
+                "number, and the rate a number."
             )
         if not math.isclose(min(values), max(values), rel_tol=1e-6):
             raise CheckpointError(f"Line {line} has several different rates. Export one run's rate.")

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lrshim.checkpoints import dcp, files, megatron_sidecars
+from lrshim.checkpoints import files, megatron_sidecars
 from lrshim.checkpoints.checkpoint import (
     Checkpoint,
     Edit,
     merged,
     missing_rank,
     no_scheduler,
-    read_file,
     rewrite_file,
 )
 from lrshim.checkpoints.contents import Contents, as_count
+from lrshim.checkpoints.megatron_dist import Distributed
 from lrshim.checkpoints.torchfile.file import TorchFile
 from lrshim.checkpoints.torchfile.nodes import view
 from lrshim.dialects.megatron import flags
 from lrshim.errors import CheckpointError, InexactError
 from lrshim.schedule.state import State
-from lrshim.translate import reading
+from lrshim.translate import ongoing
 from lrshim.translate.evidence import Evidence, Finding
 from lrshim.translate.facts import Facts
 
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from lrshim.translate.export import Conversion
 
 TRACKER = "latest_checkpointed_iteration.txt"
-_COMMON_STATE = "common_state/shard_0_1"
 _RANK_FILES = ("model_optim_rng.pt", "model_rng.pt", "optim.pt")
 _ITERATION = re.compile(r"iter_\d+|release")
 _CARRY = "lrshim.resume(opt_param_scheduler, SOURCE), with OptimizerParamScheduler imported from lrshim.megatron"
@@ -72,45 +72,25 @@ class Megatron(Checkpoint):
                 raise missing_rank(rank / _RANK_FILES[0], len(self.ranks))
         return [rank / name for rank in self.ranks for name in _RANK_FILES if (rank / name).exists()]
 
-    def _common(self) -> tuple[Any, dcp.Index | None]:
-        """The one document of a distributed checkpoint, and the index that it is an item of."""
-        if (self.folder / "common.pt").exists():
-            if (self.folder / ".metadata").exists():
-                dcp.Index(self.folder)  # refuses if a rank's file is missing
-            return TorchFile(self.folder / "common.pt"), None
-        flattened = dcp.Flattened(self.folder)
-        if _COMMON_STATE not in flattened.index.places:
-            return flattened, flattened.index
-        item = flattened.index.item(_COMMON_STATE)
-        item.root = item.root[0] if isinstance(item.root, list) and item.root else item.root
-        item.label = f"{self.folder}/common_state"
-        return item, flattened.index
+    def _ranks_evidence(self) -> Iterator[Evidence]:
+        """One file at a time, since a run can have thousands."""
+        for index, path in enumerate(self._rank_files()):
+            contents = Contents(TorchFile(path))
+            if not index:
+                self._check_ranks(view(contents.top.get("args")))
+            yield contents.evidence()
 
     def saved(self, facts: Facts) -> Evidence:
-        if self.ranks:
-            first, *others = self._rank_files()
-            contents = Contents(TorchFile(first))
-            self._check_ranks(view(contents.top.get("args")))
-            evidence = contents.evidence()
-            del contents
-            evidence = merged(_chain(evidence, others, facts))
-        else:
-            evidence = Contents(self._common()[0]).evidence()
+        evidence = merged(self._ranks_evidence()) if self.ranks else Distributed(self.folder).evidence()
         megatron_sidecars.read(self.folder, evidence)
-        self.weights_only = self.folder.name == "release" or evidence.state is None or not evidence.groups
-        if self.folder.name == "release" or evidence.state is None:
-            cause = (
-                "Megatron loads no scheduler from a release checkpoint or from one without its state, so the "
-                "warm-up restarts."
-            )
-            evidence.findings.append(
-                Finding(
-                    "scheduler-skipped",
-                    cause,
-                    f"Launch with the flags of `lrshim convert --fresh`, or call {_CARRY}.",
-                )
-            )
+        if self._is_skipped(evidence):
+            cause = "Megatron loads no scheduler from a release or a weights-only checkpoint, so the warm-up restarts."
+            fix = f"Launch with the flags of `lrshim convert --fresh`, or call {_CARRY}."
+            evidence.findings.append(Finding("scheduler-skipped", cause, fix))
         return evidence
+
+    def _is_skipped(self, saved: Evidence) -> bool:
+        return self.folder.name == "release" or saved.state is None
 
     def evidence(self, facts: Facts) -> Evidence:
         evidence = self.saved(facts)
@@ -137,9 +117,9 @@ class Megatron(Checkpoint):
         if state.batch_size is None and "batch_size" in saved.found and as_count(saved.found["batch_size"].value):
             state = replace(state, batch_size=saved.found["batch_size"].value)
             state = state.noting(f"The batch size, {state.batch_size}, is the target's; the source records none.")
-        if self.weights_only:
+        if self._is_skipped(saved):
             raise CheckpointError(
-                f"{self.path}: It has weights but no optimizer state, so Megatron would skip any scheduler in it. "
+                f"{self.path}: It has weights and no training state, so Megatron would skip any scheduler in it. "
                 f"{_fresh_advice(state)} call {_CARRY}."
             )
         old, first = saved.state or {}, state.groups[0]
@@ -148,47 +128,30 @@ class Megatron(Checkpoint):
             and "weight_decay" not in first.options
             and old.get("wd_incr_style") == "constant"
         ):
-            return reading.with_facts(state, Facts.of({"weight_decay": old.get("end_wd")}))
+            return ongoing.with_facts(state, Facts.of({"weight_decay": old.get("end_wd")}))
         return state
 
     def rewrite(self, plan: Plan, conversion: Conversion, saved: Evidence) -> None:
         setup = conversion._setup
+        for group, update in zip(saved.groups, conversion.param_groups, strict=False):
+            if group.get("is_decoupled_lr") and "max_lr" in update:
+                conversion.launch.update({"--decoupled-lr": update["max_lr"], "--decoupled-min-lr": update["min_lr"]})
         iteration, arguments = flags.iteration(setup), flags.saved_arguments(conversion.launch, setup)
+        stated = {name: value for name, value in arguments.items() if value and name != "iteration"}
 
         def counters(edit: Edit) -> None:
             top = edit.contents.top
-            decoupled = [
-                index for index, group in enumerate(edit.contents.groups) if group.get("is_decoupled_lr") is True
-            ]
-            for bounds in (conversion.param_groups[index % len(conversion.param_groups)] for index in decoupled[:1]):
-                conversion.launch.update(
-                    {"--decoupled-lr": bounds.get("max_lr"), "--decoupled-min-lr": bounds.get("min_lr")}
-                )
-                arguments.update(decoupled_lr=bounds.get("max_lr"), decoupled_min_lr=bounds.get("min_lr"))
             edit.update(top, {"iteration": iteration})
-            edit.update(top.get("args"), arguments, "args.")
-            stated = {key: value for key, value in arguments.items() if value and key != "iteration"}
-            if view(top.get("args")):
-                edit.update(
-                    top["args"],
-                    {k: v for k, v in stated.items() if k not in view(top["args"])},
-                    "args.",
-                    add=True,
-                )
+            if saved_arguments := view(top.get("args")):
+                changes = {
+                    name: value for name, value in arguments.items() if name in saved_arguments or name in stated
+                }
+                edit.update(saved_arguments, changes, "args.", add=True)
 
         for path in self._rank_files():
             rewrite_file(plan, path, conversion, counters)
         if not self.ranks:
-            document, index = self._common()
-            if index is None:
-                rewrite_file(plan, document.path, conversion, counters)
-            else:
-                edit = Edit(plan, index.file.path, document)
-                edit.schedule(conversion)
-                counters(edit)
-                if isinstance(document, TorchFile):
-                    index.replace(_COMMON_STATE, document)
-                index.commit(plan)
+            Distributed(self.folder).rewrite(plan, conversion, counters)
         megatron_sidecars.rewrite(plan, self.folder, setup, arguments)
         self._retrack(plan, iteration)
 
@@ -204,12 +167,6 @@ class Megatron(Checkpoint):
         plan.write_text(self.path / TRACKER, str(iteration))
         if self.folder.name != name:
             plan.changed(self.path / TRACKER, f"{self.folder.name} -> {name}")
-
-
-def _chain(first: Evidence, paths: list[Path], facts: Facts) -> Any:
-    yield first
-    for path in paths:
-        yield read_file(path, facts)
 
 
 def _is_iteration(folder: Path) -> bool:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lrshim.checkpoints import dcp, files
+from lrshim.checkpoints import files
 from lrshim.checkpoints.checkpoint import Checkpoint, Edit, merged, no_scheduler, read_file, rewrite_file
-from lrshim.checkpoints.contents import Contents, as_count
+from lrshim.checkpoints.contents import as_count
 from lrshim.checkpoints.deepspeed import DeepSpeed
 from lrshim.checkpoints.torchfile.file import TorchFile, write_new
 from lrshim.checkpoints.torchfile.nodes import Global, Opaque, view
@@ -65,8 +65,7 @@ class Trainer(Checkpoint):
             parts.append(engine := self.engine.saved(facts))
             self.in_engine = engine.state is not None
         elif self.optimizer:
-            document = dcp.Flattened(self.optimizer) if self.optimizer.is_dir() else TorchFile(self.optimizer)
-            parts.append(Contents(document).evidence())
+            parts.append(read_file(self.optimizer, facts))
         evidence = merged([Evidence(str(self.state_file if self.alone else self.path)), *parts])
         evidence.progress.iteration = as_count(self.trainer_state.get("global_step"))
         evidence.progress.loss_scaling |= self.arguments.get("fp16") is True or self._has(self.path / "scaler.pt")
@@ -187,10 +186,6 @@ class Trainer(Checkpoint):
                 group.update(update)
             plan.writers[self.path / "optimizer.pt"] = lambda out, advance: write_new(out, self.new_optimizer)
             plan.changed(self.path / "optimizer.pt", "new, with the model's groups and no moments")
-        elif self.optimizer.is_dir():
-            document = dcp.Flattened(self.optimizer)
-            Edit(plan, self.optimizer, document).schedule(conversion)
-            document.index.commit(plan)
         else:
             rewrite_file(plan, self.optimizer, conversion)
 

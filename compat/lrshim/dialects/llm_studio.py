@@ -28,7 +28,7 @@ def _offer_linear(o: Outline) -> Offers:
 
 
 def _read_launch(args: Arguments) -> Recipes | None:
-    if not args.has("training.schedule"):
+    if not args.has("training.schedule", "training.warmup_epochs"):
         return None
 
     def steps(epochs: str) -> float:
@@ -44,7 +44,7 @@ def _read_launch(args: Arguments) -> Recipes | None:
         return [base, base, *[args.number("training.differential_learning_rate")] * 2]
 
     return {
-        "scheduler": lambda: "llm_studio." + args.text("training.schedule"),
+        "scheduler": lambda: "llm_studio" + (f".{name}" if (name := args.text("training.schedule")) else ""),
         "lr": bases,
         # It steps the scheduler on every batch, whether or not the optimizer steps.
         "ticks": lambda: args.count("training.grad_accumulation", 1),

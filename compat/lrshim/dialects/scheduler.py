@@ -95,6 +95,8 @@ class Scheduler:
     ends_at: str = ""
     #: Whether its keys alone point to it; not so if another scheduler saves the same keys and curve.
     told_by_keys: bool = True
+    #: An old generation, which an export chooses only if it is named or the target's checkpoint holds it.
+    superseded: bool = False
 
     unit: ClassVar[str] = "step"
     #: Whether Accelerate steps it once for each process.

@@ -72,6 +72,8 @@ class Phase:
             return value if value > clamp else clamp
 
         clamped = one if xp is math else lambda t: xp.maximum(formula(t), clamp)
+        if not self.scale and self.offset >= clamp:
+            clamped = formula
         if self.gain is None:
             return clamped
         tick, level, slope = self.gain

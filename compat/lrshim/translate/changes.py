@@ -9,14 +9,14 @@ from typing import Any
 from lrshim.errors import LrshimError
 from lrshim.schedule.state import State
 from lrshim.schedule.values import EXACT
-from lrshim.translate import reading, stamp
+from lrshim.translate import reading, saved_rates, stamp
 from lrshim.translate.evidence import Evidence
 from lrshim.translate.facts import Facts
 
 
 def curve_change(now: State, state: Mapping[str, Any] | None, rates: Sequence[float], carried: bool = False) -> str:
     """A sentence on how the saved state differs from the curve now followed; "" if it shows no difference."""
-    if mismatch := reading.mismatch(now, rates, "The scheduler"):
+    if mismatch := saved_rates.mismatch(now, rates, "The scheduler"):
         cause = "A stock scheduler may have driven the run." if carried else "The constructor's settings apply."
         return f"{mismatch}. {cause}"
     stamped = stamp.stamp_of(state)

@@ -10,6 +10,9 @@ from lrshim.dialects import registry
 from lrshim.dialects.arguments import UNSET, Arguments
 from lrshim.errors import MissingFactError, SettingsError
 
+#: What the name of a fact begins with if it is a constructor's argument.
+SETTING = "settings."
+
 
 class Found(NamedTuple):
     """A fact's value, or the MissingFactError that says why there is none."""

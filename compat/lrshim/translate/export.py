@@ -39,14 +39,14 @@ class Conversion:
     _setup: Setup = field(repr=False, compare=False)
 
 
-def targets(name: str) -> list[Scheduler]:
+def targets(name: str, superseded: bool = False) -> list[Scheduler]:
     require(isinstance(name, str), f"The target is {name!r:.60}. Give a framework, such as megatron")
     named = registry.named(name)
     found = [scheduler for scheduler in named if scheduler.offers]
     if not found:
         frameworks = sorted({scheduler.framework for scheduler in registry.schedulers() if scheduler.offers})
         raise SettingsError(f"{name} is only a source. Choose a target from {', '.join(frameworks)}.")
-    return found
+    return [scheduler for scheduler in found if superseded or not scheduler.superseded] or found
 
 
 def export(

@@ -26,6 +26,7 @@ GROUP_KEYS = [
     "start_wd",
     "end_wd",
     "eps",
+    "is_decoupled_lr",
 ]
 
 
@@ -34,6 +35,7 @@ def group_options(groups: Iterable[Mapping[Any, Any]]) -> list[dict[str, Any]]:
     found = []
     for group in groups:
         options = {key: plain(group[key]) for key in GROUP_KEYS if key in group}
+        options.update({"is_decoupled_lr": 1} if plain(group.get("is_decoupled_lr")) is True else {})
         betas = plain(group.get("betas"))
         if isinstance(betas, list):
             options.update(zip(("beta1", "beta2"), betas, strict=False))

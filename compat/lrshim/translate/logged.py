@@ -25,8 +25,8 @@ class Log:
     points: tuple[Point, ...]
     #: The most significant digits that any rate is printed with.
     digits: int
-    #: Half of the last decimal place, if every rate has the same number of them.
-    rounding: float = 0.0
+    #: The most decimal places that any rate is printed to.
+    decimals: int
 
     @cached_property
     def peak(self) -> float:
@@ -45,7 +45,9 @@ class Log:
         digits = max(self.digits, 4)
         printed = 0.51 * 10.0 ** (math.floor(math.log10(rate)) - digits + 1) if rate > 0 and digits < 15 else 0.0
         stored = 1.2e-7 * rate if self._single_precision or 6 < digits < 11 else 0.0
-        return printed + stored + self.rounding * (digits < 15) + EXACT * self.peak
+        place = 10.0**-self.decimals
+        rounded = 0.51 * place if digits < 15 and place <= 1e-3 * self.peak else 0.0
+        return max(printed, rounded) + stored + EXACT * self.peak
 
 
 class Match(NamedTuple):

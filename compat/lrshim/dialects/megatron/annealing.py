@@ -171,4 +171,4 @@ V2_FIELDS: dict[str, Any] = {
 }
 
 V1 = AnnealingV1("megatron.AnnealingLR_v1", v1_rate, aliases=("AnnealingLR", "v1"), **V1_FIELDS)
-V2 = AnnealingV2("megatron.AnnealingLR", aliases=("AnnealingLR_v2", "v2"), **V2_FIELDS)
+V2 = AnnealingV2("megatron.AnnealingLR", aliases=("AnnealingLR_v2", "v2"), superseded=True, **V2_FIELDS)
