@@ -94,6 +94,41 @@ def test_no_default_stands_in_for_a_value_that_cannot_be_read(name, old, new, fa
         lrshim.read(None, config=changed(name, tmp_path, old, new), step=2)
 
 
+PLAIN = "python train.py --lr 1e-3 --train-iters 1000 --global-batch-size 8 --lr-decay-style cosine"
+
+
+@pytest.mark.parametrize(
+    ("script", "asked"),
+    [
+        (f'if [ -n "$A" ]; then X="--lr-decay-iters 600"; fi\n{PLAIN} $X', "inside a condition"),
+        (f'[ -n "$A" ] && X="--lr-decay-iters 600"\n{PLAIN} $X', "inside a condition"),
+        (f"source more.sh\n{PLAIN} $LR_ARGS", r"may be in \$LR_ARGS"),
+        (f'{PLAIN} "${{SCHED[@]}}"', "may be in"),
+        (f"{PLAIN} --lr-decay-tokens 5000000 --seq-length 1024", "num_tokens"),
+        (f"{PLAIN} --warmup 0.1", "AnnealingLR_v1"),
+    ],
+)
+def test_a_script_whose_flags_are_not_all_certain(script, asked, tmp_path):
+    (tmp_path / "run.sh").write_text(script)
+    with pytest.raises(lrshim.MissingFactError, match=asked):
+        lrshim.read(None, config=tmp_path / "run.sh", step=500)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "M=1\n" + PLAIN.replace("1e-3", '"${M}"e-3'),
+        f": <<'OLD'\n--lr-decay-iters 600\nOLD\n{PLAIN}",
+        f'if [ "$RANK" = 0 ]; then\n  {PLAIN}\nfi',
+        f'cd /data && {PLAIN} --data-path $DATA_ARG "$@"',
+    ],
+)
+def test_shell_that_changes_nothing(script, tmp_path):
+    (tmp_path / "run.sh").write_text(script)
+    expected = Run(MEGATRON, megatron_settings(lr_warmup_steps=0), stock).take(1000)[500:]
+    assert_same_rates(rates_of(lrshim.read(None, config=tmp_path / "run.sh", step=500), 500), expected)
+
+
 def test_a_config_that_contradicts_the_state_shows_both(tmp_path):
     state = Run(MEGATRON, WSD, stock).after(5).scheduler.state_dict()
     with pytest.raises(lrshim.LrshimError, match=r"max_lr in megatron.sh is 0.002, but .* has 0.001"):

@@ -70,7 +70,16 @@ class TestDeepSpeed:
         folder, report = done
         assert_same_rates(rates_of(lrshim.read(folder / "trainer/checkpoint-10"), 10), report["under trainer"][10:])
         assert_same_rates(report["under trainer, resumed"], source_rates())
-        assert finding_codes(folder / "trainer/checkpoint-10") == []
+        assert_same_rates(report["engine's, resumed"], source_rates())
+        (folder / "ds.json").write_text('{"train_batch_size": 8}')
+        assert finding_codes(folder / "trainer/checkpoint-10", "--config", folder / "ds.json") == []
+        assert finding_codes(folder / "zero1", "--config", folder / "ds.json") == ["scheduler-skipped"]
+
+    def test_groups_whose_peak_is_not_the_configs(self, done):
+        folder, report = done
+        with pytest.raises(lrshim.MissingFactError, match=r"--lr.*0\.0005,0\.0001"):
+            lrshim.read(folder / "own-rates")
+        assert_same_rates(rates_of(lrshim.read(folder / "own-rates", lr=[5e-4, 1e-4]), 14), report["own rates"][6:])
 
     def test_its_config_wins_over_trainers_arguments(self, done):
         folder, report = done

@@ -10,9 +10,9 @@ import transformers
 
 import lrshim
 from lrshim.trainer import CarryCallback
-from support.checkpoints import megatron_state, resumed_megatron, save_megatron, source_rates, tiny_model, train
+from support.checkpoints import SOURCE, megatron_state, resumed_megatron, save_megatron, source_rates, tiny_model, train
 from support.commands import as_json, finding_codes, fingerprint, lrshim_cli, refusal
-from support.runs import Run, assert_same_rates, rates_of, stock
+from support.runs import HF_LINEAR, MEGATRON, Run, assert_same_rates, lengths, rates_of, stock
 
 pytestmark = pytest.mark.xdist_group("trainer")
 
@@ -74,6 +74,39 @@ def test_as_a_target(run, source, tmp_path):
     for resumed in (tmp_path / "out", tmp_path / "again/checkpoint-20"):
         assert finding_codes(resumed) == []
         lrshim_cli("diff", source, resumed)
+    assert finding_codes(resumed, "--log", resumed) == []
+
+
+def test_a_batch_size_that_the_files_disagree_on_is_asked_for(copy, tmp_path):
+    train(tmp_path / "again", copy, **{**ARGUMENTS, "per_device_train_batch_size": 16})
+    assert "--batch-size" in refusal("convert", tmp_path / "again/checkpoint-20", "--to", "megatron")
+
+
+def test_the_log_of_an_earlier_launch_is_not_held_against_the_arguments(copy, tmp_path):
+    used = train(tmp_path / "longer", copy, **{**ARGUMENTS, "max_steps": 40})
+    (tmp_path / "longer/checkpoint-20/scheduler.pt").unlink()
+    assert_same_rates(rates_of(lrshim.read(tmp_path / "longer/checkpoint-20"), 20), used[10:])
+
+
+@pytest.mark.parametrize("peak", [5e-4, 1e-3])
+def test_a_scheduler_that_trainer_was_handed_and_whose_warm_up_looks_alike(peak, copy):
+    handed = Run(HF_LINEAR, lengths(3, 50), stock, [peak]).after(2)
+    torch.save(handed.scheduler.state_dict(), copy / "scheduler.pt")
+    torch.save(handed.optimizer.state_dict(), copy / "optimizer.pt")
+    if peak == ARGUMENTS["learning_rate"]:
+        assert "handed a scheduler" in lrshim.read(copy).notes[0]
+    else:
+        assert "--scheduler" in refusal("inspect", copy)
+    assert_same_rates(rates_of(lrshim.read(copy, scheduler=HF_LINEAR, settings=lengths(3, 50)), 40), handed.take(40))
+
+
+def test_the_callback_never_rewinds_a_carried_run(source, tmp_path):
+    train(tmp_path / "a", callbacks=[CarryCallback(source)], max_steps=10)
+    resume = {"resume": tmp_path / "a/checkpoint-10", "max_steps": 18}
+    with pytest.raises(lrshim.LrshimError, match="at update 20"):
+        train(tmp_path / "b", callbacks=[CarryCallback(source, to_batch_size=4)], **resume)
+    expected = Run(MEGATRON, SOURCE, stock, batch=4).after(40).take(8)
+    assert_same_rates(train(tmp_path / "c", callbacks=[CarryCallback(to_batch_size=4)], **resume), expected)
 
 
 def test_into_weights_alone(source, tmp_path):
@@ -177,6 +210,6 @@ def test_fsdp_keeps_its_groups_in_a_distributed_checkpoint(copy, source, tmp_pat
 
 def test_the_wrong_framework_for_the_checkpoint(copy, tmp_path):
     source = save_megatron(tmp_path / "source", megatron_state())
-    assert "cannot take megatron's" in refusal(
+    assert "format of transformers, which megatron does not write" in refusal(
         "convert", source, "--to", "megatron", "--into", copy, "-o", tmp_path / "o"
     )

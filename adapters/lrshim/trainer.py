@@ -25,7 +25,8 @@ class CarryCallback(TrainerCallback):  # type: ignore[misc]
     """Puts Trainer's scheduler on the source's curve when training begins.
 
     The curve is saved in every checkpoint, with or without an optimizer file. When Trainer resumes from one,
-    the run goes on from there and the source may be left out. `facts` are those of `lrshim.read`.
+    the run goes on from there and the source may be left out. `facts` are those of `lrshim.read`; with no
+    source, they apply to the checkpoint's curve.
     """
 
     def __init__(self, source: Any = None, **facts: Any) -> None:
@@ -38,24 +39,34 @@ class CarryCallback(TrainerCallback):  # type: ignore[misc]
         record = state.stateful_callbacks.get(_RECORD, {}).get("attributes", {})
         carried = loaded or stamp.carried_in(record)
         counter = scheduler.last_epoch if loaded else state.global_step - record.get("lead", 0)
-        given = self._given(optional=carried is not None)
-        if given and not (carried and _same_curves(given, carried)):
-            if carried:
-                warn("The checkpoint carries another curve than the callback's source. The source's is followed.")
+        reached = carried.at(counter) if carried else None
+        given = self._given(reached)
+        if not (carried and _same_curves(given, carried)):
+            _check_position(given, reached, state.global_step)
             carried = carry(given, CONSTANT, scheduler.optimizer.param_groups)
             counter = carried.origin
-        assert carried
         vars(scheduler).pop(stamp.KEY, None)
         scheduler._install(carried, counter)
         saved = {stamp.KEY: json_form.dumps(carried), "lead": state.global_step - counter}
         state.stateful_callbacks[_RECORD] = {"args": {}, "attributes": saved}
 
-    def _given(self, optional: bool) -> lrshim.State | None:
-        if self._source is None and not self._facts:
-            if optional:
-                return None
+    def _given(self, reached: lrshim.State | None) -> lrshim.State:
+        described = self._facts.keys() & {"scheduler", "config"}
+        if self._source is None and not (described or reached):
             raise LrshimError("CarryCallback has no source, and the checkpoint carries no curve. Pass a source.")
-        return replace(lrshim.read(self._source, **self._facts), processes=1)
+        source = reached if self._source is None and not described else self._source
+        return replace(lrshim.read(source, **self._facts), processes=1)
+
+
+def _check_position(given: lrshim.State, reached: lrshim.State | None, global_step: int) -> None:
+    if reached and reached.step != given.step:
+        raise LrshimError(
+            f"The checkpoint carries a curve at update {reached.step}, and CarryCallback's source is "
+            "another, at update "
+            f"{given.step}. Leave the source out to go on, or make the new one from this checkpoint."
+        )
+    if not reached and global_step not in (0, given.step):
+        warn(f"Trainer resumes at step {global_step}, and the schedule at its source's update {given.step}.")
 
 
 # Not the class's name: on finding that, Trainer can replace the callback with one built from the record.

@@ -201,7 +201,10 @@ def _against_log(read: Reading, progress: Progress, log: Log, report: Report) ->
             f"At step {best.miss.step} the log has the rate {best.miss.rate!r}, where the curve has "
             f"{best.expected:.6g}."
         )
-        fix = "The run left this curve there, or the log is another run's. Compare the launch settings of each restart."
+        fix = (
+            "If a restart changed the schedule on purpose, check only the log since then. Otherwise compare each "
+            "restart's settings, and see that the log is this run's and counts updates."
+        )
         report.findings.append(Finding("log-mismatch", cause, fix))
     elif not best.compared:
         raise MissingFactError(

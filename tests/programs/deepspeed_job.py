@@ -1,6 +1,7 @@
 """The real DeepSpeed engine, alone and under Trainer, as a source and as a target."""
 
 import json
+import re
 from pathlib import Path
 
 import deepspeed
@@ -21,9 +22,9 @@ def config(stage, lr=5e-4, **more):
     return {"train_batch_size": 8, "optimizer": optimizer, "zero_optimization": {"stage": stage}, **more}
 
 
-def job(settings, updates, load=None, save=None, scheduler=None, carry=None):
+def job(settings, updates, load=None, save=None, scheduler=None, carry=None, bias=None):
     model = torch.nn.Linear(4, 1)
-    groups = [{"params": [model.weight]}, {"params": [model.bias]}]
+    groups = [{"params": [model.weight]}, {"params": [model.bias], **(bias or {})}]
     engine, *_ = deepspeed.initialize(model=model, model_parameters=groups, config=settings, lr_scheduler=scheduler)
     used = []
     step = engine.optimizer.step
@@ -53,6 +54,8 @@ def main():
         report[f"resumed {stage}"] = job(
             config(stage, out["base_lrs"][0], **out["launch"]), 14, load=f"converted{stage}"
         )
+    cosine = {"type": "WarmupCosineLR", "params": {"total_num_steps": 20, "warmup_num_steps": 4}}
+    report["own rates"] = job(config(1, scheduler=cosine), 20, save="own-rates", bias={"lr": 1e-4})
     report["adapter"] = job(config(1), 20, scheduler=adapter)
     report["adapter carrying"] = job(config(1), 14, scheduler=adapter, carry="source", save="carrying")
     report["adapter reloaded"] = job(config(1), 8, scheduler=adapter, load="carrying")
@@ -68,6 +71,11 @@ def main():
     )
     settings = config(1, out["base_lrs"][0])
     report["under trainer, resumed"] = train("again", "trainer-converted", deepspeed=settings, **out["launch"])
+    out = as_json("convert", "source", "--to", "deepspeed", "--into", "overridden", "-o", "engine-converted")
+    (note,) = (note for note in out["notes"] if note.startswith("Give Trainer"))
+    arguments = {name: json.loads(value) for name, value in re.findall(r"(\w+)=([\d.e-]+)", note)}
+    settings = config(1, out["base_lrs"][0], **out["launch"])
+    report["engine's, resumed"] = train("once-more", "engine-converted", deepspeed=settings, **arguments)
     Path("report.json").write_text(json.dumps(report))
 
 

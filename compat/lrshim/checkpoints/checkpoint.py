@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Protocol
@@ -105,6 +106,10 @@ def _agree(first: Evidence, other: Evidence, a: Mapping[Any, Any], b: Mapping[An
             )
 
 
+def _brief(value: Any) -> str:
+    return textwrap.shorten(repr(value), 70, placeholder=" ...")
+
+
 class Edit:
     """Changes one document, and tells the plan what changed."""
 
@@ -119,7 +124,7 @@ class Edit:
             old = self.document.plain(entries.get(key))
             if (add or key in entries) and (key not in entries or old != self.document.plain(value)):
                 self.document.set(container, key, value)
-                self.plan.changed(self.path, f"{prefix}{key}: {old!r:.60} -> {self.document.plain(value)!r:.60}")
+                self.plan.changed(self.path, f"{prefix}{key}: {_brief(old)} -> {_brief(self.document.plain(value))}")
 
     def schedule(self, conversion: Conversion) -> None:
         """Replace the scheduler's state, and bring each optimizer group into line with it."""

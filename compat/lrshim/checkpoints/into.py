@@ -13,6 +13,7 @@ from lrshim.dialects import registry
 from lrshim.dialects.scheduler import Scheduler
 from lrshim.errors import CheckpointError, InexactError, MissingFactError, about
 from lrshim.schedule.state import State
+from lrshim.schedule.values import is_number
 from lrshim.translate.evidence import Evidence
 from lrshim.translate.export import Conversion, carrying, export, targets
 from lrshim.translate.facts import Facts
@@ -41,6 +42,12 @@ def plan_into(
             raise
         conversion = converted(choices[1])
     plan = Plan(checkpoint.path)
+    own_batch = saved.found.get("batch_size")
+    if own_batch and is_number(own_batch.value) and state.batch_size not in (None, own_batch.value):
+        plan.notes.append(
+            f"The schedule is for batches of {state.batch_size}, and the checkpoint was saved with {own_batch.value}. "
+            "Launch with the first, or convert again with --to-batch-size."
+        )
     with about(into):
         checkpoint.rewrite(plan, conversion, saved)
     return conversion, plan
@@ -54,10 +61,11 @@ def _choices(checkpoint: Checkpoint, saved: Evidence, wanted: list[Scheduler]) -
     same = [scheduler for scheduler in wanted if scheduler in makers]
     alike = [s for s in wanted if s in same or (s.per_process and any(maker.per_process for maker in makers))]
     if not alike:
-        frameworks = " or ".join(sorted({maker.framework for maker in makers if maker.offers})) or "no target"
+        held = max(makers, key=lambda maker: len(registry.dialect(maker.framework).schedulers), default=None)
         raise CheckpointError(
-            f"This {checkpoint.layout} checkpoint holds a scheduler of {frameworks}, so it cannot take "
-            f"{wanted[0].framework}'s. Change --to or --into."
+            f"This {checkpoint.layout} checkpoint holds a scheduler's state in the format of "
+            f"{held and held.framework}, "
+            f"which {wanted[0].framework} does not write. Change --to or --into."
         )
     return [same, alike] if same and same != alike else [alike]
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
-from lrshim.dialects.arguments import Unresolved, as_number, canonical_key
+from lrshim.dialects.arguments import UNSEEN, Unresolved, as_number, canonical_key
 
 _DUMPED = re.compile(r"(?<![\w-])([a-z][\w-]{0,80}) +\.{3,200} +(\S[^\n]{0,500})")
 _IN_NAMESPACE = re.compile(r"(?<!\w)(\w{1,80})=('[^'\n]{0,500}'|\[[^\]\n]{0,500}\]|[^,)\n]{1,500})")
@@ -17,6 +18,9 @@ _PLAIN_ASSIGNMENT = re.compile(
 )
 _VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
 _WORD = re.compile(r"""\$\([^\n)]{0,200}\)*|`[^`\n]{0,200}`|[^\s"'();\\]+|[\n;]""")
+_BLOCK_COMMENT = re.compile(r"""^: *<<-? *['"]?(\w{1,40})['"]?\n.{0,20000}?^\1$""", re.MULTILINE | re.DOTALL)
+_INNER_QUOTE = re.compile(r"""(?<=[\w.}])["']{1,2}(?=[\w.$])""")
+_MORE_FLAGS = re.compile(r"\$\{?(\w{0,40}(?:ARG|OPT|FLAG|SCHED|PARAM)\w{0,40})(?:\[[@*]\])?\}?", re.IGNORECASE)
 _FLAG = re.compile(r"--[a-zA-Z][\w-]*")
 _PAIR = re.compile(r"[\w.]+:[\w.:,]+")
 
@@ -37,21 +41,45 @@ def _printed(text: str) -> Any:
 
 def flags(text: str) -> dict[str, Any]:
     """Every --flag in a shell script, wherever it stands: arguments are often gathered in variables first."""
-    text = _COMMENT.sub("", text)
-    words = _WORD.findall(re.sub(r"\\[ \t]*\n", " ", _substituted(text)))
+    text = _substituted(_BLOCK_COMMENT.sub("", _COMMENT.sub("", text)))
+    words = _WORD.findall(_INNER_QUOTE.sub("", re.sub(r"\\[ \t]*\n", " ", text)))
+    uses = [
+        (name, _value(name, [*attached, *words[index + 1 : index + 40]]), conditional)
+        for index, conditional in enumerate(_conditions(words))
+        for name, *attached in _as_flag(words[index])
+    ]
+    # A script that is one large `if` has nothing to launch without it.
+    branches = not all(conditional for _, _, conditional in uses)
     found: dict[str, Any] = {}
-    for index, word in enumerate(words):
-        flag, _, attached = word.partition("=")
-        if not _FLAG.fullmatch(flag):
-            # NAME=--flag, without quotes
-            flag, _, attached = attached.partition("=")
-            if not _FLAG.fullmatch(flag):
-                continue
-        name = canonical_key(flag)
-        value = _value(name, ([attached] if attached else []) + words[index + 1 : index + 40])
-        # Without running the script, there is no telling which of two branches it takes.
+    for name, value, conditional in uses:
+        # Without running the script, there is no telling which branch it takes.
+        value = Unresolved("a flag inside a condition") if conditional and branches else value
         found[name] = value if found.get(name, value) == value else Unresolved("more than one value")
+    assigned = {a or b for a, b in _ASSIGNED.findall(text)}
+    elsewhere = (word for word in words if (more := _MORE_FLAGS.fullmatch(word)) and more[1] not in assigned)
+    values = {value.text for value in found.values() if isinstance(value, Unresolved)}
+    if found and (unseen := next((word for word in elsewhere if word not in values), None)):
+        found[UNSEEN] = unseen
     return found
+
+
+def _as_flag(word: str) -> Iterator[list[str]]:
+    """A word's flag and any value attached to it, as in --flag=value or NAME=--flag."""
+    for candidate in (word, word.partition("=")[2]):
+        flag, _, attached = candidate.partition("=")
+        if _FLAG.fullmatch(flag):
+            yield [canonical_key(flag), *filter(None, [attached])]
+            return
+
+
+def _conditions(words: list[str]) -> Iterator[bool]:
+    """For each word, whether it is inside `if` or `case`, or follows a test on its line."""
+    depth, tested = 0, False
+    for before, word in zip(["\n", *words], words, strict=False):
+        if before in ("\n", ";", "then", "else", "do"):
+            depth = max(0, depth + (word in ("if", "case")) - (word in ("fi", "esac")))
+        tested = word != "\n" and (tested or (word in ("&&", "||") and before.endswith("]")))
+        yield bool(depth) or tested
 
 
 def _value(name: str, following: list[str]) -> Any:

@@ -16,7 +16,7 @@ from lrshim.checkpoints.torchfile.nodes import Global, Opaque, view
 from lrshim.errors import CheckpointError, about
 from lrshim.schedule.state import State
 from lrshim.translate import stamp
-from lrshim.translate.evidence import Evidence, Finding, Found, launch_facts
+from lrshim.translate.evidence import SETTING, Evidence, Finding, Found, launch_facts
 from lrshim.translate.facts import Facts
 
 if TYPE_CHECKING:
@@ -82,16 +82,35 @@ class Trainer(Checkpoint):
         evidence.add({**found, "processes": Found(1, "Trainer, which ticks once an update")})
         if total:
             evidence.found.update(dict.fromkeys(("until", "settings.num_training_steps"), Found(total, STATE)))
-        ranks = view(
-            view(view(self.arguments_file.root).get("distributed_state")) if self.arguments_file else None
-        ).get("num_processes")
-        sizes = (
-            self.trainer_state.get("train_batch_size"),
-            self.arguments.get("gradient_accumulation_steps"),
-            ranks,
-        )
-        if all(as_count(size) for size in sizes):
-            evidence.add({"batch_size": Found(sizes[0] * sizes[1] * sizes[2], f"{STATE} and {_ARGUMENTS}")})  # type: ignore[operator]
+        if batch_size := self._batch_size():
+            evidence.add({"batch_size": Found(batch_size, f"{STATE} and {_ARGUMENTS}")})
+        self._doubt_arguments(evidence)
+
+    def _batch_size(self) -> int | None:
+        """None if the two files disagree: the state keeps the first launch's, and versions differ in which they use."""
+        ranks = view(view(self.arguments_file.root).get("distributed_state")) if self.arguments_file else {}
+        names = ("per_device_train_batch_size", "gradient_accumulation_steps", "_n_gpu")
+        each, accumulated, gpus = (as_count(self.arguments.get(name)) or 0 for name in names)
+        each *= max(1, gpus)
+        if each != self.trainer_state.get("train_batch_size"):
+            return None
+        return each * accumulated * (as_count(ranks.get("num_processes")) or 0)
+
+    def _doubt_arguments(self, evidence: Evidence) -> None:
+        """Trainer(optimizers=...) can be handed a scheduler that the arguments know nothing of."""
+        bases, named = (evidence.state or {}).get("base_lrs"), evidence.found.get("scheduler")
+        if self.engine or not (isinstance(bases, list) and named) or stamp.stamp_of(evidence.state):
+            return
+        other_peak = self.arguments.get("learning_rate") not in bases
+        if other_peak or len(bases) != 2:
+            evidence.notes.append(
+                "The optimizer is not the one that these arguments build. If Trainer was handed a scheduler too, "
+                "describe it with --scheduler and --set."
+            )
+            for name, found in evidence.found.items():
+                evidence.found[name] = found._replace(assumed=name == "scheduler" or name.startswith(SETTING))
+        if other_peak:
+            evidence.found["suggested"] = evidence.found.pop("scheduler")
 
     def _record(self) -> Any:
         """What lrshim's callback keeps in trainer_state.json."""
@@ -168,7 +187,14 @@ class Trainer(Checkpoint):
         if self._has(self.path / _SCHEDULER) or not (self.engine and self.in_engine):
             plan.writers[self.path / _SCHEDULER] = lambda out, advance: write_new(out, conversion.state_dict)
             plan.changed(self.path / _SCHEDULER, f"the state of {conversion.scheduler}")
-        total = launch.get("max_steps") or (setup.to_go and step + setup.to_go)
+        # Trainer refuses a DeepSpeed schedule whose lengths are not its own.
+        params = view(view(launch.get("scheduler")).get("params"))
+        total = launch.get("max_steps") or params.get("total_num_steps") or (setup.to_go and step + setup.to_go)
+        if params:
+            plan.notes.append(
+                f"Give Trainer learning_rate={conversion.base_lrs[0]!r}, warmup_steps={params['warmup_num_steps']} and "
+                f"max_steps={total}: it refuses values that differ from the config's."
+            )
         self._rewrite_state(plan, {"global_step": step, **({"max_steps": total} if total else {})})
         if self.arguments_file:
             self._rewrite_arguments(plan, self.arguments_file, conversion, total)
@@ -209,6 +235,11 @@ class Trainer(Checkpoint):
             )
         callbacks = {"TrainerControl": {}, **view(state.get("stateful_callbacks"))}
         callbacks.pop(stamp.KEY, None)
+        history = state.get("log_history")
+        if isinstance(history, list) and any("learning_rate" in view(row) for row in history):
+            # They would be taken for evidence about the new schedule.
+            state["log_history"] = [{k: v for k, v in view(row).items() if k != "learning_rate"} for row in history]
+            plan.changed(self.state_file, "log_history: without the old schedule's rates")
         plan.write_text(
             self.state_file,
             json.dumps({**state, **counters, "stateful_callbacks": callbacks}, indent=2) + "\n",

@@ -46,7 +46,8 @@ def stand_in(evidence: Evidence, trainer_state: Mapping[str, Any], facts: Facts)
 def _confirmed_lag(state: State, log: Log) -> int:
     if not log.points:
         return 0
-    start = replace(state, position=0, step=0)
+    # The log keeps the rates of earlier launches, whose settings may have been others.
+    start, log = replace(state, position=0, step=0), replace(log, points=log.points[-2:])
     found = match(
         log, lambda point, lag: start.lr(max(0, point.step - lag)), lambda point: 1 + likely_skips(point.step)
     )

@@ -16,6 +16,9 @@ Recipes = dict[str, Callable[[], Any]]
 #: A recipe's None means "not known". This means "known to be None".
 UNSET = object()
 
+#: Under this key, a script's arguments name a variable that may hold more of them.
+UNSEEN = "unseen flags"
+
 _NUMBER = re.compile(r"[-+]?(\d[\d_]{0,30}\.?\d{0,40}|\.\d{1,40})([eE][-+]?\d{1,3})?")
 
 
@@ -59,13 +62,15 @@ class Arguments:
         return any(self._find(path) is not None for path in paths)
 
     def is_on(self, path: str) -> bool:
-        return str(self._find(path)).strip().lower() not in ("none", "false", "no", "0", "")
+        return str(self.get(path)).strip().lower() not in ("none", "false", "no", "0", "")
 
     def get(self, path: str, default: Any = None) -> Any:
         value = self._find(path)
         if isinstance(value, Unresolved) or (isinstance(value, str) and value == "auto"):
             text = value if isinstance(value, str) else value.text
             raise MissingFactError(f"{path} is left as {text}, and lrshim runs nothing to find its value")
+        if value is None and default is not None and UNSEEN in self._values:
+            raise MissingFactError(f"{path} may be in {self._values[UNSEEN]}, which the script does not set")
         if value is None:
             self.used_default |= default is not None
             return default

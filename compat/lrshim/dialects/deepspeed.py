@@ -68,7 +68,11 @@ class DeepSpeed(Scheduler):
 
     def advice(self, setup: Setup) -> Iterable[str]:
         if self is WARMUP_COSINE:
-            yield f"Set the optimizer's lr to {self.base_lrs(setup)[0]!r}: WarmupCosineLR takes its peak from it."
+            yield (
+                "WarmupCosineLR takes each group's peak from the lr that it is built with, so make that "
+                f"{_one_or_all(self.base_lrs(setup))!r}: "
+                "in the config, and on any group that your script gives an lr of its own."
+            )
 
 
 class BetweenBounds(DeepSpeed):

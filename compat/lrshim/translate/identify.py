@@ -24,7 +24,7 @@ def candidates(evidence: Evidence, config: Mapping[str, Found], given: str | Non
         left = [s for name in evidence.live for s in left if s.name == name]
     recorded = Found(stamp["scheduler"], STAMP) if "scheduler" in stamp else evidence.found.get("scheduler")
     claimed = Found(given, GIVEN) if given else config.get("scheduler")
-    for naming in (recorded, claimed):
+    for naming in (None if claimed and recorded and recorded.assumed else recorded, claimed):
         if naming is None or isinstance(naming.value, MissingFactError):
             continue
         named = registry.named(naming.value)

@@ -37,6 +37,8 @@ class Reader:
         self.saved = None if evidence.state is None else scheduler.parse(evidence.state)
         self.live_settings, self.live_groups = evidence.live.get(scheduler.name, ({}, []))
         self.run, self.settings = Ledger(), Ledger()
+        #: Whether the peak is the launch's lr, which a script can replace for each group.
+        self.assumes_launch_lr = False
 
     def reading(self) -> Reading:
         scheduler, evidence, saved = self.scheduler, self.evidence, self.saved
@@ -70,7 +72,23 @@ class Reader:
             sources=FrozenMap({**sources, **self.settings.origins(), **self.run.origins()}),
         ).noting(*evidence.notes, *notes, *(saved.notes if saved else ()))
         on_trust = self.origin == GIVEN or self.settings.claimed or (evidence.live and not scheduler.modules)
-        return compared(Reading(state, unconfirmed=bool(on_trust), setup=setup, run=self.run), rates, evidence)
+        reading = compared(Reading(state, unconfirmed=bool(on_trust), setup=setup), rates, evidence)
+        if self.assumes_launch_lr:
+            self._confirm_bases(reading, setup)
+        return reading
+
+    def _confirm_bases(self, reading: Reading, setup: Setup) -> None:
+        held, rates = optimizer_rates(self.evidence), reading.state.next_rates
+        cause = f"{self.scheduler.name} takes each group's peak from the optimizer, which does not save it"
+        if len(held) > 1 and not any(rates):
+            raise missing("lr", cause, "the rate that each group was built with")
+        if reading.optimizer_mismatch and len(held) == len(rates) and all(held) and all(rates):
+            bases = (
+                base * saved / rate
+                for base, saved, rate in zip(self.scheduler.base_lrs(setup), held, rates, strict=True)
+            )
+            implied = ",".join(f"{base:.6g}" for base in bases)
+            raise missing("lr", f"{cause}, and the saved rates do not fit the launch's lr", f"they would fit {implied}")
 
     def _collect_run(self) -> None:
         counts_samples = self.scheduler.unit == "sample"
@@ -173,6 +191,10 @@ class Reader:
         elif bases:
             require(1 in (len(groups), len(bases)) or len(groups) == len(bases), f"lr needs {len(groups)} rates")
             count = max(len(groups), len(bases))
+            from_groups = self.settings.get(scheduler.peak_setting) is None and not scheduler.defaults.get(
+                scheduler.peak_setting
+            )
+            self.assumes_launch_lr = from_groups and self.facts.lr is None
             groups = [{**groups[i % len(groups)], "initial_lr": bases[i % len(bases)]} for i in range(count)]
         elif not scheduler.peak_setting:
             cause = str(self.run.unresolved().get("lr", f"{scheduler.name} takes its peak from the optimizer"))

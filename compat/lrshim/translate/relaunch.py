@@ -27,6 +27,13 @@ def consequences(
         return [
             Finding("scheduler-skipped", cause, "Drop it, or launch with the flags of `lrshim convert --fresh`.")
         ], []
+    if not any(name == "scheduler" or name.startswith("settings.") for name in launch):
+        if setup.scheduler.per_process or not setup.scheduler.launch(setup):
+            return [], ["The config names no scheduler, so the script's own goes on."]
+        cause = f"The config names no scheduler, and {setup.scheduler.name} would no longer move the rate."
+        return [
+            Finding("scheduler-skipped", cause, "Put its section back, unless your script passes the scheduler itself.")
+        ], []
     scheduler = _scheduler(setup.scheduler, known.get("scheduler"), evidence)
     launched = {name: known[f"settings.{name}"] for name in scheduler.parameters if f"settings.{name}" in known}
     unread = [name for name in scheduler.parameters if f"settings.{name}" in launch and name not in launched]

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from lrshim.dialects.scheduler import Setup
 from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number
 from lrshim.translate.evidence import Evidence
-from lrshim.translate.ledger import Ledger
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,6 @@ class Reading:
     #: Whether the curve rests on something that only the saved rates can confirm.
     unconfirmed: bool = False
     setup: Setup | None = None
-    run: Ledger = field(default_factory=Ledger)
 
     @property
     def mismatch(self) -> str:

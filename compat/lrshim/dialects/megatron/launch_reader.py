@@ -117,6 +117,11 @@ class _Launch:
         self.args.used_default = True  # it only follows from the train length, which people do change
         return self.total()
 
+    def generation(self) -> str:
+        if self.args.has("lr_decay_tokens", "lr_warmup_tokens"):
+            return "megatron.DeepSpeedOptimizerParamScheduler"
+        return "megatron.AnnealingLR_v1" if self.args.has("warmup") else "megatron.OptimizerParamScheduler"
+
     def flag(self, *names: str) -> bool:
         return any(self.args.is_on(self.path(name)) for name in names)
 
@@ -147,11 +152,12 @@ class _Launch:
             "step_lr_rescale_schedule": lambda: curves.rescale_entries(self.get("step_lr_rescale_schedule")) or None,
             "step_lr_rescale_warmup_samples": lambda: self.count("step_lr_rescale_warmup_samples") or None,
             "lr_decay_tokens": lambda: self.count("lr_decay_tokens") or UNSET,
+            "lr_warmup_tokens": lambda: self.count("lr_warmup_tokens"),
             "seq_length": lambda: self.count("seq_length"),
         }
         return {
             "scheduler": lambda: "megatron",
-            "suggested": lambda: "megatron.OptimizerParamScheduler",
+            "suggested": self.generation,
             "batch_size": self.batch_size,
             "batch_ramp": self.ramp,
             "until": self.until,
