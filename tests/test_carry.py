@@ -3,6 +3,7 @@
 import pickle
 
 import pytest
+import torch.distributed.checkpoint as dcp
 
 import lrshim
 import lrshim.bmtrain
@@ -188,6 +189,28 @@ def test_a_stock_lambda_lr_in_between_is_noticed():
     with pytest.warns(lrshim.LrshimWarning, match="stock scheduler may have driven"):
         last.scheduler.load_state_dict(between.after(3).scheduler.state_dict())
     assert_same_rates(last.take(5), source.after(3).take(5))
+
+
+@pytest.mark.parametrize("family", ["bmtrain.Noam", MEGATRON, "deepspeed.WarmupDecayLR", HF_LINEAR])
+def test_a_distributed_load_cannot_drop_the_curve_in_silence(family, tmp_path):
+    source = Run(HF_COSINE, lengths(3, 20), stock).after(8)
+    first, second = carrying(family, source.scheduler, batch_size=BATCH).after(2), carrier(family)
+    quietly(dcp.save, {"scheduler": first.scheduler}, checkpoint_id=tmp_path, no_dist=True)
+    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    with pytest.warns(lrshim.LrshimWarning, match=r"lrshim\.resume"):
+        dcp.load({"scheduler": second.scheduler}, checkpoint_id=tmp_path, no_dist=True)
+    lrshim.resume(second.scheduler, tmp_path)
+    assert_same_rates(second.take(10), source.after(2).take(10))
+
+
+@pytest.mark.parametrize("name", [name for name in (*zoo.ADAPTED, *zoo.TORCH) if not name.startswith("epoch.")])
+def test_a_distributed_checkpoint_of_any_original_is_a_source(name, tmp_path):
+    case = zoo.draw(name, 2, uniform=True)
+    run = zoo.stock_run(case).after(case.length // 2)
+    quietly(dcp.save, {"scheduler": dict(run.scheduler.state_dict())}, checkpoint_id=tmp_path, no_dist=True)
+    settings = {} if name == "torch.SequentialLR" else case.settings
+    state = lrshim.read(tmp_path, scheduler=name, settings=settings, lr=case.bases, **CLOCKS)
+    assert_same_rates(rates_of(state, case.length // 2), run.take(case.length // 2), case.peak)
 
 
 def test_loading_a_plain_state_says_that_it_drops_the_curve():

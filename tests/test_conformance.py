@@ -59,6 +59,18 @@ def test_loads_the_original_state_and_leaves_it_unchanged(name, times):
         assert_same_rates(run.take(case.span - half), seen["rates"][half:], case.peak)
 
 
+@EVERY
+def test_an_ordinary_resume_with_the_optimizer_loaded_first_does_not_warn(name):
+    for seed in range(6):
+        case, seen = zoo.original(name, seed)
+        half = case.length // 2
+        before, after = case.run().after(half), case.run()
+        after.optimizer.load_state_dict(before.optimizer.state_dict())
+        after.scheduler.load_state_dict(saved_and_loaded(before.scheduler.state_dict()))
+        after.done = half
+        assert_same_rates(after.take(case.span - half), seen["rates"][half:], case.peak)
+
+
 @PACKAGED
 def test_the_original_loads_our_state(name):
     for seed in range(6):

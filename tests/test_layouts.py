@@ -285,6 +285,15 @@ def test_accelerate_with_its_optimizer_saved_by_another_backend(backend, source,
     assert_same_rates([[group["lr"] for group in saved["optimizer"]["param_groups"]]], source_rates()[:1])
 
 
+def test_a_gap_among_the_ranks_of_a_folder(tmp_path):
+    for rank in (0, 2):
+        torch.save(
+            {"lr_schedulers": [{"start_lr": 1, "warmup_iter": 3, "end_iter": 9, "num_iter": 5}]},
+            tmp_path / f"m.rank-{rank}.opt",
+        )
+    assert "m.rank-1.opt: This rank's file is missing" in refusal("inspect", tmp_path)
+
+
 def test_several_schedulers_in_one_file_are_chosen_by_their_place(tmp_path):
     states = [{"start_lr": rate, "warmup_iter": 3, "end_iter": 20, "num_iter": 5} for rate in (0.1, 0.2)]
     torch.save({"lr_schedulers": [states[0], None, states[1]]}, tmp_path / "run.opt")

@@ -132,6 +132,7 @@ class Adapter:
         saved, carried = self._scheduler.parse(stamp.plain_state(state)), stamp.carried_in(state)
         self._scheduler.check_values(saved.settings)
         dropped = carried if self._keeps_own_curve() else None if carried else self._carried
+        restored = self._restored_rates()
         self._carried = None
         self._take(state, saved)
         self.__dict__.pop("_cache", None)
@@ -141,8 +142,16 @@ class Adapter:
             self._move_to(saved.counter)
         if dropped:
             warn(f"{type(self).__name__} drops the curve of {dropped.state.scheduler} and follows its own settings.")
-        elif change := self._change(state, saved):
+        elif change := self._change(state, saved, restored):
             warn(f"{type(self).__name__}: {change}")
+
+    def _restored_rates(self) -> list[float]:
+        """The groups' rates if they are not this scheduler's doing, as after the optimizer was loaded."""
+        if self._users_own():
+            return []
+        held = [plain(group.get("lr")) for group in self._param_groups()]
+        self._move_to(self._counter())
+        return held if held != [plain(group["lr"]) for group in self._param_groups()] and None not in held else []
 
     def _for_these_groups(self, carried: Carried) -> Carried:
         from dataclasses import replace
@@ -154,19 +163,19 @@ class Adapter:
             return carried
         return replace(carried, state=fitted(carried.state, groups))
 
-    def _change(self, state: Mapping[str, Any], saved: Saved) -> str:
+    def _change(self, state: Mapping[str, Any], saved: Saved, restored: list[float]) -> str:
         """What the saved state shows of a curve other than the one that is now followed."""
         from lrshim.schedule.clock import Clock
-        from lrshim.translate.changes import curve_change
+        from lrshim.translate.changes import carried_change, curve_change
 
         if self._carried:
-            return curve_change(self._carried.at(saved.counter), None, saved.rates, carried=True)
+            return carried_change(self._carried.at(saved.counter), saved.rates, restored)
         if self._users_own():
             return ""
         settings = {**self._scheduler.defaults, **self._settings()}
         groups = self._group_options() or [{}]
         now = Setup(self._scheduler, settings, groups, Clock(self._scheduler.unit), saved.counter)
-        return curve_change(now.state(), state, saved.rates)
+        return curve_change(now.state(), state, saved.rates, restored)
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:

@@ -64,6 +64,9 @@ class LambdaSchedule(TorchAdapter, LambdaLR):
     def _settings(self) -> dict[str, Any]:
         return plain(self.lr_lambdas[0].keywords)  # type: ignore[attr-defined,no-any-return]
 
+    def _reads(self, state: Mapping[str, Any]) -> bool:
+        return "lr_lambdas" in state
+
     def _native_state(self) -> dict[str, Any]:
         def saved(function: Any) -> dict[str, Any] | None:
             if isinstance(function, Factor):

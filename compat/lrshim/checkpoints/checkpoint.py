@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Protocol
 
@@ -62,6 +63,12 @@ class Checkpoint:
 
 def no_scheduler(path: object, way_forward: str) -> CheckpointError:
     return CheckpointError(f"{path}: There is no scheduler state in it. {way_forward}")
+
+
+def first_missing(present: Collection[tuple[int, ...]], sizes: Sequence[int]) -> tuple[int, ...] | None:
+    """A rank of the grid with these sizes that is not among those present."""
+    grid = product(*(range(min(size, len(present) + 1)) for size in sizes))
+    return next((rank for rank in grid if rank not in present), None)
 
 
 def missing_rank(path: Path, count: int) -> CheckpointError:

@@ -105,7 +105,7 @@ class Flattened:
 
     def plain(self, node: Any) -> Any:
         held = self._objects.get(id(view(node)))
-        return held[1].plain(node) if held else values.to_plain(node, lambda scalar: None)
+        return held[1].plain(node) if held else _with_lists(values.to_plain(node, lambda scalar: None))
 
     def set(self, container: Any, key: Any, value: Any) -> None:
         entries = view(container)
@@ -127,3 +127,12 @@ class Flattened:
                     f"{self.label}: {name} is a tensor, which is not rewritten in this format. Use lrshim.resume."
                 )
             self.index.replace(name, None, value)
+
+
+def _with_lists(value: Any) -> Any:
+    """A list of dicts was saved by index, and a dict's own keys as text."""
+    if type(value) is not dict or not value:
+        return value
+    if value.keys() == set(range(len(value))):
+        return [_with_lists(value[index]) for index in range(len(value))]
+    return {key: _with_lists(item) for key, item in value.items()}

@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lrshim.checkpoints import files
-from lrshim.checkpoints.checkpoint import Checkpoint, Edit, merged, missing_rank, no_scheduler, rewrite_file
+from lrshim.checkpoints.checkpoint import (
+    Checkpoint,
+    Edit,
+    first_missing,
+    merged,
+    missing_rank,
+    no_scheduler,
+    rewrite_file,
+)
 from lrshim.checkpoints.contents import Contents
 from lrshim.checkpoints.torchfile.file import TorchFile
 from lrshim.checkpoints.torchfile.nodes import view
@@ -67,27 +75,18 @@ class DeepSpeed(Checkpoint):
         return evidence
 
     def _check_ranks(self, data_parallel: int, model_parallel: int) -> None:
-        ranks = [
-            (pattern, path, found)
+        kinds = [
+            {(int(found[1] or 0), int(found[2])): path for path in paths if (found := pattern.fullmatch(path.name))}
             for pattern, paths in ((_MODEL, self.model_files), (_OPTIMIZER, self.optimizer_files))
-            for path in paths
-            if (found := pattern.fullmatch(path.name))
         ]
-        model_parallel = max(model_parallel, *(int(found[2]) + 1 for _, _, found in ranks))
-        for pattern in (_MODEL, _OPTIMIZER):
-            named = [(path, found) for kind, path, found in ranks if kind is pattern and "expp" not in path.name]
-            if not named:
-                continue
-            path, sample = named[0]
-            present = {(int(found[1] or 0), int(found[2])) for _, found in named}
-            shards = max(data_parallel, max(present)[0] + 1) if sample[1] else 1
-            wanted = ((shard, part) for shard in range(shards) for part in range(model_parallel))
-            if absent := next((rank for rank in wanted if rank not in present), None):
-                name = re.sub(r"pp_rank_\d+", f"pp_rank_{absent[0]}", path.name)
-                raise missing_rank(
-                    path.with_name(re.sub(r"mp_rank_\d+", f"mp_rank_{absent[1]:02d}", name)),
-                    shards * model_parallel,
-                )
+        model_parallel = max(model_parallel, *(part + 1 for ranks in kinds for _, part in ranks))
+        for ranks in filter(None, kinds):
+            last = ranks[max(ranks)]
+            shards = max(data_parallel, max(ranks)[0] + 1) if "zero_pp_rank" in last.name else 1
+            if absent := first_missing(ranks.keys(), [shards, model_parallel]):
+                name = re.sub(r"zero_pp_rank_\d+", f"zero_pp_rank_{absent[0]}", last.name)
+                name = re.sub(r"mp_rank_\d+", f"mp_rank_{absent[1]:02d}", name)
+                raise missing_rank(last.with_name(name), shards * model_parallel)
 
     def prepare(self, state: State, saved: Evidence, facts: Facts) -> State:
         if not saved.groups:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lrshim.checkpoints.checkpoint import Checkpoint, merged, missing_rank, read_file, rewrite_file
+from lrshim.checkpoints.checkpoint import Checkpoint, first_missing, merged, missing_rank, read_file, rewrite_file
 from lrshim.errors import CheckpointError
 from lrshim.translate.evidence import Evidence
 from lrshim.translate.facts import Facts
@@ -45,24 +45,20 @@ class Folder(Checkpoint):
         return merged(found[path] for path in self.paths) if self.paths else Evidence(str(self.path))
 
     def _check_ranks(self) -> None:
+        ranks: dict[str, set[tuple[int, ...]]] = {}
         for path in self.paths:
-            if (rank := _RANK.search(path.name)) and int(rank[0]) > 0:
-                before = path.with_name(
-                    _RANK.sub(str(int(rank[0]) - 1).zfill(len(rank[0]) * (rank[0][0] == "0")), path.name)
-                )
-                if not any(_rank_of(other) == (_RANK.sub("", path.name), int(rank[0]) - 1) for other in self.paths):
-                    raise missing_rank(before, int(rank[0]) + 1)
+            if rank := _RANK.search(path.name):
+                ranks.setdefault(_RANK.sub("{}", path.name, 1), set()).add((int(rank[0]),))
+        for name, present in ranks.items():
+            count = max(present)[0] + 1
+            if absent := first_missing(present, [count]):
+                raise missing_rank(self.path / name.replace("{}", str(absent[0])), count)
 
     def rewrite(self, plan: Plan, conversion: Conversion, saved: Evidence) -> None:
         for path in self.paths:
             rewrite_file(plan, path, conversion)
         if not saved.groups:
             plan.notes.append("There is no optimizer file, so set each group's `lr` yourself after loading.")
-
-
-def _rank_of(path: Path) -> tuple[str, int] | None:
-    rank = _RANK.search(path.name)
-    return (_RANK.sub("", path.name), int(rank[0])) if rank else None
 
 
 def _may_matter(path: Path) -> bool:

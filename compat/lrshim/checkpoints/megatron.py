@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from lrshim.checkpoints import files, megatron_sidecars
 from lrshim.checkpoints.checkpoint import (
     Checkpoint,
     Edit,
+    first_missing,
     merged,
     missing_rank,
     no_scheduler,
@@ -98,20 +100,16 @@ class Megatron(Checkpoint):
             raise no_scheduler(self.path, "To go by its arguments or by --config, give --step: the updates done.")
         return evidence
 
-    def _check_ranks(self, arguments: Any) -> None:
-        present = {tuple(map(int, re.findall(r"\d+", rank.name))) for rank in self.ranks}
-        tensor, pipeline = (
-            as_count(arguments.get(f"{kind}_model_parallel_size")) or 0 for kind in ("tensor", "pipeline")
-        )
-        width = min(map(len, present))
-        sizes = [max(rank[axis] for rank in present) + 1 for axis in range(min(width, 2 if pipeline != 1 else 1))]
-        sizes = [max(size, stated) for size, stated in zip(sizes, (tensor, pipeline), strict=False)] or [1]
-        known = {rank[: len(sizes)] for rank in present}
-        for t in range(sizes[0]):
-            for rest in ((p,) for p in range(sizes[1])) if len(sizes) > 1 else [()]:
-                if (t, *rest) not in known:
-                    name = f"mp_rank_{t:02d}" + "".join(f"_{p:03d}" for p in rest)
-                    raise missing_rank(self.folder / name / _RANK_FILES[0], sizes[0] * (sizes[1:] or [1])[0])
+    def _check_ranks(self, arguments: Mapping[Any, Any]) -> None:
+        """Folders are named mp_rank_TT[_PPP][_EEE], and a part is there only if it has several ranks."""
+        stated = [as_count(arguments.get(f"{kind}_model_parallel_size")) or 0 for kind in ("tensor", "pipeline")]
+        present = {
+            tuple(map(int, re.findall(r"\d{1,9}", rank.name)[: 1 if stated[1] == 1 else 2])) for rank in self.ranks
+        }
+        sizes = [max(max(seen) + 1, size) for seen, size in zip(zip(*present, strict=False), stated, strict=False)]
+        if absent := first_missing(present, sizes):
+            name = f"mp_rank_{absent[0]:02d}" + "".join(f"_{stage:03d}" for stage in absent[1:])
+            raise missing_rank(self.folder / name / _RANK_FILES[0], math.prod(sizes))
 
     def prepare(self, state: State, saved: Evidence, facts: Facts) -> State:
         if state.batch_size is None and "batch_size" in saved.found and as_count(saved.found["batch_size"].value):

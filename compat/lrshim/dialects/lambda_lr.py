@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from lrshim.dialects.scheduler import Settings, Setup, require
-from lrshim.dialects.torch_style import TorchStyle
+from lrshim.dialects.torch_style import TorchStyle, only_progress
 from lrshim.errors import LrshimError
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import EXACT, plain
@@ -32,7 +32,8 @@ class LambdaFactory(TorchStyle):
         return self.shape(settings).scaled(group["initial_lr"])
 
     def matches(self, state: Settings) -> bool:
-        return "lr_lambdas" in state
+        # torch.distributed.checkpoint saves nothing of a list of empty dicts, which is what partials leave.
+        return "lr_lambdas" in state or (self.saved_lambda() == {} and only_progress(state))
 
     def saved_lambda(self) -> dict[str, Any] | None:
         """What LambdaLR saves of each function; torch.distributed.checkpoint stores the two differently."""

@@ -46,6 +46,11 @@ def progress(bases: list[float], counter: float, rates: list[float]) -> dict[str
     }
 
 
+def only_progress(state: Settings) -> bool:
+    """Whether a state has a position and base rates, and nothing that a subclass added."""
+    return {"base_lrs", "last_epoch"} <= state.keys() <= {*progress([], 0, []), "verbose", "lrshim"}
+
+
 # Every key that tells one of these states from another. Scripts add others of their own, which are ignored.
 _CURVE_KEYS = frozenset(
     [

@@ -14,13 +14,22 @@ from lrshim.translate.evidence import Evidence
 from lrshim.translate.facts import Facts
 
 
-def curve_change(now: State, state: Mapping[str, Any] | None, rates: Sequence[float], carried: bool = False) -> str:
-    """A sentence on how the saved state differs from the curve now followed; "" if it shows no difference."""
-    if mismatch := saved_rates.mismatch(now, rates, "The scheduler"):
-        cause = "A stock scheduler may have driven the run." if carried else "The constructor's settings apply."
-        return f"{mismatch}. {cause}"
+def _off_the_curve(now: State, saved: Sequence[float], restored: Sequence[float]) -> str:
+    return saved_rates.mismatch(now, saved, "The scheduler") or saved_rates.mismatch(now, restored, "The optimizer")
+
+
+def carried_change(now: State, saved: Sequence[float], restored: Sequence[float]) -> str:
+    """A sentence on a saved rate that is not the carried curve's; "" if there is none."""
+    mismatch = _off_the_curve(now, saved, restored)
+    return mismatch and f"{mismatch}. A stock scheduler may have driven the run."
+
+
+def curve_change(now: State, state: Mapping[str, Any], saved: Sequence[float], restored: Sequence[float]) -> str:
+    """A sentence on how what was saved differs from the curve now followed; "" if it shows no difference."""
+    if mismatch := _off_the_curve(now, saved, restored):
+        return f"{mismatch}. The constructor's settings apply; lrshim.resume would continue the saved curve."
     stamped = stamp.stamp_of(state)
-    if state is None or not stamped:
+    if not stamped:
         return ""
     advice = "The constructor's settings apply; lrshim.resume(scheduler, state) would continue the saved curve."
     if "custom" in stamped:
