@@ -46,6 +46,35 @@ def test_another_batch_size_from_megatron(batch, step):
     assert_same_rates(exported(lrshim.convert(state, "transformers")).take(count), expected)
 
 
+@pytest.mark.parametrize(("batch", "to_batch"), [(8, 16), (8, 3), (7, 3), (6, 10), (12, 5), (10, 3)])
+@pytest.mark.parametrize("processes", [1, 3])
+@pytest.mark.parametrize("step", [3, 10, 11])
+def test_stairs_keep_their_edges_at_another_batch_size(batch, to_batch, processes, step):
+    stairs = ("torch.StepLR", {"step_size": 10, "gamma": 0.9}, stock)
+    by_tick, count = Run(*stairs).take(400), 40 * batch // to_batch
+    expected = [by_tick[processes * (step * batch + k * to_batch) // batch] for k in range(count)]
+    source = Run(*stairs, ticks=processes).after(step).scheduler
+    state = lrshim.read(source, processes=processes, batch_size=batch, to_batch_size=to_batch, until=step + count)
+    assert_same_rates(rates_of(state, count), expected)
+    for fresh in (False, True):
+        out = lrshim.convert(state, "diffusers", fresh=fresh, to_processes=1)
+        assert_same_rates(exported(out).take(count), expected)
+        assert out.settings["step_rules"].count(":") <= count
+
+
+@pytest.mark.parametrize("name", [name for name in zoo.ADAPTED if not name.startswith(("megatron.", "epoch."))])
+def test_every_jump_keeps_its_place_at_another_batch_size(name):
+    ticks = 3 if ".get_" in name else 1
+    for seed, batch in itertools.product(range(3), (7, 10)):
+        case = zoo.draw(name, seed, uniform=True)
+        by_tick = zoo.stock_run(case).take(case.span)
+        source, carrier = case.run(ticks=ticks).after(1).scheduler, Run(HF_LINEAR, lengths(1, 2))
+        facts = {"processes": ticks, "to_processes": 1} if ticks > 1 else {}
+        lrshim.resume(carrier.scheduler, source, batch_size=batch, to_batch_size=1, **facts)
+        expected = by_tick[ticks::ticks]
+        assert_same_rates(carrier.take(batch * len(expected))[::batch], expected, case.peak)
+
+
 @pytest.mark.parametrize(("processes", "to_processes"), [(2, None), (2, 1), (2, 3), (1, 4)])
 def test_another_number_of_processes(processes, to_processes):
     source = Run(HF_COSINE, lengths(20, 200), stock, ticks=processes).after(7)

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lrshim.schedule.values import snap
+from lrshim.schedule.values import rounding_of, snap
 
 if TYPE_CHECKING:
     import numpy as np
@@ -57,7 +57,8 @@ class Phase:
         if self.kernel == "exp":
             return lambda t: offset + scale * param ** ((t - origin) / span)
         if self.kernel == "stairs":
-            return lambda t: offset + scale * param ** ((t - origin) // span)
+            # On another axis the span is a fraction, and an update on an edge must not round to the stair before.
+            return lambda t: offset + scale * param ** ((t - origin + rounding_of(t)) // span)
         if self.kernel == "log":
             return lambda t: offset + scale * xp.log((t - origin) / span)
         if param == 1:

@@ -140,12 +140,8 @@ def _with_rise(shape: Outline, phase: Phase) -> Outline:
 def _with_levels(shape: Outline, ahead: list[Stretch]) -> Outline:
     levels: list[tuple[float, float]] = []
     for start, stop, phase in ahead:
-        ticks = [start]
-        if phase.kernel == "stairs":
-            first = start + phase.span - (start - phase.origin) % phase.span
-            later = (first + index * phase.span for index in range(_MOST_LEVELS))
-            ticks += takewhile(min(stop, shape.last).__gt__, later)
-        levels += [(tick, phase.evaluator()(tick)) for tick in ticks]
+        ticks = _stair_starts(phase, start, min(stop, shape.last), shape.size) if phase.kernel == "stairs" else []
+        levels += [(tick, phase.evaluator()(tick)) for tick in (start, *ticks)]
     before = [shape.peak] + [value for _, value in levels]
     jumps = tuple(level for level, old in zip(levels, before, strict=False) if not math.isclose(level[1], old))
     final = jumps[-1][1] if jumps else shape.peak
@@ -153,6 +149,14 @@ def _with_levels(shape: Outline, ahead: list[Stretch]) -> Outline:
     return replace(
         shape, levels=jumps, fall_start=shape.rise_end, fall_end=end, bottom=final, floor=final, half_life=end
     )
+
+
+def _stair_starts(phase: Phase, start: float, stop: float, size: float) -> list[float]:
+    """The first update on each later stair. After a change of batch size, the edges fall between updates."""
+    first = start + phase.span - (start - phase.origin) % phase.span
+    edges = (first + index * phase.span for index in range(_MOST_LEVELS))
+    ticks = (start + math.ceil(snap((edge - start) / size)) * size for edge in edges)
+    return list(takewhile(lambda tick: tick < stop, ticks))
 
 
 def _with_fall(shape: Outline, ahead: list[Stretch]) -> Outline:

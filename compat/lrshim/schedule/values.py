@@ -31,12 +31,17 @@ def is_whole(value: float) -> bool:
     return math.isfinite(value) and value == int(value)
 
 
+def rounding_of(tick: float) -> float:
+    """How far a move to another axis may have shifted a tick."""
+    return 1e-9 + 4e-15 * abs(tick)
+
+
 def snap(tick: float) -> float:
     """The int that a tick misses only by rounding, or else the tick."""
     if not math.isfinite(tick):
         return tick
     nearest = round(tick)
-    return nearest if abs(tick - nearest) <= 1e-9 + 4e-15 * abs(tick) else tick
+    return nearest if abs(tick - nearest) <= rounding_of(tick) else tick
 
 
 def tidy(rate: float) -> float:
