@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from lrshim._adapter.groups import copy_of, scaled, set_rates
+from lrshim._adapter.groups import copy_of, one_for_each, scaled, set_rates
 from lrshim.bmtrain import WarmupLRScheduler
 from lrshim.dialects import cpm as dialect
 from lrshim.dialects.scheduler import Saved, require
-from lrshim.errors import missing, warn
+from lrshim.errors import warn
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import plain
 
@@ -88,11 +88,8 @@ class _PerGroup(WarmupLRScheduler):
         return {**state, "start_lr": list(self.start_lr)}
 
     def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
-        bases, count = [group["initial_lr"] for group in saved.groups], len(self._param_groups())
-        if len(bases) != count and len(set(bases)) > 1:
-            cause = f"The state has {len(bases)} groups with different rates, and the optimizer {count}"
-            raise missing("groups", cause, "for lrshim.resume, the saved group that each group follows")
-        self.__dict__.update(saved.settings, _start_lr=saved.settings["start_lr"], start_lr=(bases * count)[:count])
+        bases = one_for_each([group["initial_lr"] for group in saved.groups], len(self._param_groups()))
+        self.__dict__.update(saved.settings, _start_lr=saved.settings["start_lr"], start_lr=bases)
 
 
 class Cosine(_PerGroup):

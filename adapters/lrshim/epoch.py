@@ -38,10 +38,7 @@ class LinearScheduler(Adapter):
         attributes["optimizer"], attributes["epoch"] = optimizer, epoch
         if self._carried:
             return self._follow(epoch)[0]
-        curve = self._cache
-        if curve is None:
-            curve = self._cache = self._scheduler.shape(self._settings())
-        rate: float = curve.at(epoch)
+        rate = (self._cache or self._own_curve()).at(epoch)
         for group in optimizer.param_groups if optimizer else ():
             if type(group.get("lr")) is float and "lr_scale" not in group:
                 group["lr"] = rate

@@ -45,10 +45,7 @@ class AnnealingLR(PolicyAdapter):
         """The rate at the current position, before any `width_mult`."""
         if self._carried:
             return self._carried_rates(self.num_iters)[0]
-        curve = self._cache
-        if curve is None:
-            curve = self._cache = self._scheduler.shape(self._settings())
-        return curve.at(self.num_iters)  # type: ignore[no-any-return]
+        return (self._cache or self._own_curve()).at(self.num_iters)
 
     def step(self, step_num: float | None = None) -> None:
         """Move on by one iteration, or to `step_num`."""

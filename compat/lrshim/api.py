@@ -20,10 +20,7 @@ def read(source: Any, **facts: Any) -> State:
     `source` is a file or a checkpoint folder, a state dict, a live scheduler, a State, or None for a run
     that saved nothing. `facts` supply what it does not record; a missing one is asked for by name.
     """
-    state = sources.state_of(source, Facts.of(facts))
-    with about(sources.label(source)):
-        state.clock.size  # noqa: B018 - asks for the batch size if that is missing
-    return state
+    return sources.state_in_updates(source, Facts.of(facts))
 
 
 def resume(adapter: Any, source: Any, **facts: Any) -> State:

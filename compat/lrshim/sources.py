@@ -58,3 +58,11 @@ def state_of(source: Any, facts: Facts) -> State:
         if isinstance(evidence, State):
             return ongoing.with_facts(ongoing.stated(evidence, facts), facts)
         return reading.read(evidence, facts, config)
+
+
+def state_in_updates(source: Any, facts: Facts) -> State:
+    """A State that can be counted in updates. Carry alone can do without, from samples to samples."""
+    state = state_of(source, facts)
+    with about(label(source)):
+        state.clock.size  # noqa: B018 - asks for the batch size if that is missing
+    return state

@@ -105,10 +105,7 @@ class SecondAnnealing(PolicyAdapter):
         """The rate at the current position."""
         if self._carried:
             return self._carried_rates(self.num_steps)[0]
-        curve = self._cache
-        if curve is None:
-            curve = self._cache = self._scheduler.shape(self._settings())
-        return curve.at(self.num_steps)  # type: ignore[no-any-return]
+        return (self._cache or self._own_curve()).at(self.num_steps)
 
     def _advance(self, increment: float) -> None:
         counter = self.__dict__["num_steps"] = self.num_steps + increment

@@ -15,6 +15,7 @@ from lrshim.translate import stamp
 
 if TYPE_CHECKING:
     from lrshim.schedule.carried import Carried
+    from lrshim.schedule.curve import Curve
     from lrshim.schedule.state import State
 
 _LET_GO = "lrshim.release(scheduler)"
@@ -65,6 +66,11 @@ class Adapter:
 
     def _settings(self) -> dict[str, Any]:
         return plain(self._scheduler.settings_of(self) or {})  # type: ignore[no-any-return]
+
+    def _own_curve(self) -> Curve:
+        """Build the curve of the settings, and keep it as the cache."""
+        curve = self._cache = self._scheduler.shape(self._settings())
+        return curve
 
     def _group_options(self) -> list[dict[str, Any]]:
         """What the curve takes from each group."""

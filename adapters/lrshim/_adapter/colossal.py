@@ -12,6 +12,7 @@ from lrshim.dialects.scheduler import Saved
 from lrshim.dialects.torch import listed
 from lrshim.errors import LrshimError, warn
 from lrshim.schedule.values import plain
+from lrshim.translate import stamp
 
 _INNER_SETTINGS = ("T_max", "eta_min", "total_steps", "end_lr", "power", "gamma")
 
@@ -141,6 +142,6 @@ class TwoStage(OneStage):
         super()._take(state, saved)
         self.after_scheduler._take({**state["after_scheduler_dict"], "base_lrs": plain(self.base_lrs)}, saved)
         # A carried curve's rate says nothing about this one's.
-        self._gains = () if "lrshim" in state else tuple(g["gain"] for g in saved.groups if "gain" in g)
+        self._gains = () if stamp.KEY in state else tuple(g["gain"] for g in saved.groups if "gain" in g)
         if self._gains and not self._scheduler.is_stock_gain(saved):
             warn(f"{type(self).__name__}: {saved.notes[0]}")

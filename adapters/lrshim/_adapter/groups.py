@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from lrshim.errors import missing
+from lrshim.schedule.values import plain
+
 Group = dict[str, Any]
 
 
@@ -41,6 +44,16 @@ def scaled(bases: list[Any], factor: float) -> list[Any]:
     if bases and bases.count(bases[0]) == len(bases):
         return [bases[0] * factor] * len(bases)
     return [base * factor for base in bases]
+
+
+def one_for_each(bases: list[Any], count: int) -> list[Any]:
+    """A state's base rates for `count` groups. Only equal ones can serve another number of groups."""
+    if len(bases) == count:
+        return bases
+    if len(set(plain(bases))) > 1:
+        cause = f"The state has {len(bases)} groups with different rates, and the optimizer {count}"
+        raise missing("groups", cause, "for lrshim.resume, the saved group that each group follows")
+    return bases[:1] * count
 
 
 def copy_of(value: Any) -> Any:

@@ -11,9 +11,8 @@ except ImportError as error:
     raise ImportError(f"This adapter is a torch scheduler, so it needs torch ({error}). Install torch.") from error
 
 from lrshim._adapter.base import Adapter
-from lrshim._adapter.groups import copy_of, set_rates
+from lrshim._adapter.groups import copy_of, one_for_each, set_rates
 from lrshim.dialects.scheduler import Saved
-from lrshim.errors import missing
 from lrshim.schedule.values import plain
 from lrshim.translate import stamp
 
@@ -90,11 +89,6 @@ class TorchAdapter(Adapter, LRScheduler):
             super()._load_own(state)
 
     def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
-        bases, count = [copy_of(base) for base in state["base_lrs"]], len(self._param_groups())
-        if len(bases) != count:
-            if len(set(plain(bases))) > 1:
-                cause = f"The state has {len(bases)} groups with different rates, and the optimizer {count}"
-                raise missing("groups", cause, "for lrshim.resume, the saved group that each group follows")
-            bases = bases[:1] * count
+        bases = one_for_each([copy_of(base) for base in state["base_lrs"]], len(self._param_groups()))
         nested = ("lr_lambdas", "after_scheduler_type", "after_scheduler_dict")
         self.__dict__.update({k: v for k, v in state.items() if k not in _UNSAVED and k not in nested}, base_lrs=bases)

@@ -11,7 +11,6 @@ from lrshim.checkpoints import files, scripts
 from lrshim.errors import CheckpointError, about
 from lrshim.translate.evidence import Found, launch_facts
 
-_MOST_MIB = 4
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.){0,2000}")|(?<![:\w/])//[^\n]*|/\*.{0,2000}?\*/', re.DOTALL)
 
 
@@ -31,7 +30,7 @@ def facts_in(path: Path, steps_per_epoch: int | None) -> dict[str, Found]:
 
 
 def load(path: Path) -> dict[Any, Any]:
-    text = files.read_text(path, _MOST_MIB)
+    text = files.read_text(path, files.MOST_CONFIG_MIB)
     with about(path):
         return parse(text, path.suffix.lower())
 

@@ -17,6 +17,7 @@ from lrshim.errors import CheckpointError, about
 #: Told how many more bytes have been written.
 Advance = Callable[[int], None]
 
+MOST_CONFIG_MIB = 4
 _LFS_POINTER = b"version https://git-lfs"
 _CHUNK = 64 << 20
 _NO_FAST_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EBADF, errno.EPERM)
@@ -66,12 +67,16 @@ def read_text(path: Path, most_mib: int) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     text = read_text(path, most_mib=1024)
     with about(path):
-        try:
-            data = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"It is not valid JSON ({error}). If it is truncated, copy it again.") from None
-        if not isinstance(data, dict):
-            raise CheckpointError("It does not hold a JSON object. Check the path.")
+        return parse_json(text)
+
+
+def parse_json(text: str) -> dict[str, Any]:
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"It is not valid JSON ({error}). If it is truncated, copy it again.") from None
+    if not isinstance(data, dict):
+        raise CheckpointError("It does not hold a JSON object. Check the path.")
     return data
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lrshim.checkpoints.checkpoint import Checkpoint, first_missing, merged, missing_rank, read_file, rewrite_file
+from lrshim.checkpoints.torchfile import archive
 from lrshim.errors import CheckpointError
 from lrshim.translate.evidence import Evidence
 from lrshim.translate.facts import Facts
@@ -67,4 +68,4 @@ def _may_matter(path: Path) -> bool:
     if path.suffix or re.search("sched|optim", path.name):
         return not path.name.startswith(".")
     with path.open("rb") as file:
-        return file.read(4) == b"PK\x03\x04"
+        return file.read(4) == archive.MAGIC

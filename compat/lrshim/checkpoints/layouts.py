@@ -60,10 +60,7 @@ def _in_folder(folder: Path) -> Checkpoint:
 def evidence_at(path: Path, facts: Facts) -> Evidence:
     checkpoint = open_checkpoint(path)
     evidence = checkpoint.evidence(facts)
-    evidence.label, evidence.layout = (
-        str(checkpoint.path if checkpoint.path != path.parent else path),
-        checkpoint.layout,
-    )
+    evidence.label = str(checkpoint.path if checkpoint.path != path.parent else path)
     return _with_a_position(evidence, facts)
 
 

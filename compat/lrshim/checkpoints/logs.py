@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -34,10 +33,7 @@ def read(path: Path) -> Log:
 
 def parse(text: str) -> Log:
     if text.lstrip().startswith("{"):
-        try:
-            log = of_trainer(json.loads(text))
-        except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"It is not valid JSON ({error}). If it is truncated, copy it again.") from None
+        log = of_trainer(files.parse_json(text))
     else:
         log = _log(_megatron_rows(text)) if _ITERATION.search(text) else _log(_table_rows(text))
     if not log.points:

@@ -189,7 +189,7 @@ class _Fitter:
             yield guesses
 
     def _factors(self, family: _Family, values: Mapping[str, float], ticks: Floats) -> Floats:
-        return family.scheduler.shape(self._settings(family, values) | _defaults(family, values)).over(ticks)
+        return family.scheduler.shape({**family.scheduler.defaults, **self._settings(family, values)}).over(ticks)
 
     def _settings(self, family: _Family, values: Mapping[str, float]) -> dict[str, Any]:
         settings = {"num_training_steps": self.total, **family.fixed, **values}
@@ -291,8 +291,3 @@ class _Fitter:
         early = rows < self.first_drop
         used_up = np.linalg.matrix_rank(real, 1e-6) - (np.linalg.matrix_rank(real[early], 1e-6) if self.top else 0)
         return self.named or bool((~early).sum() + (self.top == 0) > used_up + (self.top == 0 or self.log.digits < 15))
-
-
-def _defaults(family: _Family, values: Mapping[str, float]) -> dict[str, Any]:
-    stated = {"num_training_steps", *family.fixed, *values}
-    return {name: value for name, value in family.scheduler.defaults.items() if name not in stated}

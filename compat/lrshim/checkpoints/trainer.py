@@ -78,7 +78,7 @@ class Trainer(Checkpoint):
         with about(self.path / _ARGUMENTS):
             found = launch_facts({**self.arguments, **({"max_steps": total} if total else {})}, _ARGUMENTS)
         if "scheduler" in evidence.found:
-            found = {name: fact for name, fact in found.items() if not name.startswith("settings.")}
+            found = {name: fact for name, fact in found.items() if not name.startswith(SETTING)}
         evidence.add({**found, "processes": Found(1, "Trainer, which ticks once an update")})
         if total:
             evidence.found.update(dict.fromkeys(("until", "settings.num_training_steps"), Found(total, STATE)))

@@ -13,7 +13,7 @@ from lrshim.dialects import registry
 from lrshim.errors import ContradictionError, MissingFactError, missing
 from lrshim.schedule.state import State
 from lrshim.translate import reading
-from lrshim.translate.evidence import Evidence, Found
+from lrshim.translate.evidence import SETTING, Evidence, Found
 from lrshim.translate.facts import Facts
 from lrshim.translate.logged import Log, match
 from lrshim.translate.position import likely_skips
@@ -71,12 +71,12 @@ def _recover(evidence: Evidence, trainer_state: Mapping[str, Any], log: Log, fac
         )
     only = registry.named(facts.scheduler) if facts.scheduler else None
     fit = recovery.recover(log, total, evidence.progress.iteration or 0, only, facts.settings)
-    for name in [name for name in evidence.found if name.startswith("settings.")]:
+    for name in [name for name in evidence.found if name.startswith(SETTING)]:
         del evidence.found[name]
     values = {
         "scheduler": fit.scheduler.name,
         "lr": fit.peak,
-        **{f"settings.{k}": v for k, v in fit.settings.items()},
+        **{SETTING + k: v for k, v in fit.settings.items()},
     }
     evidence.found.update(
         {name: Found(value, f"recovered from {_LOG}", assumed=True) for name, value in values.items()}

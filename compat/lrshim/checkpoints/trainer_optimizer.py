@@ -54,7 +54,8 @@ def _groups(folder: Path) -> list[dict[str, Any]]:
         raise CheckpointError(
             f"{folder}: It holds a PEFT adapter, whose trainable weights depend on the script. {_CALLBACK}"
         )
-    architectures = files.read_json(folder / "config.json").get("architectures")
+    config = files.read_json(folder / "config.json")
+    architectures = config.get("architectures")
     try:
         import torch
         import transformers
@@ -70,9 +71,7 @@ def _groups(folder: Path) -> list[dict[str, Any]]:
             f"from a checkpoint. {_CALLBACK}"
         )
     try:
-        described = {
-            key: value for key, value in files.read_json(folder / "config.json").items() if "attn_impl" not in key
-        }
+        described = {key: value for key, value in config.items() if "attn_impl" not in key}
         with torch.device("meta"):
             model = kind(getattr(transformers, str(name)).config_class.from_dict(described))
     except Exception as error:

@@ -13,7 +13,6 @@ from lrshim.checkpoints import files
 from lrshim.dialects.arguments import Unresolved, as_number
 from lrshim.errors import CheckpointError
 
-MOST_MIB = 4
 _MOST_NODES, _MOST_DEPTH = 200_000, 50
 _WORDS = {
     "null": None,
@@ -68,7 +67,7 @@ def parse(text: str) -> Any:
 def edited(path: Path, values: Mapping[tuple[str, str], Any]) -> str:
     """The text with new values for those (section, key) that it has. Everything else keeps its tags."""
     with _parsing():
-        root = yaml.compose(files.read_text(path, MOST_MIB), Loader=yaml.SafeLoader)
+        root = yaml.compose(files.read_text(path, files.MOST_CONFIG_MIB), Loader=yaml.SafeLoader)
         for name, section in root.value if isinstance(root, yaml.MappingNode) else ():
             for index, (key, _) in enumerate(section.value if isinstance(section, yaml.MappingNode) else ()):
                 if isinstance(key.value, str) and isinstance(name.value, str) and (name.value, key.value) in values:

@@ -81,7 +81,7 @@ def convert(
         outputs.check_destination(
             output, [p if p.exists() else Path(str(p).rpartition("#")[0] or p) for p in inputs], force
         )
-    state = options.state_at(source, facts)
+    state = sources.state_in_updates(source, facts)
     plan = None
     with about(sources.label(source)):
         if any(change is not None for change in changes):
@@ -93,7 +93,7 @@ def convert(
     with _cleaning_up_if_terminated():
         if into and output:
             conversion, plan = plan_into(state, to, into, facts, tolerance, carry)
-            with _progress(plan.size()) as advance:
+            with _progress(plan) as advance:
                 outputs.execute(plan, output, link, advance)
         elif output:
             require(
@@ -114,13 +114,7 @@ def _report(
         )
         if "lr_scheduler_type" in conversion.launch:
             notes.append("Trainer loads such a file only beside an optimizer file, so for Trainer use --into.")
-    changes: dict[str, list[str]] = {}
-    for change, paths in plan.changes.items() if plan else ():
-        first = (plan.placed(min(paths)) if plan else Path()).as_posix()
-        where = (output.name if output and first == "." else first) + f" and {len(set(paths)) - 1} more" * (
-            len(set(paths)) > 1
-        )
-        changes.setdefault(where, []).append(change)
+    changes = _changes_by_file(plan, output) if plan and output else {}
     if as_json:
         public = {item.name: getattr(conversion, item.name) for item in fields(conversion) if item.repr}
         terminal.print_json({**public, "notes": notes, "output": output and str(output), "changes": changes})
@@ -142,9 +136,18 @@ def _report(
     terminal.notes(notes)
 
 
+def _changes_by_file(plan: Plan, output: Path) -> dict[str, list[str]]:
+    changes: dict[str, list[str]] = {}
+    for change, paths in plan.changes.items():
+        first, others = plan.placed(min(paths)).as_posix(), len(set(paths)) - 1
+        where = (output.name if first == "." else first) + (f" and {others} more" if others else "")
+        changes.setdefault(where, []).append(change)
+    return changes
+
+
 @contextmanager
-def _progress(size: int) -> Iterator[Advance]:
-    if size < _LONG_COPY or not sys.stderr.isatty():
+def _progress(plan: Plan) -> Iterator[Advance]:
+    if not sys.stderr.isatty() or (size := plan.size()) < _LONG_COPY:
         yield lambda done: None
         return
     from rich import progress

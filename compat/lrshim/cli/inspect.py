@@ -10,6 +10,7 @@ import click
 
 from lrshim.cli import options, terminal
 from lrshim.schedule.state import State
+from lrshim.sources import state_in_updates
 
 
 @click.command()
@@ -19,7 +20,7 @@ from lrshim.schedule.state import State
 @terminal.refusing
 def inspect(source: Path | None, as_json: bool, **facts: Any) -> None:
     """Show a run's schedule, where it stands, and where each fact came from."""
-    state = options.state_at(source, options.to_facts(facts))
+    state = state_in_updates(source, options.to_facts(facts))
     if as_json:
         terminal.print_json(summary(state))
         return

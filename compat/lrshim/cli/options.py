@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import click
 
-from lrshim import sources
 from lrshim.dialects.arguments import as_number
-from lrshim.errors import MissingFactError, SettingsError, about
+from lrshim.errors import MissingFactError, SettingsError
 from lrshim.schedule.state import State
+from lrshim.sources import state_in_updates
 from lrshim.translate.facts import Facts
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -74,21 +74,14 @@ def to_facts(options: dict[str, Any]) -> Facts:
     return Facts.of({**given, "settings": settings})
 
 
-def state_at(path: Path | None, given: Facts) -> State:
-    state = sources.state_of(path, given)
-    with about(sources.label(path)):
-        state.clock.size  # noqa: B018 - asks for the batch size if that is missing
-    return state
-
-
 def one_of_several(path: Path, given: Facts) -> State:
     """With several sources, the facts that describe a scheduler go only to those that lack them."""
     shared = {name: getattr(given, name) for name in ("until", "to_batch_size", "groups")}
     try:
-        return state_at(path, Facts.of(shared))
+        return state_in_updates(path, Facts.of(shared))
     except MissingFactError:
         pass
     try:
-        return state_at(path, Facts.of({**vars(given), "scheduler": None, "settings": None, "config": None}))
+        return state_in_updates(path, Facts.of({**vars(given), "scheduler": None, "settings": None, "config": None}))
     except MissingFactError:
-        return state_at(path, given)
+        return state_in_updates(path, given)

@@ -12,6 +12,7 @@ from lrshim.cli import options, terminal
 from lrshim.cli.chart import Chart, Series, as_image, as_text
 from lrshim.dialects.scheduler import require
 from lrshim.schedule.state import State
+from lrshim.sources import state_in_updates
 from lrshim.translate.export import export, targets
 
 _POINTS = 600
@@ -53,7 +54,7 @@ def plot(
     if len(sources) > 1:
         states = {str(path): options.one_of_several(path, facts) for path in sources}
     else:
-        states = {str(path or "the run"): options.state_at(path, facts) for path in sources or (None,)}
+        states = {str(path or "the run"): state_in_updates(path, facts) for path in sources or (None,)}
     chart = Chart()
     last = max(state.horizon or max(2 * state.step, 1000) for state in states.values())
     for name, state in states.items():

@@ -59,7 +59,6 @@ class Evidence:
     rates_trail: bool = False
     #: For a live stock scheduler: each scheduler that it may be, with its settings and groups.
     live: dict[str, tuple[dict[str, Any], list[dict[str, Any]]]] = field(default_factory=dict)
-    layout: str = ""
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 

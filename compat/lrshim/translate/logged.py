@@ -52,8 +52,7 @@ class Log:
 
 class Match(NamedTuple):
     compared: int
-    #: How many updates the scheduler was behind the log's step, at the first and the last point that fit.
-    first_lag: int = 0
+    #: How many updates the scheduler was behind the log's step, at the last point that fit.
     lag: int = 0
     miss: Point | None = None
     expected: float = 0.0
@@ -64,7 +63,7 @@ def match(log: Log, rate: Callable[[Point, int], float | None], most_lag: Callab
 
     `rate` is the curve's value for a point at a lag, or None where the curve is not known.
     """
-    compared, first_lag, lag = 0, None, 0
+    compared, lag = 0, 0
     for point in log.points:
         expected = rate(point, lag)
         if expected is None:
@@ -73,7 +72,6 @@ def match(log: Log, rate: Callable[[Point, int], float | None], most_lag: Callab
         tried = ((later, rate(point, later)) for later in range(lag, max(lag, min(most_lag(point), lag + 2000)) + 1))
         found = next((later for later, value in tried if value is not None and abs(value - point.rate) <= slack), None)
         if found is None:
-            return Match(compared, first_lag or 0, lag, point, expected)
+            return Match(compared, lag, point, expected)
         compared, lag = compared + 1, found
-        first_lag = lag if first_lag is None else first_lag
-    return Match(compared, first_lag or 0, lag)
+    return Match(compared, lag)

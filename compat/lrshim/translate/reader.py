@@ -18,7 +18,7 @@ from lrshim.translate.ledger import GIVEN, Ledger, contradiction, same
 from lrshim.translate.saved_rates import Reading, compared, optimizer_rates
 from lrshim.translate.stamp import stamp_of
 
-_RUN_FACTS = ("batch_size", "batch_ramp", "processes", "steps_per_epoch", "step", "until", "weight_decay")
+_RUN_FACTS = ("batch_size", "batch_ramp", "processes", "steps_per_epoch", "step", "until", "weight_decay", "lr")
 _KEPT_OPTIONS = ("initial_lr", "weight_decay", "wd_mult", "beta1", "beta2", "eps")
 
 
@@ -96,12 +96,12 @@ class Reader:
         for name, found in (*stamped.items(), *self.evidence.found.items()):
             # Only a count of samples is tied to the batch size; and any horizon may be asked for.
             loose = name in ("until", "lr", "weight_decay") or (name == "batch_size" and not counts_samples)
-            if name in (*_RUN_FACTS, "lr", "ticks"):
+            if name in (*_RUN_FACTS, "ticks"):
                 self.run.record(name, found._replace(assumed=found.assumed or loose))
         for name, found in self.config.items():
-            if name in (*_RUN_FACTS, "lr", "ticks") and getattr(self.facts, name, None) is None:
+            if name in (*_RUN_FACTS, "ticks") and getattr(self.facts, name, None) is None:
                 self.run.claim(name, found)
-        for name in (*_RUN_FACTS, "lr"):
+        for name in _RUN_FACTS:
             if (value := getattr(self.facts, name)) is not None:
                 self.run.claim(name, Found(value, GIVEN), alike=lambda _: name == "batch_ramp")  # noqa: B023
 

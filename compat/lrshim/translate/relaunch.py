@@ -12,7 +12,7 @@ from lrshim.errors import ContradictionError, MissingFactError, missing_settings
 from lrshim.schedule import compare
 from lrshim.schedule.state import State
 from lrshim.schedule.values import EXACT
-from lrshim.translate.evidence import Evidence, Finding, Found
+from lrshim.translate.evidence import SETTING, Evidence, Finding, Found
 from lrshim.translate.ledger import same
 
 _REPLAN = "Launch with the old settings, or re-plan from the current rate with `lrshim convert --end`."
@@ -27,7 +27,7 @@ def consequences(
         return [
             Finding("scheduler-skipped", cause, "Drop it, or launch with the flags of `lrshim convert --fresh`.")
         ], []
-    if not any(name == "scheduler" or name.startswith("settings.") for name in launch):
+    if not any(name == "scheduler" or name.startswith(SETTING) for name in launch):
         if setup.scheduler.per_process or not setup.scheduler.launch(setup):
             return [], ["The config names no scheduler, so the script's own goes on."]
         cause = f"The config names no scheduler, and {setup.scheduler.name} would no longer move the rate."
@@ -35,8 +35,8 @@ def consequences(
             Finding("scheduler-skipped", cause, "Put its section back, unless your script passes the scheduler itself.")
         ], []
     scheduler = _scheduler(setup.scheduler, known.get("scheduler"), evidence)
-    launched = {name: known[f"settings.{name}"] for name in scheduler.parameters if f"settings.{name}" in known}
-    unread = [name for name in scheduler.parameters if f"settings.{name}" in launch and name not in launched]
+    launched = {name: known[SETTING + name] for name in scheduler.parameters if SETTING + name in known}
+    unread = [name for name in scheduler.parameters if SETTING + name in launch and name not in launched]
     notes = [f"The config leaves {', '.join(unread)} open, so the checkpoint's values are assumed."] * bool(unread)
     saved = scheduler.parse(evidence.state).settings if evidence.state else {}
     changes = [f"{k} {saved[k]!r} -> {v!r}" for k, v in launched.items() if k in saved and not same(saved[k], v)]
