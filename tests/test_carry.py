@@ -8,6 +8,7 @@ import torch.distributed.checkpoint as dcp
 import lrshim
 import lrshim.bmtrain
 from support import zoo
+from support.checkpoints import watch
 from support.runs import (
     BATCH,
     CLOCKS,
@@ -208,8 +209,7 @@ def test_a_distributed_checkpoint_of_any_original_is_a_source(name, tmp_path):
     case = zoo.draw(name, 2, uniform=True)
     run = zoo.stock_run(case).after(case.length // 2)
     quietly(dcp.save, {"scheduler": dict(run.scheduler.state_dict())}, checkpoint_id=tmp_path, no_dist=True)
-    settings = {} if name == "torch.SequentialLR" else case.settings
-    state = lrshim.read(tmp_path, scheduler=name, settings=settings, lr=case.bases, **CLOCKS)
+    state = lrshim.read(tmp_path, scheduler=name, settings=case.settings, lr=case.bases, **CLOCKS)
     assert_same_rates(rates_of(state, case.length // 2), run.take(case.length // 2), case.peak)
 
 
@@ -245,6 +245,19 @@ def test_groups_are_matched_not_zipped():
     assert_same_rates(target.take(5), [[b, a, a] for a, b in source.take(5)])
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [(HF_COSINE, lengths(3, 20)), ("cpm.Cosine", {"start_lr": 1e-3, "warmup_iter": 3, "end_iter": 20})],
+)
+def test_only_equal_base_rates_load_into_another_number_of_groups(name, settings):
+    target = Run(name, settings, bases=(1.0, 1.0, 1.0))
+    with pytest.raises(lrshim.MissingFactError, match="2 groups with different rates, and the optimizer 3"):
+        target.scheduler.load_state_dict(Run(name, settings, stock, (1e-3, 1e-4)).after(8).scheduler.state_dict())
+    source = Run(name, settings, stock).after(8)
+    target.scheduler.load_state_dict(source.scheduler.state_dict())
+    assert_same_rates(target.take(10), source.take(10))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_moving_weight_decay_is_carried_and_spares_exempt_groups(family):
     settings = megatron_settings(start_wd=0.01, wd_incr_style="cosine")
@@ -275,7 +288,7 @@ def test_a_driver_carries_whichever_epoch_the_loop_passes(lead, fsdp):
     model, data = drivers.model_and_data()
     driver, used = drivers.driver_of(lrshim.epoch, model, fsdp), []
     quietly(lrshim.resume, driver, source.scheduler, steps_per_epoch=STEPS_PER_EPOCH)
-    driver.optim.register_step_pre_hook(lambda opt, *_: used.append([group["lr"] for group in opt.param_groups]))
+    watch(driver.optim, used)
     for batch in range(16, 36):
         driver.loss_scale_and_backward(model(data).square().mean())
         driver.step_and_lr_schedule((batch + lead) / 2 / STEPS_PER_EPOCH, update_grad=batch % 2 == 1)

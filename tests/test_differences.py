@@ -3,12 +3,7 @@
 import pytest
 
 import lrshim
-import lrshim.bmtrain
-import lrshim.diffusers
 import lrshim.epoch
-import lrshim.llm_studio
-import lrshim.pixart
-import lrshim.transformers
 from support import drivers, zoo
 from support.runs import (
     HF_COSINE,

@@ -4,10 +4,11 @@ import importlib
 import re
 
 import pytest
+import torch
 
 from lrshim.dialects import registry
-from support.checkpoints import source_rates
-from support.commands import ROOT, lrshim_cli, run_program
+from support.checkpoints import resumed_megatron, source_rates
+from support.commands import ROOT, as_json, lrshim_cli, run_program
 from support.runs import HF_LINEAR, Run, assert_same_rates, lengths, stock
 from tools import export_table
 
@@ -28,6 +29,12 @@ def test_every_example_runs_and_each_recipe_resumes_on_the_sources_curve(tmp_pat
     }
     for recipe, rates in report.items():
         assert_same_rates([[rate] for rate in rates[:10]], linear if recipe == "for-bmtrain" else source_rates()[:10])
+
+    # Megatron's recipe has no Python: it is the folder, and the flags that the same command prints.
+    command = ["convert", tmp_path / "hf-run/checkpoint-10", "--to", "megatron", "--into", tmp_path / "megatron-run"]
+    launch = as_json(*command, "-o", tmp_path / "again")["launch"]
+    state = torch.load(tmp_path / "for-megatron/iter_0000010/mp_rank_00/model_optim_rng.pt", weights_only=False)
+    assert_same_rates(resumed_megatron(state, launch).take(10), linear)
 
 
 def test_the_export_table_is_current():

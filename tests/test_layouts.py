@@ -244,7 +244,8 @@ def bmtrain_manager(name, settings):
 def test_bmtrain_optim_manager(tmp_path):
     import bmtrain
 
-    source = save_megatron(tmp_path / "source", megatron_state(10, {**SOURCE, "lr_decay_style": "linear"}))
+    linear = {**SOURCE, "lr_decay_style": "linear"}
+    source = save_megatron(tmp_path / "source", megatron_state(10, linear))
     with mock.patch.dict(bmtrain.config, load_stream=mock.Mock()):
         model, optimizer, manager = bmtrain_manager(
             "bmtrain.Noam", {"start_lr": 0.01, "warmup_iter": 3, "end_iter": 20}
@@ -262,7 +263,9 @@ def test_bmtrain_optim_manager(tmp_path):
         for rank in range(2):
             model, optimizer, manager = bmtrain_manager(out["scheduler"], out["settings"])
             manager.load_state_dict(torch.load(tmp_path / f"out/model.rank-{rank}.opt"))
-            assert_same_rates(updates(model, optimizer, manager.step, 14), rates_of(lrshim.read(source), 14))
+            used = updates(model, optimizer, manager.step, 14)
+            assert_same_rates(used, rates_of(lrshim.read(source), 14))
+            assert_same_rates(used, Run(MEGATRON, linear, stock).take(24)[10:])
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch")
