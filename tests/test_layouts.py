@@ -37,6 +37,7 @@ def test_every_rank_of_a_legacy_megatron_checkpoint(source, tmp_path):
     (target / "latest_checkpointed_iteration.txt").write_text("30\n")
     out = as_json("convert", source, "--to", "megatron", "--into", target, "-o", tmp_path / "out")
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        ".lrshim-output.json",
         "iter_0000010",
         "latest_checkpointed_iteration.txt",
     ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from lrshim.checkpoints import files
 from lrshim.checkpoints.checkpoint import Checkpoint, merged, read_file
 from lrshim.checkpoints.contents import ticks_per_update
 from lrshim.checkpoints.deepspeed import DeepSpeed
@@ -19,9 +20,10 @@ class Accelerate(Folder):
 
     @classmethod
     def at(cls, folder: Path) -> Checkpoint | None:
-        if not (folder / "scheduler.bin").exists():
+        if not files.is_there(folder / "scheduler.bin"):
             return None
-        paths = [path for name in ("scheduler.bin", "optimizer.bin", "optimizer_0") if (path := folder / name).exists()]
+        paths = [folder / name for name in ("scheduler.bin", "optimizer.bin", "optimizer_0")]
+        paths = list(filter(files.is_there, paths))
         # Under DeepSpeed the optimizer's groups are in the engine's files, even if the scheduler is not.
         engine = DeepSpeed.at(folder)
         return cls(folder, paths + ([*engine.model_files, *engine.optimizer_files] if engine else []))

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lrshim.checkpoints.files import write_all
+from lrshim.checkpoints.files import is_placeholder, is_there, write_all
 from lrshim.checkpoints.torchfile import values
 from lrshim.checkpoints.torchfile.file import TorchFile, write_new
 from lrshim.checkpoints.torchfile.nodes import Opaque, view
@@ -47,10 +47,12 @@ class Index:
         for path, offset, length in map(self._place, storage.values()):
             ends[path] = max(ends.get(path, 0), offset + length)
         for path, end in ends.items():
+            if is_placeholder(path):
+                continue  # refused if an item in it is needed
             if not path.is_file():
                 raise CheckpointError(f"{path}: This rank's file is missing. Copy the checkpoint again.")
             if path.stat().st_size < end:
-                TorchFile(path, 0, end)  # refuses, and says whether it is empty, a pointer or truncated
+                TorchFile(path, 0, end)  # refuses, and says whether it is empty or truncated
 
     def item(self, name: str) -> TorchFile:
         return TorchFile(*self._place(self.places[name]))
@@ -66,7 +68,7 @@ class Index:
         if not self._replaced:
             return
         names = (self.folder / f"__lrshim_{number}.distcp" for number in count())
-        path, offset = next(path for path in names if not path.exists()), 0
+        path, offset = next(path for path in names if not is_there(path)), 0
         for name, data in self._replaced.items():
             for key, value in {"relative_path": path.name, "offset": offset, "length": len(data)}.items():
                 self.file.set(self.places[name], key, value)

@@ -45,7 +45,7 @@ class DeepSpeed(Checkpoint):
     def at(cls, folder: Path) -> DeepSpeed | None:
         if _is_tag(folder):
             return cls(folder, folder)
-        if (folder / "latest").is_file():
+        if (folder / "latest").is_file() or files.is_dangling(folder / "latest"):
             name = files.read_text(folder / "latest", most_mib=1).strip()
             if not any(path.name == name and _is_tag(path) for path in folder.iterdir()):
                 raise CheckpointError(

@@ -6,7 +6,6 @@ import codecs
 import errno
 import json
 import os
-import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,34 +18,66 @@ Advance = Callable[[int], None]
 
 MOST_CONFIG_MIB = 4
 _LFS_POINTER = b"version https://git-lfs"
+_MOST_POINTER_BYTES = 1024
 _CHUNK = 64 << 20
 _NO_FAST_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EBADF, errno.EPERM)
 
 
+def is_there(path: Path) -> bool:
+    """True for a dangling link too: what it names is unknown, not absent."""
+    return os.path.lexists(path)
+
+
+def is_dangling(path: Path) -> bool:
+    return path.is_symlink() and not path.exists()
+
+
+def is_placeholder(path: Path) -> bool:
+    """Whether it only stands for a file, as a dangling link and a Git LFS pointer do."""
+    if not path.is_file() or path.stat().st_size > _MOST_POINTER_BYTES:
+        return is_dangling(path)
+    with opened_as_it_is(path) as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+
+
 @contextmanager
-def opened(path: Path, may_be_empty: bool = False) -> Iterator[BinaryIO]:
+def reading(path: Path) -> Iterator[None]:
+    """Turn the system's errors into refusals that name an input."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"{error.filename or path}: It cannot be read ({error.strerror}). Check the path and its permissions."
+        ) from None
+
+
+@contextmanager
+def opened_as_it_is(path: Path) -> Iterator[BinaryIO]:
     """Open an input for reading. Refusals raised inside name it."""
     with about(path):
-        try:
-            if not stat.S_ISREG(path.stat().st_mode):
+        with reading(path):
+            if is_dangling(path):
+                raise CheckpointError(f"It is a link to {os.readlink(path)}, which is not there. Restore that file.")
+            if not path.exists():
+                raise CheckpointError("There is no such file or folder. Check the path.")
+            if not path.is_file():
                 raise CheckpointError("It is not a regular file. Give the file itself.")
             file = path.open("rb", buffering=0)
-        except FileNotFoundError:
-            raise CheckpointError("There is no such file or folder. Check the path.") from None
-        except OSError as error:
-            raise CheckpointError(
-                f"It cannot be read ({error.strerror}). Check the path and its permissions."
-            ) from None
         with file:
-            head = file.read(len(_LFS_POINTER))
-            if not (head or may_be_empty):
-                raise CheckpointError(
-                    "The file is empty, as after an interrupted save. Use another copy or checkpoint."
-                )
-            if head == _LFS_POINTER:
-                raise CheckpointError("It is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-            file.seek(0)
             yield file
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """Open an input whose contents are needed."""
+    with opened_as_it_is(path) as file:
+        head = file.read(len(_LFS_POINTER))
+        if not head:
+            raise CheckpointError("The file is empty, as after an interrupted save. Use another copy or checkpoint.")
+        if head == _LFS_POINTER:
+            raise CheckpointError("It is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+        file.seek(0)
+        yield file
 
 
 def read_text(path: Path, most_mib: int) -> str:

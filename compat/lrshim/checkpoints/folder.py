@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lrshim.checkpoints import files
 from lrshim.checkpoints.checkpoint import Checkpoint, first_missing, merged, missing_rank, read_file, rewrite_file
 from lrshim.checkpoints.torchfile import archive
 from lrshim.errors import CheckpointError
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _TORCH_SUFFIXES = ("", ".pt", ".pth", ".bin", ".opt", ".ckpt")
 _RANK = re.compile(r"(?<=rank[-_])\d+")
+_TRAINING_STATE = re.compile(r"sched|optim(?!-)|\.opt$")
 #: Weights, and the moments of a sharded optimizer, whose groups are in a file of their own.
 _NO_GROUPS = re.compile(r"pytorch_model.*|pytorch_optim(-.*)?\.bin|random_states.*")
 
@@ -37,7 +39,12 @@ class Folder(Checkpoint):
 
     def saved(self, facts: Facts) -> Evidence:
         self._check_ranks()
-        found = {path: read_file(path, facts) for path in self.paths}
+        hollow = [path for path in self.paths if files.is_placeholder(path)]
+        found = {path: read_file(path, facts) for path in self.paths if path not in hollow}
+        is_whole = any(part.state for part in found.values()) and any(part.groups for part in found.values())
+        for path in hollow:
+            if not is_whole or _TRAINING_STATE.search(path.name):
+                read_file(path, facts)  # refuses, and says what stands in its place
         self.paths = [path for path, evidence in found.items() if evidence.state or evidence.groups]
         holders = {_RANK.sub("", path.name): path for path in self.paths if found[path].state}
         if len(holders) > 1 and len({repr(found[path].state) for path in holders.values()}) > 1:
@@ -63,6 +70,8 @@ class Folder(Checkpoint):
 
 
 def _may_matter(path: Path) -> bool:
+    if files.is_dangling(path):
+        return path.suffix in _TORCH_SUFFIXES and bool(_TRAINING_STATE.search(path.name))
     if not path.is_file() or path.suffix not in _TORCH_SUFFIXES or _NO_GROUPS.fullmatch(path.name):
         return False
     if path.suffix or re.search("sched|optim", path.name):

@@ -26,12 +26,8 @@ _NUMBERED = re.compile(r"(checkpoint|ckpt|epoch|step|iter|global_step)[-_]?\d[\w
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """The checkpoint at a path, or the latest one in a run's folder."""
-    try:
+    with files.reading(path):
         return _in_folder(path) if path.is_dir() else _in_file(path)
-    except OSError as error:
-        raise CheckpointError(
-            f"{path}: It cannot be read ({error.strerror}). Check the path and its permissions."
-        ) from None
 
 
 def _in_file(path: Path) -> Checkpoint:

@@ -55,7 +55,7 @@ class Megatron(Checkpoint):
         if _is_iteration(folder):
             return cls(folder, folder)
         name = megatron_sidecars.latest(folder)
-        if name is None and (folder / TRACKER).exists():
+        if name is None and files.is_there(folder / TRACKER):
             text = files.read_text(folder / TRACKER, most_mib=1).strip()
             if not re.fullmatch(r"\d{1,18}|release", text, re.ASCII):
                 raise CheckpointError(
@@ -70,9 +70,9 @@ class Megatron(Checkpoint):
 
     def _rank_files(self) -> list[Path]:
         for rank in self.ranks:
-            if not any((rank / name).exists() for name in _RANK_FILES):
+            if not any(files.is_there(rank / name) for name in _RANK_FILES):
                 raise missing_rank(rank / _RANK_FILES[0], len(self.ranks))
-        return [rank / name for rank in self.ranks for name in _RANK_FILES if (rank / name).exists()]
+        return [rank / name for rank in self.ranks for name in _RANK_FILES if files.is_there(rank / name)]
 
     def _ranks_evidence(self) -> Iterator[Evidence]:
         """One file at a time, since a run can have thousands."""
@@ -168,7 +168,7 @@ class Megatron(Checkpoint):
 
 
 def _is_iteration(folder: Path) -> bool:
-    if any(path.is_dir() for path in folder.glob("mp_rank_*")) or (folder / "common.pt").exists():
+    if any(path.is_dir() for path in folder.glob("mp_rank_*")) or files.is_there(folder / "common.pt"):
         return True
     return (folder / ".metadata").exists() or any(folder.glob("*.distcp"))
 

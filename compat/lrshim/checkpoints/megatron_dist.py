@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lrshim.checkpoints import dcp
+from lrshim.checkpoints import dcp, files
 from lrshim.checkpoints.checkpoint import Edit, Editable
 from lrshim.checkpoints.contents import Contents
 from lrshim.checkpoints.torchfile.file import TorchFile
@@ -27,9 +27,9 @@ class Distributed:
 
     def __init__(self, folder: Path) -> None:
         self.folder, file = folder, folder / "common.pt"
-        self.index = dcp.Index(folder) if (folder / ".metadata").exists() or not file.exists() else None
+        self.index = dcp.Index(folder) if files.is_there(folder / ".metadata") or not files.is_there(file) else None
         self.common: Editable
-        if file.exists() or not self.index:
+        if files.is_there(file) or not self.index:
             self.common = TorchFile(file)
         else:
             self.common = (

@@ -29,18 +29,18 @@ _DERIVED = ("lr_warmup_steps", "lr_decay_steps", "wsd_decay_steps", "wd_incr_ste
 
 def latest(root: Path) -> str | None:
     """The folder that latest_train_state.pt names."""
-    if not (root / _LATEST).exists():
+    if not files.is_there(root / _LATEST):
         return None
     contents = Contents(TorchFile(root / _LATEST))
     return "release" if contents.value("release") is True else f"iter_{contents.count('step') or 0:07d}"
 
 
 def read(folder: Path, evidence: Evidence) -> None:
-    if (folder / _TRAIN_STATE).exists():
+    if files.is_there(folder / _TRAIN_STATE):
         contents = Contents(TorchFile(folder / _TRAIN_STATE))
         evidence.progress.iteration = contents.count("step")
         evidence.progress.samples = contents.count("consumed_train_samples")
-    if (folder / _RUN_CONFIG).exists():
+    if files.is_there(folder / _RUN_CONFIG):
         from lrshim.checkpoints import configs
 
         with about(folder / _RUN_CONFIG):
@@ -56,9 +56,9 @@ def rewrite(plan: Plan, folder: Path, setup: Setup, arguments: dict[str, Any]) -
         plan.writers[path] = document.write
 
     for path in {folder / _TRAIN_STATE, plan.root / _LATEST}:
-        if path.exists():
+        if files.is_there(path):
             train_state(path)
-    if (folder / _RUN_CONFIG).exists():
+    if files.is_there(folder / _RUN_CONFIG):
         from lrshim.checkpoints import yaml_text
 
         values = {
@@ -68,7 +68,7 @@ def rewrite(plan: Plan, folder: Path, setup: Setup, arguments: dict[str, Any]) -
         placed = {(flags.SECTIONS.get(name, "scheduler"), name): value for name, value in values.items()}
         plan.write_text(folder / _RUN_CONFIG, yaml_text.edited(folder / _RUN_CONFIG, placed))
         plan.changed(folder / _RUN_CONFIG, "the same settings as the flags")
-    if (folder / _INTEGRITY).exists():
+    if files.is_there(folder / _INTEGRITY):
         _rehash(plan, folder)
 
 

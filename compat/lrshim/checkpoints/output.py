@@ -1,26 +1,22 @@
-"""Makes a changed copy of a checkpoint appear whole or not at all."""
+"""Plans and makes a changed copy of a checkpoint."""
 
 from __future__ import annotations
 
 import os
-import shutil
 import stat
 import sys
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from lrshim.checkpoints import files
+from lrshim.checkpoints import files, receipt
+from lrshim.checkpoints.destination import Destination
 from lrshim.checkpoints.files import write_all
-from lrshim.errors import CheckpointError
 
 Writer = Callable[[BinaryIO, files.Advance], None]
 
-_PARTIAL = ".lrshim-partial-"
 _FICLONE = 0x40049409
 
 
@@ -53,7 +49,8 @@ class Plan:
     def paths(self) -> list[Path]:
         if not self.root.is_dir():
             return [self.root]
-        return list(dict.fromkeys([*self._walk(self.root, set()), *self.writers]))
+        paths = dict.fromkeys([self.root, *self._walk(self.root, set()), *self.writers])
+        return [path for path in paths if path != self.root / receipt.NAME]
 
     def _walk(self, folder: Path, above: set[Path]) -> Iterator[Path]:
         for path in sorted(set(folder.iterdir()) - self.left_out):
@@ -67,83 +64,12 @@ class Plan:
         return sum(path.stat().st_size for path in self.paths() if path.is_file())
 
 
-def check_destination(out: Path, inputs: Iterable[Path], force: bool) -> None:
-    target = out.resolve()
-    for path in (path for given in inputs for path in (given, *(_links_in(given) if out.exists() else ()))):
-        if target.is_relative_to(path.resolve()) or path.resolve().is_relative_to(target):
-            raise CheckpointError(f"{out}: It overlaps the input {path}, which is never changed. Write somewhere else.")
-    if os.path.lexists(out) and not force:
-        raise CheckpointError(f"{out}: It already exists. Give --force to replace it, or write somewhere else.")
-
-
-def _links_in(folder: Path) -> Iterator[Path]:
-    """Replacing what these point to would change the input as well."""
-    return (path for path in folder.rglob("*") if path.is_symlink()) if folder.is_dir() else iter(())
-
-
-@contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """Yields a path to build beside `out`, and renames it into place if nothing goes wrong."""
-    out = Path(os.path.abspath(out))
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        _clear_abandoned(out)
-        stage = Path(tempfile.mkdtemp(prefix=f".{out.name[:100]}{_PARTIAL}", dir=out.parent))
-        with _locked(stage):
-            try:
-                yield stage / "new"
-                _swap(stage, out)
-            finally:
-                if os.path.lexists(stage / "old") and not os.path.lexists(out):
-                    (stage / "old").rename(out)
-                shutil.rmtree(stage, ignore_errors=True)
-    except OSError as error:
-        raise CheckpointError(
-            f"{out}: It could not be written ({error.strerror or error}). Nothing was changed; free some space or "
-            "check the permissions, and run again."
-        ) from None
-
-
-def _swap(stage: Path, out: Path) -> None:
-    if os.path.lexists(out) and (out.is_dir() or (stage / "new").is_dir()):
-        out.rename(stage / "old")
-    (stage / "new").replace(out)
-
-
-@contextmanager
-def _locked(stage: Path) -> Iterator[bool]:
-    """Whether the lock was had. A killed process loses it, which is how its leftovers are recognised."""
-    if sys.platform == "win32":
-        yield False
-        return
-    import fcntl
-
-    descriptor = os.open(stage, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held = True
-        except OSError:
-            held = False
-        yield held
-    finally:
-        os.close(descriptor)
-
-
-def _clear_abandoned(out: Path) -> None:
-    for stage in out.parent.iterdir():
-        if stage.name.startswith(f".{out.name[:100]}{_PARTIAL}"):
-            with suppress(OSError), _locked(stage) as abandoned:
-                if abandoned:
-                    shutil.rmtree(stage)
-
-
-def write_file(out: Path, writer: Writer) -> None:
-    with staged(out) as path, path.open("wb", buffering=0) as file:
+def write_file(out: Destination, writer: Writer) -> None:
+    with out.staged() as path, path.open("xb", buffering=0) as file:
         writer(file, lambda size: None)
 
 
-def execute(plan: Plan, out: Path, link: bool, advance: files.Advance) -> None:
+def execute(plan: Plan, out: Destination, link: bool, advance: files.Advance) -> None:
     stopping = False
 
     def advancing(size: int) -> None:
@@ -151,37 +77,49 @@ def execute(plan: Plan, out: Path, link: bool, advance: files.Advance) -> None:
             raise InterruptedError
         advance(size)
 
+    with files.reading(plan.root):
+        paths = plan.paths()
     # A second thread keeps the disk busy while the first parses a pickle.
-    with staged(out) as new, ThreadPoolExecutor(2) as pool:
+    with out.staged() as new, ThreadPoolExecutor(2) as pool:
         try:
-            jobs = []
-            for path in plan.paths():
+            jobs = {}
+            for path in paths:
                 target = new / plan.placed(path)
-                (target if path.is_dir() else target.parent).mkdir(parents=True, exist_ok=True)
-                if not path.is_dir():
-                    jobs.append(pool.submit(_make, path, target, plan.writers.get(path), link, advancing))
-            for job in wait(jobs, return_when=FIRST_EXCEPTION).done:
+                if path.is_dir():
+                    target.mkdir()
+                else:
+                    jobs[target] = pool.submit(_make, path, target, plan.writers.get(path), link, advancing)
+            for job in wait(jobs.values(), return_when=FIRST_EXCEPTION).done:
                 job.result()
         finally:
             stopping = True
             pool.shutdown(cancel_futures=True)
         for step in plan.last_steps:
             step(new)
+        if new.is_dir():
+            receipt.write(new, {target for target in jobs if link and target.lstat().st_nlink > 1})
+    if hollow := [str(plan.placed(path)) for path in paths if files.is_placeholder(path)]:
+        plan.notes.append(
+            f"Dangling links and Git LFS pointers were copied as they are: {', '.join(hollow):.300}. "
+            "Fetch any that the framework needs."
+        )
 
 
 def _make(path: Path, target: Path, writer: Writer | None, link: bool, advance: files.Advance) -> None:
     if writer:
         with target.open("xb", buffering=0) as out:
             writer(out, advance)
+    elif files.is_dangling(path):
+        target.symlink_to(os.readlink(path))
     else:
-        with files.opened(path, may_be_empty=True) as source:
+        with files.opened_as_it_is(path) as source:
             size = path.stat().st_size
             if link and _linked(path, target):
                 return advance(size)
             with target.open("xb", buffering=0) as out:
                 advance(size) if _cloned(source, out) else files.copy_range(source, out, 0, size, advance)
     if path.exists():
-        target.chmod(stat.S_IMODE(path.stat().st_mode) & 0o777 | stat.S_IWUSR)
+        target.chmod(stat.S_IMODE(path.stat().st_mode) & 0o777 | stat.S_IWUSR | stat.S_IRUSR)
 
 
 def _linked(path: Path, target: Path) -> bool:

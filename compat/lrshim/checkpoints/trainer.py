@@ -43,19 +43,19 @@ class Trainer(Checkpoint):
         self.optimizer = next(
             (p for n in ("optimizer.pt", "optimizer.bin", "optimizer_0") if self._has(p := path / n)), None
         )
-        self.trainer_state = files.read_json(self.state_file) if self.state_file.exists() else {}
+        self.trainer_state = files.read_json(self.state_file) if files.is_there(self.state_file) else {}
         self.arguments_file = TorchFile(path / _ARGUMENTS) if self._has(path / _ARGUMENTS) else None
         self.arguments = self.arguments_file.plain(view(self.arguments_file.root)) if self.arguments_file else {}
 
     def _has(self, path: Path) -> bool:
-        return not self.alone and path.exists()
+        return not self.alone and files.is_there(path)
 
     @classmethod
     def at(cls, folder: Path) -> Checkpoint | None:
         # A finished run leaves a trainer_state.json beside its checkpoints, which hold more.
-        if (folder / _SCHEDULER).exists() and (folder / _ARGUMENTS).exists():
+        if files.is_there(folder / _SCHEDULER) and files.is_there(folder / _ARGUMENTS):
             return cls(folder)
-        return cls(folder) if (folder / STATE).exists() and not any(folder.glob("checkpoint-[0-9]*/")) else None
+        return cls(folder) if files.is_there(folder / STATE) and not any(folder.glob("checkpoint-[0-9]*/")) else None
 
     def saved(self, facts: Facts) -> Evidence:
         parts = [read_file(self.path / _SCHEDULER, facts)] if self._has(self.path / _SCHEDULER) else []

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
+from typing import Any
 
 import click
 
@@ -14,6 +16,17 @@ class _Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _COMMANDS
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().main(*args, **kwargs)
+        except OSError as error:  # as when the help goes to a full disk
+            from lrshim.cli import terminal
+
+            terminal.say(f"{error.filename or 'Standard output'}: {error.strerror or error}.", "lrshim: ", err=True)
+            if sys.stdout and not error.filename:
+                terminal.discard(sys.stdout)
+            sys.exit(terminal.BAD_INPUT)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return getattr(import_module(f"lrshim.cli.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import threading
@@ -37,7 +38,7 @@ _LONG_COPY = 256 << 20
 @click.option("--carry", is_flag=True, help="Write for the target's lrshim adapter, which is always exact.")
 @click.option("--fresh", is_flag=True, help="Give settings for a target that starts at step 0 with no state.")
 @click.option("--tolerance", type=float, help="Accept an error up to this fraction of the peak.")
-@click.option("--force", is_flag=True, help="Replace the output if it exists.")
+@click.option("--force", is_flag=True, help="Replace the output if it is a file or an earlier output.")
 @click.option("--link", is_flag=True, help="Hard-link untouched files instead of copying them.")
 @click.option("--end", type=int, help="Re-plan: reach the floor at this update.")
 @click.option("--decay", metavar="SHAPE", help="Re-plan: linear, cosine or 1-sqrt.")
@@ -65,6 +66,7 @@ def convert(
     Prints the settings to launch with. Leave SOURCE out for a run that saved no scheduler state.
     """
     from lrshim.checkpoints import output as outputs
+    from lrshim.checkpoints.destination import Destination
     from lrshim.checkpoints.into import plan_into
     from lrshim.checkpoints.torchfile.file import write_new
 
@@ -75,12 +77,12 @@ def convert(
     require(output or not into, "--into never changes its checkpoint. Give -o for the converted copy")
     changes = [others.pop(name) for name in _REPLAN]
     facts = options.to_facts(others)
+    destination = None
     if output:
         # A "#place" at the end of a path picks a scheduler inside the file.
         inputs = [Path(path) for path in (source, into, facts.config) if path]
-        outputs.check_destination(
-            output, [p if p.exists() else Path(str(p).rpartition("#")[0] or p) for p in inputs], force
-        )
+        inputs = [path if os.path.exists(path) else Path(str(path).rpartition("#")[0] or path) for path in inputs]
+        destination = Destination.claim(output, inputs, force)
     state = sources.state_in_updates(source, facts)
     plan = None
     with about(sources.label(source)):
@@ -91,16 +93,16 @@ def convert(
         if not into:
             conversion = carrying(state, targets(to)) if carry else export(state, targets(to), tolerance, fresh)
     with _cleaning_up_if_terminated():
-        if into and output:
+        if into and destination:
             conversion, plan = plan_into(state, to, into, facts, tolerance, carry)
             with _progress(plan) as advance:
-                outputs.execute(plan, output, link, advance)
-        elif output:
+                outputs.execute(plan, destination, link, advance)
+        elif destination:
             require(
                 conversion.state_dict,
                 f"Stock {conversion.scheduler} has no state. Leave out -o, or give --carry",
             )
-            outputs.write_file(output, lambda out, advance: write_new(out, conversion.state_dict))
+            outputs.write_file(destination, lambda out, advance: write_new(out, conversion.state_dict))
     _report(state, conversion, plan, output, carry, as_json)
 
 
@@ -147,7 +149,7 @@ def _changes_by_file(plan: Plan, output: Path) -> dict[str, list[str]]:
 
 @contextmanager
 def _progress(plan: Plan) -> Iterator[Advance]:
-    if not sys.stderr.isatty() or (size := plan.size()) < _LONG_COPY:
+    if not terminal.is_terminal(sys.stderr) or (size := plan.size()) < _LONG_COPY:
         yield lambda done: None
         return
     from rich import progress

@@ -39,6 +39,7 @@ def plot(
     """Draw each source's curve and the point where it resumes."""
     from lrshim.checkpoints import logs
     from lrshim.checkpoints import output as outputs
+    from lrshim.checkpoints.destination import Destination
 
     facts = options.to_facts(others)
     if output:
@@ -46,7 +47,7 @@ def plot(
             output.suffix.lower() in (".png", ".svg"),
             f"{output}: Its format is not known. End it in .png or .svg",
         )
-        outputs.check_destination(
+        destination = Destination.claim(
             output,
             [Path(path) for path in (*sources, log, facts.config) if path and Path(path).is_file()],
             force,
@@ -73,10 +74,10 @@ def plot(
     if to:
         _add_export(chart, next(iter(states.values())), to, tolerance, last)
     if output:
-        outputs.write_file(output, lambda out, advance: as_image(chart, out, output.suffix.lower()[1:]))
+        outputs.write_file(destination, lambda out, advance: as_image(chart, out, output.suffix.lower()[1:]))
         terminal.say(f"Wrote {output}")
     else:
-        click.echo("\n".join(line[: terminal.width()] for line in as_text(chart, terminal.width())))
+        terminal.echo("\n".join(line[: terminal.width()] for line in as_text(chart, terminal.width())))
 
 
 def _short(name: str) -> str:

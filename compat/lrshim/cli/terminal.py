@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import shutil
 import sys
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import wraps
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 import click
 
@@ -28,9 +30,35 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
+def echo(text: str, err: bool = False) -> None:
+    """Print to a stream that may be closed or full. If nobody reads it, the command's status is still its verdict."""
+    stream = sys.stderr if err else sys.stdout
+    if stream is None:
+        return
+    encoding = stream.encoding or "utf-8"
+    try:
+        click.echo(text.encode(encoding, "backslashreplace").decode(encoding), err=err)
+    except OSError as error:
+        discard(stream)
+        if not (err or isinstance(error, BrokenPipeError)):
+            raise LrshimError(
+                f"Standard output could not be written ({error.strerror}). Any file given as -o is complete; "
+                "to see the report, run again with the output sent elsewhere."
+            ) from None
+
+
+def discard(stream: TextIO) -> None:
+    """Python would otherwise fail again, when it flushes the stream at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
+
+
 def say(text: object = "", lead: str = "", err: bool = False) -> None:
     """Print a paragraph, wrapped under its lead. An error in a pipe stays on one line, for grep."""
-    columns = sys.maxsize if err and not sys.stderr.isatty() else width()
+    columns = sys.maxsize if err and not is_terminal(sys.stderr) else width()
     wrapped = textwrap.fill(
         printable(text),
         columns,
@@ -39,8 +67,7 @@ def say(text: object = "", lead: str = "", err: bool = False) -> None:
         break_long_words=False,
         break_on_hyphens=False,
     )
-    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
-    click.echo(wrapped.encode(encoding, "backslashreplace").decode(encoding), err=err)
+    echo(wrapped, err)
 
 
 def block(title: str, lines: Iterable[str]) -> None:
@@ -48,7 +75,7 @@ def block(title: str, lines: Iterable[str]) -> None:
     say()
     say(title)
     for line in lines:
-        click.echo("  " + printable(line))
+        echo("  " + printable(line))
 
 
 def table(rows: Mapping[str, object]) -> None:
@@ -90,7 +117,7 @@ def jsonable(value: Any) -> Any:
 
 
 def print_json(value: Mapping[str, Any]) -> None:
-    click.echo(json.dumps(jsonable(value), indent=2))
+    echo(json.dumps(jsonable(value), indent=2))
 
 
 def refusing(command: Callable[..., int | None]) -> Callable[..., None]:
@@ -114,6 +141,7 @@ def _refuse(error: LrshimError, as_json: bool) -> NoReturn:
     if isinstance(error, InexactError):
         details = {"exact": False, "max_error": error.max_error, "update": error.update}
     if as_json:
-        print_json({"error": str(error), **details})
+        with suppress(LrshimError):
+            print_json({"error": str(error), **details})
     say(error, "lrshim: ", err=True)
     sys.exit(FINDING if isinstance(error, InexactError) else BAD_INPUT)
