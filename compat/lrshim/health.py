@@ -11,16 +11,19 @@ from pathlib import Path
 from lrshim import sources
 from lrshim.checkpoints import layouts, logs
 from lrshim.checkpoints.checkpoint import RanksDisagreeError
+from lrshim.dialects.releases import ByRelease
+from lrshim.dialects.scheduler import Finding, Setup
 from lrshim.errors import LrshimError, MissingFactError, about
 from lrshim.schedule import compare
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.state import State
-from lrshim.translate import ongoing, reading, relaunch
-from lrshim.translate.evidence import Evidence, Finding, Found, Progress
+from lrshim.translate import next_release, ongoing, reading, relaunch
+from lrshim.translate.evidence import SETTING, Evidence, Found, Progress
 from lrshim.translate.facts import Facts
 from lrshim.translate.logged import Log, Point, match
-from lrshim.translate.position import likely_skips
+from lrshim.translate.position import explained_by_skips, likely_skips
 from lrshim.translate.saved_rates import Reading
+from lrshim.translate.target import release_for
 
 _REWRITE = "`lrshim convert CHECKPOINT --to FRAMEWORK --into CHECKPOINT -o OUT`"
 
@@ -30,6 +33,13 @@ class Report:
     state: State | None = None
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: Whether the launch given as a config gets as far as its first update; None without one.
+    loads: bool | None = None
+
+    def add(self, outcome: relaunch.Outcome) -> None:
+        self.findings += [finding for finding in outcome.findings if finding not in self.findings]
+        self.notes += outcome.notes
+        self.loads = outcome.loads
 
 
 def check(path: Path, facts: Facts, log_path: Path | None) -> Report:
@@ -44,13 +54,18 @@ def check(path: Path, facts: Facts, log_path: Path | None) -> Report:
             return Report(findings=[Finding("ranks-disagree", cause + ".", fix)])
         except LrshimError:
             # That the scheduler will be skipped is worth knowing even if its curve is not.
-            skipped = [f for f in layouts.open_checkpoint(path).saved(facts).findings if f.code == "scheduler-skipped"]
+            saved = layouts.open_checkpoint(path).saved(facts)
+            skipped = [finding for finding in saved.findings if finding.code == "scheduler-skipped"]
             if not skipped:
                 raise
-            return Report(findings=skipped)
+            if not config:
+                return Report(findings=skipped)
+            report = Report()
+            report.add(next_release.on_each(partial(_from_weights, skipped), None, config, saved, facts))
+            return report
         evidence = evidence if isinstance(evidence, Evidence) else Evidence(str(path))
         state = ongoing.with_facts(read.state, facts)
-        report = Report(state, [*evidence.findings, *_saved_rates(read)])
+        report = Report(state, [*evidence.findings, *_saved_rates(read, state)])
         report.notes = [note for note in state.notes if all(note != finding.cause for finding in report.findings)]
         if read.setup:
             _position(state, evidence.progress, report)
@@ -62,12 +77,49 @@ def check(path: Path, facts: Facts, log_path: Path | None) -> Report:
         if not any(finding.code.startswith("position") for finding in report.findings):
             report.findings += _shape(state, read)
         if launch and read.setup:
-            findings, notes = relaunch.consequences(read.setup, state, evidence, launch)
-            report.findings += findings
-            report.notes += notes
+            _try_launch(read.setup, state, evidence, facts, launch, report)
         if log:
             _against_log(read, evidence.progress, log, report)
     return report
+
+
+def _try_launch(
+    setup: Setup, state: State, evidence: Evidence, facts: Facts, config: Mapping[str, Found], report: Report
+) -> None:
+    cluster = evidence.found.get("cluster")
+    # A script does not say how many ranks it gets, and its batch can depend on that.
+    if cluster and (placed := sources.config_facts(facts, cluster.value)) and _unread(placed) < _unread(config):
+        config, (name, size) = placed, next(iter(cluster.value.items()))
+        report.notes.append(f"This is for a launch with the checkpoint's {name}, {size}.")
+    outcome = next_release.on_each(partial(relaunch.outcome, setup, state), setup.scheduler, config, evidence, facts)
+    if "skips_scheduler" in config and not outcome.findings:
+        # Nothing that the checkpoint has, or lacks, is then loaded.
+        report.findings = [
+            f for f in report.findings if f.code not in ("scheduler-skipped", "group-bounds", "group-rate")
+        ]
+    report.add(outcome)
+
+
+def _unread(config: Mapping[str, Found]) -> int:
+    values = (fact.value for fact in config.values())
+    each = (one for value in values for one in (value.values() if isinstance(value, ByRelease) else [value]))
+    return sum(isinstance(value, MissingFactError) for value in each)
+
+
+def _from_weights(skipped: list[Finding], launch: relaunch.NextLaunch) -> relaunch.Outcome:
+    """With no schedule to load, a launch is sound if it means to start one, and not from a warm-up left at 0."""
+    scheduler = relaunch.launched_scheduler(launch)
+    if scheduler and (refused := launch.refusal(scheduler)):
+        return refused
+    new = relaunch.started_afresh(launch, [{}]) if launch.known.get("skips_scheduler") == "finetune" else None
+    start = launch.found.get(SETTING + "init_lr")
+    if new is None or (not new.next_rates[0] and (start is None or start.assumed)):
+        return relaunch.Outcome(skipped)
+    note = (
+        f"The checkpoint has no schedule, and the launch starts its own at the rate {new.next_rates[0]:.6g}, with the "
+        "data from its beginning. To compare that with a run, give the run's checkpoint with this config."
+    )
+    return relaunch.Outcome(notes=[note])
 
 
 def _read(evidence: Evidence | State, facts: Facts, config: Mapping[str, Found]) -> tuple[Reading, Mapping[str, Found]]:
@@ -81,11 +133,13 @@ def _read(evidence: Evidence | State, facts: Facts, config: Mapping[str, Found])
         if not config:
             raise
         # Only what the checkpoint lacks is taken from the config, so that the rest can still be compared.
-        read = reading.weigh(evidence, facts, {name: found._replace(assumed=True) for name, found in config.items()})
+        read = reading.weigh(
+            evidence, facts, {name: found._replace(assumed=True) for name, found in config.items() if name != "release"}
+        )
     return read, config
 
 
-def _saved_rates(read: Reading) -> Iterator[Finding]:
+def _saved_rates(read: Reading, state: State) -> Iterator[Finding]:
     if read.scheduler_mismatch:
         fix = (
             "The settings are not those that the run used. Restore them, or name the real ones with "
@@ -96,7 +150,7 @@ def _saved_rates(read: Reading) -> Iterator[Finding]:
         cause = f"{read.optimizer_mismatch}. The first update after a resume can use the optimizer's."
         yield Finding("group-rate", cause, f"If the curve is right, {_REWRITE} rewrites the groups.")
     if read.setup:
-        yield from (Finding(*fault) for fault in read.setup.scheduler.faults(read.setup))
+        yield from read.setup.scheduler.faults(replace(read.setup, release=release_for(state, read.setup.scheduler)))
 
 
 def _position(state: State, progress: Progress, report: Report) -> None:
@@ -113,10 +167,8 @@ def _position(state: State, progress: Progress, report: Report) -> None:
         fix = "Step it once an update and load it once. Convert an earlier checkpoint, or set its counter back."
         report.findings.append(Finding("position-ahead", cause, fix))
     elif lag := iteration - state.step:
-        allowed = likely_skips(iteration) if progress.loss_scaling else min(likely_skips(iteration), iteration // 4)
-        updates_were_made = (progress.optimizer_steps or 0) > state.step
         cause = f"The scheduler is {lag} updates behind the run's {iteration}"
-        if lag <= (allowed if progress.skipped is None else progress.skipped) and not updates_were_made:
+        if explained_by_skips(progress, state.step):
             report.notes.append(
                 f"{cause}, as after updates skipped for overflow. The scheduler's position is the right one."
             )

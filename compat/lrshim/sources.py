@@ -43,12 +43,13 @@ def evidence_of(source: Any, facts: Facts) -> Evidence | State:
     return evidence
 
 
-def config_facts(facts: Facts) -> dict[str, Found]:
+def config_facts(facts: Facts, implied: Mapping[str, Any] | None = None) -> dict[str, Found]:
+    """`implied` has arguments that the launcher works out for itself."""
     if facts.config is None:
         return {}
     from lrshim.checkpoints import configs
 
-    return configs.facts_in(Path(facts.config), facts.steps_per_epoch)
+    return configs.facts_in(Path(facts.config), facts.steps_per_epoch, implied)
 
 
 def state_of(source: Any, facts: Facts) -> State:

@@ -34,6 +34,8 @@ class Checkpoint:
     layout: ClassVar[str]
     #: Whether a launcher builds the scheduler, so that only settings it can express will do.
     launched: ClassVar[bool] = False
+    #: Whether `prepare` can tell which group has the embeddings.
+    knows_its_embeddings: ClassVar[bool] = False
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -144,13 +146,17 @@ class Edit:
                 listed[slot.index] = conversion.state_dict
             self.document.set(slot.container, slot.key, state)
             self.plan.changed(self.path, f"{slot.path}: the state of {conversion.scheduler}")
-        if len(contents.groups) != len(updates) and len({update["lr"] for update in updates}) > 1 and contents.groups:
+        own = [contents.options(group) for group in contents.groups]
+        if len(own) != len(updates) and all(options in self.plan.groups for options in own):
+            # One optimizer of several, each of which is saved by itself.
+            updates = [updates[self.plan.groups.index(options)] for options in own]
+        if len(own) != len(updates) and len({update["lr"] for update in updates}) > 1 and own:
             raise CheckpointError(
                 f"{self.path}: It has {len(contents.groups)} groups and another rank has {len(updates)}, so groups "
                 "with different rates cannot be matched. Resume with lrshim's adapter and lrshim.resume instead."
             )
         for index, group in enumerate(contents.groups):
-            changes = setup.scheduler.onto_group(setup, updates[index % len(updates)], contents.options(group))
+            changes = setup.scheduler.onto_group(setup, updates[index % len(updates)], own[index])
             self.update(group, changes, f"group {index} ", add=True)
 
 

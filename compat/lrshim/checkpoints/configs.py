@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,12 @@ from lrshim.translate.evidence import Found, launch_facts
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.){0,2000}")|(?<![:\w/])//[^\n]*|/\*.{0,2000}?\*/', re.DOTALL)
 
 
-def facts_in(path: Path, steps_per_epoch: int | None) -> dict[str, Found]:
+def facts_in(path: Path, steps_per_epoch: int | None, implied: Mapping[str, Any] | None = None) -> dict[str, Found]:
     """A folder stands for all the YAML in it, as GPT-NeoX merges its files."""
     paths = sorted([*path.glob("*.y*ml"), *path.glob("*.json")]) if path.is_dir() else [path]
     with about(path):
-        found = launch_facts(
-            {key: value for part in paths for key, value in load(part).items()}, path.name, steps_per_epoch
-        )
+        values = {key: value for part in paths for key, value in load(part).items()}
+        found = launch_facts({**(implied or {}), **values}, path.name, steps_per_epoch)
         if not found and not path.is_dir():
             raise CheckpointError(
                 "It has no learning-rate settings that lrshim knows. Give a DeepSpeed JSON, a GPT-NeoX or LLM Studio "

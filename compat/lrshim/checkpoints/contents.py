@@ -105,9 +105,11 @@ class Contents:
     @cached_property
     def optimizers(self) -> list[Mapping[Any, Any]]:
         """The state dicts that hold groups, however deep their wrappers put them."""
-        if isinstance(self.document.root, list):
-            return [{"param_groups": self.document.root}]
+        root = self.document.root
+        if isinstance(root, list) and any("lr" in view(item) for item in root):
+            return [{"param_groups": root}]
         level = [node for key, node in self.top.items() if isinstance(key, str) and "opt" in key and "sched" not in key]
+        level = root if isinstance(root, list) else level  # a chain of optimizers
         if indexes := [slot.index for slot in self.slots if slot.index is not None]:
             level = [item for node in level for index, item in _listed(node) if index in indexes]
         found = [self.top] if "param_groups" in self.top else []
@@ -126,7 +128,7 @@ class Contents:
 
     def options(self, group: Mapping[Any, Any]) -> dict[str, Any]:
         return group_options(
-            [{key: self.document.plain(group[key]) for key in (*GROUP_KEYS, "betas") if key in group}]
+            [{key: self.document.plain(group[key]) for key in (*GROUP_KEYS, "betas", "default_config") if key in group}]
         )[0]
 
     def optimizer_steps(self) -> int | None:
@@ -145,6 +147,9 @@ class Contents:
                 self.document.plain(slot.node if isinstance(slot.node, dict) else view(slot.node))
             )
             evidence.state_origin = f"{name}: {slot.path}" if slot.path else name
+            with about(label):
+                skipped = as_count(stamp.stamp_of(evidence.state).get("facts", {}).get("skipped"))
+            evidence.progress.skipped = skipped
             if not slot.path:
                 return evidence
         arguments = view(self.value("args"))
@@ -155,7 +160,7 @@ class Contents:
         evidence.progress = Progress(
             self.count("global_steps") if iteration is None else iteration,
             as_count(arguments.get("consumed_train_samples")),
-            self.count("skipped_steps"),
+            evidence.progress.skipped or self.count("skipped_steps"),
             self.optimizer_steps(),
             arguments.get("fp16") is True or self.value("loss_scale_enabled") is True,
         )

@@ -19,10 +19,11 @@ from lrshim.checkpoints.checkpoint import (
 from lrshim.checkpoints.contents import Contents
 from lrshim.checkpoints.torchfile.file import TorchFile
 from lrshim.checkpoints.torchfile.nodes import view
-from lrshim.dialects.megatron import flags
+from lrshim.dialects.megatron import flags, saved_arguments
+from lrshim.dialects.scheduler import Finding
 from lrshim.errors import CheckpointError
 from lrshim.schedule.state import State
-from lrshim.translate.evidence import Evidence, Finding
+from lrshim.translate.evidence import Evidence
 from lrshim.translate.facts import Facts
 
 if TYPE_CHECKING:
@@ -113,11 +114,10 @@ class DeepSpeed(Checkpoint):
         step: int | None = None,
     ) -> None:
         setup = conversion._setup
-        step = (
-            (flags.iteration(setup) if setup.clock.unit == "sample" else int(setup.counter // setup.clock.size))
-            if step is None
-            else step
-        )
+        if step is None and setup.clock.unit == "sample":
+            step = flags.iteration(setup)
+        elif step is None:
+            step = int(setup.counter // setup.clock.size) + setup.lead.updates
 
         def counters(edit: Edit) -> None:
             top = edit.contents.top
@@ -133,7 +133,7 @@ class DeepSpeed(Checkpoint):
                     "global_steps": step,
                     "iteration": step,
                     "global_samples": step * batch_size,
-                    "skipped_steps": 0,
+                    "skipped_steps": setup.lead.updates,
                 },
             )
             config: Any = view(top.get("ds_config"))
@@ -145,7 +145,7 @@ class DeepSpeed(Checkpoint):
             if config and ("scheduler" in conversion.launch or config.get("scheduler")):
                 edit.update(config, {"scheduler": conversion.launch.get("scheduler")}, "ds_config ", add=True)
             if setup.clock.unit == "sample":
-                edit.update(top.get("args"), flags.saved_arguments(conversion.launch, setup), "args.")
+                edit.update(top.get("args"), saved_arguments.after_launch(conversion.launch, setup), "args.")
 
         for path in (*self.model_files, *self.optimizer_files):
             rewrite_file(plan, path, conversion, counters)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 import shlex
@@ -24,11 +25,14 @@ from lrshim.checkpoints.contents import Contents, as_count
 from lrshim.checkpoints.megatron_dist import Distributed
 from lrshim.checkpoints.torchfile.file import TorchFile
 from lrshim.checkpoints.torchfile.nodes import view
-from lrshim.dialects.megatron import flags
+from lrshim.dialects.megatron import flags, groups, saved_arguments
+from lrshim.dialects.megatron.param_scheduler import PARAM_SCHEDULER
+from lrshim.dialects.scheduler import Finding
 from lrshim.errors import CheckpointError, InexactError
 from lrshim.schedule.state import State
-from lrshim.translate import ongoing
-from lrshim.translate.evidence import Evidence, Finding
+from lrshim.schedule.values import FrozenMap
+from lrshim.translate import ongoing, releases
+from lrshim.translate.evidence import Evidence
 from lrshim.translate.facts import Facts
 
 if TYPE_CHECKING:
@@ -37,13 +41,14 @@ if TYPE_CHECKING:
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _RANK_FILES = ("model_optim_rng.pt", "model_rng.pt", "optim.pt")
+_LAYER_WISE = re.compile(r"layer_wise_optimizer_(\d{1,9})\.pt")
 _ITERATION = re.compile(r"iter_\d+|release")
 _CARRY = "lrshim.resume(opt_param_scheduler, SOURCE), with OptimizerParamScheduler imported from lrshim.megatron"
 
 
 class Megatron(Checkpoint):
     layout = "Megatron"
-    launched = True
+    launched = knows_its_embeddings = True
 
     def __init__(self, path: Path, folder: Path) -> None:
         super().__init__(path)
@@ -72,7 +77,8 @@ class Megatron(Checkpoint):
         for rank in self.ranks:
             if not any(files.is_there(rank / name) for name in _RANK_FILES):
                 raise missing_rank(rank / _RANK_FILES[0], len(self.ranks))
-        return [rank / name for rank in self.ranks for name in _RANK_FILES if files.is_there(rank / name)]
+        paths = [rank / name for rank in self.ranks for name in _RANK_FILES if files.is_there(rank / name)]
+        return paths + [path for rank in self.ranks for path in _layer_wise_files(rank)]
 
     def _ranks_evidence(self) -> Iterator[Evidence]:
         """One file at a time, since a run can have thousands."""
@@ -120,6 +126,7 @@ class Megatron(Checkpoint):
                 f"{self.path}: It has weights and no training state, so Megatron would skip any scheduler in it. "
                 f"{_fresh_advice(state)} call {_CARRY}."
             )
+        state = _for_its_launch(state, saved)
         old, first = saved.state or {}, state.groups[0]
         if (
             first.weight_decay is None
@@ -131,20 +138,15 @@ class Megatron(Checkpoint):
 
     def rewrite(self, plan: Plan, conversion: Conversion, saved: Evidence) -> None:
         setup = conversion._setup
-        for group, update in zip(saved.groups, conversion.param_groups, strict=False):
-            if group.get("is_decoupled_lr") and "max_lr" in update:
-                conversion.launch.update({"--decoupled-lr": update["max_lr"], "--decoupled-min-lr": update["min_lr"]})
-        iteration, arguments = flags.iteration(setup), flags.saved_arguments(conversion.launch, setup)
+        iteration, arguments = flags.iteration(setup), saved_arguments.after_launch(conversion.launch, setup)
         stated = {name: value for name, value in arguments.items() if value and name != "iteration"}
 
         def counters(edit: Edit) -> None:
             top = edit.contents.top
             edit.update(top, {"iteration": iteration})
-            if saved_arguments := view(top.get("args")):
-                changes = {
-                    name: value for name, value in arguments.items() if name in saved_arguments or name in stated
-                }
-                edit.update(saved_arguments, changes, "args.", add=True)
+            if held := view(top.get("args")):
+                changes = {name: value for name, value in arguments.items() if name in held or name in stated}
+                edit.update(held, changes, "args.", add=True)
 
         for path in self._rank_files():
             rewrite_file(plan, path, conversion, counters)
@@ -152,6 +154,10 @@ class Megatron(Checkpoint):
             Distributed(self.folder).rewrite(plan, conversion, counters)
         megatron_sidecars.rewrite(plan, self.folder, setup, arguments)
         self._retrack(plan, iteration)
+        if "bridge" in saved.found:
+            keys = saved_arguments.bridge_keys(conversion.launch, setup)
+            overrides = shlex.join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in keys.items())
+            plan.notes.append(f"Megatron-Bridge takes keys in place of the flags: {overrides}")
 
     def _retrack(self, plan: Plan, iteration: int) -> None:
         name = f"iter_{iteration:07d}"
@@ -167,10 +173,30 @@ class Megatron(Checkpoint):
             plan.changed(self.path / TRACKER, f"{self.folder.name} -> {name}")
 
 
+def _layer_wise_files(rank: Path) -> list[Path]:
+    """Up to 0.20, Muon loads its groups from a file for each data-parallel rank."""
+    numbered = {int(found[1]): path for path in rank.iterdir() if (found := _LAYER_WISE.fullmatch(path.name))}
+    if numbered and (absent := first_missing([(number,) for number in numbered], [max(numbered) + 1])):
+        raise missing_rank(rank / f"layer_wise_optimizer_{absent[0]}.pt", max(numbered) + 1)
+    return [numbered[number] for number in sorted(numbered)]
+
+
 def _is_iteration(folder: Path) -> bool:
     if any(path.is_dir() for path in folder.glob("mp_rank_*")) or files.is_there(folder / "common.pt"):
         return True
     return (folder / ".metadata").exists() or any(folder.glob("*.distcp"))
+
+
+def _for_its_launch(state: State, saved: Evidence) -> State:
+    """The source on the checkpoint's groups, for the release and the sequence length that it was saved with."""
+    facts = {name: found.value for name, found in saved.found.items() if not isinstance(found.value, Exception)}
+    shown = releases.of_source(PARAM_SCHEDULER, saved, Facts(), {})
+    if shown and not state.to_version:
+        state = replace(state, to_version=str(shown.value[-1]))
+    if "--seq-length" not in state.clock.ramp_flags and state.clock.ramp and "settings.seq_length" in facts:
+        spelled = FrozenMap({**state.clock.ramp_flags, "--seq-length": facts["settings.seq_length"]})
+        state = replace(state, clock=replace(state.clock, ramp_flags=spelled))
+    return groups.matched(state, groups.marked(saved.groups, facts.get("decoupled"))) if saved.groups else state
 
 
 def _fresh_advice(state: State) -> str:
@@ -180,5 +206,5 @@ def _fresh_advice(state: State) -> str:
         launch = export(state, targets("megatron.OptimizerParamScheduler"), fresh=True, launchable=True).launch
     except InexactError:
         return "No flags give the rest of this curve from iteration 0, so"
-    words = shlex.join(str(word) for flag, value in launch.items() for word in (flag, value))
-    return f"Either launch it with --finetune and these flags, which --fresh prints: {words}; or"
+    words = shlex.join(str(word) for flag, value in launch.items() for word in (flag, value) if word is not True)
+    return f"Either launch it with these flags, which --fresh prints and with which the data starts over: {words}; or"

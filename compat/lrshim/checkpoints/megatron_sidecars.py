@@ -10,7 +10,7 @@ from lrshim.checkpoints import files
 from lrshim.checkpoints.checkpoint import Edit
 from lrshim.checkpoints.contents import Contents
 from lrshim.checkpoints.torchfile.file import TorchFile
-from lrshim.dialects.megatron import flags
+from lrshim.dialects.megatron.lengths import section
 from lrshim.dialects.scheduler import Setup
 from lrshim.errors import CheckpointError, about
 from lrshim.translate.evidence import Evidence, launch_facts
@@ -65,7 +65,7 @@ def rewrite(plan: Plan, folder: Path, setup: Setup, arguments: dict[str, Any]) -
             **arguments,
             **{name: setup.settings.get(name) for name in _DERIVED if name in setup.settings},
         }
-        placed = {(flags.SECTIONS.get(name, "scheduler"), name): value for name, value in values.items()}
+        placed = {(section(name), name): value for name, value in values.items()}
         plan.write_text(folder / _RUN_CONFIG, yaml_text.edited(folder / _RUN_CONFIG, placed))
         plan.changed(folder / _RUN_CONFIG, "the same settings as the flags")
     if files.is_there(folder / _INTEGRITY):

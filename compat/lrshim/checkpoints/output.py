@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from lrshim.checkpoints import files, receipt
 from lrshim.checkpoints.destination import Destination
@@ -34,6 +34,8 @@ class Plan:
     #: Each change, and the files that it was made in.
     changes: dict[str, list[Path]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    #: The checkpoint's groups as they were saved, in the order of the conversion's.
+    groups: Sequence[Mapping[str, Any]] = ()
 
     def changed(self, path: Path, change: str) -> None:
         self.changes.setdefault(change, []).append(path)

@@ -13,10 +13,11 @@ from lrshim.checkpoints.contents import as_count
 from lrshim.checkpoints.deepspeed import DeepSpeed
 from lrshim.checkpoints.torchfile.file import TorchFile, write_new
 from lrshim.checkpoints.torchfile.nodes import Global, Opaque, view
+from lrshim.dialects.scheduler import Finding
 from lrshim.errors import CheckpointError, about
 from lrshim.schedule.state import State
 from lrshim.translate import stamp
-from lrshim.translate.evidence import SETTING, Evidence, Finding, Found, launch_facts
+from lrshim.translate.evidence import SETTING, Evidence, Found, launch_facts
 from lrshim.translate.facts import Facts
 
 if TYPE_CHECKING:
@@ -179,7 +180,7 @@ class Trainer(Checkpoint):
             raise CheckpointError(
                 f"{self.path}: Trainer builds only transformers' schedulers here. Give --to transformers."
             )
-        step = int(setup.counter) if by_trainer else setup.step
+        step = (int(setup.counter) if by_trainer else setup.step) + setup.lead.updates
         if self.engine:
             self.engine.rewrite(plan, conversion, saved, self.in_engine, step)
         else:

@@ -36,7 +36,7 @@ def stand_in(evidence: Evidence, trainer_state: Mapping[str, Any], facts: Facts)
     lag = _confirmed_lag(described, log) if described else _recover(evidence, trainer_state, log, facts)
     if lag > 1:
         skipped = lag - logs_used_rate
-        evidence.counter = max(0, step - skipped)
+        evidence.counter, evidence.progress.skipped = max(0, step - skipped), skipped
         evidence.notes.append(
             f"The log shows {skipped} skipped updates, taking it to be from transformers "
             f"{'4.51 or later' if logs_used_rate else '4.49 or earlier'}; otherwise the position is off by one."

@@ -32,6 +32,7 @@ def check(checkpoint: Path, log: Path | None, as_json: bool, **facts: Any) -> in
             {
                 "healthy": not findings,
                 **known,
+                **({} if report.loads is None else {"loads": report.loads}),
                 "findings": [f._asdict() for f in findings],
                 "notes": report.notes,
             }

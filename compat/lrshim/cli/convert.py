@@ -91,7 +91,7 @@ def convert(
 
             state = replanned(state, *changes)
         if not into:
-            conversion = carrying(state, targets(to)) if carry else export(state, targets(to), tolerance, fresh)
+            conversion = carrying(state, targets(to)) if carry else _exported(state, to, tolerance, fresh)
     with _cleaning_up_if_terminated():
         if into and destination:
             conversion, plan = plan_into(state, to, into, facts, tolerance, carry)
@@ -104,6 +104,11 @@ def convert(
             )
             outputs.write_file(destination, lambda out, advance: write_new(out, conversion.state_dict))
     _report(state, conversion, plan, output, carry, as_json)
+
+
+def _exported(state: State, to: str, tolerance: float | None, fresh: bool) -> Conversion:
+    schedulers = targets(to)
+    return export(state, schedulers, tolerance, fresh, launchable=fresh and schedulers[0].starts_by_flags)
 
 
 def _report(

@@ -39,6 +39,7 @@ def inspect(source: Path | None, as_json: bool, **facts: Any) -> None:
         "batch_size": state.batch_size,
         "processes": state.processes,
         "until": state.until,
+        "from_version": state.from_version,
     }
     values["position"] = f"{state.position} {state.clock.unit}s"
     by_origin: dict[str, list[str]] = {}
@@ -68,6 +69,7 @@ def summary(state: State) -> dict[str, Any]:
         "unit": state.clock.unit,
         "batch_size": state.batch_size,
         "processes": state.processes,
+        "from_version": state.from_version,
         "settings": state.settings,
         "sources": state.sources,
         "notes": state.notes,

@@ -34,6 +34,8 @@ _FACT_FLAGS = {
     "--until": ("N", "How many updates the whole run has."),
     "--groups": ("N|LIST", "The target's number of groups, or the source group that each follows: 0,0,1."),
     "--weight-decay": ("X", "For a target that needs it, if the source has none."),
+    "--from-version": ("RELEASE", "The release that saved the source, such as 0.17.1, where nothing shows it."),
+    "--to-version": ("RELEASE", "The release that the run goes on with."),
 }
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -69,14 +71,14 @@ def to_facts(options: dict[str, Any]) -> Facts:
         if not equals:
             raise SettingsError(f"--set {pair} has no value. Write it as --set KEY=VALUE.")
         settings[name.strip()] = parsed(value)
-    texts = ("scheduler", "config", "batch_ramp")
+    texts = ("scheduler", "config", "batch_ramp", "from_version", "to_version")
     given = {k: v if k in texts else parsed(v) for k, v in options.items() if k != "settings" and v is not None}
     return Facts.of({**given, "settings": settings})
 
 
 def one_of_several(path: Path, given: Facts) -> State:
     """With several sources, the facts that describe a scheduler go only to those that lack them."""
-    shared = {name: getattr(given, name) for name in ("until", "to_batch_size", "groups")}
+    shared = {name: getattr(given, name) for name in ("until", "to_batch_size", "to_version", "groups")}
     try:
         return state_in_updates(path, Facts.of(shared))
     except MissingFactError:

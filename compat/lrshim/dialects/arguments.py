@@ -48,6 +48,12 @@ class Arguments:
         self._values = values
         self.steps_per_epoch = steps_per_epoch
         self.used_default = False
+        self._spellings: dict[int, dict[str, Any]] = {}
+
+    def _respelled(self, node: Mapping[Any, Any]) -> dict[str, Any]:
+        if id(node) not in self._spellings:
+            self._spellings[id(node)] = {canonical_key(key): value for key, value in reversed(list(node.items()))}
+        return self._spellings[id(node)]
 
     def _find(self, path: str) -> Any:
         node: Any = self._values
@@ -55,11 +61,15 @@ class Arguments:
             if not isinstance(node, Mapping):
                 return None
             found = node.get(name)
-            node = next((v for k, v in node.items() if canonical_key(k) == name), None) if found is None else found
+            node = self._respelled(node).get(name) if found is None else found
         return node
 
     def has(self, *paths: str) -> bool:
         return any(self._find(path) is not None for path in paths)
+
+    def is_literal(self, path: str) -> bool:
+        """Whether it is set, and to something that can be read."""
+        return self.has(path) and not isinstance(self._find(path), Unresolved)
 
     def is_on(self, path: str) -> bool:
         return str(self.get(path)).strip().lower() not in ("none", "false", "no", "0", "")
@@ -101,4 +111,4 @@ class Arguments:
         return Arguments(found if isinstance(found, Mapping) else {}, self.steps_per_epoch)
 
     def keys(self) -> list[str]:
-        return [canonical_key(key) for key in self._values]
+        return [*reversed(self._respelled(self._values))]

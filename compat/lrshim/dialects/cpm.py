@@ -19,6 +19,7 @@ _FLOOR = 0.1
 
 
 class Cpm(Scheduler):
+    launches_one_rate = True
     start_setting = ("num_iter", 0)
     signed = ("warmup_iter", "end_iter", "drop_iter", "drop_begin")
 

@@ -27,6 +27,7 @@ _RATES = "a rate, or a list with one for each group"
 
 
 class DeepSpeed(Scheduler):
+    launches_one_rate = True
     start_setting = ("last_batch_iteration", 1)
     group_keys: ClassVar[tuple[str, ...]] = ("initial_lr",)
     choices = {"warmup_type": WARMUP_TYPES}  # noqa: RUF012

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lrshim.dialects.arguments import Arguments, Recipes
 from lrshim.dialects.dialect import Dialect
-from lrshim.dialects.megatron import annealing, flags
+from lrshim.dialects.megatron import annealing, launch_reader
 from lrshim.dialects.scheduler import Offers, Settings, Setup, require
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
@@ -56,7 +56,7 @@ class NeoX(annealing.AnnealingV1):
             "lr_decay_style": s["decay_style"],
             "lr_decay_iters": end,
             "warmup": warmup,
-            **({"train_iters": round(setup.last)} if setup.last else {}),
+            **({"train_iters": round(setup.last) + setup.lead.updates} if setup.last else {}),
             # Without this, a warm-up that the fraction misses by rounding fails the equality check.
             **({} if warmup * end == s["warmup_iter"] else {"use_checkpoint_lr_scheduler": True}),
         }
@@ -112,7 +112,9 @@ def _read_launch(args: Arguments) -> Recipes | None:
         "settings.warmup_iter": lambda: args.number("warmup", 0.01) * end(),
         "settings.decay_style": lambda: args.text("lr_decay_style", "linear"),
         "settings.use_mup": lambda: args.is_on("use_mup"),
-        "policy": lambda: flags.policy(args.is_on("override_lr_scheduler"), args.is_on("use_checkpoint_lr_scheduler")),
+        "policy": lambda: launch_reader.policy(
+            args.is_on("override_lr_scheduler"), args.is_on("use_checkpoint_lr_scheduler")
+        ),
         "skips_scheduler": lambda: next((name for name in ("no_load_optim", "finetune") if args.is_on(name)), None),
     }
 

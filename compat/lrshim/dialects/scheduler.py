@@ -6,19 +6,50 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from lrshim.errors import FormatError, SettingsError
+from lrshim.schedule.clock import NO_LEAD, Clock, Lead
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import FrozenMap, is_number
 
 if TYPE_CHECKING:
-    from lrshim.schedule.clock import Clock
+    from lrshim.dialects.releases import Release
     from lrshim.schedule.outline import Outline
     from lrshim.schedule.state import State
 
 Settings = Mapping[str, Any]
 Offers = Iterable[dict[str, Any]]
+
+
+class Finding(NamedTuple):
+    """Something that would put a resumed run on the wrong rate."""
+
+    code: str
+    cause: str
+    fix: str
+
+
+class Relaunch(NamedTuple):
+    """A launch that loads a checkpoint."""
+
+    #: What it builds the scheduler with.
+    settings: Settings
+    #: Its facts, the names of those that could not be read, and the checkpoint's.
+    facts: Settings
+    unread: Sequence[str]
+    saved_facts: Settings
+    #: Whether the checkpoint has the optimizer's groups, and the samples that its loop has read.
+    has_groups: bool
+    consumed: int | None
+
+
+class Loaded(NamedTuple):
+    #: None if the load fails.
+    setup: Setup | None
+    findings: Sequence[Finding] = ()
+    #: What the load changes unasked.
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +77,9 @@ class Setup:
     to_go: int | None = None
     #: Just built, with no state loaded.
     fresh: bool = False
+    lead: Lead = NO_LEAD
+    #: The one of the scheduler's releases that it runs on, if that is known.
+    release: Release | None = None
 
     @property
     def last(self) -> float | None:
@@ -121,6 +155,12 @@ class Scheduler:
     verified_live: ClassVar[bool] = False
     #: Where the stock class lives; empty if no package ships it.
     modules: ClassVar[tuple[str, ...]] = ()
+    #: The releases, oldest first, that differ in what they do with a launch.
+    releases: ClassVar[tuple[Release, ...]] = ()
+    #: Whether its launcher builds every group on one rate, so that the embeddings cannot have their own.
+    launches_one_rate: ClassVar[bool] = False
+    #: Whether a fresh start is of no use on the command line unless there are flags for it.
+    starts_by_flags: ClassVar[bool] = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _by_name, (self.name,)
@@ -201,9 +241,20 @@ class Scheduler:
         """Fill in what was not needed or follows from the saved rates; also say from which tick it is known."""
         return setup, 0
 
-    def faults(self, setup: Setup) -> Iterable[tuple[str, str, str]]:
-        """A code, a cause and a fix for each thing in a checkpoint that this scheduler would trip on."""
+    def launched_groups(self, groups: Sequence[Settings], decoupled: Settings | None) -> Sequence[Settings]:
+        """The optimizer's groups, with what the launch says of them."""
+        return groups
+
+    def releases_that_save(self, groups: Sequence[Settings]) -> tuple[Release, ...]:
+        return self.releases
+
+    def faults(self, setup: Setup) -> Iterable[Finding]:
+        """Each thing in a checkpoint that this scheduler would trip on."""
         return ()
+
+    def loaded(self, setup: Setup, relaunch: Relaunch) -> Loaded:
+        """What the framework's load does besides choosing between saved and launched settings."""
+        return Loaded(setup)
 
     def is_class(self, kind: type) -> bool:
         """Whether a class is the stock one itself, not a subclass."""
@@ -224,8 +275,8 @@ class Scheduler:
         """Extend one group's settings to every group."""
         return settings, [{} if self.peak_setting else {"initial_lr": shape.peak} for shape in outlines]
 
-    def with_weight_decay(self, setup: Setup, source: State) -> Setup:
-        """Add a source's weight decay, already on this scheduler's ticks, if the scheduler sets it."""
+    def adopted(self, setup: Setup, source: State) -> Setup:
+        """Add what this scheduler takes from a source besides its rates. The source is on its ticks already."""
         return setup
 
     def arguments(self, setup: Setup) -> dict[str, Any]:

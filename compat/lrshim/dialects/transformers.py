@@ -31,6 +31,7 @@ class Transformers(LambdaFactory):
     """Its first alias is its `lr_scheduler_type`."""
 
     modules = ("transformers.",)
+    launches_one_rate = True
     inert = ("num_training_steps", "num_warmup_steps")
     choices = {"warmup_type": _WSD_SHAPES, "decay_type": _WSD_SHAPES}  # noqa: RUF012
 
@@ -40,11 +41,15 @@ class Transformers(LambdaFactory):
         return {**{k: v for k, v in settings.items() if k != "scheduler_specific_kwargs"}, **nested}
 
     def launched_length(self, setup: Setup) -> float | None:
-        return self.end(setup.settings) if "num_training_steps" in self.required else setup.last
+        if "num_training_steps" not in self.required:
+            return setup.last
+        end = self.end(setup.settings)
+        return end and end - setup.lead.updates * setup.clock.size
 
     def launch(self, setup: Setup) -> dict[str, Any] | None:
         kwargs = self.arguments(setup)
         warmup, length = kwargs.pop("num_warmup_steps", 0), self.launched_length(setup)
+        length = length and length + setup.lead.updates  # Trainer counts skipped updates too
         total = kwargs.pop("num_training_steps", None)
         if self is WSD and "num_stable_steps" not in kwargs and total != length:
             kwargs["num_stable_steps"] = _stable_steps(setup.settings)

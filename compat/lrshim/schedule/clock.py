@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from lrshim.errors import missing
@@ -21,6 +21,17 @@ class Leg(NamedTuple):
     update: int
     tick: float
     size: float
+
+
+class Lead(NamedTuple):
+    """How far skipped updates have put the training loop ahead of its scheduler."""
+
+    updates: int = 0
+    #: None where the batch size is not known.
+    samples: int | None = None
+
+
+NO_LEAD = Lead()
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,10 @@ class Clock:
 
     def ramps_after(self, tick: float) -> bool:
         return bool(self.ramp) and tick < self.ramp[-1][0]
+
+    def delayed(self, ticks: float) -> Clock:
+        """The same ramp, with each change of size this much later."""
+        return replace(self, ramp=tuple((max(0, stop + ticks), size) for stop, size in self.ramp))
 
     def legs(self, start: float) -> list[Leg]:
         legs, update, tick = [], 0, start

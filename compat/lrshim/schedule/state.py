@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from lrshim.errors import LrshimError, MissingFactError, missing
-from lrshim.schedule.clock import Clock
+from lrshim.schedule.clock import NO_LEAD, Clock, Lead
 from lrshim.schedule.curve import Curve
-from lrshim.schedule.values import FrozenMap, snap
+from lrshim.schedule.values import DECOUPLED, FrozenMap, snap
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class Group:
     weight_decay: Curve | None = None
     #: What is known of the optimizer's group: `initial_lr`, `max_lr`, `wd_mult` and the like.
     options: FrozenMap = field(default_factory=FrozenMap)
+
+    @property
+    def decoupled(self) -> bool:
+        return bool(self.options.get(DECOUPLED))
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,10 @@ class State:
     #: Where each fact came from.
     sources: FrozenMap = field(default_factory=FrozenMap, compare=False)
     notes: tuple[str, ...] = field(default=(), compare=False)
+    #: These only shape the launch of an export, and are not stored.
+    lead: Lead = field(default=NO_LEAD, compare=False)
+    from_version: str | None = field(default=None, compare=False)
+    to_version: str | None = field(default=None, compare=False)
 
     @property
     def framework(self) -> str | None:
@@ -117,6 +125,16 @@ class State:
     def shares_one_curve(self) -> bool:
         first = self.groups[0]
         return all((g.rate, g.weight_decay) == (first.rate, first.weight_decay) for g in self.groups)
+
+    @cached_property
+    def main(self) -> Group:
+        """The first group that is not the embeddings' own."""
+        return next((group for group in self.groups if not group.decoupled), self.groups[0])
+
+    @property
+    def decouples(self) -> bool:
+        """Whether the embeddings follow a curve of their own."""
+        return any(group.decoupled and group.rate != self.main.rate for group in self.groups)
 
     @cached_property
     def moves_weight_decay(self) -> bool:

@@ -12,6 +12,8 @@ from lrshim.errors import CheckpointError
 FORMAT_VERSION = 1
 #: Rates that differ by no more than this fraction of the peak are the same.
 EXACT = 1e-12
+#: The option that marks a group as the embeddings', which have a rate of their own.
+DECOUPLED = "decoupled"
 #: Floats stop counting whole ticks here.
 LARGEST = 2.0**53
 

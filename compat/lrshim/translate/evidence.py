@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from lrshim.dialects import registry
 from lrshim.dialects.arguments import UNSET, Arguments
+from lrshim.dialects.scheduler import Finding
 from lrshim.errors import MissingFactError, SettingsError
 
 #: What the name of a fact begins with if it is a constructor's argument.
@@ -21,14 +22,6 @@ class Found(NamedTuple):
     origin: str
     #: A default or a derived value, which anything stated outranks without contradiction.
     assumed: bool = False
-
-
-class Finding(NamedTuple):
-    """Something that would put a resumed run on the wrong rate."""
-
-    code: str
-    cause: str
-    fix: str
 
 
 @dataclass

@@ -9,12 +9,12 @@ from typing import Any
 
 from lrshim.dialects import registry
 from lrshim.dialects.scheduler import Scheduler, Setup, require
-from lrshim.errors import InexactError, SettingsError
+from lrshim.errors import InexactError, LrshimError, SettingsError
 from lrshim.schedule.carried import Carried
 from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number, plain
 from lrshim.translate.stamp import stamped
-from lrshim.translate.target import carry
+from lrshim.translate.target import carry, on_one_rate
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,12 @@ def export(
 
     valid = tolerance is None or (is_number(tolerance) and tolerance >= 0) or tolerance == math.inf
     require(valid, f"tolerance is {tolerance!r:.40}. Give a fraction of the peak, such as 0.01")
-    search = Search(state, to, fresh, launchable)
     wanted = to[0].name if len(to) == 1 else to[0].framework
+    if state.decouples and to[0].launches_one_rate and "groups" not in state.sources:
+        return _without_decoupling(state, to, tolerance, fresh, launchable)
+    search = Search(state, to, fresh, launchable)
+    if release := search.releases[to[0]] if state.to_version else None:
+        wanted += f" {release}"
     found = search.exact() or search.nearest(tolerance or 0)
     if found is None:
         raise InexactError(f"No settings of {wanted} come near the rest of this curve. {_carry_advice(to[0])}")
@@ -81,8 +85,33 @@ def export(
                 gap.update,
             )
         notes.append(f"The fit, {miss}.")
+    for fault in scheduler.faults(setup):
+        raise LrshimError(f"{fault.cause} {fault.fix}")
     notes += _horizon_notes(state, setup, search.count)
     return _conversion(state, setup, gap.exact, gap.error, notes)
+
+
+def _without_decoupling(
+    state: State, to: Sequence[Scheduler], tolerance: float | None, fresh: bool, launchable: bool
+) -> Conversion:
+    """A fit between the two curves would suit neither, so the main one is kept."""
+    from lrshim.schedule import compare
+
+    conversion = export(on_one_rate(state), to, math.inf, fresh, launchable)
+    gap = compare.gap(state, conversion._setup.state(stock=True), compare.remaining(state))
+    miss = (
+        f"The source has its embeddings on a rate of their own, and {to[0].framework} launches every group on one. "
+        f"The main curve misses theirs by up to {gap.error:.3g} of the peak, at update {gap.update}."
+    )
+    if gap.error > (tolerance or 0) and not gap.exact:
+        each = ",".join(map(str, range(len(state.groups))))
+        raise InexactError(
+            f"{miss} If your script builds the same groups, say so with --groups {each}. "
+            f"To accept the error, give --tolerance {_rounded_up(gap.error)}.",
+            gap.error,
+            gap.update,
+        )
+    return replace(conversion, exact=gap.exact, max_error=gap.error, notes=(*conversion.notes, miss))
 
 
 def carrying(state: State, to: Sequence[Scheduler], groups: Sequence[Mapping[str, Any]] | None = None) -> Conversion:
@@ -108,6 +137,8 @@ def _conversion(
         facts = {"processes": clock.size} if scheduler.per_process else {}
         if clock.unit == "sample" and not clock.ramps_after(setup.counter):
             facts = {"batch_size": clock.size}
+        if setup.lead.updates:
+            facts["skipped"] = setup.lead.updates
         saved = stamped(
             saved,
             carried,
@@ -121,6 +152,8 @@ def _conversion(
         notes.append("The framework's launcher cannot express these settings, so build the scheduler yourself.")
     elif launch and setup.last is not None and scheduler.launched_length(setup) != setup.last:
         notes.append(f"Launched this way, the run ends at {scheduler.launched_length(setup)}, not at {setup.last}.")
+    if launch and scheduler.launches_one_rate and len(set(scheduler.base_lrs(setup))) > 1:
+        notes.append("The launch names one rate. Build the optimizer's groups with those in base_lrs.")
     if clock.unit == "step" and not setup.fresh and setup.counter != state.step * clock.size:
         notes.append(f"To fit the curve, the target's counter stands at {setup.counter} for update {state.step}.")
     return Conversion(

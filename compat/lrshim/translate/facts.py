@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from lrshim.dialects.releases import is_version
 from lrshim.dialects.scheduler import require
 from lrshim.errors import SettingsError
 from lrshim.schedule.values import is_number, is_whole, plain
@@ -33,6 +34,8 @@ class Facts:
     until: int | None = None
     groups: int | Sequence[int] | None = None
     weight_decay: float | None = None
+    from_version: str | None = None
+    to_version: str | None = None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Facts:
@@ -55,6 +58,8 @@ def _check(name: str, value: Any) -> tuple[bool, str]:
     if name in _COUNTS:
         least = int(name != "step")
         return is_number(value) and is_whole(value) and value >= least, f"a whole number of {least} or more"
+    if name in ("from_version", "to_version"):
+        return is_version(value), 'a release as text, such as "0.17.1"'
     if name == "lr":
         return amounts, "a rate of 0 or more, or a list with one for each group"
     if name == "weight_decay":

@@ -12,6 +12,7 @@ from lrshim.translate.evidence import Found
 
 GIVEN = "given"
 _WAYS_FORWARD = {
+    "from_version": "Leave it out; the release that you resume on is --to-version",
     "batch_size": "To change the batch size from here on, give --to-batch-size",
     "processes": "To change the number of processes from here on, give --to-processes",
 }

@@ -36,6 +36,8 @@ def group_options(groups: Iterable[Mapping[Any, Any]]) -> list[dict[str, Any]]:
     for group in groups:
         options = {key: plain(group[key]) for key in GROUP_KEYS if key in group}
         options.update({"is_decoupled_lr": 1} if plain(group.get("is_decoupled_lr")) is True else {})
+        if isinstance(is_default := plain(group.get("default_config")), bool):
+            options["default_config"] = int(is_default)
         betas = plain(group.get("betas"))
         if isinstance(betas, list):
             options.update(zip(("beta1", "beta2"), betas, strict=False))

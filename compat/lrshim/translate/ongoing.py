@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lrshim.errors import SettingsError
@@ -22,7 +23,7 @@ def stated(state: State, facts: Facts) -> State:
             state = state.rebatched(facts.batch_size)
         if facts.batch_size != state.clock.size:
             raise contradiction("batch_size", Found(facts.batch_size, GIVEN), Found(state.clock.size, "the source"))
-    names = ("batch_size", "processes", "steps_per_epoch", "until")
+    names = ("batch_size", "processes", "steps_per_epoch", "until", "from_version")
     return replace(state, **{name: getattr(facts, name) for name in names if getattr(facts, name)})
 
 
@@ -41,4 +42,7 @@ def with_facts(state: State, facts: Facts) -> State:
         )
         state = replace(state, groups=tuple(groups))
     state = replace(state, until=facts.until or state.until, processes=facts.to_processes or state.processes)
+    state = replace(state, to_version=facts.to_version or state.to_version)
+    if isinstance(facts.groups, Sequence):
+        state = replace(state, sources=FrozenMap({**state.sources, "groups": GIVEN}))
     return state if facts.groups is None else regrouped(state, facts.groups)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from lrshim.dialects import registry
 from lrshim.dialects.scheduler import Scheduler, require
 from lrshim.errors import ContradictionError, MissingFactError, missing
-from lrshim.schedule.clock import Clock
+from lrshim.schedule.clock import NO_LEAD, Clock, Lead
+from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number, is_whole
 from lrshim.translate.evidence import Found, Progress
 from lrshim.translate.ledger import GIVEN, Ledger, contradiction
@@ -38,7 +38,8 @@ def source_clock(scheduler: Scheduler, run: Ledger) -> Clock:
         return Clock("step", (count(run, "processes") or count(run, "ticks") or 1) if scheduler.per_process else 1)
     clock, ramp = Clock("sample", count(run, "batch_size")), run.get("batch_ramp")
     if "batch_ramp" in run.unresolved():
-        raise missing("batch_ramp", str(run.unresolved()["batch_ramp"]), '"START INCREMENT SAMPLES"')
+        why = run.unresolved()["batch_ramp"]
+        raise why if why.fact else missing("batch_ramp", str(why), '"START INCREMENT SAMPLES"')
     if ramp is None or isinstance(ramp, Clock):
         return ramp or clock
     return registry.dialect(scheduler.framework).read_ramp(ramp, clock)
@@ -46,8 +47,28 @@ def source_clock(scheduler: Scheduler, run: Ledger) -> Clock:
 
 def behind_the_data(clock: Clock, counter: float, progress: Progress) -> Clock:
     """A ramp follows the samples consumed, which skipped updates put ahead of the scheduler's count."""
-    lead = max(0, (progress.samples or 0) - counter)
-    return replace(clock, ramp=tuple((max(0, stop - lead), size) for stop, size in clock.ramp))
+    return clock.delayed(-max(0, (progress.samples or 0) - counter))
+
+
+def explained_by_skips(progress: Progress, step: int) -> bool:
+    """Whether skipped updates are why the scheduler is behind the loop's iteration."""
+    iteration = progress.iteration or 0
+    if progress.skipped is not None and iteration - step == progress.skipped:
+        return True
+    likely = likely_skips(iteration) if progress.loss_scaling else min(likely_skips(iteration), iteration // 4)
+    updates_were_made = (progress.optimizer_steps or 0) > step
+    return iteration - step <= (likely if progress.skipped is None else progress.skipped) and not updates_were_made
+
+
+def lead_of(state: State, progress: Progress) -> Lead:
+    """A skipped update uses up data and one of the run's iterations, and does not move the scheduler."""
+    updates = (progress.iteration or 0) - state.step
+    if state.clock.unit == "sample" and progress.samples is not None:
+        samples = round(progress.samples - state.position)
+        return Lead(updates, samples) if min(updates, samples) > 0 else NO_LEAD
+    if updates <= 0 or state.clock.unit == "epoch" or not explained_by_skips(progress, state.step):
+        return NO_LEAD
+    return Lead(updates, state.batch_size and updates * state.batch_size)
 
 
 def step_at(clock: Clock, counter: float, progress: Progress, run: Ledger) -> tuple[int, list[str]]:

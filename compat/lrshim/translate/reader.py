@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from lrshim.dialects.scheduler import Scheduler, Setup, amount, require
-from lrshim.errors import SettingsError, missing, missing_settings
-from lrshim.schedule.values import FrozenMap, is_number
-from lrshim.translate import identify, position
+from lrshim.errors import MissingFactError, SettingsError, missing, missing_settings
+from lrshim.schedule.values import DECOUPLED, FrozenMap, is_number
+from lrshim.translate import identify, position, releases
 from lrshim.translate.evidence import SETTING, Evidence, Found
 from lrshim.translate.facts import Facts
 from lrshim.translate.ledger import GIVEN, Ledger, contradiction, same
@@ -19,22 +19,26 @@ from lrshim.translate.saved_rates import Reading, compared, optimizer_rates
 from lrshim.translate.stamp import stamp_of
 
 _RUN_FACTS = ("batch_size", "batch_ramp", "processes", "steps_per_epoch", "step", "until", "weight_decay", "lr")
-_KEPT_OPTIONS = ("initial_lr", "weight_decay", "wd_mult", "beta1", "beta2", "eps")
+_KEPT_OPTIONS = ("initial_lr", "weight_decay", "wd_mult", "beta1", "beta2", "eps", "is_decoupled_lr", DECOUPLED)
 
 
 class Reader:
     def __init__(
         self, scheduler: Scheduler, origin: str, evidence: Evidence, facts: Facts, config: Mapping[str, Found]
     ) -> None:
-        self.scheduler, self.origin, self.evidence, self.facts, self.config = (
-            scheduler,
-            origin,
-            evidence,
-            facts,
-            config,
-        )
+        self.scheduler, self.origin, self.facts = scheduler, origin, facts
         self.stamp = stamp_of(evidence.state)
         self.saved = None if evidence.state is None else scheduler.parse(evidence.state)
+        self.release = releases.of_source(scheduler, evidence, facts, config)
+        step = evidence.progress.iteration or facts.step
+        counter = evidence.progress.samples or (self.saved.counter if self.saved else None)
+        among = (
+            self.release.value
+            if self.release
+            else releases.by_counters(scheduler, {**config, **evidence.found}, step, counter)
+        )
+        self.evidence = replace(evidence, found=releases.settled(evidence.found, among))
+        self.config = releases.settled(config, among)
         self.live_settings, self.live_groups = evidence.live.get(scheduler.name, ({}, []))
         self.run, self.settings = Ledger(), Ledger()
         #: Whether the peak is the launch's lr, which a script can replace for each group.
@@ -50,7 +54,8 @@ class Reader:
             counter = position.starting_counter(scheduler, clock, self.run, self.settings)
         clock = position.behind_the_data(clock, counter, evidence.progress)
         step, notes = position.step_at(clock, counter, evidence.progress, self.run)
-        setup = Setup(scheduler, self._settled(counter), self._groups(), clock, counter, step)
+        release = self.release.value[-1] if self.release else None
+        setup = Setup(scheduler, self._settled(counter), self._groups(), clock, counter, step, release=release)
         rates = saved.rates if saved else []
         try:
             setup, known_from = scheduler.complete(setup, rates or optimizer_rates(evidence))
@@ -60,8 +65,10 @@ class Reader:
         except ArithmeticError as error:
             raise SettingsError(f"These settings give {scheduler.name} no rate ({error}). Check them.") from None
         sources = {"scheduler": self.origin, "position": evidence.state_origin if saved else GIVEN}
+        sources |= {"from_version": self.release.origin} if self.release else {}
         state = replace(
             state,
+            from_version=str(release) if release else None,
             known_from=known_from,
             until=position.count(self.run, "until"),
             batch_size=int(clock.size)
@@ -71,6 +78,10 @@ class Reader:
             steps_per_epoch=position.count(self.run, "steps_per_epoch"),
             sources=FrozenMap({**sources, **self.settings.origins(), **self.run.origins()}),
         ).noting(*evidence.notes, *notes, *(saved.notes if saved else ()))
+        state = replace(state, lead=position.lead_of(state, evidence.progress))
+        if state.until and self.facts.until is None:
+            # The launch's length counts iterations, and the skipped ones among them were no updates.
+            state = replace(state, until=max(1, state.until - state.lead.updates))
         on_trust = self.origin == GIVEN or self.settings.claimed or (evidence.live and not scheduler.modules)
         reading = compared(Reading(state, unconfirmed=bool(on_trust), setup=setup), rates, evidence)
         if self.assumes_launch_lr:
@@ -162,10 +173,16 @@ class Reader:
 
     def _groups(self) -> list[dict[str, Any]]:
         scheduler, kept = self.scheduler, {*self.scheduler.group_keys, *_KEPT_OPTIONS}
+        decoupled = self.evidence.found.get("decoupled") or self.config.get("decoupled")
+        if decoupled and isinstance(decoupled.value, MissingFactError):
+            if not self.evidence.groups:
+                raise MissingFactError(f"{decoupled.value}. Write its value in the config.", "config")
+            decoupled = None
+        launched = scheduler.launched_groups(self.evidence.groups, decoupled and decoupled.value)
         # Later layers outrank earlier ones; the last one that exists sets the number of groups.
         layers = [
             self.stamp.get("groups", []),
-            self.evidence.groups,
+            launched,
             self.live_groups,
             self.saved.groups if self.saved else [],
         ]

@@ -17,14 +17,14 @@ import numpy as np
 from lrshim.dialects.scheduler import Scheduler, Setup
 from lrshim.errors import SettingsError
 from lrshim.schedule import compare
-from lrshim.schedule.clock import Clock
+from lrshim.schedule.clock import NO_LEAD, Clock
 from lrshim.schedule.compare import Gap
 from lrshim.schedule.curve import Floats
 from lrshim.schedule.outline import Outline, outline
 from lrshim.schedule.state import State
 from lrshim.schedule.values import EXACT, is_number, is_whole, plain, snap, tidy
 from lrshim.translate.simplex import minimise
-from lrshim.translate.target import counter_for
+from lrshim.translate.target import counter_for, release_for
 
 _TUNED = 3
 
@@ -53,6 +53,9 @@ class _Candidate:
 class Search:
     def __init__(self, source: State, targets: Sequence[Scheduler], fresh: bool, launchable: bool) -> None:
         self.source, self.fresh, self.launchable = source, fresh, launchable
+        self.releases = {scheduler: release_for(source, scheduler) for scheduler in targets}
+        #: The groups' indexes, with the embeddings' last: settings are chosen for a main group.
+        self.order = sorted(range(len(source.groups)), key=lambda index: source.groups[index].decoupled)
         self.count = compare.remaining(source)
         self.to_go = None if source.horizon is None else source.horizon - source.step
         self.rates_only = replace(source, groups=tuple(replace(g, weight_decay=None) for g in source.groups))
@@ -114,7 +117,7 @@ class Search:
         if clock.ramps_after(natural):
             return
         # Most warm-ups and inverse square roots are tied to tick 0, so the counter has to suit them.
-        shape = self._outlines(frame)[0][0]
+        shape = self._outlines(frame)[0][self.order[0]]
         zeros = [natural - self.source.position * clock.size / self.source.clock.size]
         if shape.rise == "linear" and shape.rise_from < shape.peak:
             zero = shape.rise_end * shape.rise_from / (shape.rise_from - shape.peak)
@@ -150,7 +153,7 @@ class Search:
             each = {curve: outline(curve, now, size, last, sight) for curve in set(curves)}
             shapes = tuple(each[curve] for curve in curves)
             found.append(shapes)
-            for start in (max(0, math.ceil(shapes[0].fall_start)), math.floor(now)):
+            for start in (max(0, math.ceil(shapes[self.order[0]].fall_start)), math.floor(now)):
                 restarted = {shape: shape.started_at(start) or shape for shape in each.values()}
                 found.append(tuple(restarted[shape] for shape in shapes))
         return list(dict.fromkeys(found))
@@ -159,9 +162,22 @@ class Search:
         found = [self._own_settings(scheduler, frames[0][0])]
         for frame, descriptions in frames:
             for outlines in descriptions:
-                offers = enumerate(_offered(scheduler, outlines))
+                offers = enumerate(self._offered(scheduler, outlines))
                 found += [self._built(scheduler, frame, *offer, outlines, index) for index, offer in offers]
         return [candidate for candidate in found if candidate]
+
+    def _lead(self, outlines: Sequence[Outline]) -> Outline | None:
+        """The group that the settings are chosen for: the first that is not frozen."""
+        shapes = [outlines[index] for index in self.order] if outlines else []
+        return next((shape for shape in shapes if shape.peak), shapes[0] if shapes else None)
+
+    def _offered(self, scheduler: Scheduler, outlines: Sequence[Outline]) -> Iterator[tuple[Any, list[dict[str, Any]]]]:
+        lead = self._lead(outlines)
+        try:
+            for offer in scheduler.offers(lead) if scheduler.offers and lead else ():
+                yield scheduler.spread(offer, outlines)
+        except ArithmeticError:
+            return
 
     def _own_settings(self, scheduler: Scheduler, frame: _Frame) -> _Candidate | None:
         source = self.source
@@ -189,18 +205,21 @@ class Search:
     ) -> _Candidate | None:
         if not (scheduler.fractional_counter or is_whole(frame.counter)):
             return None
-        step = 0 if self.fresh else self.source.step
+        step, lead = (0, NO_LEAD) if self.fresh else (self.source.step, self.source.lead)
         complete = {**scheduler.defaults, **settings}
-        setup = Setup(scheduler, complete, groups, frame.clock, frame.counter, step, self.to_go, self.fresh)
+        setup = Setup(scheduler, complete, groups, frame.clock, frame.counter, step, self.to_go, self.fresh, lead)
+        setup = replace(setup, release=self.releases[scheduler])
         try:
-            setup = scheduler.with_weight_decay(setup, frame.source)
+            setup = scheduler.adopted(setup, frame.source)
             scheduler.check_values({k: v for k, v in setup.settings.items() if k in scheduler.parameters})
             scheduler.check(setup.settings)
             state = setup.state(stock=True)
             usable = all(map(math.isfinite, state.next_rates))
         except (ArithmeticError, SettingsError):
             return None
-        if not usable or (self.launchable and scheduler.launch(setup) is None):
+        # What a named release cannot launch, its scheduler may lack too.
+        must_launch = self.launchable or (setup.release and self.source.to_version)
+        if not usable or (must_launch and scheduler.launch(setup) is None):
             return None
         return _Candidate(setup, state, frame, outlines, offer)
 
@@ -212,7 +231,7 @@ class Search:
         negative = any(
             is_number(value) and value < 0 for name, value in setup.settings.items() if name in scheduler.signed
         )
-        lead = _lead(candidate.outlines)
+        lead = self._lead(candidate.outlines)
         return (
             2 if scheduler.launch(setup) is None else changes_length,
             setup.clock.unit != "epoch" and not is_whole(setup.counter),
@@ -234,7 +253,7 @@ class Search:
         def nudged(by: Floats) -> _Candidate | None:
             each = {shape: _nudged(shape, *by.tolist()) for shape in set(candidate.outlines)}
             outlines = tuple(each[shape] for shape in candidate.outlines)
-            offer = next(islice(_offered(scheduler, outlines), candidate.offer, None), None)
+            offer = next(islice(self._offered(scheduler, outlines), candidate.offer, None), None)
             return offer and self._built(scheduler, candidate.frame, *offer, outlines, candidate.offer)
 
         def cost(by: Floats) -> float:
@@ -243,20 +262,6 @@ class Search:
 
         by = minimise(cost, np.zeros(4), step, 60)
         return (nudged(by) or candidate) if cost(by) < self._rate_error(candidate) else candidate
-
-
-def _lead(outlines: Sequence[Outline]) -> Outline | None:
-    """The group that the settings are chosen for: the first that is not frozen."""
-    return next((shape for shape in outlines if shape.peak), outlines[0] if outlines else None)
-
-
-def _offered(scheduler: Scheduler, outlines: Sequence[Outline]) -> Iterator[tuple[Any, list[dict[str, Any]]]]:
-    lead = _lead(outlines)
-    try:
-        for offer in scheduler.offers(lead) if scheduler.offers and lead else ():
-            yield scheduler.spread(offer, outlines)
-    except ArithmeticError:
-        return
 
 
 def _nudged(o: Outline, peak: float, floor: float, start: float, end: float) -> Outline:

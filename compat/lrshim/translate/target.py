@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lrshim.dialects import releases
+from lrshim.dialects.releases import Release
 from lrshim.dialects.scheduler import Scheduler, require
 from lrshim.errors import missing
 from lrshim.schedule.carried import Carried
 from lrshim.schedule.clock import Clock
 from lrshim.schedule.state import Group, State
-from lrshim.schedule.values import FrozenMap
+from lrshim.schedule.values import DECOUPLED, FrozenMap
 from lrshim.translate.position import epoch_clock
 
 
@@ -30,6 +32,21 @@ def counter_for(state: State, scheduler: Scheduler) -> tuple[Clock, float]:
     return clock, state.step * clock.size
 
 
+def release_for(state: State, scheduler: Scheduler) -> Release | None:
+    """The target's release: the one given, or the source's if it stays in its framework."""
+    version = state.to_version or (state.from_version if state.framework == scheduler.framework else None)
+    return releases.named(version, scheduler.releases) if version and scheduler.releases else None
+
+
+def on_one_rate(state: State) -> State:
+    """The State with the embeddings on the main curve."""
+    return replace(
+        state,
+        groups=tuple(replace(g, rate=state.main.rate) if g.decoupled else g for g in state.groups),
+        settings=FrozenMap(),
+    )
+
+
 def regrouped(state: State, groups: int | Sequence[int]) -> State:
     """The State for a number of groups, or for groups that each follow the source group named."""
     have = len(state.groups)
@@ -42,7 +59,7 @@ def regrouped(state: State, groups: int | Sequence[int]) -> State:
         cause = f"The source has {have} groups on different curves, and the target has {groups}"
         raise missing("groups", cause, f"the source group, from 0 to {have - 1}, that each target group follows")
     decayed = max(state.groups, key=lambda group: group.options.get("weight_decay", 0))
-    options = FrozenMap({key: value for key, value in decayed.options.items() if key != "wd_mult"})
+    options = FrozenMap({key: value for key, value in decayed.options.items() if key not in ("wd_mult", DECOUPLED)})
     return replace(state, groups=(replace(decayed, options=options),) * groups)
 
 

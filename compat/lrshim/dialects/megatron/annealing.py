@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from lrshim.dialects.megatron import curves, flags
+from lrshim.dialects.megatron import curves, flags, history
 from lrshim.dialects.scheduler import Offers, Saved, Scheduler, Settings, Setup, amount, require, value_of
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
@@ -96,7 +96,7 @@ class AnnealingV2(SavesItsSettings):
         if self.unit != "sample":
             return {}
         settings = {**modern(setup.settings), "start_wd": None, "step_lr_rescale_schedule": None}
-        launch = flags.launch(replace(setup, settings=settings))
+        launch = flags.launch(replace(setup, settings=settings, release=history.RELEASES[0]))
         return launch and {flag.replace("opt_param", "lr"): value for flag, value in launch.items()}
 
     def is_class(self, kind: type) -> bool:

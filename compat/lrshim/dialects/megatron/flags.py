@@ -1,117 +1,195 @@
-"""The launch flags that give a scheduler its settings."""
+"""The launch flags that give a scheduler its settings.
+
+Each way to spell them is read back as each release would read it, so the printed ones are known to be right.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any, NamedTuple
 
-from lrshim.dialects.arguments import canonical_key
-from lrshim.dialects.megatron import curves
+from lrshim.dialects.arguments import Arguments, canonical_key
+from lrshim.dialects.megatron import curves, groups, history, ramps, startup
+from lrshim.dialects.megatron.lengths import Launch
+from lrshim.dialects.releases import Release
 from lrshim.dialects.scheduler import Setup
-from lrshim.schedule.values import is_whole, plain
+from lrshim.errors import MissingFactError
+from lrshim.schedule.clock import Clock
+from lrshim.schedule.values import is_whole, tidy
 
 USE_CHECKPOINT = "--use-checkpoint-opt_param-scheduler"
-#: Megatron-Bridge's and run_config.yaml's section for each argument that is not under `scheduler`.
-SECTIONS = {
-    **dict.fromkeys(("lr", "min_lr", "weight_decay", "decoupled_lr", "decoupled_min_lr"), "optimizer"),
-    **dict.fromkeys(
-        (
-            "train_iters",
-            "train_samples",
-            "global_batch_size",
-            "rampup_batch_size",
-            "step_batch_size_schedule",
-        ),
-        "train",
-    ),
-    **dict.fromkeys(("finetune", "load_optim"), "checkpoint"),
-    "seq_length": "model",
-}
-_LENGTHS = {"lr_warmup_steps": "lr-warmup", "lr_decay_steps": "lr-decay", "wsd_decay_steps": "lr-wsd-decay"}
+Flags = dict[str, Any]
 
 
-def policy(override: object, use_checkpoint: object) -> str:
-    """Whose settings count when a checkpoint is loaded."""
-    return "launch" if override else "checkpoint" if use_checkpoint else "equal"
+class Spelling(NamedTuple):
+    flags: Flags
+    #: Those on which the flags are right.
+    releases: tuple[Release, ...]
+
+
+def consumed(setup: Setup) -> int:
+    """The samples that the loop has read, which skipped updates put ahead of the scheduler's count."""
+    lead = setup.lead
+    return round(setup.counter + (lead.updates * setup.clock.size if lead.samples is None else lead.samples))
 
 
 def iteration(setup: Setup) -> int:
     """The iteration to resume at. Megatron sizes its data by iterations, so they must cover the samples used."""
-    if setup.clock.ramps_after(setup.counter):
-        return setup.step
-    return max(setup.step, math.ceil(setup.counter / setup.clock.size))
+    done = setup.step + setup.lead.updates
+    return done if setup.clock.ramps_after(setup.counter) else max(done, math.ceil(consumed(setup) / setup.clock.size))
+
+
+def loop_clock(setup: Setup) -> Clock:
+    """The batch by the samples consumed, as the flags give it."""
+    if not setup.clock.ramps_after(setup.counter):
+        return Clock("sample", setup.clock.size)
+    return setup.clock.delayed(consumed(setup) - setup.counter)
 
 
 def train_samples(setup: Setup) -> int:
     """The train length, in samples, with which the run takes as many more updates as the source would."""
-    if setup.last is None or setup.to_go is None:
+    if setup.to_go is None:
         return math.ceil(float(setup.settings["lr_decay_steps"]))
-    if setup.clock.ramps_after(setup.counter):
-        return math.ceil(setup.last)
-    return int((iteration(setup) + setup.to_go) * setup.clock.size)
+    return round(loop_clock(setup).advance(0, iteration(setup) + setup.to_go))
 
 
 def rescale_text(schedule: Any) -> str:
     return ",".join(f"{tick}:{factor!r}" for tick, factor in curves.rescale_entries(schedule))
 
 
-def launch(setup: Setup) -> dict[str, Any] | None:
-    s, batch_size, total = setup.settings, int(setup.clock.size), train_samples(setup)
-    lengths = {flag: s[name] for name, flag in _LENGTHS.items() if s.get(name) is not None}
-    fractional = [flag for flag, length in lengths.items() if not is_whole(length)]
-    moving = s["start_wd"] is not None and s["wd_incr_style"] != "constant"
-    # Flags that only come near the saved values are overruled by them, where there are saved values.
-    differs = bool(fractional) or (moving and s["wd_incr_steps"] != total)
-    if "lr-wsd-decay" in fractional or (differs and setup.fresh):
+def launch(setup: Setup) -> Flags | None:
+    chosen = spelling(setup)
+    return chosen and chosen.flags
+
+
+def spelling(setup: Setup) -> Spelling | None:
+    """The flags for the target's release; if that is not known, those that suit the most releases."""
+    usable = []
+    for option in _spellings(setup):
+        if USE_CHECKPOINT not in option.flags and option.releases == history.RELEASES:
+            return option
+        if setup.release in option.releases if setup.release else option.releases:
+            usable.append(option)
+    if setup.release:
+        return min(usable, key=lambda option: USE_CHECKPOINT in option.flags, default=None)
+    usable = [option for option in usable if "--rampup-batch-size" in option.flags] or usable  # the run's own way
+    return max(usable, key=lambda o: (o.releases[-1], len(o.releases), USE_CHECKPOINT not in o.flags), default=None)
+
+
+def _spellings(setup: Setup) -> Iterator[Spelling]:
+    s, clock = setup.settings, loop_clock(setup)
+    for batch, able in ramps.spellings(clock, consumed(setup)):
+        for lengths in _lengths(setup, clock):
+            flags = {**_rates(setup), **lengths, **batch, **_rescale(s), **_weight_decay(s)}
+            fits = _fits(flags, setup, able, steady=not clock.ramp)
+            unknown = ["--train-iters", "--train-samples"] * (setup.to_go is None)
+            if batch.get("--seq-length") == ramps.IN_SAMPLES:
+                unknown += batch
+            flags = {flag: value for flag, value in flags.items() if flag not in unknown}
+            if setup.fresh:
+                yield Spelling({**flags, "--finetune": True}, tuple(r for r in fits if fits[r]))
+                continue
+            if setup.to_go is not None:
+                yield Spelling(flags, tuple(release for release in fits if fits[release]))
+            # Flags that only come near the saved values are overruled by them.
+            yield Spelling({**flags, USE_CHECKPOINT: True}, tuple(fits))
+
+
+def _fits(flags: Flags, setup: Setup, able: tuple[Release, ...], steady: bool) -> dict[Release, bool]:
+    """The releases on which the flags give all that is not saved, and whether they give what is saved too."""
+    args = Arguments({canonical_key(flag): value for flag, value in flags.items()})
+    able = tuple(r for r in able if all(r >= first for name, first in history.FIRST_WITH.items() if args.has(name)))
+    if steady:
+        fit = _fit(Launch(args, able[-1]), setup)
+        return {} if fit is None else dict.fromkeys(able, fit)
+    fits = {release: _fit(Launch(args, release), setup) for release in able}
+    return {release: fit for release, fit in fits.items() if fit is not None}
+
+
+def _fit(read: Launch, setup: Setup) -> bool | None:
+    s = setup.settings
+    if startup.refusal(read) or (setup.to_go is not None and read.until() != iteration(setup) + setup.to_go):
         return None
-    ramping = setup.clock.ramps_after(setup.counter)
-    by_iters = not ramping and all(length % batch_size == 0 for length in (*lengths.values(), total))
-    unit, size = ("iters", batch_size) if by_iters else ("samples", 1)
-    flags: dict[str, Any] = {
+    try:
+        if s["lr_decay_style"] == "WSD" and read.wsd_decay() != s["wsd_decay_steps"]:
+            return None
+        warmup, decay, total = read.warmup(), read.decay(), read.total()
+    except MissingFactError:  # the lengths depend on the number of ranks
+        return None if s["lr_decay_style"] == "WSD" else False
+    if warmup >= decay or decay <= 0:
+        return None
+    # A fresh run compares nothing with a saved value, so only its curve has to be right.
+    same_warmup = math.isclose(warmup, s["lr_warmup_steps"], rel_tol=1e-15 if setup.fresh else 0)
+    total_counts = s["start_wd"] is not None and (not setup.fresh or s["wd_incr_style"] != "constant")
+    return same_warmup and decay == s["lr_decay_steps"] and (not total_counts or total == s["wd_incr_steps"])
+
+
+def _lengths(setup: Setup, clock: Clock) -> Iterator[Flags]:
+    s, total = setup.settings, train_samples(setup)
+    warmup, decay = s["lr_warmup_steps"], s["lr_decay_steps"]
+    cool_down = s["wsd_decay_steps"] if s["lr_decay_style"] == "WSD" else None
+
+    def spelled(unit: str, warmup: float, decay: float, cool_down: float | None, total: float) -> Flags:
+        whole_warmup = is_whole(warmup) or not is_whole(decay)
+        return {
+            **({f"--lr-warmup-{unit}": math.floor(warmup)} if whole_warmup else _fraction(warmup, decay)),
+            f"--lr-decay-{unit}": math.ceil(decay),
+            **({} if cool_down is None else {f"--lr-wsd-decay-{unit}": round(cool_down)}),
+            f"--train-{unit}": math.ceil(total),
+        }
+
+    warm, end, last = (clock.updates_between(0, samples) for samples in (warmup, decay, total))
+    cooling = None if cool_down is None else end - clock.updates_between(0, decay - cool_down)
+    by_iters = spelled("iters", warm, end, cooling, last)
+    # A fraction is the plainest spelling only of a warm-up that is no whole number of samples.
+    plainest = is_whole(end) and is_whole(last) and (is_whole(warm) or not is_whole(warmup))
+    if plainest:
+        yield by_iters
+    for samples in dict.fromkeys((total, s.get("wd_incr_steps") or total)):
+        yield spelled("samples", warmup, decay, cool_down, samples)
+    if not plainest:
+        yield by_iters
+
+
+def _fraction(warmup: float, decay: float) -> Flags:
+    near = warmup / decay
+    tries = (tidy(near), near, math.nextafter(near, math.inf), math.nextafter(near, -math.inf))
+    share = next((share for share in tries if share * decay == warmup), tries[0])
+    # argparse takes -5e-05 for a flag.
+    return {"--lr-warmup-fraction": format(Decimal(repr(share)), "f") if -1e-4 < share < 0 else share}
+
+
+def _rates(setup: Setup) -> Flags:
+    s, decoupled = setup.settings, groups.decoupled_bounds(setup)
+    return {
         "--lr": s["max_lr"],
         "--min-lr": s["min_lr"],
+        **({"--decoupled-lr": decoupled[0], "--decoupled-min-lr": decoupled[1]} if decoupled else {}),
         "--lr-decay-style": s["lr_decay_style"],
-        **{f"--{flag}-{unit}": round(length / size) for flag, length in lengths.items()},
         **({"--lr-wsd-decay-style": s["lr_wsd_decay_style"]} if s["lr_decay_style"] == "WSD" else {}),
-        **({"--lr-warmup-init": s["init_lr"]} if s["init_lr"] else {}),
-        **({f"--train-{unit}": total // size} if setup.to_go is not None else {}),
-        **(plain(setup.clock.ramp_flags) if ramping else {"--global-batch-size": batch_size}),
+        # Stated for a fresh run, it tells `check` that a warm-up from 0 is meant.
+        **({"--lr-warmup-init": s["init_lr"]} if s["init_lr"] or (setup.fresh and s["lr_warmup_steps"] > 0) else {}),
     }
-    if s["step_lr_rescale_schedule"]:
-        flags["--step-lr-rescale-schedule"] = rescale_text(s["step_lr_rescale_schedule"])
-        flags["--step-lr-rescale-warmup-samples"] = s["step_lr_rescale_warmup_samples"]
-    if moving:
-        flags["--start-weight-decay"], flags["--end-weight-decay"] = s["start_wd"], s["end_wd"]
-        flags["--weight-decay-incr-style"] = s["wd_incr_style"]
-    elif s["start_wd"] is not None:
-        flags["--weight-decay"] = s["end_wd"]
-    if not setup.fresh and (differs or setup.to_go is None):
-        flags[USE_CHECKPOINT] = True
-    return flags
 
 
-def saved_arguments(launched: dict[str, Any], setup: Setup) -> dict[str, Any]:
-    """The attributes that Megatron's `args` would hold after a launch with these flags."""
-    cleared = [
-        "lr_warmup_fraction",
-        "rampup_batch_size",
-        "step_batch_size_schedule",
-        "step_lr_rescale_schedule",
-        "max_steps",
-    ]
-    cleared += [f"{name}_{unit}" for name in ("lr_decay", "lr_wsd_decay") for unit in ("iters", "samples")]
-    values: dict[str, Any] = {
-        **dict.fromkeys(cleared),
-        "lr_warmup_iters": 0,
-        "lr_warmup_samples": 0,
-        "lr_warmup_init": 0.0,
+def _rescale(s: Any) -> Flags:
+    if not s["step_lr_rescale_schedule"]:
+        return {}
+    return {
+        "--step-lr-rescale-schedule": rescale_text(s["step_lr_rescale_schedule"]),
+        "--step-lr-rescale-warmup-samples": s["step_lr_rescale_warmup_samples"],
     }
-    if setup.to_go is not None or "--lr-decay-iters" in launched:
-        values["train_samples"] = None
-    if setup.to_go is not None:
-        values["train_iters"] = iteration(setup) + setup.to_go
-    values.update({canonical_key(flag): value for flag, value in launched.items()})
-    if "weight_decay" in values:
-        values.update(dict.fromkeys(("start_weight_decay", "end_weight_decay"), values["weight_decay"]))
-        values["weight_decay_incr_style"] = "constant"
-    return {**values, "consumed_train_samples": round(setup.counter), "iteration": iteration(setup)}
+
+
+def _weight_decay(s: Any) -> Flags:
+    if s["start_wd"] is None:
+        return {}
+    if s["wd_incr_style"] == "constant":
+        return {"--weight-decay": s["end_wd"]}
+    return {
+        "--start-weight-decay": s["start_wd"],
+        "--end-weight-decay": s["end_wd"],
+        "--weight-decay-incr-style": s["wd_incr_style"],
+    }

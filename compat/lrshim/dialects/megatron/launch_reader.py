@@ -1,170 +1,120 @@
-"""Derives the scheduler's settings from Megatron's launch flags or saved arguments."""
+"""The facts in Megatron's launch flags, its saved arguments or a Megatron-Bridge config."""
 
 from __future__ import annotations
 
-import math
+from functools import partial
 from typing import Any
 
 from lrshim.dialects.arguments import UNSET, Arguments, Recipes
-from lrshim.dialects.megatron import curves, ramps
-from lrshim.dialects.megatron.flags import SECTIONS, policy
-from lrshim.errors import MissingFactError
-from lrshim.schedule.clock import Clock
+from lrshim.dialects.megatron import curves, history, startup
+from lrshim.dialects.megatron.lengths import Launch, is_sectioned
+from lrshim.dialects.releases import ByRelease, Release
+
+_MARKS = ("lr_decay_style", "train_iters", "train_samples", "global_batch_size", "lr_decay_iters", "lr_warmup_iters")
+OVERRIDE = ("override_opt_param_scheduler", "override_lr_scheduler")
+USE_CHECKPOINT = ("use_checkpoint_opt_param_scheduler", "use_checkpoint_lr_scheduler")
 
 
-def read_launch(source: Arguments) -> Recipes | None:
-    sectioned = source.has("scheduler.lr_decay_style", "train.global_batch_size")
-    marks = (
-        "lr_decay_style",
-        "train_iters",
-        "train_samples",
-        "global_batch_size",
-        "lr_decay_iters",
-        "lr_warmup_iters",
+def policy(override: object, use_checkpoint: object) -> str:
+    """Whose settings count when a checkpoint is loaded."""
+    return "launch" if override else "checkpoint" if use_checkpoint else "equal"
+
+
+def read_launch(args: Arguments) -> Recipes | None:
+    if not is_sectioned(args) and not args.has(*_MARKS):
+        return None
+    shown = history.shown_by(args)
+    launch = Launch(args, (shown or history.RELEASES)[-1])
+    recipes = _recipes(launch)
+    if not shown and launch.has("rampup_batch_size", "step_batch_size_schedule"):
+        each = {release: _recipes(Launch(args, release)) for release in history.RELEASES}
+        recipes = {name: partial(_by_release, each, name) for name in recipes}
+    recipes["release"] = lambda: shown
+    recipes["possible_releases"] = lambda: None if shown else history.able_to_take(args)
+    # Arguments that a run has saved or printed are filled in, and have passed these checks already.
+    if not history.is_saved(args):
+        recipes["refusal"] = partial(ByRelease.of, history.RELEASES, lambda one: startup.refusal(Launch(args, one)))
+    return recipes
+
+
+def _by_release(each: dict[Release, Recipes], name: str) -> Any:
+    return ByRelease.of(history.RELEASES, lambda release: each[release][name]())
+
+
+def _weight_decay(launch: Launch, edge: str) -> Any:
+    # Bridge's scheduler never looks at the optimizer's weight_decay.
+    if launch.bridge or launch.get("weight_decay_incr_style", "constant") != "constant":
+        launch.need(f"{edge}_weight_decay")
+        return launch.number(f"{edge}_weight_decay")
+    return launch.number("weight_decay", 0.01)
+
+
+def _weight_decay_length(launch: Launch) -> Any:
+    launch.args.used_default = True  # it only follows from the train length, which people do change
+    return launch.total()
+
+
+def _generation(launch: Launch) -> str:
+    if launch.args.has("lr_decay_tokens", "lr_warmup_tokens"):
+        return "megatron.DeepSpeedOptimizerParamScheduler"
+    return "megatron.AnnealingLR_v1" if launch.args.has("warmup") else "megatron.OptimizerParamScheduler"
+
+
+def _decoupled(launch: Launch) -> dict[str, float] | None:
+    """The bounds of the embeddings' group, if they have one."""
+    peak, floor = launch.number("decoupled_lr"), launch.number("decoupled_min_lr")
+    return (
+        None if peak is None else {"max_lr": peak, "min_lr": launch.number("min_lr", 0.0) if floor is None else floor}
     )
-    if not sectioned and not source.has(*marks):
-        return None
-    return _Launch(source, sectioned).recipes()
 
 
-class _Launch:
-    """Derives the constructor's arguments from the flags, as Megatron's training script does."""
+def _skips_scheduler(launch: Launch) -> str | None:
+    if launch.flag("finetune"):
+        return "finetune"
+    if launch.sectioned and launch.has("load_optim") and not launch.flag("load_optim"):
+        return "load_optim: false"
+    return "no_load_optim" if launch.flag("no_load_optim") else None
 
-    def __init__(self, args: Arguments, sectioned: bool) -> None:
-        self.args, self.sectioned = args, sectioned
 
-    def path(self, name: str) -> str:
-        return f"{SECTIONS.get(name, 'scheduler')}.{name}" if self.sectioned else name
+def _recipes(launch: Launch) -> Recipes:
+    def may_be_wsd() -> bool:
+        return launch.get("lr_decay_style") == "WSD" or launch.flag(*USE_CHECKPOINT)
 
-    def number(self, name: str, default: float | None = None) -> Any:
-        return self.args.number(self.path(name), default)
-
-    def count(self, name: str, default: float | None = None) -> Any:
-        return self.args.count(self.path(name), default)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self.args.get(self.path(name), default)
-
-    def ramp(self) -> Clock | None:
-        if schedule := self.get("step_batch_size_schedule"):
-            return ramps.stepped(str(schedule), self.args.need(self.path("seq_length")))
-        if rampup := self.get("rampup_batch_size"):
-            return ramps.rampup(rampup, self.args.need(self.path("global_batch_size")))
-        return None
-
-    def batch_size(self) -> Any:
-        clock = self.ramp() if self.args.has(self.path("step_batch_size_schedule")) else None
-        return clock.size if clock else self.count("global_batch_size")
-
-    @property
-    def by_samples(self) -> bool:
-        # A saved run that was launched by samples has train_iters filled in as well.
-        return self.args.has(*map(self.path, ("train_samples", "lr_decay_samples")))
-
-    def samples(self, iterations: float) -> Any:
-        if self.args.has(self.path("step_batch_size_schedule")) and (clock := self.ramp()):
-            return clock.advance(0, iterations)
-        return iterations and iterations * self.args.need(self.path("global_batch_size"))
-
-    def iterations(self, name: str) -> Any:
-        """A length in iterations; --max-steps replaces the train length and the decay's."""
-        most = self.count("max_steps")
-        return most if most and most > 0 else self.count(f"{name}_iters") or self.count("train_iters")
-
-    def total(self) -> Any:
-        iterations = None if self.by_samples else self.iterations("train")
-        total = self.samples(iterations) if iterations else self.count("train_samples")
-        if total is None:
-            raise MissingFactError("neither --train-iters nor --train-samples is set")
-        return total
-
-    def until(self) -> Any:
-        if not self.by_samples:
-            return self.count("train_iters")
-        clock = self.ramp() or Clock("sample", self.args.need(self.path("global_batch_size")))
-        return math.floor(clock.updates_between(0, self.total()))
-
-    def decay(self) -> Any:
-        if self.by_samples:
-            return self.count("lr_decay_samples") or self.total()
-        return self.samples(self.iterations("lr_decay") or 0) or self.total()
-
-    def wsd_decay(self) -> Any:
-        if self.by_samples:
-            return self.count("lr_wsd_decay_samples")
-        length, end = self.count("lr_wsd_decay_iters") or self.count("max_steps"), self.iterations("lr_decay")
-        return self.decay() - self.samples(end - length) if length and end else None
-
-    def warmup(self) -> Any:
-        share = self.number("lr_warmup_fraction")
-        if share is None:
-            warmup = (
-                self.count("lr_warmup_samples", 0)
-                if self.by_samples
-                else self.samples(self.count("lr_warmup_iters", 0))
-            )
-        elif self.by_samples or not self.args.has(self.path("step_batch_size_schedule")):
-            warmup = share * self.decay()
-        else:
-            warmup = self.samples(share * (self.iterations("lr_decay") or 0))
-        return min(warmup, self.decay() - 1) if self.sectioned else warmup
-
-    def weight_decay(self, edge: str) -> Any:
-        constant = self.get("weight_decay_incr_style", "constant") == "constant"
-        return self.number("weight_decay", 0.01) if constant else self.number(f"{edge}_weight_decay")
-
-    def weight_decay_length(self) -> Any:
-        self.args.used_default = True  # it only follows from the train length, which people do change
-        return self.total()
-
-    def generation(self) -> str:
-        if self.args.has("lr_decay_tokens", "lr_warmup_tokens"):
-            return "megatron.DeepSpeedOptimizerParamScheduler"
-        return "megatron.AnnealingLR_v1" if self.args.has("warmup") else "megatron.OptimizerParamScheduler"
-
-    def flag(self, *names: str) -> bool:
-        return any(self.args.is_on(self.path(name)) for name in names)
-
-    def recipes(self) -> Recipes:
-        def wsd() -> bool:
-            return bool(self.get("lr_decay_style") == "WSD")
-
-        shared: Recipes = {
-            "max_lr": lambda: self.number("lr"),
-            "min_lr": lambda: self.number("min_lr", 0.0),
-        }
-        renamed: Recipes = {
-            "warmup_steps": self.warmup,
-            "decay_steps": self.decay,
-            "decay_style": lambda: self.get("lr_decay_style", "linear"),
-        }
-        settings: Recipes = {
-            **shared,
-            **renamed,
-            **{f"lr_{name}": recipe for name, recipe in renamed.items()},
-            "init_lr": lambda: self.number("lr_warmup_init", 0.0),
-            "wsd_decay_steps": lambda: self.wsd_decay() if wsd() else None,
-            "lr_wsd_decay_style": lambda: self.get("lr_wsd_decay_style", "exponential") if wsd() else None,
-            "start_wd": lambda: self.weight_decay("start"),
-            "end_wd": lambda: self.weight_decay("end"),
-            "wd_incr_steps": self.weight_decay_length,
-            "wd_incr_style": lambda: self.get("weight_decay_incr_style", "constant"),
-            "step_lr_rescale_schedule": lambda: curves.rescale_entries(self.get("step_lr_rescale_schedule")) or None,
-            "step_lr_rescale_warmup_samples": lambda: self.count("step_lr_rescale_warmup_samples") or None,
-            "lr_decay_tokens": lambda: self.count("lr_decay_tokens") or UNSET,
-            "lr_warmup_tokens": lambda: self.count("lr_warmup_tokens"),
-            "seq_length": lambda: self.count("seq_length"),
-        }
-        return {
-            "scheduler": lambda: "megatron",
-            "suggested": self.generation,
-            "batch_size": self.batch_size,
-            "batch_ramp": self.ramp,
-            "until": self.until,
-            "policy": lambda: policy(
-                self.flag("override_opt_param_scheduler", "override_lr_scheduler"),
-                self.flag("use_checkpoint_opt_param_scheduler", "use_checkpoint_lr_scheduler"),
-            ),
-            "skips_scheduler": lambda: next((f for f in ("no_load_optim", "finetune") if self.flag(f)), None),
-            **{f"settings.{name}": recipe for name, recipe in settings.items()},
-        }
+    renamed: Recipes = {
+        "warmup_steps": launch.warmup,
+        "decay_steps": launch.decay,
+        "decay_style": lambda: launch.get("lr_decay_style", "linear"),
+    }
+    settings: Recipes = {
+        "max_lr": lambda: launch.number("lr"),
+        "min_lr": lambda: launch.number("min_lr", 0.0),
+        **renamed,
+        **{f"lr_{name}": recipe for name, recipe in renamed.items()},
+        "init_lr": lambda: launch.number("lr_warmup_init", 0.0),
+        "wsd_decay_steps": lambda: launch.wsd_decay() if may_be_wsd() else None,
+        "lr_wsd_decay_style": lambda: launch.get("lr_wsd_decay_style", "exponential") if may_be_wsd() else None,
+        "start_wd": partial(_weight_decay, launch, "start"),
+        "end_wd": partial(_weight_decay, launch, "end"),
+        "wd_incr_steps": partial(_weight_decay_length, launch),
+        "wd_incr_style": lambda: launch.get("weight_decay_incr_style", "constant"),
+        "step_lr_rescale_schedule": lambda: curves.rescale_entries(launch.get("step_lr_rescale_schedule")) or None,
+        "step_lr_rescale_warmup_samples": lambda: launch.count("step_lr_rescale_warmup_samples") or None,
+        "lr_decay_tokens": lambda: launch.count("lr_decay_tokens") or UNSET,
+        "lr_warmup_tokens": lambda: launch.count("lr_warmup_tokens"),
+        "seq_length": lambda: launch.count("seq_length"),
+    }
+    return {
+        "scheduler": lambda: "megatron",
+        "suggested": partial(_generation, launch),
+        "batch_size": launch.batch_size,
+        "batch_ramp": launch.ramp,
+        "until": launch.until,
+        "decoupled": partial(_decoupled, launch),
+        "policy": lambda: policy(launch.flag(*OVERRIDE), launch.flag(*USE_CHECKPOINT)),
+        "skips_scheduler": partial(_skips_scheduler, launch),
+        "bridge": lambda: launch.bridge or None,
+        "distributed_optimizer": lambda: launch.args.is_on("use_distributed_optimizer") or None,
+        "megatron_fsdp": lambda: launch.args.is_on("use_megatron_fsdp") or None,
+        "cluster": lambda: {"data_parallel_size": n} if (n := launch.count("data_parallel_size")) else None,
+        **{f"settings.{name}": recipe for name, recipe in settings.items()},
+    }

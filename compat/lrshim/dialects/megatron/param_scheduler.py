@@ -8,10 +8,11 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from lrshim.dialects.megatron import annealing, curves, flags
-from lrshim.dialects.scheduler import Offers, Saved, Settings, Setup, require, value_of
+from lrshim.dialects.megatron import advice, annealing, curves, flags, groups, history, loading
+from lrshim.dialects.releases import Release
+from lrshim.dialects.scheduler import Finding, Loaded, Offers, Relaunch, Saved, Settings, Setup, require, value_of
 from lrshim.schedule.curve import Curve
-from lrshim.schedule.values import snap, tidy
+from lrshim.schedule.values import DECOUPLED, snap, tidy
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
@@ -25,10 +26,12 @@ _WSD = ("wsd_decay_steps", "lr_wsd_decay_style")
 class ParamScheduler(annealing.SavesItsSettings):
     unit = "sample"
     peak_setting = "max_lr"
+    starts_by_flags = True
     group_keys = ("max_lr", "min_lr", "start_wd", "end_wd", "wd_mult", "lr_mult")
     inert = ("use_checkpoint_opt_param_scheduler", "override_opt_param_scheduler")
     signed = ("lr_warmup_steps",)
     modules: ClassVar[tuple[str, ...]] = ("megatron.",)
+    releases: ClassVar[tuple[Release, ...]] = history.RELEASES
     choices = {  # noqa: RUF012
         "lr_decay_style": curves.DECAY_STYLES,
         "lr_wsd_decay_style": curves.WSD_STYLES,
@@ -114,16 +117,26 @@ class ParamScheduler(annealing.SavesItsSettings):
         applied = applied and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(rates, scaled.rates, strict=True))
         return scaled if applied else setup, known_from
 
-    def faults(self, setup: Setup) -> Iterable[tuple[str, str, str]]:
-        own = (setup.settings["max_lr"], setup.settings["min_lr"])
-        held = [(group.get("max_lr", own[0]), group.get("min_lr", own[1])) for group in setup.groups]
+    def launched_groups(self, saved: Sequence[Settings], decoupled: Settings | None) -> Sequence[Settings]:
+        return groups.marked(saved, decoupled) if self.releases else saved
+
+    def releases_that_save(self, saved: Sequence[Settings]) -> tuple[Release, ...]:
+        if any("default_config" in group for group in saved):
+            return tuple(release for release in self.releases if release > history.FLAGS_DECOUPLED)
+        return (history.FLAGS_DECOUPLED,) if any(groups.FLAGGED in group for group in saved) else self.releases
+
+    def faults(self, setup: Setup) -> Iterable[Finding]:
+        own = groups.bounds({}, setup.settings)
+        held = [groups.bounds(group, setup.settings) for group in setup.groups]
         if own not in held:
             cause = f"The scheduler's max_lr and min_lr are {own}, but the groups hold {held[0]}, and those outrank it."
-            yield (
-                "group-bounds",
-                cause,
-                "Put the schedule that you want in with `lrshim convert --into`, which sets both.",
-            )
+            fix = "Put the schedule that you want in with `lrshim convert --into`, which sets both."
+            yield Finding("group-bounds", cause, fix)
+        if not setup.fresh and (confused := groups.confusion(setup.groups, setup.release)):
+            yield confused
+
+    def loaded(self, setup: Setup, relaunch: Relaunch) -> Loaded:
+        return loading.loaded(setup, relaunch) if self.releases else Loaded(setup)
 
     def spread(self, settings: Settings, outlines: Sequence[Outline]) -> tuple[Settings, list[dict[str, Any]]]:
         return settings, [{"max_lr": shape.peak, "min_lr": _floor(shape, settings)} for shape in outlines]
@@ -131,8 +144,10 @@ class ParamScheduler(annealing.SavesItsSettings):
     def stock_rate(self, setup: Setup, group: Settings) -> Curve:
         return super().rate(setup.settings, group)
 
-    def with_weight_decay(self, setup: Setup, source: State) -> Setup:
-        length = flags.train_samples(setup)
+    def adopted(self, setup: Setup, source: State) -> Setup:
+        setup = groups.adopted(setup, source)
+        # The source's own length is kept, so that the flags pass the equality check on its checkpoint too.
+        length = (not setup.fresh and setup.settings["wd_incr_steps"]) or flags.train_samples(setup)
         scheduled = source.groups[0].weight_decay
         held = [group.options.get("weight_decay") for group in source.groups]
         if scheduled:
@@ -144,8 +159,10 @@ class ParamScheduler(annealing.SavesItsSettings):
             extras = [{"wd_mult": tidy(value / top)} if len(set(held)) > 1 else {} for value in held]  # type: ignore[operator]
         else:
             settings, extras = dict.fromkeys(WEIGHT_DECAY), [{} for _ in held]
-        groups = [{**group, **extra} for group, extra in zip(setup.groups, extras, strict=True)]
-        return replace(setup, settings={**setup.settings, **settings}, groups=groups)
+        if setup.settings["start_wd"] == settings["start_wd"] == settings["end_wd"] is not None:
+            settings["wd_incr_style"] = setup.settings["wd_incr_style"]
+        decayed = [{**group, **extra} for group, extra in zip(setup.groups, extras, strict=True)]
+        return replace(setup, settings={**setup.settings, **settings}, groups=decayed)
 
     def arguments(self, setup: Setup) -> dict[str, Any]:
         arguments = super().arguments(setup)
@@ -156,12 +173,13 @@ class ParamScheduler(annealing.SavesItsSettings):
         return arguments
 
     def param_groups(self, setup: Setup) -> list[dict[str, Any]]:
-        groups = [{k: v for k, v in g.items() if k not in ("lr_scale", "lr_mult")} for g in super().param_groups(setup)]
-        for group in groups:
+        ours = ("lr_scale", "lr_mult", DECOUPLED, groups.FLAGGED)
+        updates = [{k: v for k, v in group.items() if k not in ours} for group in super().param_groups(setup)]
+        for group in updates:
             curve = self.weight_decay(setup.settings, group)
             if curve and "wd_mult" in group:
                 group["weight_decay"] = curve.at(setup.counter) * group["wd_mult"]
-        return groups
+        return updates
 
     def onto_group(self, setup: Setup, update: Settings, group: Settings) -> dict[str, Any]:
         # Which groups decay is the target's business, and Megatron matches groups by it when it loads.
@@ -190,10 +208,7 @@ class ParamScheduler(annealing.SavesItsSettings):
 
     def advice(self, setup: Setup) -> Iterable[str]:
         yield from self.cautions(setup)
-        if len({(group["max_lr"], group["min_lr"]) for group in setup.groups}) > 1:
-            yield "The groups have bounds of their own, which --lr and --min-lr do not set. Keep those overrides."
-        if not setup.fresh:
-            yield "With --no-load-optim or --finetune, Megatron skips this state. For those, convert with --fresh."
+        yield from advice.on_launching(setup)
 
 
 def _floor(o: Outline, settings: Settings) -> float:

@@ -25,7 +25,7 @@ _TOKENS = {
 
 
 class TokenFork(ParamScheduler):
-    modules = ()
+    modules = releases = ()
     inert = (*annealing.AnnealingV2.inert, *ParamScheduler.inert)  # type: ignore[assignment]
     group_keys = ("wd_mult", "lr_mult")  # type: ignore[assignment]
 

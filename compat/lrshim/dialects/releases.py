@@ -1,0 +1,75 @@
+"""A framework's releases, where the same launch does different things on them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from lrshim.errors import MissingFactError, SettingsError
+
+_VERSION = re.compile(r"\s*(?:[a-z_-]{1,20}(?:==| )?)?(\d{1,4})\.(\d{1,4})(?:[.+a-z][\w.+]{0,40})?\s*", re.IGNORECASE)
+
+
+class Release(NamedTuple):
+    """It stands for itself and for those since the one before it in a scheduler's `releases`."""
+
+    major: int
+    minor: int
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+class ByRelease(dict[Release, Any]):
+    """A fact that depends on the release: for each its value, None, or the MissingFactError that says why not."""
+
+    @classmethod
+    def of(cls, releases: Sequence[Release], recipe: Callable[[Release], Any]) -> Any:
+        """The plain value if all releases agree on it."""
+        values = cls()
+        for release in releases:
+            try:
+                values[release] = recipe(release)
+            except MissingFactError as error:
+                values[release] = error
+        return values[releases[0]] if values.agree(releases) else values
+
+    def agree(self, releases: Sequence[Release]) -> bool:
+        first, *others = (str(v) if isinstance(v, MissingFactError) else v for v in map(self.get, releases))
+        return all(other == first for other in others)
+
+
+def is_version(text: object) -> bool:
+    return isinstance(text, str) and bool(_VERSION.fullmatch(text))
+
+
+def named(version: str, known: Sequence[Release]) -> Release:
+    """The release that stands for a version, such as 0.17.1 or core_v0.17.1."""
+    found = _VERSION.fullmatch(version)
+    assert found
+    release = next((release for release in known if release >= (int(found[1]), int(found[2]))), None)
+    if release is None:
+        raise SettingsError(
+            f"lrshim does not know release {version}; its latest is {known[-1]}. Give that if yours behaves the "
+            f"same, or {known[0]} for one from before that numbering."
+        )
+    return release
+
+
+def described(some: Sequence[Release], known: Sequence[Release]) -> str:
+    """Such as "0.17 and earlier" or "0.18 to 0.20"."""
+    spans: list[list[int]] = []
+    for index in sorted(map(known.index, some)):
+        if spans and spans[-1][1] == index - 1:
+            spans[-1][1] = index
+        else:
+            spans.append([index, index])
+    return ", and ".join(_span(known, first, last) for first, last in spans)
+
+
+def _span(known: Sequence[Release], first: int, last: int) -> str:
+    if not first:
+        return f"{known[last]} and earlier"
+    since = Release(known[first - 1].major, known[first - 1].minor + 1)
+    return str(since) if since == known[last] else f"{since} to {known[last]}"
