@@ -1,4 +1,4 @@
-"""Reading and rewriting a Megatron-like checkpoint, beside `torch.load` and `cp`."""
+"""Reading and rewriting a Megatron checkpoint, beside `torch.load` and `cp`."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from measure import LRSHIM, header, median, once, process, row
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-BYTES = 2 * 10**9
+BYTES = 300 * 10**6
 #: Tensors in all, and ranks.
 SHAPES = ((1_000, 1), (10_000, 10), (10_000, 1))
 LOAD = """
@@ -23,25 +23,28 @@ for path in glob.glob(sys.argv[1] + "/*/*/*.pt"):
 
 
 def build(root, tensors, ranks):
+    """A checkpoint of Megatron's own loop, with larger weights in it."""
     import torch
-    from megatron.core.enums import ModelType
 
-    from support.checkpoints import megatron_state, save_megatron
+    from support.megatron import saved
 
-    # Real arguments number several hundred, and their enums make torch.load import Megatron.
-    state = megatron_state(model_type=ModelType.encoder_or_decoder, **{f"argument_{i}": i for i in range(700)})
-    size = BYTES // tensors // 4
+    saved(release="0.17.1").copy(root)
+    folder = root / "iter_0000010"
+    state, size = torch.load(folder / "mp_rank_00/model_optim_rng.pt", weights_only=False), BYTES // tensors // 4
     state["model"] = OrderedDict((f"decoder.layers.{i}.weight", torch.rand(size)) for i in range(tensors // ranks))
-    return save_megatron(root, state, [f"mp_rank_{rank:02d}" for rank in range(ranks)])
+    for rank in range(ranks):
+        (folder / f"mp_rank_{rank:02d}").mkdir(exist_ok=True)
+        torch.save(state, folder / f"mp_rank_{rank:02d}/model_optim_rng.pt")
+    return root
 
 
 def copy_costs(root, out):
     commands = (
-        ["cp", "-r", root, out],
+        ["sh", "-c", 'cp -r "$0" "$1" && find "$1" -exec sync {} +', root, out],
         [*LRSHIM, "convert", root, "--to", "megatron", "--end", 50, "--into", root, "-o", out],
     )
     costs = ([], [])
-    for _ in range(7):
+    for _ in range(3):
         for command, measured in zip(commands, costs, strict=True):
             os.sync()
             measured.append(once(command))
@@ -54,6 +57,7 @@ def main():
     reading, writing = [], []
     for tensors, ranks in SHAPES:
         with tempfile.TemporaryDirectory() as name:
+            os.environ["LRSHIM_TEST_RUNS"] = name
             root, shape = build(Path(name) / "run", tensors, ranks), (f"{tensors:,}", ranks)
             load, inspect = process([sys.executable, "-c", LOAD, root], repeats=3), process([*LRSHIM, "inspect", root])
             reading.append(
@@ -65,7 +69,7 @@ def main():
             )
     for columns, rows in (
         (("`torch.load` (CPU s)", "`inspect` (CPU s)", "Times less"), reading),
-        (("`cp -r` (s)", "`convert --into` (s)", "Ratio"), writing),
+        (("`cp -r` and `sync` (s)", "`convert --into` (s)", "Ratio"), writing),
     ):
         header("Tensors", "Ranks", *columns, "Memory (MiB)")
         for cells in rows:

@@ -6,8 +6,8 @@ import pytest
 
 import lrshim
 from support import zoo
-from support.checkpoints import megatron_state, resumed_megatron, save_megatron
-from support.commands import as_json, refusal
+from support.checkpoints import save_megatron
+from support.commands import refusal
 from support.runs import (
     BATCH,
     CLOCKS,
@@ -109,23 +109,24 @@ RAMP = megatron_settings(lr_warmup_steps=100, lr_decay_steps=1600, wd_incr_steps
 
 @pytest.mark.parametrize("step", [0, 7, 20, 60])
 @pytest.mark.parametrize(
-    ("ramp", "spelled"),
+    ("ramp", "flags", "release"),
     [
-        ((8, 8, 160), {"rampup_batch_size": ["8", "8", "160"]}),
-        ((4, 2, 500), {"rampup_batch_size": [4, 2, 500]}),
-        ((8, 8, 160), {"step_batch_size_schedule": "0:8 1.6K:16", "seq_length": 10}),
+        ((8, 8, 160), "--rampup-batch-size 8 8 160 --global-batch-size 16", "0.17"),
+        ((4, 2, 500), "--rampup-batch-size 4 2 500 --global-batch-size 16", "0.15"),
+        ((8, 8, 160), "--step-batch-size-schedule '0:8 1.6K:16' --seq-length 10", None),
     ],
 )
-def test_samples_follow_the_batch_ramp(step, ramp, spelled):
+def test_samples_follow_the_batch_ramp(step, ramp, flags, release, tmp_path):
     rates, seen = ramped(*ramp, 16, RAMP, 100)
-    by_samples = {"train_samples": 1600, "lr_decay_samples": 1600, "lr_warmup_samples": 100, "global_batch_size": 16}
-    saved = megatron_state(0, RAMP, consumed_train_samples=seen[step], **by_samples, **spelled)
-    saved["iteration"], saved["opt_param_scheduler"]["num_steps"] = step, seen[step]
-    del saved["optimizer"]
-    for state in (
-        lrshim.read(saved),
-        lrshim.read(saved["opt_param_scheduler"], batch_size=16, batch_ramp=ramp, settings={"init_lr": 0}),
-    ):
+    script = "--lr 1e-3 --lr-decay-style cosine --weight-decay 0.1 --train-samples 1600 --lr-warmup-samples 100"
+    (tmp_path / "launch.sh").write_text(f"python pretrain_gpt.py {script} {flags}")
+    run = Run(MEGATRON, RAMP, stock)
+    run.scheduler.step(seen[step])
+    saved = lrshim.read(run.scheduler.state_dict(), config=tmp_path / "launch.sh", from_version=release)
+    states = [saved, lrshim.read(run.scheduler.state_dict(), batch_size=16, batch_ramp=ramp, settings={"init_lr": 0})]
+    if step:  # the two counters then show that the ramp was followed
+        states.append(lrshim.read(run.scheduler.state_dict(), config=tmp_path / "launch.sh", step=step))
+    for state in states:
         assert state.step == step
         assert_same_rates(rates_of(state.at(0), 100), rates)
     carrier = Run("bmtrain.Noam", {"start_lr": 1, "warmup_iter": 1, "end_iter": 2})
@@ -136,7 +137,7 @@ def test_samples_follow_the_batch_ramp(step, ramp, spelled):
     steady.scheduler.step(seen[step])
     assert_same_rates(exported(lrshim.convert(saved, "transformers", to_batch_size=10)).take(80), steady.take(80))
     if seen[step] < ramp[2]:
-        assert f"--{next(iter(spelled)).replace('_', '-')}" in lrshim.convert(saved, "megatron").launch
+        assert flags.split()[0] in lrshim.convert(saved, "megatron").launch
         with pytest.raises(lrshim.InexactError, match="--to-batch-size"):
             lrshim.convert(saved, "transformers")
 
@@ -176,18 +177,6 @@ def test_what_is_left_out_stays_as_it_was():
     plan = lrshim.replan(lrshim.read(Run(MEGATRON, settings, stock).after(50).scheduler, batch_size=BATCH), end=2000)
     longer = Run(MEGATRON, {**settings, "lr_decay_steps": 2000 * BATCH}, stock)
     assert_same_rates(rates_of(plan, 2100), longer.take(2150)[50:])
-
-
-def test_convert_replans_into_a_checkpoint(tmp_path):
-    import torch
-
-    root = save_megatron(tmp_path / "run")
-    flags = ["--end", 60, "--floor", 2e-5, "--rewarm", 5, "--peak", 2e-3, "--decay", "cosine"]
-    out = as_json("convert", root, "--to", "megatron", *flags, "--into", root, "-o", tmp_path / "out")
-    path = next((tmp_path / "out").glob("iter_*/mp_rank_00/*.pt"))
-    used = resumed_megatron(torch.load(path, weights_only=False), out["launch"]).take(51)
-    assert_same_rates(used, rates_of(lrshim.replan(lrshim.read(root), 60, "cosine", 2e-5, 5, 2e-3), 51))
-    assert (used[5][0], used[50][0]) == pytest.approx((2e-3, 2e-5))
 
 
 @pytest.mark.parametrize(

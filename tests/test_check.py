@@ -5,50 +5,46 @@ import json
 import pytest
 import torch
 
-from support.checkpoints import SOURCE, megatron_state, save_megatron, source_rates
+from support.checkpoints import save_megatron, source_rates
 from support.commands import as_json, finding_codes, refusal, sets
+from support.megatron import FP16, PER_RANK, SCHEDULE, damage, saved
 from support.runs import HF_COSINE, HF_LINEAR, Run, lengths, megatron_settings, stock
 
-SCRIPT = "python pretrain_gpt.py --lr 1e-3 --min-lr 1e-4 --lr-decay-style cosine --lr-warmup-iters 4 --weight-decay 0.1"
-SAME = SCRIPT + " --global-batch-size 8 --train-iters 24"
+
+def damaged(folder, *place, **values):
+    damage(saved().copy(folder) / "iter_0000010/mp_rank_00/model_optim_rng.pt", place, **values)
+    return folder
 
 
-def groups(state):
-    return state["optimizer"]["optimizer"]["param_groups"]
-
-
-@pytest.mark.parametrize("step", [0, 2, 10, 24])
-def test_a_healthy_checkpoint(step, tmp_path):
-    assert finding_codes(save_megatron(tmp_path, megatron_state(step))) == []
+@pytest.mark.parametrize("step", [2, 10, 24])
+def test_a_healthy_checkpoint(step):
+    assert finding_codes(saved(at=step).folder) == []
 
 
 def test_a_group_whose_rate_is_off_the_curve(tmp_path):
-    state = megatron_state()
-    groups(state)[1]["lr"] = 0.0
-    (finding,) = as_json("check", save_megatron(tmp_path, state), status=1)["findings"]
+    (finding,) = as_json("check", damaged(tmp_path, "optimizer", "param_groups", 1, lr=0.0), status=1)["findings"]
     assert finding["code"] == "group-rate"
     assert "group 1" in finding["cause"]
     assert "--into" in finding["fix"]
 
 
 def test_groups_whose_bounds_outrank_the_scheduler(tmp_path):
-    state = megatron_state()
-    state["opt_param_scheduler"].update(max_lr=3e-4, min_lr=3e-5)
-    assert finding_codes(save_megatron(tmp_path, state)) == ["group-bounds"]
+    run = damaged(tmp_path / "run", "opt_param_scheduler", max_lr=3e-4, min_lr=3e-5)
+    assert finding_codes(run) == ["group-bounds"]
+    as_json("convert", run, "--to", "megatron", "--into", run, "-o", tmp_path / "out")
+    assert finding_codes(tmp_path / "out") == []
 
 
 def test_a_position_counted_twice(tmp_path):
-    state = megatron_state(20, consumed_train_samples=80)
-    state["iteration"] = 10
-    (finding,) = as_json("check", save_megatron(tmp_path, state), status=1)["findings"]
-    assert (finding["code"], "twice" in finding["cause"]) == ("position-ahead", True)
+    findings = as_json("check", damaged(tmp_path, "opt_param_scheduler", num_steps=160), status=1)["findings"]
+    assert (findings[-1]["code"], "twice" in findings[-1]["cause"]) == ("position-ahead", True)
 
 
 def test_a_lag_is_a_note_unless_skips_cannot_explain_it(tmp_path):
-    report = as_json("check", save_megatron(tmp_path / "a", megatron_state(10, skipped=12, fp16=True)))
-    assert "12 updates behind" in report["notes"][0]
-    restarted = megatron_state(10, megatron_settings(), skipped=500, fp16=True)
-    assert finding_codes(save_megatron(tmp_path / "b", restarted)) == ["position-behind"]
+    run = saved(setup=f"{FP16} {PER_RANK}")
+    assert f"{24 - len(run.unbroken.rates())} updates behind" in as_json("check", run.folder)["notes"][0]
+    saved().launch({**SCHEDULE, "--no-load-optim": True, "--save": tmp_path, "--save-interval": 12}, save_at=12)
+    assert finding_codes(tmp_path) == ["position-behind"]
 
 
 @pytest.mark.parametrize(
@@ -76,32 +72,6 @@ def test_a_decay_length_includes_the_warm_up(tmp_path):
     torch.save(state, tmp_path / "state.pt")
     out = as_json("convert", tmp_path / "state.pt", "--batch-size", 1024, "--to", "transformers")
     assert out["param_groups"][0]["lr"] == pytest.approx(6.8193e-6, rel=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("script", "codes"),
-    [
-        (SAME, []),
-        (SCRIPT + " --global-batch-size 8 --train-iters 48", ["equality-check"]),
-        (SCRIPT + " --global-batch-size 16 --train-iters 24", ["equality-check"]),
-        (SCRIPT + " --global-batch-size 8 --train-iters 48 --use-checkpoint-opt_param-scheduler", []),
-        (SCRIPT + " --global-batch-size 8 --train-iters 48 --override-opt-param-scheduler", ["rate-jump"]),
-        (SAME.replace("1e-3", "5e-4") + " --override-opt_param-scheduler", ["group-bounds", "rate-jump"]),
-        (SAME + " --no-load-optim", ["scheduler-skipped"]),
-        (SAME + " --finetune", ["scheduler-skipped"]),
-    ],
-)
-def test_a_new_megatron_launch(script, codes, tmp_path):
-    (tmp_path / "launch.sh").write_text(script)
-    assert finding_codes(save_megatron(tmp_path / "run"), "--config", tmp_path / "launch.sh") == codes
-
-
-def test_a_launch_that_changes_what_megatron_does_not_save(tmp_path):
-    settings = {**SOURCE, "lr_decay_style": "WSD", "wsd_decay_steps": 40, "lr_wsd_decay_style": "linear"}
-    (tmp_path / "launch.sh").write_text(SAME.replace("cosine", "WSD") + " --lr-wsd-decay-iters 5")
-    assert finding_codes(
-        save_megatron(tmp_path / "run", megatron_state(10, settings)), "--config", tmp_path / "launch.sh"
-    ) == ["curve-changes"]
 
 
 @pytest.mark.parametrize(("total", "codes"), [(100, []), (200, ["rate-jump"])])

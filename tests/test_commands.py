@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import lrshim
-from support.checkpoints import megatron_state, save_megatron
 from support.commands import as_json, lrshim_cli, refusal, sets
+from support.megatron import WSD, saved
 from support.runs import (
     BATCH,
     DATA,
@@ -181,19 +181,13 @@ def test_a_curve_that_climbs_again_is_reported(save):
     )
 
 
-def test_diff_finds_where_curves_part_and_their_largest_gap(tmp_path):
-    other = {**IN_WSD, "lr_wsd_decay_style": "minus_sqrt"}
-    a, b = (
-        save_megatron(tmp_path / name, megatron_state(step, s))
-        for name, step, s in (("a", 300, IN_WSD), ("b", 500, other))
-    )
-    gaps = [
-        abs(x[0] - y[0]) for x, y in zip(*(Run(MEGATRON, s, stock).take(1000) for s in (IN_WSD, other)), strict=True)
-    ]
-    found = as_json("diff", a, b, status=1)
-    assert (found["first_update"], found["max_gap_update"]) == (991, gaps.index(max(gaps)))
+def test_diff_finds_where_curves_part_and_their_largest_gap():
+    a, b = saved(WSD), saved({**WSD, "--lr-wsd-decay-style": "minus_sqrt"}, at=5)
+    gaps = [abs(x[0] - y[0]) for x, y in zip(a.unbroken.rates(), b.unbroken.rates(), strict=True)]
+    found = as_json("diff", a.folder, b.folder, status=1)
+    assert (found["first_update"], found["max_gap_update"]) == (10, gaps.index(max(gaps)))
     assert found["max_gap"] == pytest.approx(max(gaps) / 1e-3)
-    assert as_json("diff", a, save_megatron(tmp_path / "later", megatron_state(700, IN_WSD)))["same"]
+    assert as_json("diff", saved().folder, saved(at=19).folder)["same"]
 
 
 def test_diff_takes_facts_for_each_side(save):

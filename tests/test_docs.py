@@ -4,11 +4,11 @@ import importlib
 import re
 
 import pytest
-import torch
 
 from lrshim.dialects import registry
-from support.checkpoints import resumed_megatron, source_rates
+from support.checkpoints import source_rates
 from support.commands import ROOT, as_json, lrshim_cli, run_program
+from support.megatron import saved
 from support.runs import HF_LINEAR, Run, assert_same_rates, lengths, stock
 from tools import export_table
 
@@ -16,6 +16,7 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
 def test_every_example_runs_and_each_recipe_resumes_on_the_sources_curve(tmp_path):
+    saved().copy(tmp_path / "megatron-run")
     report = run_program("guide_job", tmp_path)
     assert report.pop("commands") > 15
     linear = Run(HF_LINEAR, lengths(2, 20), stock, [5e-4]).take(20)[10:]
@@ -33,8 +34,7 @@ def test_every_example_runs_and_each_recipe_resumes_on_the_sources_curve(tmp_pat
     # Megatron's recipe has no Python: it is the folder, and the flags that the same command prints.
     command = ["convert", tmp_path / "hf-run/checkpoint-10", "--to", "megatron", "--into", tmp_path / "megatron-run"]
     launch = as_json(*command, "-o", tmp_path / "again")["launch"]
-    state = torch.load(tmp_path / "for-megatron/iter_0000010/mp_rank_00/model_optim_rng.pt", weights_only=False)
-    assert_same_rates(resumed_megatron(state, launch).take(10), linear)
+    assert_same_rates(saved().launch(launch, tmp_path / "for-megatron").rates(), linear)
 
 
 def test_the_export_table_is_current():

@@ -90,8 +90,8 @@ def verdicts(run, changes, scratch):
         rates = run.launch(flags).rates()
     except LaunchError:
         return json.loads(result.stdout), False, False
-    # A launch can have another number of groups, and of updates.
-    pairs = [(sorted(set(a)), sorted(set(b))) for a, b in zip(rates, run.rest, strict=False)]
+    # A launch can have another number of updates, and of groups: the embeddings' is the middle one of three.
+    pairs = [([a[0], a[-2], a[-1]], [b[0], b[-2], b[-1]]) for a, b in zip(rates, run.rest, strict=False)]
     return json.loads(result.stdout), True, all(a == pytest.approx(b, abs=1e-15) for a, b in pairs)
 
 
@@ -102,6 +102,8 @@ def test_a_random_launch(release, seed, tmp_path):
     for change in rng.sample(CHANGES, rng.choice([0, 1, 1, 1, 2])):
         changes |= change
     changes |= rng.choice([{}, {OVERRIDE: True}, {OVERRIDE: True}, {USE_CHECKPOINT: True}, {USE_CHECKPOINT: True}])
+    if release < "0.18":
+        changes.pop("--eval-global-batch-size", None)
     report, loads, holds = verdicts(run, changes, tmp_path)
     assert report["loads"] == loads, (changes, report)
     # Two findings leave the rate alone: an override that is ignored, and a run that stops early.
@@ -120,6 +122,9 @@ def test_a_random_launch(release, seed, tmp_path):
         on(LATEST, {}, PER_RANK, {"--train-iters": 30}, ["equality-check"], False, False),
         on(LATEST, {}, PER_RANK, {"--train-iters": 30, USE_CHECKPOINT: True}, [], True, True),
         on(LATEST, {}, PER_RANK, {"--train-iters": 30, OVERRIDE: True}, ["rate-jump"], True, False),
+        on(LATEST, {}, PER_RANK, {"--global-batch-size": 16}, ["equality-check"], False, False),
+        on(LATEST, BY_SAMPLES, PER_RANK, {"--global-batch-size": 16}, ["curve-changes"], True, False),
+        on(LATEST, {}, PER_RANK, {"--finetune": True}, ["scheduler-skipped"], True, False),
         on(LATEST, {}, PER_RANK, {"--no-load-optim": True}, ["scheduler-skipped"], True, False),
         on(LATEST, {}, PER_RANK, {**STEPPED, **BY_SAMPLES}, ["load-fails"], False, False),
         on(LATEST, WSD, PER_RANK, {"--lr-wsd-decay-style": "cosine"}, ["rate-jump"], True, False),

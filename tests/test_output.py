@@ -16,14 +16,14 @@ from unittest import mock
 import pytest
 
 import lrshim
-from support.checkpoints import save_megatron
 from support.commands import RECEIPT, as_json, fingerprint, lrshim_cli, refusal
+from support.megatron import FOUR_RANKS, saved
 from support.runs import DATA
 
 
 @pytest.fixture
 def run(tmp_path):
-    root = save_megatron(tmp_path / "run", ranks=[f"mp_rank_{rank:02d}" for rank in range(4)])
+    root = saved(setup=FOUR_RANKS, ranks=4).copy(tmp_path / "run")
     for rank in root.glob("iter_*/mp_rank_*"):
         (rank / "distrib_optim.pt").write_bytes(os.urandom(1 << 20) * 2)
     return root

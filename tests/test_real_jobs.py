@@ -6,7 +6,7 @@ import torch
 import lrshim
 from support.checkpoints import save_megatron, source_rates
 from support.commands import as_json, finding_codes, refusal, run_program
-from support.runs import MEGATRON, Run, assert_same_rates, lengths, megatron_settings, rates_of, stock
+from support.runs import assert_same_rates, lengths, rates_of
 
 
 def job(factory, name, processes=1):
@@ -99,24 +99,3 @@ class TestDeepSpeed:
         shard["optimizer_state_dict"]["base_optimizer_state"]["param_groups"][0]["lr"] = 0.5
         torch.save(shard, tag / "zero_pp_rank_1_mp_rank_00_optim_states.pt")
         assert "ranks disagree" in refusal("inspect", tmp_path)
-
-
-@pytest.mark.xdist_group("megatron")
-class TestMegatron:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def done(cls, tmp_path_factory):
-        return job(tmp_path_factory, "megatron")
-
-    @pytest.mark.parametrize("groups", ["common", "sharded"])
-    def test_as_a_source(self, done, groups):
-        state, expected = lrshim.read(done[0] / groups), Run(MEGATRON, megatron_settings(max_lr=5e-4), stock).take(1000)
-        assert_same_rates(rates_of(state, 970), expected[30:])
-        assert (len(state.groups), finding_codes(done[0] / groups)) == (2, [])
-
-    @pytest.mark.parametrize("groups", ["common", "sharded"])
-    def test_as_a_target(self, done, groups):
-        folder, report = done[0], done[1][groups]
-        assert_same_rates(report["resumed"], source_rates())
-        assert (report["weight"], report["progress"]) == ([0, 1, 2, 3, 4, 5], [10, 80, 1e-3])
-        assert finding_codes(folder / f"{groups}-converted") == []

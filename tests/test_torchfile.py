@@ -4,6 +4,7 @@ import io
 import pickle
 import sys
 import zipfile
+from argparse import Namespace
 from collections import OrderedDict
 from unittest import mock
 
@@ -14,9 +15,8 @@ from torch.utils.serialization import config
 
 from lrshim.checkpoints.torchfile import unpickler
 from lrshim.checkpoints.torchfile.file import TorchFile
-from support.checkpoints import megatron_state
 from support.commands import as_json, lrshim_cli, refusal
-from support.runs import DATA, HF_LINEAR
+from support.runs import DATA, HF_LINEAR, MEGATRON, Run, megatron_settings, stock
 
 
 def checkpoint():
@@ -106,12 +106,21 @@ class Trap:
         return open, (str(self.path), "w")
 
 
+def a_checkpoint():
+    run = Run(MEGATRON, megatron_settings(), stock).after(10)
+    return {
+        "args": Namespace(global_batch_size=8),
+        "model": torch.ones(600),
+        "lr_scheduler": run.scheduler.state_dict(),
+    }
+
+
 def test_nothing_in_a_pickle_is_run_or_imported(tmp_path):
     (tmp_path / "planted.py").write_text("class Thing: pass")
     with mock.patch("sys.path", [str(tmp_path), *sys.path]):
         import planted
 
-        torch.save({**megatron_state(), "trap": Trap(tmp_path / "sprung"), "thing": planted.Thing()}, tmp_path / "a.pt")
+        torch.save({**a_checkpoint(), "trap": Trap(tmp_path / "sprung"), "thing": planted.Thing()}, tmp_path / "a.pt")
         del sys.modules["planted"]
         lrshim_cli(
             "convert", tmp_path / "a.pt", "--to", "megatron", "--into", tmp_path / "a.pt", "-o", tmp_path / "b.pt"
@@ -133,11 +142,11 @@ def doubling():
 CARRIED_BY_CPM = torch.load(DATA / "stored/carried-1.pt")["lrshim"].replace(HF_LINEAR, "cpm.Cosine")
 BAD_FILES = {
     "is empty": b"",
-    "truncated": saved_bytes(megatron_state())[:1500],
+    "truncated": saved_bytes(a_checkpoint())[:1500],
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n",
     "no scheduler state": saved_bytes({"weight": torch.ones(2)}),
     "neither a torch file": b"hello",
-    "checksum": saved_bytes(megatron_state()).replace(b"cosine", b"cosinf"),
+    "checksum": saved_bytes(a_checkpoint()).replace(b"cosine", b"cosinf"),
     "nests deeper": b"\x80\x02" + b"]" * 5000 + b"a" * 4999 + b".",
     "deeper than the limit": b"\x80\x02" + b"(" * 5000,
     "exceed 200,000 values": doubling(),

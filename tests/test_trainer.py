@@ -10,9 +10,9 @@ import transformers
 
 import lrshim
 from lrshim.trainer import CarryCallback
-from support.checkpoints import SOURCE, megatron_state, resumed_megatron, save_megatron, source_rates, tiny_model, train
+from support.checkpoints import save_megatron, source_rates, tiny_model, train
 from support.commands import as_json, finding_codes, fingerprint, lrshim_cli, refusal
-from support.runs import HF_LINEAR, MEGATRON, Run, assert_same_rates, lengths, rates_of, stock
+from support.runs import HF_LINEAR, MEGATRON, Run, assert_same_rates, lengths, megatron_settings, rates_of, stock
 
 pytestmark = pytest.mark.xdist_group("trainer")
 
@@ -53,13 +53,6 @@ def test_as_a_source_from_a_checkpoint_or_from_the_runs_root(run):
 @pytest.mark.parametrize("step", [10, 30])
 def test_a_healthy_checkpoint_has_no_findings(run, step):
     assert finding_codes(run[0] / f"checkpoint-{step}", "--log", run[0] / "checkpoint-30/trainer_state.json") == []
-
-
-def test_into_megatron(run, source, tmp_path):
-    out = as_json("convert", run[0] / "checkpoint-20", "--to", "megatron", "--into", source, "-o", tmp_path / "out")
-    state = torch.load(tmp_path / "out/iter_0000020/mp_rank_00/model_optim_rng.pt", weights_only=False)
-    assert_same_rates(resumed_megatron(state, out["launch"]).take(10), run[1][20:])
-    assert resumed_megatron(state, out["launch"]).take(1, "weight_decay") == [[0.05, 0.0]]
 
 
 def test_as_a_target(run, source, tmp_path):
@@ -105,7 +98,8 @@ def test_the_callback_never_rewinds_a_carried_run(source, tmp_path):
     resume = {"resume": tmp_path / "a/checkpoint-10", "max_steps": 18}
     with pytest.raises(lrshim.LrshimError, match="at update 20"):
         train(tmp_path / "b", callbacks=[CarryCallback(source, to_batch_size=4)], **resume)
-    expected = Run(MEGATRON, SOURCE, stock, batch=4).after(40).take(8)
+    settings = megatron_settings(min_lr=1e-4, lr_warmup_steps=32, lr_decay_steps=192)
+    expected = Run(MEGATRON, settings, stock, batch=4).after(40).take(8)
     assert_same_rates(train(tmp_path / "c", callbacks=[CarryCallback(to_batch_size=4)], **resume), expected)
 
 
@@ -209,7 +203,32 @@ def test_fsdp_keeps_its_groups_in_a_distributed_checkpoint(copy, source, tmp_pat
 
 
 def test_the_wrong_framework_for_the_checkpoint(copy, tmp_path):
-    source = save_megatron(tmp_path / "source", megatron_state())
+    source = save_megatron(tmp_path / "source")
     assert "format of transformers, which megatron does not write" in refusal(
         "convert", source, "--to", "megatron", "--into", copy, "-o", tmp_path / "o"
     )
+
+
+def test_another_generation_of_the_same_framework(source, tmp_path):
+    into = ["--into", source, "-o", tmp_path / "o"]
+    message = refusal("convert", source, "--to", "megatron.AnnealingLR_v2", *into)
+    assert "not of megatron.AnnealingLR. Give --to megatron.OptimizerParamScheduler" in message
+    lrshim_cli("convert", source, "--to", "megatron.OptimizerParamScheduler", *into)
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "training_args.bin"])
+def test_a_dangling_link_is_not_taken_for_a_file_that_was_never_saved(name, copy, source, tmp_path):
+    (copy / name).unlink()
+    (copy / name).symlink_to("gone")
+    assert f"{name}: It is a link" in refusal(
+        "convert", source, "--to", "transformers", "--into", copy, "-o", tmp_path / "o"
+    )
+
+
+def test_skipped_updates_stay_among_the_runs_iterations(copy, run, tmp_path):
+    state = json.loads((copy / "trainer_state.json").read_text())
+    (copy / "trainer_state.json").write_text(json.dumps({**state, "global_step": 12}))
+    unbroken = train(tmp_path / "a", copy, **ARGUMENTS)
+    out = as_json("convert", copy, "--to", "transformers", "--into", run[0] / "checkpoint-20", "-o", tmp_path / "out")
+    assert finding_codes(tmp_path / "out") == []
+    assert_same_rates(train(tmp_path / "b", tmp_path / "out", **out["launch"]), unbroken)

@@ -28,7 +28,9 @@ def run(request, updates):
     bmtrain.init_distributed(f"file://{request['store']}")
     torch.manual_seed(0)
     model = torch.nn.Sequential(bmtrain.Block(Layer(5, 7, dtype), use_checkpoint=False), Layer(7, 3, dtype))
-    optimizer = bmtrain.optim.AdamOffloadOptimizer(model.parameters(), weight_decay=0.1)
+    optimizer = getattr(bmtrain.optim, request.get("optimizer", "AdamOffloadOptimizer"))(
+        model.parameters(), weight_decay=0.1
+    )
     module = importlib.import_module("lrshim.bmtrain") if request.get("drop_in") else bmtrain.lr_scheduler
     scheduler = getattr(module, request["scheduler"].removeprefix("bmtrain."))(optimizer, **request["settings"])
     manager = bmtrain.optim.OptimManager(loss_scale=1024 if dtype is torch.half else None)

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import sys
 
 import torch
@@ -101,6 +102,8 @@ def run(request, updates):
 
         training.OptimizerParamScheduler = OptimizerParamScheduler
     sys.argv = ["pretrain_gpt.py", *MODEL.split(), *request["flags"]]
+    if not any("fsdp" in flag for flag in request["flags"]):  # FSDP refuses what tensor parallelism demands
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     store = torch.distributed.FileStore(request["store"], request["ranks"])
     torch.distributed.init_process_group(BACKEND, store=store, rank=request["rank"], world_size=request["ranks"])
     _pretrain(forward_step)

@@ -17,7 +17,6 @@ import warnings
 from pathlib import Path
 
 ENVIRONMENT = {
-    "CUDA_DEVICE_MAX_CONNECTIONS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",

@@ -16,7 +16,7 @@ from colossalai.booster import Booster
 from colossalai.interface import OptimizerWrapper
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from support.checkpoints import save_megatron, tiny_model, train
+from support.checkpoints import tiny_model, train
 from support.commands import ROOT
 from support.runs import HF_LINEAR, lengths, stock
 
@@ -53,7 +53,6 @@ def script():
 
 def make_checkpoints():
     shutil.copytree(ROOT / "examples", "examples")
-    save_megatron(Path("megatron-run"))
     Path("launch.sh").write_text("python pretrain_gpt.py " + LAUNCH)
     train("hf-run", learning_rate=5e-4, warmup_steps=2, max_steps=20)
     tiny_model().save_pretrained("hf-weights")

@@ -34,6 +34,9 @@ OVERRIDE, USE_CHECKPOINT = "--override-opt_param-scheduler", "--use-checkpoint-o
 PER_RANK = "--ckpt-format torch"
 #: The loss scale starts too high, so the first updates are skipped.
 FP16 = "--fp16 --initial-loss-scale 524288 --hysteresis 1"
+FOUR_RANKS = (
+    f"{PER_RANK} --micro-batch-size 8 --num-layers 2 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
+)
 DISTRIBUTED = "--bf16 --use-distributed-optimizer"
 
 

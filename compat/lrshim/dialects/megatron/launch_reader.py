@@ -9,6 +9,7 @@ from lrshim.dialects.arguments import UNSET, Arguments, Recipes
 from lrshim.dialects.megatron import curves, history, startup
 from lrshim.dialects.megatron.lengths import Launch, is_sectioned
 from lrshim.dialects.releases import ByRelease, Release
+from lrshim.errors import MissingFactError, SettingsError
 
 _MARKS = ("lr_decay_style", "train_iters", "train_samples", "global_batch_size", "lr_decay_iters", "lr_warmup_iters")
 OVERRIDE = ("override_opt_param_scheduler", "override_lr_scheduler")
@@ -38,7 +39,15 @@ def read_launch(args: Arguments) -> Recipes | None:
 
 
 def _by_release(each: dict[Release, Recipes], name: str) -> Any:
-    return ByRelease.of(history.RELEASES, lambda release: each[release][name]())
+    def on(release: Release) -> Any:
+        try:
+            return each[release][name]()
+        except SettingsError as error:
+            if release >= history.STEPS_THE_BATCH:
+                raise
+            raise MissingFactError(str(error).rstrip(".")) from None  # later releases ignore a faulty ramp
+
+    return ByRelease.of(history.RELEASES, on)
 
 
 def _weight_decay(launch: Launch, edge: str) -> Any:

@@ -20,7 +20,7 @@ def loaded(new: Setup, relaunch: Relaunch) -> Loaded:
     if s["lr_decay_style"] == "WSD" and s["wsd_decay_steps"] is None and new.counter <= s["lr_decay_steps"]:
         cause = "The saved style is WSD, whose cool-down is not saved, and the launch does not give it."
         return Loaded(None, [Finding("load-fails", cause, "Add --lr-wsd-decay-iters or --lr-wsd-decay-samples.")])
-    has_bounds = relaunch.has_groups and all("max_lr" in group for group in new.groups)
+    has_bounds = relaunch.has_groups and any("max_lr" in g and not g.get(DECOUPLED) for g in new.groups)
     result = _with_saved_groups(new, relaunch, release) if has_bounds else Loaded(new)
     if result.setup and relaunch.facts.get("policy") == "launch" and release >= history.OVERRIDE_RESETS:
         return _overridden(result.setup, relaunch)
@@ -39,10 +39,11 @@ def _with_saved_groups(new: Setup, relaunch: Relaunch, release: Release) -> Load
         cause = f"The checkpoint was saved {'with' if held else 'without'} --decoupled-lr, so its groups do not load."
         return _fails(cause, "Launch with the flags of `lrshim convert --to megatron`.")
 
-    asked = {"--lr and --min-lr": own, "--decoupled-lr and --decoupled-min-lr": wanted}
-    present = dict.fromkeys(bounds(group, new.settings) for group in new.groups)
-    absent = [f"{flags} are {pair}" for flags, pair in asked.items() if pair and pair not in present]
-    mismatch = f"{'; '.join(absent)}, but the saved groups hold {', '.join(map(str, present))}."
+    main = [bounds(group, new.settings) for group in new.groups if not group.get(DECOUPLED)]
+    absent = [] if own in main else [f"--lr and --min-lr are {own}, but the saved groups hold {main[0]}."]
+    if wanted and wanted not in (held, *main):
+        absent.append(f"--decoupled-lr and --decoupled-min-lr are {wanted}, but the saved group holds {held}.")
+    mismatch = " ".join(absent)
     if release < history.MATCHES_BOUNDS or launch.get("megatron_fsdp"):
         ignored = absent and launch.get("policy") == "launch" and release < history.OVERRIDE_RESETS
         cause = f"{mismatch} Those outrank the override flag, so the launch's are ignored."

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from lrshim.dialects.megatron import history
 from lrshim.dialects.megatron.lengths import Launch
-from lrshim.errors import MissingFactError
+from lrshim.errors import MissingFactError, SettingsError
 
 _EXCLUSIVE = (
     ("train_iters", "train_samples"),
@@ -80,5 +80,12 @@ def _weight_decay(launch: Launch) -> Iterator[str]:
 
 
 def _batch(launch: Launch) -> Iterator[str]:
+    try:
+        clock = launch.ramp()
+    except SettingsError as error:
+        yield str(error).rstrip(".")
+        return
+    if clock and (rampup := clock.ramp_flags.get("--rampup-batch-size")) and rampup[0] == launch.stated_batch():
+        yield "--rampup-batch-size starts at the full batch"
     if launch.batch_size() is not None and launch.batch_size() % launch.need("micro_batch_size"):
         yield f"The batch of {launch.batch_size()} is no multiple of --micro-batch-size"
