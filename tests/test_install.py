@@ -52,7 +52,7 @@ def test_from_a_wheel_and_from_a_git_url(kind, clone, tmp_path):
             run(*git, *words)
         requirement = f"git+{clone.as_uri()}"
     run(sys.executable, "-m", "venv", tmp_path / "env")
-    run(tmp_path / "env/bin/pip", "install", requirement)
+    run(tmp_path / "env/bin/pip", "install", "--no-compile", requirement)
     conversion = (clone / "scripts/demo").read_text().partition(".venv-demo/bin/lrshim")[2].replace("\\\n", "")
     shutil.move(clone / "examples", tmp_path)
     shutil.rmtree(clone)

@@ -15,6 +15,7 @@ import torch
 import torch._dynamo  # while torch still knows that there is no GPU and no triton
 import torch.distributed.checkpoint
 import typing_extensions
+import yaml
 
 from loops import no_gpu
 
@@ -60,6 +61,7 @@ def install():
         from megatron.core.dist_checkpointing.strategies import filesystem_async
 
         filesystem_async.get_write_results_queue = partial(filesystem_async.get_write_results_queue, "fork")
+    yaml.safe_load = partial(yaml.load, Loader=yaml.CSafeLoader)  # a quarter of a resumed launch otherwise
     utils.compile_helpers = no_gpu.nothing  # it runs make, and the wheel has no Makefile
     if optimizer.USING_PYTORCH_OPTIMIZER:
         optimizer.Adam = optimizer.distrib_optimizer.Adam = FusedAdam

@@ -40,7 +40,8 @@ def read(folder: Path, evidence: Evidence) -> None:
         contents = Contents(TorchFile(folder / _TRAIN_STATE))
         evidence.progress.iteration = contents.count("step")
         evidence.progress.samples = contents.count("consumed_train_samples")
-    if files.is_there(folder / _RUN_CONFIG):
+    # Whole saved arguments say all that it does.
+    if "release" not in evidence.found and files.is_there(folder / _RUN_CONFIG):
         from lrshim.checkpoints import configs
 
         with about(folder / _RUN_CONFIG):

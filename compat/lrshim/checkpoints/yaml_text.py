@@ -26,6 +26,14 @@ _WORDS = {
 }
 
 
+class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
+    """libyaml's quick parser under Python's composer, which raises on deep nesting where libyaml's would crash."""
+
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        yaml.composer.Composer.__init__(self)
+
+
 @contextmanager
 def _parsing() -> Iterator[None]:
     try:
@@ -59,7 +67,7 @@ def parse(text: str) -> Any:
         return _WORDS.get(node.value.lower(), as_number(node.value))
 
     with _parsing():
-        documents = [build(root, 0) for root in yaml.compose_all(text, Loader=yaml.SafeLoader)]
+        documents = [build(root, 0) for root in yaml.compose_all(text, Loader=_Loader)]
     mappings = [document for document in documents if isinstance(document, dict)]
     return {key: value for mapping in mappings for key, value in mapping.items()}
 
@@ -67,10 +75,10 @@ def parse(text: str) -> Any:
 def edited(path: Path, values: Mapping[tuple[str, str], Any]) -> str:
     """The text with new values for those (section, key) that it has. Everything else keeps its tags."""
     with _parsing():
-        root = yaml.compose(files.read_text(path, files.MOST_CONFIG_MIB), Loader=yaml.SafeLoader)
+        root = yaml.compose(files.read_text(path, files.MOST_CONFIG_MIB), Loader=_Loader)
         for name, section in root.value if isinstance(root, yaml.MappingNode) else ():
             for index, (key, _) in enumerate(section.value if isinstance(section, yaml.MappingNode) else ()):
                 if isinstance(key.value, str) and isinstance(name.value, str) and (name.value, key.value) in values:
                     value = yaml.representer.SafeRepresenter().represent_data(values[name.value, key.value])
                     section.value[index] = (key, value)
-        return str(yaml.serialize(root, Dumper=yaml.SafeDumper)) if root else ""
+        return str(yaml.serialize(root, Dumper=yaml.CSafeDumper)) if root else ""
