@@ -5,13 +5,18 @@ import shlex
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import yaml
 
 import lrshim
 from support.commands import as_json, finding_codes, refusal
-from support.megatron import DECOUPLED, FOUR_RANKS, PER_RANK, damage, saved
+from support.loops import LaunchError
+from support.megatron import DECOUPLED, FOUR_RANKS, PER_RANK, USE_CHECKPOINT, damage, saved
 from support.runs import DATA, MEGATRON, Run, assert_same_rates, megatron_settings, rates_of, stock
 
+FSDP = (
+    "--ckpt-format fsdp_dtensor --use-megatron-fsdp --use-distributed-optimizer --untie-embeddings-and-output-weights"
+)
 RANK_FILE = "iter_0000010/mp_rank_00/model_optim_rng.pt"
 
 
@@ -47,6 +52,32 @@ def test_a_checkpoint_that_is_already_loaded():
     run = saved(release="0.17.1")
     state = lrshim.read(torch.load(run.folder / RANK_FILE, weights_only=False))
     assert_same_rates(rates_of(state, state.horizon - state.step), run.rest)
+
+
+def test_megatron_fsdp(tmp_path):
+    run, source = saved({"--lr": 5e-4}, FSDP), saved(at=19)
+    assert_same_rates(rates_of(lrshim.read(run.folder), 14), run.rest)
+    assert_same_rates(run.take(source.folder, tmp_path).rates(), source.rest)
+    # Unlike the other optimizers, it does not look for its groups by their bounds.
+    changed = {**run.schedule, "--lr": 1e-3, USE_CHECKPOINT: True}
+    assert_same_rates(run.advised(changed, tmp_path).rates(), run.rest)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+def test_torch_dcp_which_0_21_saves_and_cannot_load(tmp_path):
+    run = saved({"--lr": 5e-4}, "--ckpt-format torch_dcp --use-torch-fsdp2 --untie-embeddings-and-output-weights")
+    with pytest.raises(LaunchError, match="is_loading"):
+        run.launch(run.schedule)
+    assert_same_rates(rates_of(lrshim.read(run.folder), 14), run.rest)
+    out = as_json("convert", saved(at=19).folder, "--to", "megatron", "--into", run.folder, "-o", tmp_path / "out")
+    resumed = Run(MEGATRON, out["settings"], stock, groups=[{"max_lr": 0.0, "min_lr": 0.0}] * 2)
+    groups = [{key: group[key] for key in ("lr", "max_lr", "min_lr")} for group in resumed.optimizer.param_groups]
+    state = {"opt_param_scheduler": resumed.scheduler.state_dict(), "optimizer": {"param_groups": groups}}
+    dcp.load(state, checkpoint_id=tmp_path / "out/iter_0000019", no_dist=True)
+    for group, loaded in zip(resumed.optimizer.param_groups, state["optimizer"]["param_groups"], strict=True):
+        group.update(loaded)
+    resumed.scheduler.load_state_dict(state["opt_param_scheduler"])
+    assert_same_rates(resumed.take(5), saved(at=19).rest)
 
 
 def test_a_stored_torch_dist_sample():

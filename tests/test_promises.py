@@ -1,6 +1,8 @@
 """What a release has offered or stored keeps working."""
 
+import io
 import json
+import lzma
 
 import pytest
 import torch
@@ -43,6 +45,23 @@ def test_a_stored_adapter_pickle_loads():
     run = Run(HF_LINEAR, lengths(1, 2))
     run.optimizer, run.scheduler = torch.load(STORED / "pickled-1.pt", weights_only=False)
     assert_same_rates(run.take(800), expected())
+
+
+@pytest.fixture(scope="module")
+def every_adapter():
+    """Each adapter of 808aaac after 3 updates of its own curve, and after 2 of a carried one."""
+    return torch.load(io.BytesIO(lzma.decompress((STORED / "every-adapter-1.pt.xz").read_bytes())), weights_only=False)
+
+
+@pytest.mark.parametrize("name", zoo.ADAPTED)
+def test_every_adapters_stored_pickle_goes_on(name, every_adapter):
+    case = zoo.draw(name, 1)
+    for kind, rates in (("own", zoo.stock_run(case).take(case.length)[3:]), ("carrying", expected()[2:40])):
+        run = case.run()
+        run.optimizer, run.scheduler, run.done = every_adapter[name, kind]
+        assert_same_rates(
+            run.take(len(rates)), [row * len(run.values()) for row in rates] if len(rates[0]) == 1 else rates, case.peak
+        )
 
 
 def test_a_later_version_is_refused():

@@ -16,6 +16,7 @@ import torch._dynamo  # while torch still knows that there is no GPU and no trit
 import torch.distributed.checkpoint
 import typing_extensions
 import yaml
+from torch.distributed.device_mesh import DeviceMesh
 
 from loops import no_gpu
 
@@ -81,6 +82,7 @@ def _called_by_megatron():
 
 
 def _replace_cuda():
+    from megatron.core import parallel_state
     from megatron.core.tensor_parallel import random
 
     no_gpu.install()
@@ -99,4 +101,8 @@ def _replace_cuda():
     cuda.is_current_stream_capturing = lambda: False
     cuda.memory_stats = lambda *args: {}
     torch.accelerator.memory.empty_host_cache = no_gpu.nothing
-    random._set_cuda_rng_state = cuda.set_rng_state
+    parallel_state.get_nccl_options = lambda *args, **kwargs: None
+    plain_mesh = DeviceMesh.__init__
+    DeviceMesh.__init__ = lambda self, device_type, *args, **kwargs: plain_mesh(self, "cpu", *args, **kwargs)
+    random._set_cuda_rng_state = torch.cpu.set_rng_state = cuda.set_rng_state
+    torch.cpu.get_rng_state = cuda.get_rng_state

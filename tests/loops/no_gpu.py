@@ -32,7 +32,7 @@ def _on_cpu(value):
 class _OnCpu(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = {name: _on_cpu(value) for name, value in (kwargs or {}).items() if name != "pin_memory"}
-        if func is torch.device and tuple(args) == ("cuda", 0):
+        if func is torch.device and args and _on_cpu(args[0]) == "cpu":
             args = ["cpu"]
         if func is torch.Tensor.to:
             args = [_on_cpu(value) for value in args]
