@@ -18,6 +18,7 @@ from support.runs import (
     STEPS_PER_EPOCH,
     Run,
     assert_same_rates,
+    in_groups,
     is_packaged,
     lengths,
     megatron_settings,
@@ -97,7 +98,7 @@ def test_token_forks_from_before_their_warm_up_ends(label):
     for seed in range(zoo.RECORDED_SEEDS):
         case, seen = zoo.original(label, seed)
         state = lrshim.read(seen["first_state"], settings=seen["facts"], batch_size=BATCH)
-        assert_same_rates(rates_of(state, case.span), seen["rates"])
+        assert_same_rates(rates_of(state, case.span, groups=2), seen["rates"])
 
 
 @pytest.mark.parametrize("step", [0, 2, 3, 4, 9, 13, 20])
@@ -255,7 +256,7 @@ def test_only_equal_base_rates_load_into_another_number_of_groups(name, settings
         target.scheduler.load_state_dict(Run(name, settings, stock, (1e-3, 1e-4)).after(8).scheduler.state_dict())
     source = Run(name, settings, stock).after(8)
     target.scheduler.load_state_dict(source.scheduler.state_dict())
-    assert_same_rates(target.take(10), source.take(10))
+    assert_same_rates(target.take(10), in_groups(source.take(10), 3))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -128,14 +128,16 @@ def test_samples_follow_the_batch_ramp(step, ramp, flags, release, tmp_path):
         states.append(lrshim.read(run.scheduler.state_dict(), config=tmp_path / "launch.sh", step=step))
     for state in states:
         assert state.step == step
-        assert_same_rates(rates_of(state.at(0), 100), rates)
+        assert_same_rates(rates_of(state.at(0), 100, groups=2), rates)
     carrier = Run("bmtrain.Noam", {"start_lr": 1, "warmup_iter": 1, "end_iter": 2})
     lrshim.resume(carrier.scheduler, saved)
     assert_same_rates(carrier.take(100 - step), rates[step:])
 
     steady = Run(MEGATRON, RAMP, stock, batch=10)
     steady.scheduler.step(seen[step])
-    assert_same_rates(exported(lrshim.convert(saved, "transformers", to_batch_size=10)).take(80), steady.take(80))
+    assert_same_rates(
+        exported(lrshim.convert(saved, "transformers", to_batch_size=10, groups=2)).take(80), steady.take(80)
+    )
     if seen[step] < ramp[2]:
         assert flags.split()[0] in lrshim.convert(saved, "megatron").launch
         with pytest.raises(lrshim.InexactError, match="--to-batch-size"):
@@ -191,3 +193,14 @@ def test_what_is_left_out_stays_as_it_was():
 )
 def test_a_plan_that_cannot_be(flags, cause, tmp_path):
     assert cause in refusal("convert", save_megatron(tmp_path), "--to", "megatron", *flags)
+
+
+@pytest.mark.parametrize("call", [lrshim.read, lambda state, **facts: lrshim.convert(state, "megatron", **facts)])
+def test_facts_about_a_whole_state_must_be_its_own(call):
+    run = Run(HF_LINEAR, lengths(10, 100)).after(20)
+    state = lrshim.read(run.scheduler, batch_size=8)
+    assert call(state, lr=1e-3, scheduler="transformers.linear", settings=lengths(10, 100), step=20) == call(state)
+    others = {"lr": 5e-4, "settings": lengths(10, 200), "scheduler": "bmtrain.Cosine", "step": 3}
+    for name, value in [*others.items(), ("settings", {"min_lr": 0.1}), ("batch_ramp", (2, 2, 100))]:
+        with pytest.raises(lrshim.LrshimError, match="given"):
+            call(state, **{name: value})

@@ -60,7 +60,7 @@ def test_the_written_state_loads_in_the_stock_framework(wrap, to, save, tmp_path
     run = Run(out["scheduler"], out["settings"], stock, out["base_lrs"])
     run.optimizer.param_groups[0].update(out["param_groups"][0])
     run.scheduler.load_state_dict(torch.load(tmp_path / "out.pt", weights_only=True))
-    assert_same_rates(run.take(60), Run("bmtrain.Cosine", BMTRAIN, stock).take(60))
+    assert_same_rates(run.take(60), Run("bmtrain.Cosine", BMTRAIN, stock, [1e-3]).take(60))
     lrshim_cli("diff", path, tmp_path / "out.pt", *facts, "--until", 100)
 
 
@@ -77,7 +77,7 @@ def test_a_carried_state_file_loads_in_the_adapter(to, save, tmp_path):
     run = Run(out["scheduler"], out["settings"].get("args", out["settings"]), bases=[0.1, 0.1, 0.1])
     run.scheduler.load_state_dict(torch.load(tmp_path / "out.pt"))
     run.done = 4 * getattr(run.scheduler, "epoch", 0)
-    assert_same_rates(run.take(40), Run(MEGATRON, IN_WSD, stock).take(1020)[980:])
+    assert_same_rates(run.take(40), Run(MEGATRON, IN_WSD, stock, [0.1] * 3).take(1020)[980:])
 
 
 def test_the_printed_python_runs(save, tmp_path):

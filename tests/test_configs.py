@@ -58,7 +58,7 @@ def test_a_config_describes_the_run_with_or_without_a_state(name, saved_as, tmp_
     expected = run.take(50)
     for state in states:
         assert state.scheduler == run.name
-        assert_same_rates(rates_of(state, 50), expected)
+        assert_same_rates(rates_of(state, 50, groups=2), expected)
     assert not (tmp_path / "ran-the-script").exists()
 
 
@@ -126,7 +126,7 @@ def test_a_script_whose_flags_are_not_all_certain(script, asked, tmp_path):
 def test_shell_that_changes_nothing(script, tmp_path):
     (tmp_path / "run.sh").write_text(script)
     expected = Run(MEGATRON, megatron_settings(lr_warmup_steps=0), stock).take(1000)[500:]
-    assert_same_rates(rates_of(lrshim.read(None, config=tmp_path / "run.sh", step=500), 500), expected)
+    assert_same_rates(rates_of(lrshim.read(None, config=tmp_path / "run.sh", step=500), 500, groups=2), expected)
 
 
 def test_a_config_that_contradicts_the_state_shows_both(tmp_path):
@@ -145,7 +145,7 @@ def test_llm_studio_steps_on_every_batch(tmp_path):
     with pytest.raises(lrshim.MissingFactError, match="--steps-per-epoch"):
         lrshim.read(None, config=config, step=3)
     state = lrshim.read(None, config=config, step=3, steps_per_epoch=20)
-    assert_same_rates(rates_of(state, 20), Run(*DESCRIBED["llm_studio.yaml"], stock, ticks=2).take(23)[3:])
+    assert_same_rates(rates_of(state, 20, groups=2), Run(*DESCRIBED["llm_studio.yaml"], stock, ticks=2).take(23)[3:])
 
 
 BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))

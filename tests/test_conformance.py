@@ -89,7 +89,9 @@ def test_a_state_that_we_saved_needs_no_facts(name):
         half = case.length // 2
         state = lrshim.read(saved_and_loaded(case.run().after(half).scheduler.state_dict()), **CLOCKS)
         assert (state.scheduler, state.step) == (name, half)
-        assert_same_rates(rates_of(state, case.span - half), seen["rates"][half:], case.peak)
+        assert_same_rates(
+            rates_of(state, case.span - half, groups=len(seen["rates"][0])), seen["rates"][half:], case.peak
+        )
 
 
 @EVERY

@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from lrshim.dialects import registry
+from lrshim.run import registry
 from support.checkpoints import source_rates
 from support.commands import ROOT, as_json, lrshim_cli, run_program
 from support.megatron import saved
-from support.runs import HF_LINEAR, Run, assert_same_rates, lengths, stock
+from support.runs import HF_LINEAR, Run, assert_same_rates, in_groups, lengths, stock
 from tools import export_table
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -29,12 +29,13 @@ def test_every_example_runs_and_each_recipe_resumes_on_the_sources_curve(tmp_pat
         "hf-carried",
     }
     for recipe, rates in report.items():
-        assert_same_rates([[rate] for rate in rates[:10]], linear if recipe == "for-bmtrain" else source_rates()[:10])
+        expected = linear if recipe == "for-bmtrain" else in_groups(source_rates()[:10], 1)
+        assert_same_rates([[rate] for rate in rates[:10]], expected)
 
     # Megatron's recipe has no Python: it is the folder, and the flags that the same command prints.
     command = ["convert", tmp_path / "hf-run/checkpoint-10", "--to", "megatron", "--into", tmp_path / "megatron-run"]
     launch = as_json(*command, "-o", tmp_path / "again")["launch"]
-    assert_same_rates(saved().launch(launch, tmp_path / "for-megatron").rates(), linear)
+    assert_same_rates(saved().launch(launch, tmp_path / "for-megatron").rates(), in_groups(linear, 2))
 
 
 def test_the_export_table_is_current():

@@ -10,6 +10,7 @@ from support import zoo
 from support.runs import (
     BATCH,
     CLOCKS,
+    DATA,
     HF_COSINE,
     HF_LINEAR,
     MEGATRON,
@@ -17,6 +18,7 @@ from support.runs import (
     adapter,
     assert_same_rates,
     exported,
+    in_groups,
     largest_error,
     lengths,
     megatron_settings,
@@ -29,6 +31,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::lrshim.LrshimWarning")
 
 TARGETS = ["bmtrain", "megatron", "colossalai", "transformers", "diffusers", "deepspeed", "cpm", "neox"]
 TARGETS += ["llm_studio", "pixart", "epoch"]
+#: For each source, the targets that some of its cases reach exactly. An export that is lost shows here.
+REACHED = dict(line.split(":") for line in (DATA / "exact-targets.txt").read_text().splitlines())
 BMTRAIN = {"start_lr": 1e-3, "warmup_iter": 100, "end_iter": 1000}
 ANNEALING = {"max_lr": 1e-3, "min_lr": 0.0, "warmup_steps": 100, "decay_steps": 1000}
 FLOORED = megatron_settings(min_lr=1e-4)
@@ -40,8 +44,8 @@ def wsd(style):
 
 def exact_export(state, to, **options):
     """The export if it is exact. It is asked for through the search alone, which skips fitting the others."""
-    from lrshim.translate.export import targets
-    from lrshim.translate.search import Search
+    from lrshim.export.conversion import targets
+    from lrshim.export.search import Search
 
     found = Search(state, targets(to), options.get("fresh", False), launchable=False).exact()
     return found and lrshim.convert(state, to, **options)
@@ -67,7 +71,7 @@ def test_whatever_is_called_exact_is_exact_on_the_real_target(source):
                 if out := exact_export(state, target, fresh=fresh):
                     assert largest_error(exported(out).take(until - step), expected, case.peak) <= 1e-12, (seed, out)
                     proved.add(target)
-    assert len(proved) >= 2
+    assert proved == set(REACHED[source].split())
 
 
 _SHAPES = {
@@ -87,15 +91,14 @@ def test_every_pair_from_every_part_of_the_run(source, target, shape):
     climbs = {side: shape == "cosine" and side in ("bmtrain", "transformers") for side in (source, target)}
     for step in (0, 50, 99, 100, 101, 400, 999, 1000, 1001, 1200):
         state = run.after(step - run.done).scheduler.state_dict()
-        facts = {"scheduler": name, "settings": settings, "batch_size": BATCH}
+        facts = {"scheduler": name, "settings": settings, "batch_size": BATCH, "groups": 2}
         stop = 1001 if step < 1000 else 1300
-        if step >= 1000 and climbs[source] and target == "colossalai.AnnealingLR":
-            with pytest.raises(lrshim.InexactError):
-                lrshim.convert(state, target, **facts)
-        elif not (step >= 1000 and climbs[source] and not climbs[target]):
-            assert_same_rates(
-                exported(lrshim.convert(state, target, **facts)).take(stop - step), expected[step:stop], 1e-3
-            )
+        try:
+            out = lrshim.convert(state, target, **facts)
+        except lrshim.InexactError:
+            assert step >= 1000 and climbs[source] and not climbs[target]
+        else:
+            assert_same_rates(exported(out).take(stop - step), expected[step:stop], 1e-3)
 
 
 KNOWN_EXACT = [
@@ -221,8 +224,7 @@ def test_each_group_keeps_its_own_bounds():
 def test_one_curve_serves_any_number_of_groups():
     source = Run("bmtrain.Cosine", BMTRAIN, stock).after(400)
     out = lrshim.convert(source.scheduler.state_dict(), "transformers", scheduler="bmtrain.Cosine", groups=3)
-    assert len(out.base_lrs) == 3
-    assert_same_rates(exported(out).take(600), source.take(600))
+    assert_same_rates(exported(out).take(600), in_groups(source.take(600), 3))
 
 
 def test_weight_decay_is_taken_from_the_groups_or_left_out():
@@ -271,7 +273,7 @@ def test_trainer_builds_the_same_schedule_from_the_launch_settings(settings, tmp
         return get_scheduler(args.lr_scheduler_type, optimizer, warmup, args.max_steps, args.lr_scheduler_kwargs)
 
     target = quietly(Run, "transformers.", {}, lambda name: build, [args.learning_rate])
-    assert_same_rates(target.after(out.state_dict["last_epoch"]).take(600), source.take(600))
+    assert_same_rates(target.after(out.state_dict["last_epoch"]).take(600), in_groups(source.take(600), 1))
 
 
 @pytest.mark.parametrize("source", _SHAPES)
@@ -311,7 +313,7 @@ def test_any_chain_of_carries_and_exact_exports_stays_on_the_curve(seed):
         used += run.take(rng.randint(0, 4))
         saved = saved_and_loaded(run.scheduler.state_dict())
         state = lrshim.read(saved, **CLOCKS)
-        state = lrshim.read(lrshim.State.from_json(state.to_json()), until=state.step + case.span - len(used))
+        state = lrshim.read(lrshim.State.from_json(state.to_json()), until=state.step + case.span - len(used), groups=2)
         if rng.random() < 0.5 and (out := exact_export(state, rng.choice(TARGETS[:-1]))):
             assert_same_rates(exported(out).take(case.span - len(used)), expected[len(used) :], case.peak)
             run = exported(out, make=adapter)

@@ -3,11 +3,13 @@
 import io
 import json
 import lzma
+import pickle
 
 import pytest
 import torch
 
 import lrshim
+from lrshim.schedule import versions
 from support import zoo
 from support.runs import DATA, HF_LINEAR, MEGATRON, Run, assert_same_rates, lengths, megatron_settings, rates_of, stock
 from tools import pin
@@ -31,8 +33,8 @@ def test_the_public_surface_is_what_is_pinned():
 def test_a_stored_sample_opens_whole(name):
     state = lrshim.read(STORED / name, batch_size=8)
     assert state.step == 300
-    assert_same_rates(rates_of(state, 800), expected())
-    assert_same_rates([[state.weight_decay(300 + ahead)] for ahead in range(800)], expected("weight_decay"))
+    assert_same_rates(rates_of(state, 800, groups=2), expected())
+    assert_same_rates([[state.weight_decay(300 + ahead)] * 2 for ahead in range(800)], expected("weight_decay"))
 
 
 def test_a_stored_carried_curve_loads_in_its_adapter():
@@ -59,9 +61,36 @@ def test_every_adapters_stored_pickle_goes_on(name, every_adapter):
     for kind, rates in (("own", zoo.stock_run(case).take(case.length)[3:]), ("carrying", expected()[2:40])):
         run = case.run()
         run.optimizer, run.scheduler, run.done = every_adapter[name, kind]
-        assert_same_rates(
-            run.take(len(rates)), [row * len(run.values()) for row in rates] if len(rates[0]) == 1 else rates, case.peak
-        )
+        assert_same_rates(run.take(len(rates)), rates, case.peak)
+
+
+@pytest.mark.parametrize("name", zoo.ADAPTED)
+def test_a_new_pickle_names_only_what_is_public(name):
+    run, named = zoo.draw(name, 1).run().after(3), set()
+
+    class Listing(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    for _ in ("on its own curve", "carrying"):
+        Listing(io.BytesIO(pickle.dumps(run.scheduler))).load()
+        lrshim.resume(run.scheduler, STORED / "state-1.json", batch_size=8, steps_per_epoch=4)
+    ours = {name for name in named if name.startswith("lrshim.")}
+    assert ours and ours <= set(pin.PINNED.read_text().splitlines())
+
+
+@pytest.mark.parametrize("name", ["state-1.json", "adapter-1.pt", "carried-1.pt", "trainer-1"])
+def test_each_stored_form_goes_through_the_migrations(name, monkeypatch):
+    def noted(form, fields):
+        forms.append(form)
+        return fields
+
+    forms = []
+    monkeypatch.setattr(versions, "FORMAT_VERSION", 3)
+    monkeypatch.setattr(versions, "MIGRATIONS", {1: noted, 2: lambda form, fields: noted("second", fields)})
+    assert lrshim.read(STORED / name, batch_size=8).step == 300
+    assert forms and set(forms[1::2]) == {"second"} and all(form.startswith("lrshim.") for form in forms[::2])
 
 
 def test_a_later_version_is_refused():

@@ -6,7 +6,7 @@ import torch
 import lrshim
 from support.checkpoints import save_megatron, source_rates
 from support.commands import as_json, finding_codes, refusal, run_program
-from support.runs import assert_same_rates, lengths, rates_of
+from support.runs import assert_same_rates, in_groups, lengths, rates_of
 
 
 def job(factory, name, processes=1):
@@ -38,6 +38,11 @@ class TestAccelerate:
         assert finding_codes(done[0] / "saved", *facts, "--until", 20) == []
         assert finding_codes(done[0] / "saved", *facts, "--until", 40) == ["ends-early"]
 
+    @pytest.mark.parametrize("name", ["own-batches", "split-batches"])
+    def test_trainers_batch_is_the_samples_that_its_ranks_saw(self, done, name):
+        folder, report = done
+        assert lrshim.read(folder / name).batch_size == report[name]
+
     def test_the_factor_is_asked_for_where_the_optimizer_does_not_show_it(self, done, tmp_path):
         for name in ("scheduler.bin", "random_states_0.pkl", "random_states_1.pkl"):
             (tmp_path / name).write_bytes((done[0] / "saved" / name).read_bytes())
@@ -59,6 +64,11 @@ class TestDeepSpeed:
         assert_same_rates(report[f"resumed {stage}"], source_rates())
         assert finding_codes(folder / f"zero{stage}") == finding_codes(folder / f"converted{stage}") == []
 
+    def test_a_universal_checkpoint(self, done):
+        folder, report = done
+        assert_same_rates(rates_of(lrshim.read(folder / "universal"), 14), report["original 1"][6:])
+        assert_same_rates(report["universal, resumed"], source_rates())
+
     def test_the_adapter_inside_the_engine(self, done):
         report = done[1]
         assert_same_rates(report["adapter"], report["original 1"])
@@ -69,8 +79,8 @@ class TestDeepSpeed:
     def test_under_trainer(self, done):
         folder, report = done
         assert_same_rates(rates_of(lrshim.read(folder / "trainer/checkpoint-10"), 10), report["under trainer"][10:])
-        assert_same_rates(report["under trainer, resumed"], source_rates())
-        assert_same_rates(report["engine's, resumed"], source_rates())
+        assert_same_rates(in_groups(report["under trainer, resumed"], 2), source_rates())
+        assert_same_rates(in_groups(report["engine's, resumed"], 2), source_rates())
         (folder / "ds.json").write_text('{"train_batch_size": 8}')
         assert finding_codes(folder / "trainer/checkpoint-10", "--config", folder / "ds.json") == []
         assert finding_codes(folder / "zero1", "--config", folder / "ds.json") == ["scheduler-skipped"]

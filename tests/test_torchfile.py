@@ -13,8 +13,8 @@ import pytest
 import torch
 from torch.utils.serialization import config
 
-from lrshim.checkpoints.torchfile import unpickler
-from lrshim.checkpoints.torchfile.file import TorchFile
+from lrshim.formats.torchfile import unpickler
+from lrshim.formats.torchfile.file import TorchFile
 from support.commands import as_json, lrshim_cli, refusal
 from support.runs import DATA, HF_LINEAR, MEGATRON, Run, megatron_settings, stock
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -133,7 +134,7 @@ def test_without_an_optimizer_file_the_scheduler_is_skipped_until_converted(run,
 def test_with_no_scheduler_file_the_arguments_and_the_log_stand_in(run, copy):
     (copy / "scheduler.pt").unlink()
     assert_same_rates(rates_of(lrshim.read(copy), 20), run[1][10:])
-    assert_same_rates(rates_of(lrshim.read(copy / "trainer_state.json"), 20), run[1][10:])
+    assert_same_rates(rates_of(lrshim.read(copy / "trainer_state.json"), 20, groups=2), run[1][10:])
 
 
 @pytest.mark.parametrize("only_model", [False, True])
@@ -232,3 +233,19 @@ def test_skipped_updates_stay_among_the_runs_iterations(copy, run, tmp_path):
     out = as_json("convert", copy, "--to", "transformers", "--into", run[0] / "checkpoint-20", "-o", tmp_path / "out")
     assert finding_codes(tmp_path / "out") == []
     assert_same_rates(train(tmp_path / "b", tmp_path / "out", **out["launch"]), unbroken)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"tp_size": 2}, {"cp_size": 2, "tp_size": 2}, {"sp_size": 4}])
+def test_ranks_that_share_their_samples_count_once(sizes, copy):
+    from accelerate import ParallelismConfig
+    from transformers import Trainer
+
+    # A CPU cannot train like this, so Trainer's own sum is asked about the arguments of such a run.
+    arguments = torch.load(copy / "training_args.bin", weights_only=False)
+    arguments.parallelism_config = ParallelismConfig(**sizes)
+    arguments.distributed_state = SimpleNamespace(num_processes=8)
+    torch.save(arguments, copy / "training_args.bin")
+    trainer = Trainer.__new__(Trainer)
+    trainer.accelerator, trainer.model, trainer.is_deepspeed_enabled = arguments, None, False
+    trainer._train_batch_size = arguments.per_device_train_batch_size
+    assert lrshim.read(copy).batch_size == trainer.get_total_train_batch_size(arguments)

@@ -7,8 +7,9 @@ from typing import Any
 
 from lrshim._adapter.base import Adapter
 from lrshim._adapter.groups import set_rate
-from lrshim.dialects import bmtrain as dialect
-from lrshim.dialects.scheduler import Saved, Scheduler, require
+from lrshim.errors import require
+from lrshim.frameworks import bmtrain as formulas
+from lrshim.run.scheduler import Parsed, Scheduler
 from lrshim.schedule.curve import Curve
 
 __all__ = ["Cosine", "Exponential", "Linear", "NoDecay", "Noam", "WarmupLRScheduler"]
@@ -17,8 +18,8 @@ __all__ = ["Cosine", "Exponential", "Linear", "NoDecay", "Noam", "WarmupLRSchedu
 class WarmupLRScheduler(Adapter):
     """The base class. A subclass supplies `get_lr_warmup` and `get_lr_decay`."""
 
-    _scheduler: Scheduler = dialect.NO_DECAY
-    _curve_attributes = frozenset((*dialect.SAVED_SETTINGS, "gamma"))
+    _scheduler: Scheduler = formulas.NO_DECAY
+    _curve_attributes = frozenset((*formulas.SAVED_SETTINGS, "gamma"))
     _hooks = ("get_lr", "get_lr_warmup", "get_lr_decay", "step")
 
     def __init__(
@@ -70,9 +71,9 @@ class WarmupLRScheduler(Adapter):
         return "a bare WarmupLRScheduler" if type(self) is WarmupLRScheduler else super()._users_own()
 
     def _native_state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*dialect.SAVED_SETTINGS, "num_iter")}
+        return {name: getattr(self, name) for name in (*formulas.SAVED_SETTINGS, "num_iter")}
 
-    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+    def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
         self.__dict__.update(saved.settings)
 
 
@@ -92,31 +93,31 @@ class _Stock(WarmupLRScheduler):
 class NoDecay(_Stock):
     """A linear warm-up, then `start_lr` for good."""
 
-    _scheduler = dialect.NO_DECAY
+    _scheduler = formulas.NO_DECAY
 
 
 class Noam(_Stock):
     """A linear warm-up, then start_lr / sqrt(n). Its peak is start_lr / sqrt(warmup_iter)."""
 
-    _scheduler = dialect.NOAM
+    _scheduler = formulas.NOAM
 
 
 class Linear(_Stock):
     """A linear warm-up, then a line that reaches 0 at `end_iter`."""
 
-    _scheduler = dialect.LINEAR
+    _scheduler = formulas.LINEAR
 
 
 class Cosine(_Stock):
     """A linear warm-up, then a cosine that reaches 0 at `end_iter` and climbs again."""
 
-    _scheduler = dialect.COSINE
+    _scheduler = formulas.COSINE
 
 
 class Exponential(_Stock):
     """A linear warm-up, then a rate that each update multiplies by `gamma`."""
 
-    _scheduler = dialect.EXPONENTIAL
+    _scheduler = formulas.EXPONENTIAL
 
     def __init__(
         self,

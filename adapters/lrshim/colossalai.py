@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lrshim._adapter.annealing import SecondAnnealing
-from lrshim.dialects import colossalai as dialect
+from lrshim.frameworks import colossalai as formulas
 
 __all__ = [
     "AnnealingLR",
@@ -25,7 +25,7 @@ __all__ = [
 class AnnealingLR(SecondAnnealing):
     """Megatron-LM 2's scheduler as the tutorial uses it, counting updates."""
 
-    _scheduler = dialect.ANNEALING
+    _scheduler = formulas.ANNEALING
 
     def step(self, increment: float = 1) -> None:
         """Move on by `increment` updates."""

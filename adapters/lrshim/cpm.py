@@ -7,9 +7,9 @@ from typing import Any
 
 from lrshim._adapter.groups import copy_of, one_for_each, scaled, set_rates
 from lrshim.bmtrain import WarmupLRScheduler
-from lrshim.dialects import cpm as dialect
-from lrshim.dialects.scheduler import Saved, require
-from lrshim.errors import warn
+from lrshim.errors import require, warn
+from lrshim.frameworks import cpm as formulas
+from lrshim.run.scheduler import Parsed
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import plain
 
@@ -19,7 +19,7 @@ __all__ = ["Cosine", "WarmupStableDrop", "WarmupStableExp"]
 class _PerGroup(WarmupLRScheduler):
     """Each group's peak is the rate that it has when the scheduler is built."""
 
-    _scheduler: dialect.Cpm
+    _scheduler: formulas.Cpm
     _curve_attributes = frozenset(
         [
             "start_lr",
@@ -87,7 +87,7 @@ class _PerGroup(WarmupLRScheduler):
         state = {name: getattr(self, name) for name in ("_start_lr", *self._scheduler.saved_settings, "num_iter")}
         return {**state, "start_lr": list(self.start_lr)}
 
-    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+    def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
         bases = one_for_each([group["initial_lr"] for group in saved.groups], len(self._param_groups()))
         self.__dict__.update(saved.settings, _start_lr=saved.settings["start_lr"], start_lr=bases)
 
@@ -95,7 +95,7 @@ class _PerGroup(WarmupLRScheduler):
 class Cosine(_PerGroup):
     """A cosine down to a tenth of the peak. `lr_end_restart` then holds it (0), goes on (1) or restarts (2)."""
 
-    _scheduler = dialect.COSINE
+    _scheduler = formulas.COSINE
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class Cosine(_PerGroup):
 
 class _StableThenDrop(_PerGroup):
     def get_lr_warmup(self, num_iter: float, base_lr: Any, warmup_iter: float) -> Any:  # type: ignore[override]
-        return base_lr * dialect.warmup(warmup_iter).evaluator()(num_iter)
+        return base_lr * formulas.warmup(warmup_iter).evaluator()(num_iter)
 
     def get_lr_stable(self, num_iter: float, base_lr: Any) -> Any:
         return self._part("stable", num_iter, base_lr)
@@ -143,7 +143,7 @@ class _StableThenDrop(_PerGroup):
 class WarmupStableDrop(_StableThenDrop):
     """A level rate, then a line down to a tenth of it over the last `drop_iter` updates."""
 
-    _scheduler = dialect.STABLE_DROP
+    _scheduler = formulas.STABLE_DROP
 
     def __init__(
         self,
@@ -162,7 +162,7 @@ class WarmupStableDrop(_StableThenDrop):
 class WarmupStableExp(_StableThenDrop):
     """A level rate until `drop_begin`, then one that every `drop_iter` updates multiply by `drop_rate`."""
 
-    _scheduler = dialect.STABLE_EXP
+    _scheduler = formulas.STABLE_EXP
 
     def __init__(
         self,

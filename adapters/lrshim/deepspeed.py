@@ -7,9 +7,8 @@ from typing import Any
 
 from lrshim._adapter.base import Adapter
 from lrshim._adapter.groups import copy_of, scaled, set_rates
-from lrshim.dialects import deepspeed as dialect
-from lrshim.dialects.scheduler import require
-from lrshim.errors import warn
+from lrshim.errors import require, warn
+from lrshim.frameworks.deepspeed import schedulers as formulas
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import plain
 
@@ -37,11 +36,11 @@ class _Warmup(Adapter):
 
     def _start(self, optimizer: Any, warmup_num_steps: int, warmup_type: str) -> None:
         self._scheduler.check({"warmup_num_steps": warmup_num_steps})
-        if warmup_type not in dialect.WARMUP_TYPES:
+        if warmup_type not in formulas.WARMUP_TYPES:
             warn(f"warmup_type {warmup_type!r} is neither log nor linear, so the warm-up is logarithmic.")
         self.optimizer = _innermost(optimizer)
-        self.warmup_type = warmup_type if warmup_type in dialect.WARMUP_TYPES else "log"
-        self.warmup_num_steps = dialect.warmup_length({"warmup_num_steps": warmup_num_steps})
+        self.warmup_type = warmup_type if warmup_type in formulas.WARMUP_TYPES else "log"
+        self.warmup_num_steps = formulas.warmup_length({"warmup_num_steps": warmup_num_steps})
 
     def _begin(self, last_batch_iteration: int) -> None:
         self.last_batch_iteration = last_batch_iteration
@@ -50,7 +49,7 @@ class _Warmup(Adapter):
 
     @property
     def inverse_log_warm_up(self) -> float:
-        return dialect.log_slope(self.warmup_num_steps)
+        return formulas.log_slope(self.warmup_num_steps)
 
     def _unit_curve(self) -> Curve:
         """The curve of a group that runs from 0 to 1."""
@@ -90,7 +89,7 @@ class _Warmup(Adapter):
 class WarmupLR(_Warmup):
     """Rises from `warmup_min_lr` to `warmup_max_lr` and stays there. Either can be a list, one for each group."""
 
-    _scheduler = dialect.WARMUP
+    _scheduler = formulas.WARMUP
 
     def __init__(
         self,
@@ -105,7 +104,7 @@ class WarmupLR(_Warmup):
         current = [copy_of(group["lr"]) for group in self.optimizer.param_groups]
         self.min_lrs = _for_each(warmup_min_lr, len(current), "warmup_min_lr")
         self.max_lrs = _for_each(current if warmup_max_lr is None else warmup_max_lr, len(current), "warmup_max_lr")
-        self.delta_lrs = dialect.heights(self.min_lrs, self.max_lrs)
+        self.delta_lrs = formulas.heights(self.min_lrs, self.max_lrs)
         self._begin(last_batch_iteration)
 
     def _get_gamma(self) -> float:
@@ -116,13 +115,13 @@ class WarmupLR(_Warmup):
         if self._carried:
             return self._carried_rates(self._counter())
         gamma = self._get_gamma() if self.last_batch_iteration >= 0 else 0.0
-        return dialect.between(self.min_lrs, self.delta_lrs, gamma)
+        return formulas.between(self.min_lrs, self.delta_lrs, gamma)
 
 
 class WarmupDecayLR(WarmupLR):
     """`WarmupLR`, then a line back down to `warmup_min_lr` at `total_num_steps`."""
 
-    _scheduler = dialect.WARMUP_DECAY
+    _scheduler = formulas.WARMUP_DECAY
 
     def __init__(
         self,
@@ -143,7 +142,7 @@ class WarmupDecayLR(WarmupLR):
 class WarmupCosineLR(_Warmup):
     """A warm-up to each group's own rate, then a cosine down to `cos_min_ratio` of it."""
 
-    _scheduler = dialect.WARMUP_COSINE
+    _scheduler = formulas.WARMUP_COSINE
 
     def __init__(
         self,

@@ -7,8 +7,8 @@ from enum import Enum
 from typing import Any
 
 from lrshim._adapter.lambda_lr import LambdaSchedule, default_lr, factory_named, taken_by
-from lrshim.dialects import diffusers as dialect
-from lrshim.dialects.warmup_factors import lengths
+from lrshim.frameworks import diffusers as formulas
+from lrshim.frameworks.transformers.factors import lengths
 
 __all__ = [
     "TYPE_TO_SCHEDULER_FUNCTION",
@@ -36,17 +36,17 @@ class SchedulerType(Enum):
 
 def get_constant_schedule(optimizer: Any, last_epoch: int = -1) -> LambdaSchedule:
     """Each group keeps its rate."""
-    return LambdaSchedule(optimizer, dialect.CONSTANT, last_epoch)
+    return LambdaSchedule(optimizer, formulas.CONSTANT, last_epoch)
 
 
 def get_constant_schedule_with_warmup(optimizer: Any, num_warmup_steps: int, last_epoch: int = -1) -> LambdaSchedule:
     """A linear warm-up, then a level rate."""
-    return LambdaSchedule(optimizer, dialect.CONSTANT_WITH_WARMUP, last_epoch, num_warmup_steps=num_warmup_steps)
+    return LambdaSchedule(optimizer, formulas.CONSTANT_WITH_WARMUP, last_epoch, num_warmup_steps=num_warmup_steps)
 
 
 def get_piecewise_constant_schedule(optimizer: Any, step_rules: str, last_epoch: int = -1) -> LambdaSchedule:
     """Levels: "1:10,0.1:20,0.01" is the full rate before step 10, a tenth before 20, then a hundredth."""
-    return LambdaSchedule(optimizer, dialect.PIECEWISE_CONSTANT, last_epoch, step_rules=step_rules)
+    return LambdaSchedule(optimizer, formulas.PIECEWISE_CONSTANT, last_epoch, step_rules=step_rules)
 
 
 def get_linear_schedule_with_warmup(
@@ -59,7 +59,7 @@ def get_linear_schedule_with_warmup(
 ) -> LambdaSchedule:
     """A linear warm-up to the factor `f_max`, then a line down to `f_min`."""
     settings = lengths(num_warmup_steps, num_training_steps, f_min=f_min, f_max=f_max)
-    return LambdaSchedule(optimizer, dialect.LINEAR, last_epoch, **settings)
+    return LambdaSchedule(optimizer, formulas.LINEAR, last_epoch, **settings)
 
 
 def get_cosine_schedule_with_warmup(
@@ -71,7 +71,7 @@ def get_cosine_schedule_with_warmup(
 ) -> LambdaSchedule:
     """A linear warm-up, then `num_cycles` periods of a cosine, which goes on past the end."""
     settings = lengths(num_warmup_steps, num_training_steps, num_cycles=num_cycles)
-    return LambdaSchedule(optimizer, dialect.COSINE, last_epoch, **settings)
+    return LambdaSchedule(optimizer, formulas.COSINE, last_epoch, **settings)
 
 
 def get_cosine_with_hard_restarts_schedule_with_warmup(
@@ -79,7 +79,7 @@ def get_cosine_with_hard_restarts_schedule_with_warmup(
 ) -> LambdaSchedule:
     """A linear warm-up, then `num_cycles` cosine decays, each from the peak to 0."""
     settings = lengths(num_warmup_steps, num_training_steps, num_cycles=num_cycles)
-    return LambdaSchedule(optimizer, dialect.RESTARTS, last_epoch, **settings)
+    return LambdaSchedule(optimizer, formulas.RESTARTS, last_epoch, **settings)
 
 
 def get_polynomial_decay_schedule_with_warmup(
@@ -92,11 +92,11 @@ def get_polynomial_decay_schedule_with_warmup(
 ) -> LambdaSchedule:
     """A linear warm-up, then a polynomial that takes the optimizer's own `lr` to `lr_end`."""
     settings = lengths(num_warmup_steps, num_training_steps, lr_end=lr_end, power=power)
-    return LambdaSchedule(optimizer, dialect.POLYNOMIAL, last_epoch, lr_init=default_lr(optimizer), **settings)
+    return LambdaSchedule(optimizer, formulas.POLYNOMIAL, last_epoch, lr_init=default_lr(optimizer), **settings)
 
 
 TYPE_TO_SCHEDULER_FUNCTION: dict[SchedulerType, Callable[..., LambdaSchedule]] = {
-    kind: globals()[factory_named(kind.value, dialect.DIALECT).class_name] for kind in SchedulerType
+    kind: globals()[factory_named(kind.value, formulas.SCHEDULERS).class_name] for kind in SchedulerType
 }
 
 
@@ -111,9 +111,9 @@ def get_scheduler(
     last_epoch: int = -1,
 ) -> LambdaSchedule:
     """Build a schedule from its name, as a string or a SchedulerType."""
-    factory = factory_named(getattr(name, "value", name), dialect.DIALECT)
+    factory = factory_named(getattr(name, "value", name), formulas.SCHEDULERS)
     given = lengths(num_warmup_steps, num_training_steps, step_rules=step_rules, power=power)
-    if factory is dialect.RESTARTS:  # the plain cosine keeps its own default
+    if factory is formulas.RESTARTS:  # the plain cosine keeps its own default
         given["num_cycles"] = num_cycles
     build = TYPE_TO_SCHEDULER_FUNCTION[SchedulerType(factory.aliases[0])]
     return build(optimizer, last_epoch=last_epoch, **taken_by(factory, given))

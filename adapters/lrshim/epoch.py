@@ -7,8 +7,8 @@ from typing import Any
 
 from lrshim._adapter.base import Adapter
 from lrshim._adapter.groups import Group, put
-from lrshim.dialects import epoch as dialect
 from lrshim.errors import warn
+from lrshim.frameworks import epoch as formulas
 from lrshim.schedule.values import plain
 
 __all__ = ["LinearScheduler", "Scheduler", "Scheduler_fsdp", "get_grad_norm_"]
@@ -20,8 +20,8 @@ class LinearScheduler(Adapter):
     Unlike the original it has a state: its settings, and the epoch that it was last given.
     """
 
-    _scheduler = dialect.LINEAR
-    _curve_attributes = frozenset(dialect.SETTINGS)
+    _scheduler = formulas.LINEAR
+    _curve_attributes = frozenset(formulas.SETTINGS)
     _hooks = ("lr_schedule",)
 
     epoch: float = 0
@@ -29,7 +29,7 @@ class LinearScheduler(Adapter):
     optimizer: Any = None
 
     def __init__(self, args: Any) -> None:
-        for name in dialect.SETTINGS:
+        for name in formulas.SETTINGS:
             setattr(self, name, getattr(args, name))
 
     def lr_schedule(self, optimizer: Any, epoch: float) -> float:
@@ -48,7 +48,7 @@ class LinearScheduler(Adapter):
 
     def __getstate__(self) -> dict[str, Any]:
         # The original holds no optimizer, so pickling it must not pull one in.
-        return {name: value for name, value in self.__dict__.items() if name != "optimizer"}
+        return {name: value for name, value in super().__getstate__().items() if name != "optimizer"}
 
     def _param_groups(self) -> list[Group]:
         return self.optimizer.param_groups if self.optimizer else []

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from lrshim._adapter.lambda_lr import LambdaSchedule
-from lrshim.dialects import llm_studio as dialect
-from lrshim.dialects.warmup_factors import lengths
+from lrshim.frameworks import llm_studio as formulas
+from lrshim.frameworks.transformers.factors import lengths
 
 __all__ = [
     "Schedulers",
@@ -18,7 +18,7 @@ __all__ = [
 
 def constant_schedule_with_warmup(optimizer: Any, num_warmup_steps: int, **kwargs: Any) -> LambdaSchedule:
     """A linear warm-up, then a level rate. The other schedules' arguments are ignored."""
-    return LambdaSchedule(optimizer, dialect.CONSTANT, num_warmup_steps=num_warmup_steps)
+    return LambdaSchedule(optimizer, formulas.CONSTANT, num_warmup_steps=num_warmup_steps)
 
 
 def get_cosine_schedule_with_warmup(
@@ -31,7 +31,7 @@ def get_cosine_schedule_with_warmup(
 ) -> LambdaSchedule:
     """A cosine that heads for 0 and is cut off at `min_learning_rate_ratio`."""
     settings = lengths(num_warmup_steps, num_training_steps, min_learning_rate_ratio=min_learning_rate_ratio)
-    return LambdaSchedule(optimizer, dialect.COSINE, last_epoch, num_cycles=num_cycles, **settings)
+    return LambdaSchedule(optimizer, formulas.COSINE, last_epoch, num_cycles=num_cycles, **settings)
 
 
 def get_linear_schedule_with_warmup(
@@ -43,7 +43,7 @@ def get_linear_schedule_with_warmup(
 ) -> LambdaSchedule:
     """A line that heads for 0 and is cut off at `min_learning_rate_ratio`."""
     settings = lengths(num_warmup_steps, num_training_steps, min_learning_rate_ratio=min_learning_rate_ratio)
-    return LambdaSchedule(optimizer, dialect.LINEAR, last_epoch, **settings)
+    return LambdaSchedule(optimizer, formulas.LINEAR, last_epoch, **settings)
 
 
 class Schedulers:

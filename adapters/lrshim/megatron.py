@@ -7,9 +7,9 @@ from typing import Any
 
 from lrshim._adapter.annealing import PolicyAdapter, SecondAnnealing
 from lrshim._adapter.groups import Group, put
-from lrshim.dialects.megatron import annealing, curves
-from lrshim.dialects.megatron.param_scheduler import PARAM_SCHEDULER
-from lrshim.dialects.scheduler import Saved
+from lrshim.frameworks.megatron import annealing, curves
+from lrshim.frameworks.megatron.param_scheduler import PARAM_SCHEDULER
+from lrshim.run.scheduler import Parsed
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import plain
 
@@ -182,7 +182,7 @@ class OptimizerParamScheduler(PolicyAdapter):
         groups = [{k: plain(g[k]) for k in own if g.get(k, own[k]) != own[k]} for g in self.optimizer.param_groups]
         return groups if any(groups) else []
 
-    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+    def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
         super()._take(state, saved)
         if not self._keeps_own_curve():
             return

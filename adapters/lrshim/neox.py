@@ -7,7 +7,7 @@ from typing import Any
 
 from lrshim._adapter.annealing import PolicyAdapter
 from lrshim._adapter.groups import put, set_rate
-from lrshim.dialects import neox as dialect
+from lrshim.frameworks import neox as formulas
 from lrshim.schedule.values import plain
 
 __all__ = ["AnnealingLR"]
@@ -16,7 +16,7 @@ __all__ = ["AnnealingLR"]
 class AnnealingLR(PolicyAdapter):
     """A warm-up and a linear, cosine or exponential decay, counted in iterations."""
 
-    _scheduler = dialect.ANNEALING
+    _scheduler = formulas.ANNEALING
     _curve_attributes = frozenset(("start_lr", "warmup_iter", "end_iter", "decay_style", "min_lr", "use_mup"))
     _renamed = {"total_iters": "end_iter"}  # noqa: RUF012
 
@@ -55,7 +55,7 @@ class AnnealingLR(PolicyAdapter):
         elif self.use_mup:
             rate = self.get_lr()
             for group in self.optimizer.param_groups:
-                put(group, "lr", rate * dialect.width_scale(group))
+                put(group, "lr", rate * formulas.width_scale(group))
         else:
             set_rate(self.optimizer.param_groups, self.get_lr())
 

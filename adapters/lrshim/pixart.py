@@ -6,9 +6,9 @@ from typing import Any
 
 from lrshim import diffusers
 from lrshim._adapter.lambda_lr import LambdaSchedule
-from lrshim.dialects import pixart as dialect
-from lrshim.dialects.scheduler import require
-from lrshim.dialects.warmup_factors import lengths
+from lrshim.errors import require
+from lrshim.frameworks import pixart as formulas
+from lrshim.frameworks.transformers.factors import lengths
 
 __all__ = ["build_lr_scheduler", "get_cosine_decay_to_constant_with_warmup"]
 
@@ -24,7 +24,7 @@ def get_cosine_decay_to_constant_with_warmup(
 ) -> LambdaSchedule:
     """A cosine over the first `num_decay` of the run, down to the factor `final_lr`, which is then held."""
     settings = lengths(num_warmup_steps, num_training_steps, final_lr=final_lr, num_decay=num_decay)
-    return LambdaSchedule(optimizer, dialect.COSINE_TO_CONSTANT, last_epoch, num_cycles=num_cycles, **settings)
+    return LambdaSchedule(optimizer, formulas.COSINE_TO_CONSTANT, last_epoch, num_cycles=num_cycles, **settings)
 
 
 def build_lr_scheduler(config: Any, optimizer: Any, train_dataloader: Any, lr_scale_ratio: float) -> LambdaSchedule:

@@ -10,13 +10,12 @@ from transformers import TrainerCallback
 
 import lrshim
 from lrshim._adapter.lambda_lr import LambdaSchedule
-from lrshim.dialects.transformers import CONSTANT
 from lrshim.errors import LrshimError, warn
-from lrshim.schedule import json_form
+from lrshim.export.target import carry
+from lrshim.frameworks.transformers.schedulers import CONSTANT
+from lrshim.reading.live import unwrapped
+from lrshim.run import stamp
 from lrshim.schedule.carried import Carried
-from lrshim.translate import stamp
-from lrshim.translate.live import unwrapped
-from lrshim.translate.target import carry
 
 __all__ = ["CarryCallback"]
 
@@ -47,7 +46,7 @@ class CarryCallback(TrainerCallback):  # type: ignore[misc]
             counter = carried.origin
         vars(scheduler).pop(stamp.KEY, None)
         scheduler._install(carried, counter)
-        saved = {stamp.KEY: json_form.dumps(carried), "lead": state.global_step - counter}
+        saved = {stamp.KEY: carried.to_json(), "lead": state.global_step - counter}
         state.stateful_callbacks[_RECORD] = {"args": {}, "attributes": saved}
 
     def _given(self, reached: lrshim.State | None) -> lrshim.State:

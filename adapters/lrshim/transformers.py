@@ -6,9 +6,9 @@ from importlib import import_module
 from typing import Any
 
 from lrshim._adapter.lambda_lr import LambdaSchedule, default_lr, factory_named, taken_by
-from lrshim.dialects import transformers as dialect
-from lrshim.dialects.warmup_factors import lengths
 from lrshim.errors import warn
+from lrshim.frameworks.transformers import schedulers as formulas
+from lrshim.frameworks.transformers.factors import lengths
 
 __all__ = [
     "get_constant_schedule",
@@ -29,19 +29,19 @@ __all__ = [
 
 def get_constant_schedule(optimizer: Any, last_epoch: int = -1) -> LambdaSchedule:
     """Each group keeps its rate."""
-    return LambdaSchedule(optimizer, dialect.CONSTANT, last_epoch)
+    return LambdaSchedule(optimizer, formulas.CONSTANT, last_epoch)
 
 
 def get_constant_schedule_with_warmup(optimizer: Any, num_warmup_steps: int, last_epoch: int = -1) -> LambdaSchedule:
     """A linear warm-up, then a level rate."""
-    return LambdaSchedule(optimizer, dialect.CONSTANT_WITH_WARMUP, last_epoch, num_warmup_steps=num_warmup_steps)
+    return LambdaSchedule(optimizer, formulas.CONSTANT_WITH_WARMUP, last_epoch, num_warmup_steps=num_warmup_steps)
 
 
 def get_linear_schedule_with_warmup(
     optimizer: Any, num_warmup_steps: int, num_training_steps: int, last_epoch: int = -1
 ) -> LambdaSchedule:
     """A linear warm-up, then a line that reaches 0 at `num_training_steps`."""
-    return LambdaSchedule(optimizer, dialect.LINEAR, last_epoch, **lengths(num_warmup_steps, num_training_steps))
+    return LambdaSchedule(optimizer, formulas.LINEAR, last_epoch, **lengths(num_warmup_steps, num_training_steps))
 
 
 def get_cosine_schedule_with_warmup(
@@ -53,7 +53,7 @@ def get_cosine_schedule_with_warmup(
 ) -> LambdaSchedule:
     """A linear warm-up, then `num_cycles` periods of a cosine, which goes on past the end."""
     settings = lengths(num_warmup_steps, num_training_steps, num_cycles=num_cycles)
-    return LambdaSchedule(optimizer, dialect.COSINE, last_epoch, **settings)
+    return LambdaSchedule(optimizer, formulas.COSINE, last_epoch, **settings)
 
 
 def get_cosine_with_hard_restarts_schedule_with_warmup(
@@ -61,7 +61,7 @@ def get_cosine_with_hard_restarts_schedule_with_warmup(
 ) -> LambdaSchedule:
     """A linear warm-up, then `num_cycles` cosine decays, each from the peak to 0."""
     settings = lengths(num_warmup_steps, num_training_steps, num_cycles=num_cycles)
-    return LambdaSchedule(optimizer, dialect.RESTARTS, last_epoch, **settings)
+    return LambdaSchedule(optimizer, formulas.RESTARTS, last_epoch, **settings)
 
 
 def get_polynomial_decay_schedule_with_warmup(
@@ -74,7 +74,7 @@ def get_polynomial_decay_schedule_with_warmup(
 ) -> LambdaSchedule:
     """A linear warm-up, then a polynomial that takes the optimizer's own `lr` to `lr_end`."""
     settings = lengths(num_warmup_steps, num_training_steps, lr_end=lr_end, power=power)
-    return LambdaSchedule(optimizer, dialect.POLYNOMIAL, last_epoch, lr_init=default_lr(optimizer), **settings)
+    return LambdaSchedule(optimizer, formulas.POLYNOMIAL, last_epoch, lr_init=default_lr(optimizer), **settings)
 
 
 def get_inverse_sqrt_schedule(
@@ -82,7 +82,7 @@ def get_inverse_sqrt_schedule(
 ) -> LambdaSchedule:
     """A linear warm-up, then an inverse square root."""
     return LambdaSchedule(
-        optimizer, dialect.INVERSE_SQRT, last_epoch, num_warmup_steps=num_warmup_steps, timescale=timescale
+        optimizer, formulas.INVERSE_SQRT, last_epoch, num_warmup_steps=num_warmup_steps, timescale=timescale
     )
 
 
@@ -99,7 +99,7 @@ def get_cosine_with_min_lr_schedule_with_warmup(
     settings = lengths(num_warmup_steps, num_training_steps, num_cycles=num_cycles)
     return LambdaSchedule(
         optimizer,
-        dialect.COSINE_WITH_MIN_LR,
+        formulas.COSINE_WITH_MIN_LR,
         last_epoch,
         **settings,
         **_floor(optimizer, min_lr, min_lr_rate),
@@ -119,7 +119,7 @@ def get_cosine_with_min_lr_schedule_with_warmup_lr_rate(
     """The floored cosine, one step early, with a warm-up that can start from the fraction `warmup_lr_rate`."""
     settings = lengths(num_warmup_steps, num_training_steps, num_cycles=num_cycles, warmup_lr_rate=warmup_lr_rate)
     settings.update(_floor(optimizer, min_lr, min_lr_rate))
-    return LambdaSchedule(optimizer, dialect.COSINE_WARMUP_WITH_MIN_LR, last_epoch, **settings)
+    return LambdaSchedule(optimizer, formulas.COSINE_WARMUP_WITH_MIN_LR, last_epoch, **settings)
 
 
 def get_wsd_schedule(
@@ -145,7 +145,7 @@ def get_wsd_schedule(
     shapes = {"warmup_type": warmup_type, "decay_type": decay_type, "min_lr_ratio": min_lr_ratio}
     return LambdaSchedule(
         optimizer,
-        dialect.WSD,
+        formulas.WSD,
         last_epoch,
         **lengths(num_warmup_steps, num_training_steps, **settings, **shapes),
     )
@@ -174,9 +174,9 @@ def get_scheduler(
         return _stock(kind).get_scheduler(
             name, optimizer, num_warmup_steps, num_training_steps, scheduler_specific_kwargs
         )
-    factory = factory_named(kind, dialect.DIALECT)
+    factory = factory_named(kind, formulas.SCHEDULERS)
     given = lengths(num_warmup_steps, num_training_steps)
-    extra = {} if factory in (dialect.CONSTANT, dialect.CONSTANT_WITH_WARMUP) else scheduler_specific_kwargs or {}
+    extra = {} if factory in (formulas.CONSTANT, formulas.CONSTANT_WITH_WARMUP) else scheduler_specific_kwargs or {}
     return globals()[factory.class_name](optimizer, **taken_by(factory, given), **extra)
 
 

@@ -1,6 +1,6 @@
 """Move a training run's learning-rate schedule between frameworks.
 
-The drop-in schedulers are in `lrshim.bmtrain`, `lrshim.megatron`, `lrshim.transformers` and their siblings.
+The drop-in schedulers are in a module for each framework: `lrshim.FRAMEWORK`.
 """
 
 from importlib import import_module
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        # Loaded on first use, so that importing one adapter does not import every dialect.
+        # Loaded on first use, so that importing one adapter does not import every framework.
         if name in __all__:
             return getattr(import_module("lrshim.api"), name)
         raise AttributeError(f"module 'lrshim' has no attribute {name!r}")

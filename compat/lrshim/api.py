@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from lrshim import sources
 from lrshim.errors import LrshimError, about, warn
+from lrshim.export.conversion import export, targets
+from lrshim.reading import sources
+from lrshim.reading.live import unwrapped
+from lrshim.run.exported import Conversion
+from lrshim.run.given import Given
 from lrshim.schedule.state import State
-from lrshim.translate.export import Conversion, export, targets
-from lrshim.translate.facts import Facts
-from lrshim.translate.live import unwrapped
 
 __all__ = ["Conversion", "State", "convert", "read", "release", "replan", "resume"]
 
@@ -20,7 +21,7 @@ def read(source: Any, **facts: Any) -> State:
     `source` is a file or a checkpoint folder, a state dict, a live scheduler, a State, or None for a run
     that saved nothing. `facts` supply what it does not record; a missing one is asked for by name.
     """
-    return sources.state_in_updates(source, Facts.of(facts))
+    return sources.state_in_updates(source, Given.of(facts))
 
 
 def resume(adapter: Any, source: Any, **facts: Any) -> State:
@@ -31,7 +32,7 @@ def resume(adapter: Any, source: Any, **facts: Any) -> State:
     scheduler, processes = _adapter(adapter)
     if processes:
         facts.setdefault("to_processes", processes)
-    state = sources.state_of(source, Facts.of(facts))
+    state = sources.state_of(source, Given.of(facts))
     with about(sources.label(source)):
         scheduler._resume(state)
     return state
@@ -51,10 +52,10 @@ def convert(source: Any, to: str, tolerance: float | None = None, fresh: bool = 
     """
     state = read(source, **facts)
     with about(sources.label(source)):
-        conversion = export(state, targets(to), tolerance, fresh)
-    for caution in conversion._setup.scheduler.cautions(conversion._setup):
+        exported = export(state, targets(to), tolerance, fresh)
+    for caution in exported.setup.scheduler.cautions(exported.setup):
         warn(caution)
-    return conversion
+    return exported.conversion
 
 
 def replan(

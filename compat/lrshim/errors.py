@@ -56,6 +56,11 @@ def warn(message: str) -> None:
     warnings.warn(message, LrshimWarning, stacklevel=3)
 
 
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise SettingsError(problem + ".")
+
+
 def missing(fact: str, cause: str, values: str) -> MissingFactError:
     """Ask for a fact, by its flag and its keyword."""
     flag = "--" + fact.replace("_", "-")

@@ -7,7 +7,7 @@ import torch
 import transformers
 from accelerate import Accelerator
 
-from support.checkpoints import watch
+from support.checkpoints import train, watch
 from support.commands import as_json
 
 
@@ -29,6 +29,20 @@ def job(factory, settings, lr, updates, load=None, save=None, **options):
     return accelerator, used
 
 
+def samples_in_an_update(folder, **arguments):
+    """As Trainer's model is given them, over all ranks."""
+    sizes = []
+
+    class Count(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, model=None, **kwargs):
+            model.transformer.wte.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+
+    train(folder, callbacks=[Count()], max_steps=2, save_steps=2, gradient_accumulation_steps=2, **arguments)
+    total = torch.tensor(sum(sizes))
+    torch.distributed.all_reduce(total)
+    return int(total) / 2
+
+
 def main():
     linear = (transformers.get_linear_schedule_with_warmup, {"num_warmup_steps": 4, "num_training_steps": 40}, 5e-4)
     accelerator, original = job(*linear, updates=20, save="saved")
@@ -40,8 +54,10 @@ def main():
     out = json.loads(Path("conversion.json").read_text())
     factory = getattr(transformers.optimization, out["scheduler"].partition(".")[2])
     _, resumed = job(factory, out["settings"], out["base_lrs"][0], updates=14, load="converted")
+    report = {"original": original, "resumed": resumed, "own-batches": samples_in_an_update("own-batches")}
+    report["split-batches"] = samples_in_an_update("split-batches", accelerator_config={"split_batches": True})
     if accelerator.is_main_process:
-        Path("report.json").write_text(json.dumps({"original": original, "resumed": resumed}))
+        Path("report.json").write_text(json.dumps(report))
 
 
 if __name__ == "__main__":

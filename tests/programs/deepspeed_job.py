@@ -2,6 +2,7 @@
 
 import json
 import re
+from argparse import Namespace
 from pathlib import Path
 
 import deepspeed
@@ -45,6 +46,14 @@ def adapter(optimizer):
     return lrshim.deepspeed.WarmupDecayLR(optimizer, **PARAMS)
 
 
+def to_universal(run, folder):
+    from deepspeed.checkpoint import ds_to_universal
+
+    workers = {"num_extract_workers": 1, "num_merge_workers": 1}
+    paths = {"input_folder": str(run / "global_step6"), "output_folder": str(folder / "global_step6_universal")}
+    ds_to_universal.main(Namespace(**paths, **workers, keep_temp_folder=False, strict=True, inject_missing_state=True))
+
+
 def main():
     deepspeed.init_distributed("gloo")
     report = {}
@@ -54,6 +63,10 @@ def main():
         report[f"resumed {stage}"] = job(
             config(stage, out["base_lrs"][0], **out["launch"]), 14, load=f"converted{stage}"
         )
+    to_universal(Path("zero1"), Path("universal"))
+    out = as_json("convert", "source", "--to", "deepspeed", "--into", "universal", "-o", "universal-converted")
+    settings = config(1, out["base_lrs"][0], **out["launch"], checkpoint={"load_universal": True})
+    report["universal, resumed"] = job(settings, 14, load="universal-converted")
     cosine = {"type": "WarmupCosineLR", "params": {"total_num_steps": 20, "warmup_num_steps": 4}}
     report["own rates"] = job(config(1, scheduler=cosine), 20, save="own-rates", bias={"lr": 1e-4})
     report["adapter"] = job(config(1), 20, scheduler=adapter)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from lrshim.checkpoints.torchfile.file import TorchFile
-from lrshim.checkpoints.torchfile.nodes import view
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import view
 from support import loops
 from support.commands import as_json, finding_codes
 from support.loops import LATEST, Trained

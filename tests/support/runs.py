@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -105,7 +106,7 @@ def exported(out, make=stock, **options):
     for group, update in zip(run.optimizer.param_groups, out.param_groups, strict=True):
         group.update(update)
     if out.scheduler.startswith("epoch."):
-        run.go_to_epoch(out._setup.counter)
+        run.go_to_epoch(float(re.search(r"at epoch (\S+)\.", " ".join(out.notes))[1]))
     elif out.state_dict is not None:
         run.scheduler.load_state_dict(saved_and_loaded(out.state_dict))
     return run
@@ -122,23 +123,25 @@ def saved_and_loaded(state):
 
 def largest_error(actual, expected, peak=None):
     assert len(actual) == len(expected) > 0
+    assert {len(rates) for rates in actual} == {len(rates) for rates in expected}, "the numbers of groups differ"
     peak = peak or max(max(rates) for rates in expected) or 1e-3
     rows = zip(actual, expected, strict=True)
-    return max(abs(a - b) for ours, theirs in rows for a, b in _paired(ours, theirs)) / peak
+    return max(abs(a - b) for ours, theirs in rows for a, b in zip(ours, theirs, strict=True)) / peak
 
 
-def _paired(ours, theirs):
-    if len(set(theirs)) == 1 or len(set(ours)) == 1:
-        return [(a, b) for a in ours for b in theirs]
-    return zip(ours, theirs, strict=True)
+def in_groups(rates, count):
+    """The rates of a run whose groups all have the same, for an optimizer with another number of them."""
+    assert all(len(set(row)) == 1 for row in rates)
+    return [row[:1] * count for row in rates]
 
 
 def assert_same_rates(actual, expected, peak=None):
     assert largest_error(actual, expected, peak) <= 1e-12
 
 
-def rates_of(state, count):
-    return [[state.lr(state.step + i, g) for g in range(len(state.groups))] for i in range(count)]
+def rates_of(state, count, groups=None):
+    """`groups` is the optimizer's number of them, for a source that has saved one rate for all."""
+    return [[state.lr(state.step + i, g) for g in range(groups or len(state.groups))] for i in range(count)]
 
 
 def quietly(function, *args, **kwargs):

@@ -22,8 +22,8 @@ with atheris.instrument_imports(include=["lrshim"]):
     for package in ("checkpoints", "dialects", "schedule", "translate"):
         for found in pkgutil.walk_packages(import_module(f"lrshim.{package}").__path__, f"lrshim.{package}."):
             import_module(found.name)
-    from lrshim.checkpoints import logs
-    from lrshim.checkpoints.torchfile import archive
+    from lrshim.formats.torchfile import archive
+    from lrshim.logs import parse
 
 FOLDER = tempfile.TemporaryDirectory()
 PATH = Path(FOLDER.name) / "input"
@@ -64,7 +64,7 @@ def read_config(data):
 
 def read_log(data):
     PATH.write_bytes(data)
-    log = logs.read(PATH)
+    log = parse.read(PATH)
     return [log.slack(point.rate) for point in log.points]
 
 

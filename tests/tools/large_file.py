@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch.utils.serialization import config
 
-from lrshim.checkpoints.torchfile.file import TorchFile
+from lrshim.formats.torchfile.file import TorchFile
 
 
 def rewritten(path, name, key, value):

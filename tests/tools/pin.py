@@ -3,15 +3,21 @@
 import dataclasses
 import importlib
 import inspect
+import json
+import tempfile
 from pathlib import Path
+
+from click.testing import CliRunner
 
 import lrshim
 import lrshim.cli
-from lrshim.dialects import registry
-from lrshim.translate.facts import Facts
+from lrshim.run import registry
+from lrshim.run.given import Given
 
 ROOT = Path(__file__).parents[2]
 PINNED = ROOT / "tests/data/public-surface.txt"
+#: What is under these is a stored form, or has the names of a framework or of the user.
+USERS_KEYS = ("settings", "launch", "sources", "param_groups", "state_dict", "state", "changes")
 STATE = "step lr weight_decay next_rates peak horizon framework scheduler settings sources notes at to_json from_json"
 
 
@@ -22,7 +28,35 @@ def _parameters(name, function):
         yield f"{name}({'*' if starred else place}: {parameter.replace(annotation=parameter.empty)})"
 
 
+def _keys(value, path):
+    if isinstance(value, list):
+        for item in value:
+            yield from _keys(item, path)
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield f"{path} {key}"
+            if key not in USERS_KEYS:
+                yield from _keys(inner, f"{path} {key}")
+
+
+def json_keys():
+    state, carried = (ROOT / "tests/data/stored" / name for name in ("state-1.json", "carried-1.pt"))
+    with tempfile.TemporaryDirectory() as folder:
+        commands = [
+            ["inspect", state],
+            ["convert", state, "--to", "megatron"],
+            ["convert", state, "--to", "transformers", "--carry", "--into", carried, "-o", f"{folder}/out.pt"],
+            ["check", state, "--until", 5000],
+            ["diff", state, carried],
+            ["inspect", f"{folder}/absent"],
+        ]
+        for command in commands:
+            printed = CliRunner().invoke(lrshim.cli.main, [*map(str, command), "--json"]).stdout
+            yield from _keys(json.loads(printed), f"lrshim {command[0]} --json")
+
+
 def surface():
+    yield from json_keys()
     adapters = sorted(path.stem for path in (ROOT / "adapters/lrshim").glob("*.py"))
     for module in (lrshim, *(importlib.import_module(f"lrshim.{name}") for name in adapters)):
         for name in module.__all__:
@@ -35,7 +69,7 @@ def surface():
     members = {*dir(lrshim.State), *(field.name for field in dataclasses.fields(lrshim.State))}
     yield from (f"State.{name}" for name in STATE.split() if name in members)
     yield from (f"Conversion.{field.name}" for field in dataclasses.fields(lrshim.Conversion) if field.repr)
-    yield from (f"fact {field.name}" for field in dataclasses.fields(Facts))
+    yield from (f"fact {field.name}" for field in dataclasses.fields(Given))
     yield from (f"scheduler {s.framework}.{name}" for s in registry.schedulers() for name in (s.class_name, *s.aliases))
     for command in lrshim.cli.main.list_commands(None):
         parameters = lrshim.cli.main.get_command(None, command).params

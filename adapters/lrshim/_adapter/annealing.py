@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from lrshim._adapter.base import Adapter
 from lrshim._adapter.groups import set_rate
-from lrshim.dialects.megatron.annealing import SavesItsSettings
-from lrshim.dialects.scheduler import Saved, require
-from lrshim.errors import warn
+from lrshim.errors import require, warn
+from lrshim.frameworks.megatron.annealing import SavesItsSettings
+from lrshim.run.scheduler import Parsed
 
 
 class PolicyAdapter(Adapter):
@@ -52,7 +52,7 @@ class PolicyAdapter(Adapter):
             state.get("lr_decay_tokens") or state.get("warmup_tokens") or state.get("lr_warmup_tokens")
         )
 
-    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+    def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
         for name, value in saved.settings.items():
             attribute = self._renamed.get(name, name)
             setattr(self, attribute, self._check_and_set(getattr(self, attribute), value, name))

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from lrshim._adapter import groups as optimizer_groups
 from lrshim._adapter.groups import Group, put, set_rates
-from lrshim.dialects.scheduler import Saved, Scheduler, Setup
 from lrshim.errors import FormatError, LrshimError, about, warn
+from lrshim.run import stamp
+from lrshim.run.scheduler import Parsed, Scheduler, Setup
 from lrshim.schedule.values import plain
-from lrshim.translate import stamp
 
 if TYPE_CHECKING:
     from lrshim.schedule.carried import Carried
@@ -19,6 +19,15 @@ if TYPE_CHECKING:
     from lrshim.schedule.state import State
 
 _LET_GO = "lrshim.release(scheduler)"
+
+
+def by_name(scheduler: Any) -> Any:
+    """The first release pickled a scheduler's description itself, and later ones its name."""
+    if not isinstance(scheduler, str):
+        return scheduler
+    from lrshim.run import registry
+
+    return registry.scheduler_named(scheduler)
 
 
 class Adapter:
@@ -49,6 +58,22 @@ class Adapter:
             self.__dict__.pop("_cache", None)
         object.__setattr__(self, name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """In plain values, so that a pickle names no class but the adapter's own."""
+        state = {name: value for name, value in self.__dict__.items() if name != "_cache"}
+        if "_scheduler" in state:
+            state["_scheduler"] = self._scheduler.name
+        if self._carried:
+            state["_carried"] = self._carried.to_json()
+        return state
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_scheduler" in state:
+            self.__dict__["_scheduler"] = by_name(state["_scheduler"])
+        if isinstance(state.get("_carried"), str):
+            self.__dict__["_carried"] = stamp.carried_in({stamp.KEY: state["_carried"]})
+
     # What each family supplies
 
     def _counter(self) -> float:
@@ -61,7 +86,7 @@ class Adapter:
     def _native_state(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+    def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
         """Take from a state of its own format whatever the original would, apart from the position."""
 
     def _settings(self) -> dict[str, Any]:
@@ -114,10 +139,10 @@ class Adapter:
             if not isinstance(state_dict, Mapping):
                 raise FormatError(f"It was given {type(state_dict).__name__}. Pass a scheduler's state_dict().")
             if not self._is_own(state_dict):
-                from lrshim import sources
-                from lrshim.translate.facts import Facts
+                from lrshim.reading import sources
+                from lrshim.run.given import Given
 
-                self._resume(sources.state_of(state_dict, Facts()))
+                self._resume(sources.state_of(state_dict, Given()))
                 return
             with self._all_or_nothing():
                 self._load_own(state_dict)
@@ -129,7 +154,7 @@ class Adapter:
         maker = carried.carrier if carried else stamp.stamp_of(state).get("scheduler", self._scheduler.name)
         if maker == self._scheduler.name:
             return True
-        from lrshim.dialects import registry
+        from lrshim.run import registry
 
         # The same keys can count samples in one framework and updates in another.
         return registry.named(maker)[0].unit == self._scheduler.unit
@@ -162,17 +187,17 @@ class Adapter:
     def _for_these_groups(self, carried: Carried) -> Carried:
         from dataclasses import replace
 
-        from lrshim.translate.target import fitted
+        from lrshim.schedule.regroup import fitted
 
         groups = self._param_groups()
         if len(groups) in (0, len(carried.state.groups)):
             return carried
         return replace(carried, state=fitted(carried.state, groups))
 
-    def _change(self, state: Mapping[str, Any], saved: Saved, restored: list[float]) -> str:
+    def _change(self, state: Mapping[str, Any], saved: Parsed, restored: list[float]) -> str:
         """What the saved state shows of a curve other than the one that is now followed."""
+        from lrshim.reading.changes import carried_change, curve_change
         from lrshim.schedule.clock import Clock
-        from lrshim.translate.changes import carried_change, curve_change
 
         if self._carried:
             return carried_change(self._carried.at(saved.counter), saved.rates, restored)
@@ -204,7 +229,7 @@ class Adapter:
     # Carrying
 
     def _resume(self, state: State) -> None:
-        from lrshim.translate.target import carry
+        from lrshim.export.target import carry
 
         carried = carry(state, self._scheduler, self._param_groups())
         own_peaks = {repr(options) for options in self._group_options()}

@@ -7,20 +7,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from lrshim._adapter.torch_style import LRScheduler, TorchAdapter  # type: ignore[attr-defined]
-from lrshim.dialects import colossalai as dialect
-from lrshim.dialects.scheduler import Saved
-from lrshim.dialects.torch import listed
 from lrshim.errors import LrshimError, warn
+from lrshim.frameworks import colossalai as formulas
+from lrshim.frameworks.torch.schedulers import listed
+from lrshim.run import stamp
+from lrshim.run.scheduler import Parsed
 from lrshim.schedule.values import plain
-from lrshim.translate import stamp
 
 _INNER_SETTINGS = ("T_max", "eta_min", "total_steps", "end_lr", "power", "gamma")
 
 
 class OneStage(TorchAdapter):
-    """Evaluates the dialect's closed form, where some of the originals work from the last rate."""
+    """Evaluates the framework's closed form, where some of the originals work from the last rate."""
 
-    _scheduler: dialect.OneStage
+    _scheduler: formulas.OneStage
     _curve_attributes = frozenset(
         [
             "base_lrs",
@@ -58,7 +58,7 @@ class OneStage(TorchAdapter):
     def _get_closed_form_lr(self) -> list[Any]:
         return TorchAdapter.get_lr(self)
 
-    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+    def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
         super()._take(state, saved)
         if "milestones" in state:
             self.__dict__["milestones"] = Counter(listed(state["milestones"]))
@@ -67,7 +67,7 @@ class OneStage(TorchAdapter):
 class TwoStage(OneStage):
     """As in the original, `last_epoch` stops when the lead-in is `finished`, and `after_scheduler` counts on."""
 
-    _scheduler: dialect.TwoStage
+    _scheduler: formulas.TwoStage
     #: Each group's multiple of the plain cosine, as a loaded state's rate showed it.
     _gains: tuple[float, ...] = ()
 
@@ -138,7 +138,7 @@ class TwoStage(OneStage):
             "after_scheduler_dict": inner._native_state(),
         }
 
-    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+    def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
         super()._take(state, saved)
         self.after_scheduler._take({**state["after_scheduler_dict"], "base_lrs": plain(self.base_lrs)}, saved)
         # A carried curve's rate says nothing about this one's.

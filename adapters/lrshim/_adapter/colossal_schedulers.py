@@ -9,13 +9,13 @@ from lrshim._adapter.colossal import OneStage, TwoStage  # isort: skip - first, 
 
 from torch.optim import lr_scheduler as torch_schedulers
 
-from lrshim.dialects import colossalai as dialect
+from lrshim.frameworks import colossalai as formulas
 
 
 class CosineAnnealingLR(OneStage, torch_schedulers.CosineAnnealingLR):
     """A cosine from each group's rate to `eta_min` over `total_steps`."""
 
-    _scheduler = dialect.COSINE
+    _scheduler = formulas.COSINE
 
     def __init__(
         self, optimizer: Any, total_steps: int, eta_min: float = 0, last_epoch: int = -1, **kwargs: Any
@@ -26,7 +26,7 @@ class CosineAnnealingLR(OneStage, torch_schedulers.CosineAnnealingLR):
 class LinearWarmupLR(OneStage):
     """A linear warm-up, then a line that reaches 0 at `total_steps`."""
 
-    _scheduler = dialect.LINEAR_WARMUP
+    _scheduler = formulas.LINEAR_WARMUP
 
     def __init__(
         self, optimizer: Any, total_steps: int, warmup_steps: int = 0, last_epoch: int = -1, **kwargs: Any
@@ -37,7 +37,7 @@ class LinearWarmupLR(OneStage):
 class PolynomialLR(OneStage):
     """A polynomial decay to `end_lr` over `total_steps`."""
 
-    _scheduler = dialect.POLYNOMIAL
+    _scheduler = formulas.POLYNOMIAL
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class PolynomialLR(OneStage):
 class MultiStepLR(OneStage, torch_schedulers.MultiStepLR):
     """Multiplies the rate by `gamma` at each of the `milestones`."""
 
-    _scheduler = dialect.MULTI_STEP
+    _scheduler = formulas.MULTI_STEP
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class MultiStepLR(OneStage, torch_schedulers.MultiStepLR):
 class CosineAnnealingWarmupLR(TwoStage):
     """A linear warm-up, then `CosineAnnealingLR`."""
 
-    _scheduler = dialect.COSINE_WARMUP
+    _scheduler = formulas.COSINE_WARMUP
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class CosineAnnealingWarmupLR(TwoStage):
 class FlatAnnealingLR(TwoStage):
     """A level rate for `pct_start` of the run, then a cosine to 0."""
 
-    _scheduler = dialect.FLAT
+    _scheduler = formulas.FLAT
 
     def __init__(
         self, optimizer: Any, total_steps: int, pct_start: float = 0.72, last_epoch: int = -1, **kwargs: Any
@@ -106,7 +106,7 @@ class FlatAnnealingLR(TwoStage):
 class FlatAnnealingWarmupLR(TwoStage):
     """A linear warm-up, a level rate for `pct_start` of the rest, then a cosine to `eta_min`."""
 
-    _scheduler = dialect.FLAT_WARMUP
+    _scheduler = formulas.FLAT_WARMUP
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class FlatAnnealingWarmupLR(TwoStage):
 class PolynomialWarmupLR(TwoStage):
     """A linear warm-up, then `PolynomialLR`."""
 
-    _scheduler = dialect.POLYNOMIAL_WARMUP
+    _scheduler = formulas.POLYNOMIAL_WARMUP
 
     def __init__(
         self,
@@ -144,7 +144,7 @@ class PolynomialWarmupLR(TwoStage):
 class MultiStepWarmupLR(TwoStage):
     """A linear warm-up, then `MultiStepLR`. The milestones count from the start of the run."""
 
-    _scheduler = dialect.MULTI_STEP_WARMUP
+    _scheduler = formulas.MULTI_STEP_WARMUP
 
     def __init__(
         self,
@@ -158,3 +158,9 @@ class MultiStepWarmupLR(TwoStage):
     ) -> None:
         lengths = {"total_steps": total_steps, "warmup_steps": warmup_steps}
         self._start_both(MultiStepLR, optimizer, last_epoch, milestones=milestones, gamma=gamma, **lengths)
+
+
+# Pickles then name the public module.
+for _kind in (*OneStage.__subclasses__(), *TwoStage.__subclasses__()):
+    if _kind.__module__ == __name__:
+        _kind.__module__ = "lrshim.colossalai"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -10,11 +10,15 @@ from lrshim._adapter.torch_style import TorchAdapter  # isort: skip - first, as 
 
 from torch.optim.lr_scheduler import LambdaLR
 
+from lrshim._adapter.base import by_name
 from lrshim._adapter.groups import scaled
-from lrshim.dialects.dialect import Dialect
-from lrshim.dialects.lambda_lr import LambdaFactory
-from lrshim.dialects.scheduler import Saved, Scheduler, require
+from lrshim.errors import require
+from lrshim.frameworks.torch.lambda_lr import LambdaFactory
+from lrshim.run.scheduler import Parsed, Scheduler
 from lrshim.schedule.values import plain
+
+#: Where pickles find these classes.
+_PUBLIC = "lrshim.lambda_lr"
 
 
 class Factor:
@@ -22,8 +26,11 @@ class Factor:
 
     __slots__ = ("_built_for", "_curve", "factory", "keywords")
 
-    def __init__(self, factory: LambdaFactory, keywords: dict[str, Any]) -> None:
-        self.factory, self.keywords = factory, keywords
+    __module__ = _PUBLIC
+
+    def __init__(self, factory: Any, keywords: dict[str, Any]) -> None:
+        self.factory: LambdaFactory = by_name(factory)
+        self.keywords = keywords
         self._build()
 
     def _build(self) -> None:
@@ -36,11 +43,13 @@ class Factor:
         return self._curve.at(current_step)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Factor, (self.factory, self.keywords)
+        return Factor, (self.factory.name, self.keywords)
 
 
 class LambdaSchedule(TorchAdapter, LambdaLR):
     """A LambdaLR that saves what its curve is, and can carry another."""
+
+    __module__ = _PUBLIC
 
     _scheduler: LambdaFactory
     _curve_attributes = frozenset(("base_lrs", "lr_lambdas"))
@@ -75,7 +84,7 @@ class LambdaSchedule(TorchAdapter, LambdaLR):
 
         return {**super()._native_state(), "lr_lambdas": [saved(function) for function in self.lr_lambdas]}
 
-    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+    def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
         super()._take(state, saved)
         for function, attributes in zip(self.lr_lambdas, state["lr_lambdas"] or (), strict=False):
             if attributes and not isinstance(function, Factor):
@@ -87,9 +96,9 @@ def default_lr(optimizer: Any) -> Any:
     return plain(optimizer.defaults["lr"])
 
 
-def factory_named(kind: object, dialect: Dialect) -> Scheduler:
+def factory_named(kind: object, known: Iterable[Scheduler]) -> Scheduler:
     """The factory for a `get_scheduler` name."""
-    factories = {factory.aliases[0]: factory for factory in dialect.schedulers}
+    factories = {factory.aliases[0]: factory for factory in known}
     require(kind in tuple(factories), f"{kind!r} is not a schedule's name. Choose from {', '.join(factories)}")
     return factories[str(kind)]
 

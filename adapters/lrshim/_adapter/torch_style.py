@@ -12,9 +12,9 @@ except ImportError as error:
 
 from lrshim._adapter.base import Adapter
 from lrshim._adapter.groups import copy_of, one_for_each, set_rates
-from lrshim.dialects.scheduler import Saved
+from lrshim.run import stamp
+from lrshim.run.scheduler import Parsed
 from lrshim.schedule.values import plain
-from lrshim.translate import stamp
 
 _UNSAVED = frozenset(("optimizer", "_scheduler", "_cache", "_carried", "_followed", "_in_sequence", stamp.KEY))
 
@@ -88,7 +88,7 @@ class TorchAdapter(Adapter, LRScheduler):
         else:
             super()._load_own(state)
 
-    def _take(self, state: Mapping[str, Any], saved: Saved) -> None:
+    def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
         bases = one_for_each([copy_of(base) for base in state["base_lrs"]], len(self._param_groups()))
         nested = ("lr_lambdas", "after_scheduler_type", "after_scheduler_dict")
         self.__dict__.update({k: v for k, v in state.items() if k not in _UNSAVED and k not in nested}, base_lrs=bases)

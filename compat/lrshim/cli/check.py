@@ -13,7 +13,7 @@ from lrshim.cli.inspect import place
 
 @click.command()
 @click.argument("checkpoint", type=options.PATH)
-@click.option("--log", type=options.PATH, help="Compare with a trainer_state.json, a Megatron log or a CSV export.")
+@click.option("--log", type=options.PATH, help="Compare with the run's own log, or with a CSV export.")
 @options.facts
 @options.as_json
 @terminal.refusing
@@ -22,7 +22,7 @@ def check(checkpoint: Path, log: Path | None, as_json: bool, **facts: Any) -> in
 
     With --config, also whether that launch would keep it there.
     """
-    from lrshim import health
+    from lrshim.check import health
 
     report = health.check(checkpoint, options.to_facts(facts), log)
     state, findings = report.state, report.findings
@@ -47,7 +47,7 @@ def check(checkpoint: Path, log: Path | None, as_json: bool, **facts: Any) -> in
                 }
             )
             terminal.say()
-        terminal.say(f"{len(findings)} finding{'s' * (len(findings) > 1)}." if findings else "No findings.")
+        terminal.say({0: "No findings.", 1: "1 finding."}.get(len(findings), f"{len(findings)} findings."))
         for finding in findings:
             terminal.say()
             terminal.say(finding.code)

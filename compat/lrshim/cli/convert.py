@@ -14,17 +14,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from lrshim import sources
-from lrshim.checkpoints.files import Advance
 from lrshim.cli import launch_text, options, terminal
 from lrshim.cli.inspect import place
-from lrshim.dialects.scheduler import require
-from lrshim.errors import about
+from lrshim.errors import about, require
+from lrshim.export.conversion import carrying, export, targets
+from lrshim.formats.files import Advance
+from lrshim.reading import sources
+from lrshim.run.exported import Export
 from lrshim.schedule.state import State
-from lrshim.translate.export import Conversion, carrying, export, targets
 
 if TYPE_CHECKING:
-    from lrshim.checkpoints.output import Plan
+    from lrshim.formats.output import Written
+    from lrshim.formats.plan import Plan
 
 _REPLAN = ("end", "decay", "floor", "rewarm", "peak")
 _LONG_COPY = 256 << 20
@@ -65,10 +66,10 @@ def convert(
 
     Prints the settings to launch with. Leave SOURCE out for a run that saved no scheduler state.
     """
-    from lrshim.checkpoints import output as outputs
-    from lrshim.checkpoints.destination import Destination
-    from lrshim.checkpoints.into import plan_into
-    from lrshim.checkpoints.torchfile.file import write_new
+    from lrshim.export.into import plan_into
+    from lrshim.formats import output as outputs
+    from lrshim.formats.destination import Destination
+    from lrshim.formats.torchfile.file import write_new
 
     require(
         not (fresh and (carry or output or into)),
@@ -84,46 +85,54 @@ def convert(
         inputs = [path if os.path.exists(path) else Path(str(path).rpartition("#")[0] or path) for path in inputs]
         destination = Destination.claim(output, inputs, force)
     state = sources.state_in_updates(source, facts)
-    plan = None
+    plan = written = None
     with about(sources.label(source)):
         if any(change is not None for change in changes):
             from lrshim.schedule.replan import replanned
 
             state = replanned(state, *changes)
         if not into:
-            conversion = carrying(state, targets(to)) if carry else _exported(state, to, tolerance, fresh)
+            exported = carrying(state, targets(to)) if carry else _exported(state, to, tolerance, fresh)
     with _cleaning_up_if_terminated():
         if into and destination:
-            conversion, plan = plan_into(state, to, into, facts, tolerance, carry)
+            exported, plan = plan_into(state, to, into, facts, tolerance, carry)
             with _progress(plan) as advance:
-                outputs.execute(plan, destination, link, advance)
+                written = outputs.execute(plan, destination, link, advance)
         elif destination:
+            conversion = exported.conversion
             require(
                 conversion.state_dict,
                 f"Stock {conversion.scheduler} has no state. Leave out -o, or give --carry",
             )
             outputs.write_file(destination, lambda out, advance: write_new(out, conversion.state_dict))
-    _report(state, conversion, plan, output, carry, as_json)
+    _report(state, exported, plan, written, output, carry, as_json)
 
 
-def _exported(state: State, to: str, tolerance: float | None, fresh: bool) -> Conversion:
+def _exported(state: State, to: str, tolerance: float | None, fresh: bool) -> Export:
     schedulers = targets(to)
-    return export(state, schedulers, tolerance, fresh, launchable=fresh and schedulers[0].starts_by_flags)
+    return export(state, schedulers, tolerance, fresh, launchable=fresh and schedulers[0].launcher.starts_by_flags)
 
 
 def _report(
-    state: State, conversion: Conversion, plan: Plan | None, output: Path | None, carry: bool, as_json: bool
+    state: State,
+    exported: Export,
+    plan: Plan | None,
+    written: Written | None,
+    output: Path | None,
+    carry: bool,
+    as_json: bool,
 ) -> None:
-    notes = [*conversion.notes, *(plan.notes if plan else ())]
+    conversion = exported.conversion
+    notes = [*conversion.notes, *(plan.notes + written.notes if plan and written else ())]
     if output and not plan and "base_lrs" in (conversion.state_dict or {}) and not carry:
         notes.append(
             f"The state's number of groups is {len(conversion.base_lrs)}. If the optimizer has another, give --groups."
         )
-        if "lr_scheduler_type" in conversion.launch:
-            notes.append("Trainer loads such a file only beside an optimizer file, so for Trainer use --into.")
-    changes = _changes_by_file(plan, output) if plan and output else {}
+        if conversion.launch and (note := exported.setup.scheduler.launcher.state_file_note):
+            notes.append(note)
+    changes = _changes_by_file(plan, written, output) if plan and written and output else {}
     if as_json:
-        public = {item.name: getattr(conversion, item.name) for item in fields(conversion) if item.repr}
+        public = {item.name: getattr(conversion, item.name) for item in fields(conversion)}
         terminal.print_json({**public, "notes": notes, "output": output and str(output), "changes": changes})
         return
     error = f"largest error {conversion.max_error:.2g} of the peak"
@@ -139,13 +148,13 @@ def _report(
         terminal.say(f"Changed in {where}:")
         for item in items:
             terminal.say(item, "  ")
-    launch_text.show(conversion, carry, output, complete=plan is not None)
+    launch_text.show(exported, carry, output, complete=plan is not None)
     terminal.notes(notes)
 
 
-def _changes_by_file(plan: Plan, output: Path) -> dict[str, list[str]]:
+def _changes_by_file(plan: Plan, written: Written, output: Path) -> dict[str, list[str]]:
     changes: dict[str, list[str]] = {}
-    for change, paths in plan.changes.items():
+    for change, paths in written.changes.items():
         first, others = plan.placed(min(paths)).as_posix(), len(set(paths)) - 1
         where = (output.name if first == "." else first) + (f" and {others} more" if others else "")
         changes.setdefault(where, []).append(change)
@@ -154,7 +163,9 @@ def _changes_by_file(plan: Plan, output: Path) -> dict[str, list[str]]:
 
 @contextmanager
 def _progress(plan: Plan) -> Iterator[Advance]:
-    if not terminal.is_terminal(sys.stderr) or (size := plan.size()) < _LONG_COPY:
+    from lrshim.formats.output import size_of
+
+    if not terminal.is_terminal(sys.stderr) or (size := size_of(plan)) < _LONG_COPY:
         yield lambda done: None
         return
     from rich import progress

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from lrshim.cli import options, terminal
+from lrshim.reading.sources import state_in_updates
 from lrshim.schedule.state import State
-from lrshim.sources import state_in_updates
 
 
 @click.command()

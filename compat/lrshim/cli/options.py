@@ -10,25 +10,25 @@ from typing import Any, TypeVar
 
 import click
 
-from lrshim.dialects.arguments import as_number
 from lrshim.errors import MissingFactError, SettingsError
+from lrshim.formats.scalars import as_number
+from lrshim.reading.sources import state_in_updates
+from lrshim.run.given import Given
 from lrshim.schedule.state import State
-from lrshim.sources import state_in_updates
-from lrshim.translate.facts import Facts
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)
 _WORDS = {"none": None, "null": None, "true": True, "false": False}
 _FACT_FLAGS = {
-    "--scheduler": ("NAME", "What made the state, such as bmtrain.Noam or transformers.cosine."),
+    "--scheduler": ("NAME", "What made the state, as FRAMEWORK.NAME."),
     "--config": ("FILE", "The run's config file, launch script or argument dump."),
     "--batch-size": ("N", "Samples an update."),
     "--to-batch-size": ("N", "Samples an update from now on, if that changes."),
-    "--batch-ramp": ("RAMP", 'Megatron\'s ramp, in samples: "START INCREMENT SAMPLES" or "0:8 160:16".'),
-    "--processes": ("N", "Ticks an update under Accelerate."),
+    "--batch-ramp": ("RAMP", 'A growing batch, in samples: "START INCREMENT SAMPLES" or "0:8 160:16".'),
+    "--processes": ("N", "Ticks an update, where each process steps the scheduler."),
     "--to-processes": ("N", "Ticks an update from now on, if that changes."),
-    "--steps-per-epoch": ("N", "For schedules that count epochs."),
+    "--steps-per-epoch": ("N", "For schedules that count epochs, or are stepped once an epoch."),
     "--step": ("N", "Updates done, for a run that saved no state."),
     "--lr": ("RATE", "The base rate, or one for each group: 1e-3,1e-4."),
     "--until": ("N", "How many updates the whole run has."),
@@ -64,7 +64,7 @@ def parsed(text: str) -> Any:
     return _WORDS.get(text.lower(), as_number(text))
 
 
-def to_facts(options: dict[str, Any]) -> Facts:
+def to_facts(options: dict[str, Any]) -> Given:
     settings = {}
     for pair in options.get("settings") or ():
         name, equals, value = pair.partition("=")
@@ -73,17 +73,17 @@ def to_facts(options: dict[str, Any]) -> Facts:
         settings[name.strip()] = parsed(value)
     texts = ("scheduler", "config", "batch_ramp", "from_version", "to_version")
     given = {k: v if k in texts else parsed(v) for k, v in options.items() if k != "settings" and v is not None}
-    return Facts.of({**given, "settings": settings})
+    return Given.of({**given, "settings": settings})
 
 
-def one_of_several(path: Path, given: Facts) -> State:
+def one_of_several(path: Path, given: Given) -> State:
     """With several sources, the facts that describe a scheduler go only to those that lack them."""
     shared = {name: getattr(given, name) for name in ("until", "to_batch_size", "to_version", "groups")}
     try:
-        return state_in_updates(path, Facts.of(shared))
+        return state_in_updates(path, Given.of(shared))
     except MissingFactError:
         pass
     try:
-        return state_in_updates(path, Facts.of({**vars(given), "scheduler": None, "settings": None, "config": None}))
+        return state_in_updates(path, Given.of({**vars(given), "scheduler": None, "settings": None, "config": None}))
     except MissingFactError:
         return state_in_updates(path, given)

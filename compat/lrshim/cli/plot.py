@@ -10,10 +10,10 @@ import click
 
 from lrshim.cli import options, terminal
 from lrshim.cli.chart import Chart, Series, as_image, as_text
-from lrshim.dialects.scheduler import require
+from lrshim.errors import require
+from lrshim.export.conversion import export, targets
+from lrshim.reading.sources import state_in_updates
 from lrshim.schedule.state import State
-from lrshim.sources import state_in_updates
-from lrshim.translate.export import export, targets
 
 _POINTS = 600
 
@@ -21,7 +21,7 @@ _POINTS = 600
 @click.command()
 @click.argument("sources", type=options.PATH, nargs=-1)
 @click.option("-o", "--output", type=options.PATH, help="Write a .png or .svg instead; needs matplotlib.")
-@click.option("--log", type=options.PATH, help="Mark the rates in a trainer_state.json, a Megatron log or a CSV.")
+@click.option("--log", type=options.PATH, help="Mark the rates in the run's own log, or in a CSV export.")
 @click.option("--to", metavar="TARGET", help="Add the first source's nearest export to this target, and its error.")
 @click.option("--tolerance", type=float, default=math.inf, help="With --to, refuse a larger error.")
 @click.option("--force", is_flag=True, help="Replace the output if it exists.")
@@ -37,9 +37,9 @@ def plot(
     **others: Any,
 ) -> None:
     """Draw each source's curve and the point where it resumes."""
-    from lrshim.checkpoints import logs
-    from lrshim.checkpoints import output as outputs
-    from lrshim.checkpoints.destination import Destination
+    from lrshim.formats import output as outputs
+    from lrshim.formats.destination import Destination
+    from lrshim.logs import parse
 
     facts = options.to_facts(others)
     if output:
@@ -62,13 +62,12 @@ def plot(
         updates = _spread(state, state.first_known, last)
         distinct = {group.rate: index for index, group in reversed(list(enumerate(state.groups)))}
         for index in sorted(distinct.values())[:4]:
-            label = (
-                f"{_short(name)}{f' group {index}' * (len(distinct) > 1)} ({(state.scheduler or '').partition('.')[0]})"
-            )
+            group = f" group {index}" if len(distinct) > 1 else ""
+            label = f"{_short(name)}{group} ({state.framework or ''})"
             chart.curves.append(Series(terminal.printable(label), updates, [state.lr(k, index) for k in updates]))
         chart.resumes.append((state.step, state.next_rates[0]))
     if log:
-        points = logs.read(log).points
+        points = parse.read(log).points
         points = points[:: math.ceil(len(points) / 60)]
         chart.logged = Series("logged", [point.step for point in points], [point.rate for point in points])
     if to:
@@ -94,12 +93,13 @@ def _spread(state: State, first: int, last: int) -> list[int]:
 
 
 def _add_export(chart: Chart, state: State, to: str, tolerance: float, last: int) -> None:
-    conversion = export(state, targets(to), tolerance)
-    target = conversion._setup.state(stock=True)
+    exported = export(state, targets(to), tolerance)
+    conversion = exported.conversion
+    target = exported.setup.state(stock=True)
     updates = _spread(state, state.step, state.horizon or last)
     rates = [target.lr(k) for k in updates]
     verdict = "exact" if conversion.exact else f"off by up to {conversion.max_error:.2g} of the peak"
-    chart.export = Series(f"stock {conversion._setup.scheduler.short_name}, {verdict}", updates, rates)
+    chart.export = Series(f"stock {exported.setup.scheduler.short_name}, {verdict}", updates, rates)
     if not conversion.exact:
         errors = [(rate - state.lr(k)) / (state.peak or 1) for k, rate in zip(updates, rates, strict=True)]
         chart.error = Series("error", updates, errors)

@@ -94,12 +94,10 @@ def notes(items: Iterable[str]) -> None:
 def rates(values: Iterable[float]) -> str:
     listed = list(values)
     shown = listed[:1] if len(set(listed)) == 1 else listed
-    more = f" and {len(shown) - 8} more" * (len(shown) > 8)
-    return (
-        ", ".join(f"{rate:.6g}" for rate in shown[:8])
-        + more
-        + f" (all {len(listed)} groups)" * (len(shown) < len(listed))
-    )
+    text = ", ".join(f"{rate:.6g}" for rate in shown[:8])
+    if len(shown) > 8:
+        return f"{text} and {len(shown) - 8} more"
+    return f"{text} (all {len(listed)} groups)" if len(shown) < len(listed) else text
 
 
 def jsonable(value: Any) -> Any:

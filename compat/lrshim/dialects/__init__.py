@@ -1,1 +1,1 @@
-"""What each framework means by its settings, its saved state and its launch arguments."""
+"""Names that released pickles of adapters refer to."""

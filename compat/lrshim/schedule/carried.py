@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from lrshim.schedule import json_form
 from lrshim.schedule.clock import Clock
-from lrshim.schedule.state import State
+from lrshim.schedule.state import State, read_state
+
+_FORMAT = "lrshim.carried"
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,14 @@ class Carried:
     carrier: str
     clock: Clock
     origin: float
+
+    def to_json(self) -> str:
+        return json_form.dumps(self, _FORMAT)
+
+    @staticmethod
+    def from_json(stored: object) -> Carried:
+        readers = {"state": read_state, "carrier": json_form.text, "clock": json_form.clock, "origin": json_form.number}
+        return json_form.loads(stored, _FORMAT, lambda data: json_form.build(Carried, data, readers))
 
     def tick(self, counter: float) -> float:
         """The carried curve's tick at a reading of the carrier's counter."""

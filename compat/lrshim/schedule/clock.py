@@ -49,11 +49,15 @@ class Clock:
     @property
     def size(self) -> float:
         """Ticks an update, once any ramp is over."""
+        return self.require_size()
+
+    def require_size(self) -> float:
         if self.per_update is None:
             raise missing(
                 "batch_size",
-                "Megatron counts samples, and the batch size is not recorded",
-                "the samples in one update over all ranks, a whole number such as 2048",
+                "The scheduler counts samples, and the batch size is not recorded",
+                "the samples in one update over all ranks, a whole number such as 2048; if your loop steps it "
+                "by 1 an update, give --step instead",
             )
         return self.per_update
 
@@ -99,3 +103,9 @@ class Clock:
         # Fractional epochs never add up exactly.
         slack = 1e-6 if self.unit == "epoch" else 1e-9
         return nearest if abs(updates - nearest) < slack else updates
+
+
+def epoch_clock(steps_per_epoch: int | None) -> Clock:
+    if steps_per_epoch is None:
+        raise missing("steps_per_epoch", "The schedule counts epochs", "the updates in one epoch, a whole number")
+    return Clock("epoch", 1 / steps_per_epoch)

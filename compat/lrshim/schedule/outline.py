@@ -86,9 +86,9 @@ class Outline:
         return replace(self, fall_start=tick, peak=tidy(phase.formula()(tick)))
 
 
-def outline(curve: Curve, now: float, size: float, last: float, sight: float = math.inf) -> Outline:
-    """Describe a curve from `now` on, ignoring phases that begin at `sight` or later."""
-    ahead = _ahead(curve, now, size, sight)
+def outline(curve: Curve, now: float, size: float, last: float, seen_until: float = math.inf) -> Outline:
+    """Describe a curve from `now` on, ignoring phases that begin at `seen_until` or later."""
+    ahead = _ahead(curve, now, size, seen_until)
     moving = [stretch for stretch in ahead if stretch.phase.scale and stretch.phase.kernel != "stairs"]
     level = curve.at(now)
     shape = Outline(now, size, last, level, 0, last, level, level)
@@ -101,13 +101,13 @@ def outline(curve: Curve, now: float, size: float, last: float, sight: float = m
     return replace(shape, **{name: tidy(getattr(shape, name)) for name in rates})  # type: ignore[arg-type]
 
 
-def _ahead(curve: Curve, now: float, size: float, sight: float) -> list[Stretch]:
+def _ahead(curve: Curve, now: float, size: float, seen_until: float) -> list[Stretch]:
     """The stretches that an update falls in, each starting at its first such update."""
     ahead: list[Stretch] = []
     for start, stop, phase in curve.stretches(now):
         first = now + math.floor((start - now) / size) * size
         first = first if first >= start else first + size
-        if first >= stop or (ahead and first >= sight):
+        if first >= stop or (ahead and first >= seen_until):
             continue
         if phase.gain:
             phase = replace(phase, gain=None).scaled(phase.gain[1])

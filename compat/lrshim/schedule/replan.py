@@ -71,7 +71,7 @@ def _check(state: State, end: int, decay: str | None, floor: float | None, rewar
     for name, value in (("end", end), ("floor", floor), ("rewarm", rewarm), ("peak", peak)):
         counts = name in ("end", "rewarm")
         if value is not None and not (is_number(value) and value >= 0 and (is_whole(value) or not counts)):
-            raise SettingsError(f"{name} is {value!r}. Give a {'whole ' * counts}number of 0 or more.")
+            raise SettingsError(f"{name} is {value!r}. Give a {'whole number' if counts else 'number'} of 0 or more.")
     if decay is not None and decay not in _DECAYS:
         raise SettingsError(f"decay is {decay!r}. Give one of {', '.join(DECAYS)}.")
     if end <= state.step + rewarm:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from lrshim.errors import LrshimError, MissingFactError, missing
+from lrshim.schedule import json_form
 from lrshim.schedule.clock import NO_LEAD, Clock, Lead
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import DECOUPLED, FrozenMap, snap
+
+STATE_FORMAT = "lrshim.state"
 
 
 @dataclass(frozen=True)
@@ -78,15 +83,11 @@ class State:
 
     def to_json(self) -> str:
         """The versioned JSON form, which `from_json` and `lrshim.read` open."""
-        from lrshim.schedule import json_form
-
-        return json_form.dumps(self)
+        return json_form.dumps(self, STATE_FORMAT)
 
     @staticmethod
-    def from_json(text: str) -> State:
-        from lrshim.schedule import json_form
-
-        return json_form.load_state(text)
+    def from_json(text: str | Mapping[str, Any]) -> State:
+        return json_form.loads(text, STATE_FORMAT, read_state)
 
     def _group(self, index: int) -> Group:
         if 0 <= index < len(self.groups):
@@ -182,8 +183,11 @@ class State:
         return replace(new, until=math.ceil(new.update_at(old.tick_at(old.until))))
 
     def _in_samples(self) -> State:
-        batch_size = self.known_batch_size()
-        stretch = batch_size / self.clock.size
+        return self.on_clock(Clock("sample", self.known_batch_size()))
+
+    def on_clock(self, clock: Clock) -> State:
+        """The same rate at each update, counted in other ticks. Neither clock may have a ramp ahead."""
+        stretch = clock.size / self.clock.size
 
         def move(group: Group) -> Group:
             weight_decay = group.weight_decay and group.weight_decay.moved(0, 0, stretch)
@@ -192,9 +196,38 @@ class State:
         return replace(
             self,
             groups=tuple(move(group) for group in self.groups),
-            clock=Clock("sample", batch_size),
+            clock=clock,
             position=snap(self.position * stretch),
             end=None if self.end is None else snap(self.end * stretch),
             known_from=self.known_from * stretch,
             settings=FrozenMap(),
         )
+
+
+def _read_group(data: Any) -> Group:
+    readers: dict[str, json_form.Reader] = {
+        "rate": json_form.curve,
+        "weight_decay": json_form.optional(json_form.curve),
+        "options": lambda options: FrozenMap({name: json_form.number(value) for name, value in options.items()}),
+    }
+    return json_form.build(Group, data, readers)
+
+
+def read_state(data: Any) -> State:
+    size = json_form.optional(lambda value: json_form.positive(json_form.count(value)))
+    readers = {
+        "groups": json_form.several(_read_group),
+        "clock": json_form.clock,
+        "position": json_form.amount,
+        "step": json_form.count,
+        "end": json_form.optional(json_form.number),
+        "until": json_form.optional(json_form.count),
+        "known_from": json_form.amount,
+        **dict.fromkeys(("batch_size", "processes", "steps_per_epoch"), size),
+        "scheduler": json_form.optional(json_form.text),
+        "settings": FrozenMap,
+    }
+    state = json_form.build(State, data, readers)
+    if not all(math.isfinite(rate) for rate in state.next_rates):
+        raise ValueError("the next rate is not finite")
+    return state

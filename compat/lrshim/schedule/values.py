@@ -6,23 +6,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lrshim.errors import CheckpointError
-
-#: Of everything that lrshim stores; docs/formats.md specifies each form.
-FORMAT_VERSION = 1
 #: Rates that differ by no more than this fraction of the peak are the same.
 EXACT = 1e-12
 #: The option that marks a group as the embeddings', which have a rate of their own.
 DECOUPLED = "decoupled"
 #: Floats stop counting whole ticks here.
 LARGEST = 2.0**53
-
-
-def check_version(version: object, what: str) -> None:
-    if version != FORMAT_VERSION:
-        raise CheckpointError(
-            f"{what} has format version {version!r}, and this lrshim reads version {FORMAT_VERSION}. Upgrade lrshim."
-        )
 
 
 def is_number(value: object) -> bool:

@@ -1,0 +1,71 @@
+"""Tries a launch on the release that it is for, or on all that it could be for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from lrshim.check.relaunch import NextLaunch, Outcome, launched_scheduler
+from lrshim.errors import missing
+from lrshim.reading.releases import of_source, settled
+from lrshim.run import releases
+from lrshim.run.facts import Fact
+from lrshim.run.given import Given
+from lrshim.run.launcher import Finding
+from lrshim.run.releases import Release
+from lrshim.run.scheduler import Scheduler
+from lrshim.run.snapshot import Snapshot
+
+
+def on_each(
+    attempt: Callable[[NextLaunch], Outcome],
+    own: Scheduler | None,
+    config: Mapping[str, Fact],
+    snapshot: Snapshot,
+    given: Given,
+) -> Outcome:
+    """`own` is the checkpoint's scheduler, if it has one."""
+    scheduler = launched_scheduler(NextLaunch(settled(config, ()), None, snapshot))
+    if own and (scheduler is None or scheduler.framework == own.framework):
+        scheduler = own
+    if scheduler is None or not scheduler.launcher.releases:
+        return attempt(NextLaunch(settled(config, ()), None, snapshot))
+    candidates, taken_from = _candidates(scheduler, config, snapshot, given)
+    outcomes = {release: attempt(NextLaunch(settled(config, [release]), release, snapshot)) for release in candidates}
+    outcome = _combined(outcomes, scheduler)
+    if taken_from:
+        outcome.notes.append(
+            f"This is for {scheduler.framework} {releases.described(candidates, scheduler.launcher.releases)}, as "
+            f"{taken_from} shows. For a launch on another release, give --to-version."
+        )
+    return outcome
+
+
+def _candidates(
+    scheduler: Scheduler, config: Mapping[str, Fact], snapshot: Snapshot, given: Given
+) -> tuple[tuple[Release, ...], str]:
+    if given.to_version:
+        return (releases.named(given.to_version, scheduler.launcher.releases),), ""
+    if shown := config.get("release") or of_source(scheduler, snapshot, given, {}):
+        return shown.value, "--from-version" if given.from_version and "release" not in config else shown.origin
+    return config["possible_releases"].value if "possible_releases" in config else scheduler.launcher.releases, ""
+
+
+def _combined(outcomes: Mapping[Release, Outcome], scheduler: Scheduler) -> Outcome:
+    def on(some: list[Release]) -> str:
+        return f"On {scheduler.framework} {releases.described(some, scheduler.launcher.releases)}"
+
+    seen: dict[Finding, list[Release]] = {}
+    for release, outcome in outcomes.items():
+        for finding in outcome.findings:
+            seen.setdefault(finding, []).append(release)
+    if seen and (fine := [release for release, outcome in outcomes.items() if not outcome.findings]):
+        finding, releases_with = next(iter(seen.items()))
+        cause = f"{on(fine)} this launch is fine. {on(releases_with)}: {finding.cause} Nothing shows which it is for"
+        raise missing("to_version", cause, f"its release, such as {max(outcomes)}")
+    findings: dict[str, Finding] = {}
+    for finding, some in seen.items():
+        cause = finding.cause if len(some) == len(outcomes) else f"{on(some)}: {finding.cause}"
+        earlier = findings.get(finding.code)
+        findings[finding.code] = finding._replace(cause=f"{earlier.cause} {cause}" if earlier else cause)
+    notes = dict.fromkeys(note for outcome in outcomes.values() for note in outcome.notes)
+    return Outcome(list(findings.values()), list(notes), all(outcome.loads for outcome in outcomes.values()))

@@ -1,1 +1,0 @@
-"""On-disk layouts, over a small reader and writer for torch files."""

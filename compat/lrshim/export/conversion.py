@@ -1,0 +1,186 @@
+"""A checked export: everything that a stock scheduler needs to take over."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lrshim.errors import InexactError, LrshimError, SettingsError, require
+from lrshim.export.target import carry
+from lrshim.run import registry
+from lrshim.run.exported import Conversion, Export
+from lrshim.run.scheduler import Scheduler, Setup
+from lrshim.run.stamp import stamped
+from lrshim.schedule.carried import Carried
+from lrshim.schedule.regroup import on_one_rate
+from lrshim.schedule.state import State
+from lrshim.schedule.values import is_number, plain
+
+
+def targets(name: str, superseded: bool = False) -> list[Scheduler]:
+    require(isinstance(name, str), f"The target is {name!r:.60}. Give a framework, or one of its schedulers")
+    named = registry.named(name)
+    found = [scheduler for scheduler in named if scheduler.offers]
+    if not found:
+        frameworks = sorted({scheduler.framework for scheduler in registry.schedulers() if scheduler.offers})
+        raise SettingsError(f"{name} is only a source. Choose a target from {', '.join(frameworks)}.")
+    return [scheduler for scheduler in found if superseded or not scheduler.superseded] or found
+
+
+def export(
+    state: State,
+    to: Sequence[Scheduler],
+    tolerance: float | None = None,
+    fresh: bool = False,
+    launchable: bool = False,
+) -> Export:
+    from lrshim.export.search import Search
+
+    valid = tolerance is None or (is_number(tolerance) and tolerance >= 0) or tolerance == math.inf
+    require(valid, f"tolerance is {tolerance!r:.40}. Give a fraction of the peak, such as 0.01")
+    wanted = to[0].name if len(to) == 1 else to[0].framework
+    if state.decouples and to[0].launcher.has_one_rate and "groups" not in state.sources:
+        return _without_decoupling(state, to, tolerance, fresh, launchable)
+    search = Search(state, to, fresh, launchable)
+    if release := search.releases[to[0]] if state.to_version else None:
+        wanted += f" {release}"
+    found = search.exact() or search.nearest(tolerance or 0)
+    if found is None:
+        raise InexactError(f"No settings of {wanted} come near the rest of this curve. {_carry_advice(to[0])}")
+    setup, gap = found
+    scheduler, notes = setup.scheduler, []
+    if not gap.exact:
+        where = f"update {gap.update} in group {gap.group}" if len(state.groups) > 1 else f"update {gap.update}"
+        miss = f"{scheduler.name}, misses the {gap.quantity} by up to {gap.error:.3g} of its peak, at {where}"
+        if gap.error > (tolerance or 0):
+            ramp = " Or end the batch ramp with --to-batch-size." if state.clock.ramps_after(state.position) else ""
+            raise InexactError(
+                f"Stock {wanted} cannot follow this curve exactly. The nearest, {miss}. {_carry_advice(scheduler)} "
+                f"To accept the error, give --tolerance {_rounded_up(gap.error)}.{ramp}",
+                gap.error,
+                gap.update,
+            )
+        notes.append(f"The fit, {miss}.")
+    for fault in scheduler.launcher.faults(setup):
+        raise LrshimError(f"{fault.cause} {fault.fix}")
+    notes += _horizon_notes(state, setup, search.count)
+    return _conversion(state, setup, gap.exact, gap.error, notes)
+
+
+def _without_decoupling(
+    state: State, to: Sequence[Scheduler], tolerance: float | None, fresh: bool, launchable: bool
+) -> Export:
+    """A fit between the two curves would suit neither, so the main one is kept."""
+    from lrshim.schedule import compare
+
+    main = export(on_one_rate(state), to, math.inf, fresh, launchable)
+    gap = compare.gap(state, main.setup.state(stock=True), compare.remaining(state))
+    miss = (
+        f"The source has its embeddings on a rate of their own, and {to[0].framework} launches every group on one. "
+        f"The main curve misses theirs by up to {gap.error:.3g} of the peak, at update {gap.update}."
+    )
+    if gap.error > (tolerance or 0) and not gap.exact:
+        each = ",".join(map(str, range(len(state.groups))))
+        raise InexactError(
+            f"{miss} If your script builds the same groups, say so with --groups {each}. "
+            f"To accept the error, give --tolerance {_rounded_up(gap.error)}.",
+            gap.error,
+            gap.update,
+        )
+    notes = (*main.conversion.notes, miss)
+    return replace(main, conversion=replace(main.conversion, exact=gap.exact, max_error=gap.error, notes=notes))
+
+
+def carrying(state: State, to: Sequence[Scheduler], groups: Sequence[Mapping[str, Any]] | None = None) -> Export:
+    """A state for the target's adapter. Its native keys hold the nearest stock settings."""
+    setup = export(state, to, math.inf, launchable=True).setup
+    carried = replace(carry(state, setup.scheduler, groups), clock=setup.clock, origin=setup.counter)
+    note = f"Only lrshim.{setup.scheduler.framework} follows this state; the stock scheduler would ignore its curve."
+    return _conversion(state, setup, True, 0.0, [note], carried)
+
+
+def _conversion(
+    state: State, setup: Setup, exact: bool, error: float, notes: list[str], carried: Carried | None = None
+) -> Export:
+    scheduler, clock = setup.scheduler, setup.clock
+    # The scheduler is made to count samples, and the target's loop is not the one that it is made for.
+    by_updates = "target_ticks" in state.sources
+    groups, saved = scheduler.param_groups(setup), None if setup.fresh else scheduler.state_dict(setup)
+    if carried:
+        for index, group in enumerate(groups):
+            group["lr"] = carried.state.lr(state.step, index)
+            if carried.state.moves_weight_decay:
+                group["weight_decay"] = carried.state.weight_decay(state.step, index)
+        saved = scheduler.carrier_state(setup, [group["lr"] for group in groups])
+    if saved is not None:
+        facts: dict[str, Any] = {"processes": clock.size} if scheduler.per_process else {}
+        if clock.unit == "sample" and not clock.ramps_after(setup.counter):
+            facts = {"batch_size": clock.size}
+        facts |= {"exported": True, **({"by_updates": True} if by_updates else {})}
+        if by_updates:
+            del facts["batch_size"]
+        if setup.lead.updates:
+            facts["skipped"] = setup.lead.updates
+        saved = stamped(
+            saved,
+            carried,
+            scheduler=scheduler.name,
+            settings=setup.settings,
+            groups=setup.groups,
+            facts=facts,
+        )
+    launch = {} if by_updates else scheduler.launcher.launch(setup)
+    if launch is None:
+        notes.append("The framework's launcher cannot express these settings, so build the scheduler yourself.")
+    elif launch and setup.last is not None and scheduler.launcher.length(setup) != setup.last:
+        notes.append(f"Launched this way, the run ends at {scheduler.launcher.length(setup)}, not at {setup.last}.")
+    if launch and scheduler.launcher.has_one_rate and len(set(scheduler.base_lrs(setup))) > 1:
+        notes.append("The launch names one rate. Build the optimizer's groups with those in base_lrs.")
+    if clock.unit == "step" and not setup.fresh and setup.counter != state.step * clock.size:
+        notes.append(f"To fit the curve, the target's counter stands at {setup.counter} for update {state.step}.")
+    advice = (*scheduler.advice(setup), *(() if by_updates else scheduler.launcher.advice(setup)))
+    conversion = Conversion(
+        scheduler.name,
+        scheduler.base_lrs(setup),
+        plain(scheduler.arguments(setup)),
+        groups,
+        saved,
+        plain(launch or {}),
+        exact,
+        error,
+        (*state.notes, *notes, *advice),
+    )
+    return Export(conversion, setup, state)
+
+
+def _horizon_notes(state: State, setup: Setup, count: int) -> list[str]:
+    from lrshim.schedule import compare
+
+    notes, target = [], setup.state(stock=True)
+    if state.horizon is None:
+        notes.append(f"The run has no known end, so {count:,} updates were checked. --until sets the horizon.")
+    beyond = compare.gap_at(state, target, [compare.probes([state, target], count, 2 * count + state.step + 1)])
+    if not beyond.exact and state.horizon is not None:
+        notes.append(
+            f"Beyond the horizon of {state.horizon} updates, the target leaves the source's curve, by "
+            f"{beyond.error:.3g} of the peak at update {beyond.update}. If the run is longer, give --until."
+        )
+    if (update := compare.climb(state)) is not None:
+        notes.append(f"Past its end the source's curve climbs again, as at update {update}.")
+    return notes
+
+
+def _carry_advice(scheduler: Scheduler) -> str:
+    return (
+        f"To carry the curve exactly, build lrshim.{scheduler.name} and call lrshim.resume(scheduler, source), "
+        "or give --carry."
+    )
+
+
+def _rounded_up(error: float) -> str:
+    if error == math.inf:
+        return "inf"
+    unit = 10.0 ** (math.floor(math.log10(error)) - 1)
+    return f"{(math.floor(error / unit) + 1) * unit:.2g}"

@@ -1,0 +1,128 @@
+"""Plans the conversion of a source's schedule into a copy of a target's checkpoint."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from lrshim.errors import CheckpointError, InexactError, MissingFactError, about, missing
+from lrshim.export.conversion import carrying, export, targets
+from lrshim.formats.plan import Plan
+from lrshim.reading.layouts import open_checkpoint
+from lrshim.run import registry, ticks
+from lrshim.run.checkpoint import Checkpoint, Groups, SkipsSchedulerError
+from lrshim.run.exported import Export
+from lrshim.run.given import Given
+from lrshim.run.scheduler import Scheduler
+from lrshim.schedule.clock import Clock
+from lrshim.schedule.regroup import fitted
+from lrshim.schedule.state import State
+from lrshim.schedule.values import FrozenMap, is_number
+
+
+def plan_into(
+    state: State, to: str, into: Path, given: Given, tolerance: float | None, carry: bool
+) -> tuple[Export, Plan]:
+    with about(into):
+        checkpoint = open_checkpoint(into, Given())
+        choices = _choices(checkpoint, targets(to, superseded=True))
+        batch_size = state.batch_size
+        state, groups = _received(checkpoint, _on_its_ticks(state, checkpoint, given), choices[0])
+
+    def converted(schedulers: Sequence[Scheduler]) -> Export:
+        if carry:
+            return carrying(state, schedulers, groups)
+        return export(state, schedulers, tolerance, launchable=checkpoint.launched)
+
+    try:
+        exported = converted(choices[0])
+    except InexactError:
+        if len(choices) == 1:
+            raise
+        exported = converted(choices[1])
+    with about(into):
+        plan = checkpoint.rewrite(exported)
+    own = checkpoint.launch.get("batch_size")
+    if own and is_number(own.value) and batch_size not in (None, own.value):
+        note = (
+            f"The schedule is for batches of {batch_size}, and the checkpoint was saved with {own.value}. "
+            "Launch with the first, or convert again with --to-batch-size."
+        )
+        plan = replace(plan, notes=(note, *plan.notes))
+    return exported, plan
+
+
+def _choices(checkpoint: Checkpoint, wanted: list[Scheduler]) -> list[list[Scheduler]]:
+    """The schedulers that save what the checkpoint holds, and then others that its script could switch to."""
+    if checkpoint.slot.state is None:
+        return [[scheduler for scheduler in wanted if not scheduler.superseded] or wanted]
+    makers = registry.matching(checkpoint.slot.state)
+    same = [scheduler for scheduler in wanted if scheduler in makers]
+    alike = [s for s in wanted if s in same or (s.per_process and any(maker.per_process for maker in makers))]
+    if alike:
+        return [same, alike] if same and same != alike else [alike]
+    if relatives := [maker for maker in makers if maker.framework == wanted[0].framework]:
+        able = [maker.name for maker in relatives if maker.offers]
+        way = f"Give --to {able[0]}" if able else "lrshim only reads that one: convert with --fresh instead of --into"
+        raise CheckpointError(f"It holds the state of {relatives[0].name}, not of {wanted[0].name}. {way}.")
+    held = max(makers, key=lambda maker: len(registry.framework(maker.framework).schedulers), default=None)
+    whose = f"the format of {held.framework}" if held else "a format that lrshim does not know"
+    raise CheckpointError(
+        f"It holds a scheduler's state in {whose}, which {wanted[0].framework} does not write. Change --to or --into."
+    )
+
+
+def _on_its_ticks(state: State, checkpoint: Checkpoint, given: Given) -> State:
+    """The target's counters show how its loop steps a scheduler."""
+    processes = checkpoint.launch.get("processes") or (None if checkpoint.own_loop else ticks.per_update(checkpoint))
+    if processes and not given.to_processes:
+        if not processes.is_known:
+            asked = str(processes.value).replace("--processes", "--to-processes").replace("processes=", "to_processes=")
+            raise MissingFactError(asked, "to_processes")
+        state = replace(state, processes=processes.value)
+    saved = checkpoint.slot.state
+    if not saved or not (makers := registry.matching(saved)):
+        return state
+    counter, units = makers[0].parse(saved).counter, {maker.unit for maker in makers}
+    if units == {"sample"} and ticks.is_stepped_by_one(checkpoint, counter, None):
+        return _in_updates(state)
+    count = counter / ((state.processes or 1) if makers[0].per_process else 1)
+    if units == {"step"} and ticks.by_epochs(checkpoint, count, given.steps_per_epoch, None):
+        raise CheckpointError(
+            "Its loop steps the scheduler once an epoch, which cannot follow a rate for each update. Make the script "
+            "step it once an update, and then say so with --steps-per-epoch 1."
+        )
+    return state
+
+
+def _in_updates(state: State) -> State:
+    if state.clock.ramps_after(state.position):
+        raise CheckpointError(
+            "Its loop steps the scheduler by 1, so it cannot follow a batch ramp. Give --to-batch-size."
+        )
+    sources = FrozenMap({**state.sources, "target_ticks": "updates"})
+    state = replace(state.on_clock(Clock()), batch_size=1, sources=sources, lead=state.lead._replace(samples=None))
+    return state.noting("The target's loop steps its scheduler by 1 an update, so the lengths are in updates.")
+
+
+def _received(checkpoint: Checkpoint, state: State, schedulers: Sequence[Scheduler]) -> tuple[State, Groups]:
+    try:
+        state, groups = checkpoint.receive(state)
+    except SkipsSchedulerError as error:
+        raise CheckpointError(f"{error} {_fresh_advice(error.source, schedulers)} call {error.carry}.") from None
+    if state.decouples and not checkpoint.knows_its_embeddings and "groups" not in state.sources:
+        cause = "The source has its embeddings on a rate of their own, and nothing says which group has them here"
+        main = state.groups.index(state.main)
+        raise missing("groups", cause, f"the source group that each of its groups follows; the main one is {main}")
+    return (fitted(state, groups) if groups else state), groups
+
+
+def _fresh_advice(state: State, schedulers: Sequence[Scheduler]) -> str:
+    try:
+        launch = export(state, schedulers, fresh=True, launchable=True).conversion.launch
+    except InexactError:
+        return "No flags give the rest of this curve from iteration 0, so"
+    words = shlex.join(str(word) for flag, value in launch.items() for word in (flag, value) if word is not True)
+    return f"Either launch it with these flags, which --fresh prints and with which the data starts over: {words}; or"

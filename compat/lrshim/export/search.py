@@ -1,0 +1,299 @@
+"""Looks for settings with which a stock scheduler follows what remains of a curve.
+
+Each scheduler makes offers for the curve's outline. No offer is trusted: every one is built and compared.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lrshim.errors import SettingsError
+from lrshim.export.simplex import minimise
+from lrshim.export.target import counter_for, release_for
+from lrshim.run.scheduler import Scheduler, Setup
+from lrshim.schedule import compare
+from lrshim.schedule.clock import NO_LEAD, Clock
+from lrshim.schedule.compare import Gap
+from lrshim.schedule.curve import Floats
+from lrshim.schedule.outline import Outline, outline
+from lrshim.schedule.state import State
+from lrshim.schedule.values import EXACT, is_number, is_whole, plain, snap, tidy
+
+_TUNED = 3
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """The source, laid on a target's counter that reads `counter` at the next update."""
+
+    source: State
+    clock: Clock
+    counter: float
+    shifted: bool
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    setup: Setup
+    #: The schedule that the stock scheduler would follow.
+    state: State
+    frame: _Frame
+    #: What it was offered for, and its place among the offers; no outlines for the source's own settings.
+    outlines: tuple[Outline, ...] = ()
+    offer: int = 0
+
+
+class _Rank(NamedTuple):
+    """What counts against a candidate, the worst first."""
+
+    cannot_launch: bool
+    changes_length: bool
+    between_ticks: bool
+    not_its_own_settings: bool
+    negative_length: bool
+    other_peak: bool
+    moved_counter: bool
+
+
+class Search:
+    def __init__(self, source: State, targets: Sequence[Scheduler], fresh: bool, launchable: bool) -> None:
+        self.source, self.fresh, self.launchable = source, fresh, launchable
+        self.releases = {scheduler: release_for(source, scheduler) for scheduler in targets}
+        #: The groups' indexes, with the embeddings' last: settings are chosen for a main group.
+        self.order = sorted(range(len(source.groups)), key=lambda index: source.groups[index].decoupled)
+        self.count = compare.remaining(source)
+        self.to_go = None if source.horizon is None else source.horizon - source.step
+        self.rates_only = replace(source, groups=tuple(replace(g, weight_decay=None) for g in source.groups))
+        self.probes = compare.probes([source], 0, self.count)
+        frames: dict[tuple[Clock, float], list[tuple[_Frame, list[tuple[Outline, ...]]]]] = {}
+        self.candidates: list[_Candidate] = []
+        for scheduler in targets:
+            counter = counter_for(source, scheduler)
+            if counter not in frames:
+                frames[counter] = [(frame, self._outlines(frame)) for frame in self._frames(*counter)]
+            self.candidates += self._offers(scheduler, frames[counter])
+        self.candidates.sort(key=self._rank)
+
+    def exact(self) -> tuple[Setup, Gap] | None:
+        """The preferred among the exact settings."""
+        wanted = self.source.next_rates
+        slack = EXACT * self.source.peak
+        for candidate in self.candidates:
+            starts_right = all(abs(a - b) <= slack for a, b in zip(wanted, candidate.state.next_rates, strict=True))
+            exact = starts_right and compare.gap_at(self.source, candidate.state, [self.probes]).exact
+            if exact and (gap := self._gap(candidate)).exact:
+                return candidate.setup, gap
+        return None
+
+    def nearest(self, tolerance: float) -> tuple[Setup, Gap] | None:
+        """The best fit; one that the launcher can express, if that is within the tolerance."""
+        errors = [max(EXACT, self._rate_error(candidate)) for candidate in self.candidates]
+        nearest: dict[tuple[Scheduler, int], _Candidate] = {}
+        for _, candidate in sorted(zip(errors, self.candidates, strict=True), key=lambda pair: pair[0]):
+            nearest.setdefault((candidate.setup.scheduler, candidate.offer), candidate)
+        rough = sorted(
+            (self._tuned(candidate, 0.1) for candidate in islice(nearest.values(), _TUNED)), key=self._rate_error
+        )
+        # A simplex stalls on the corners of a largest error, and a restart gets it going again.
+        tuned = [reduce(self._tuned, (0.2, 0.05, 0.02), rough[0]), *rough[1:]] if rough else []
+        gaps = [(candidate, self._gap(candidate)) for candidate in tuned]
+        if not gaps:
+            return None
+        candidate, gap = min(
+            gaps, key=lambda pair: (pair[1].error > tolerance or self._rank(pair[0]).cannot_launch, pair[1].error)
+        )
+        return candidate.setup, gap
+
+    def _gap(self, candidate: _Candidate) -> Gap:
+        return compare.gap(self.source, candidate.state, self.count)
+
+    def _rate_error(self, candidate: _Candidate) -> float:
+        rates_only = tuple(replace(group, weight_decay=None) for group in candidate.state.groups)
+        return compare.gap_at(self.rates_only, replace(candidate.state, groups=rates_only), [self.probes]).error
+
+    # Where the target's counter may stand
+
+    def _frames(self, clock: Clock, natural: float) -> Iterator[_Frame]:
+        if self.fresh:
+            yield self._frame(Clock(clock.unit, clock.size), 0, shifted=False)
+            return
+        frame = self._frame(clock, natural, shifted=False)
+        yield frame
+        if clock.ramps_after(natural):
+            return
+        # Most warm-ups and inverse square roots are tied to tick 0, so the counter has to suit them.
+        shape = self._outlines(frame)[0][self.order[0]]
+        zeros = [natural - self.source.position * clock.size / self.source.clock.size]
+        if shape.rise == "linear" and shape.rise_from < shape.peak:
+            zero = shape.rise_end * shape.rise_from / (shape.rise_from - shape.peak)
+            zeros += [zero, zero + 1, zero - 1]
+        if shape.fall == "inverse-sqrt":
+            zeros.append(shape.pole)
+        if shape.fall:
+            zeros += [shape.fall_start - max(least, math.ceil(shape.fall_start)) for least in (0, 3)]
+        for counter in dict.fromkeys(snap(natural - zero) for zero in zeros):
+            if counter >= 0 and abs(counter - natural) > 1e-6 * clock.size:
+                yield self._frame(Clock(clock.unit, clock.size), counter, shifted=True)
+
+    def _frame(self, clock: Clock, counter: float, shifted: bool) -> _Frame:
+        source = self.source
+        where = (source.position, counter, clock.size / source.clock.size)
+        moved = {
+            curve: curve.moved(*where) for group in source.groups for curve in (group.rate, group.weight_decay) if curve
+        }
+        groups = (
+            replace(g, rate=moved[g.rate], weight_decay=g.weight_decay and moved[g.weight_decay]) for g in source.groups
+        )
+        return _Frame(replace(source, groups=tuple(groups)), clock, counter, shifted)
+
+    # What the schedulers offer
+
+    def _outlines(self, frame: _Frame) -> list[tuple[Outline, ...]]:
+        """Several descriptions of the same curves, one outline a group in each."""
+        now, size = frame.counter, frame.clock.size
+        last = snap(frame.clock.advance(now, self.to_go or self.count))
+        curves = [group.rate for group in frame.source.groups]
+        found: list[tuple[Outline, ...]] = []
+        for seen_until in (math.inf, last):
+            each = {curve: outline(curve, now, size, last, seen_until) for curve in set(curves)}
+            shapes = tuple(each[curve] for curve in curves)
+            found.append(shapes)
+            for start in (max(0, math.ceil(shapes[self.order[0]].fall_start)), math.floor(now)):
+                restarted = {shape: shape.started_at(start) or shape for shape in each.values()}
+                found.append(tuple(restarted[shape] for shape in shapes))
+        return list(dict.fromkeys(found))
+
+    def _offers(self, scheduler: Scheduler, frames: list[tuple[_Frame, list[tuple[Outline, ...]]]]) -> list[_Candidate]:
+        found = [self._own_settings(scheduler, frames[0][0])]
+        for frame, descriptions in frames:
+            for outlines in descriptions:
+                offers = enumerate(self._offered(scheduler, outlines))
+                found += [self._built(scheduler, frame, *offer, outlines, index) for index, offer in offers]
+        return [candidate for candidate in found if candidate]
+
+    def _lead(self, outlines: Sequence[Outline]) -> Outline | None:
+        """The group that the settings are chosen for: the first that is not frozen."""
+        shapes = [outlines[index] for index in self.order] if outlines else []
+        return next((shape for shape in shapes if shape.peak), shapes[0] if shapes else None)
+
+    def _offered(self, scheduler: Scheduler, outlines: Sequence[Outline]) -> Iterator[tuple[Any, list[dict[str, Any]]]]:
+        lead = self._lead(outlines)
+        try:
+            for offer in scheduler.offers(lead) if scheduler.offers and lead else ():
+                yield scheduler.spread(offer, outlines)
+        except ArithmeticError:
+            return
+
+    def _own_settings(self, scheduler: Scheduler, frame: _Frame) -> _Candidate | None:
+        source = self.source
+        if scheduler.name != source.scheduler or not source.settings or frame.counter != source.position:
+            return None
+        keys = {*scheduler.group_keys, *(() if scheduler.peak_setting else ("initial_lr",))}
+        own = [{key: value for key, value in group.options.items() if key in keys} for group in source.groups]
+        _, usual = scheduler.spread(source.settings, self._outlines(frame)[0])
+        inherited = [{key: source.settings[key] for key in group if key in source.settings} for group in usual]
+        return self._built(
+            scheduler,
+            frame,
+            plain(source.settings),
+            [{**a, **b} for a, b in zip(inherited, own, strict=True)],
+        )
+
+    def _built(
+        self,
+        scheduler: Scheduler,
+        frame: _Frame,
+        settings: Any,
+        groups: list[dict[str, Any]],
+        outlines: tuple[Outline, ...] = (),
+        offer: int = 0,
+    ) -> _Candidate | None:
+        if not (scheduler.fractional_counter or is_whole(frame.counter)):
+            return None
+        step, lead = (0, NO_LEAD) if self.fresh else (self.source.step, self.source.lead)
+        complete = {**scheduler.defaults, **settings}
+        setup = Setup(scheduler, complete, groups, frame.clock, frame.counter, step, self.to_go, self.fresh, lead)
+        setup = replace(setup, release=self.releases[scheduler])
+        try:
+            setup = scheduler.adopted(setup, frame.source)
+            scheduler.check_values({k: v for k, v in setup.settings.items() if k in scheduler.parameters})
+            scheduler.check(setup.settings)
+            state = setup.state(stock=True)
+            usable = all(map(math.isfinite, state.next_rates))
+        except (ArithmeticError, SettingsError):
+            return None
+        # What a named release cannot launch, its scheduler may lack too.
+        must_launch = self.launchable or (setup.release and self.source.to_version)
+        if not usable or (must_launch and scheduler.launcher.launch(setup) is None):
+            return None
+        return _Candidate(setup, state, frame, outlines, offer)
+
+    def _rank(self, candidate: _Candidate) -> _Rank:
+        """Lower is better. The sort is stable, so that the plainest scheduler wins a tie."""
+        setup = candidate.setup
+        scheduler = setup.scheduler
+        changes_length = setup.last is not None and scheduler.launcher.length(setup) != setup.last
+        negative = any(
+            is_number(value) and value < 0 for name, value in setup.settings.items() if name in scheduler.signed
+        )
+        lead = self._lead(candidate.outlines)
+        peak = self.source.groups[candidate.outlines.index(lead)].rate.peak if lead else 0.0
+        cannot_launch = scheduler.launcher.launch(setup) is None
+        return _Rank(
+            cannot_launch=cannot_launch,
+            changes_length=changes_length and not cannot_launch,
+            between_ticks=setup.clock.unit != "epoch" and not is_whole(setup.counter),
+            not_its_own_settings=lead is not None,
+            negative_length=negative and not self.fresh,
+            other_peak=lead is not None and not math.isclose(lead.peak, peak),
+            moved_counter=candidate.frame.shifted,
+        )
+
+    # When nothing is exact
+
+    def _tuned(self, candidate: _Candidate, step: float) -> _Candidate:
+        """Nudge the outline's peak, floor and ends until the scheduler's offer is as near as it gets."""
+        if not candidate.outlines or self._rate_error(candidate) <= EXACT:
+            return candidate
+        scheduler = candidate.setup.scheduler
+
+        def nudged(by: Floats) -> _Candidate | None:
+            each = {shape: _nudged(shape, *by.tolist()) for shape in set(candidate.outlines)}
+            outlines = tuple(each[shape] for shape in candidate.outlines)
+            offer = next(islice(self._offered(scheduler, outlines), candidate.offer, None), None)
+            return offer and self._built(scheduler, candidate.frame, *offer, outlines, candidate.offer)
+
+        def cost(by: Floats) -> float:
+            tried = nudged(by)
+            return self._rate_error(tried) if tried else math.inf
+
+        by = minimise(cost, np.zeros(4), step, 60)
+        return (nudged(by) or candidate) if cost(by) < self._rate_error(candidate) else candidate
+
+
+def _nudged(o: Outline, peak: float, floor: float, start: float, end: float) -> Outline:
+    length = max(o.size, min(o.fall_end, o.last) - max(o.fall_start, o.now))
+
+    def moved(tick: float, by: float) -> float:
+        return snap(tick + round(by * length / o.size) * o.size)
+
+    def rate(value: float) -> float:
+        return tidy(float(f"{max(0.0, value):.6g}"))
+
+    fall_start = moved(o.fall_start, start)
+    return replace(
+        o,
+        peak=rate(o.peak * (1 + peak)),
+        bottom=rate(o.bottom + floor * o.peak),
+        floor=rate(o.floor + floor * o.peak),
+        fall_start=fall_start,
+        fall_end=max(fall_start + o.size, moved(o.fall_end, end)),
+        half_life=o.half_life * math.exp(min(end, 9)),
+    )

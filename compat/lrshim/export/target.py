@@ -1,0 +1,41 @@
+"""Puts a State on a target's counter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lrshim.run import releases
+from lrshim.run.releases import Release
+from lrshim.run.scheduler import Scheduler
+from lrshim.schedule.carried import Carried
+from lrshim.schedule.clock import Clock, epoch_clock
+from lrshim.schedule.regroup import fitted
+from lrshim.schedule.state import State
+
+
+def counter_for(state: State, scheduler: Scheduler) -> tuple[Clock, float]:
+    """The target's clock, and what its counter would read had it run from the start."""
+    if scheduler.unit == state.clock.unit != "step":
+        return state.clock, state.position
+    if scheduler.unit == "sample":
+        clock = Clock("sample", state.known_batch_size())
+    elif scheduler.unit == "epoch":
+        clock = epoch_clock(state.steps_per_epoch)
+        return clock, state.step / round(1 / clock.size)
+    else:
+        clock = Clock("step", (state.processes or 1) if scheduler.per_process else 1)
+    state.clock.require_size()
+    return clock, state.step * clock.size
+
+
+def release_for(state: State, scheduler: Scheduler) -> Release | None:
+    """The target's release: the one given, or the source's if it stays in its framework."""
+    version = state.to_version or (state.from_version if state.framework == scheduler.framework else None)
+    return releases.named(version, scheduler.launcher.releases) if version and scheduler.launcher.releases else None
+
+
+def carry(state: State, scheduler: Scheduler, groups: Sequence[Mapping[str, Any]] | None) -> Carried:
+    """Put a State on a scheduler's counter, for an optimizer with these groups if they are known."""
+    clock, counter = counter_for(state, scheduler)
+    return Carried(fitted(state, groups) if groups else state, scheduler.name, clock, counter)

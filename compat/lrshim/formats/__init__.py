@@ -1,0 +1,1 @@
+"""File formats and safe output. Nothing here knows of a framework."""

@@ -1,0 +1,153 @@
+"""A torch.distributed.checkpoint folder, as far as its items that are not tensors go."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+from lrshim.errors import CheckpointError
+from lrshim.formats.files import is_placeholder, is_there
+from lrshim.formats.torchfile import values
+from lrshim.formats.torchfile.file import TorchFile, write_new
+from lrshim.formats.torchfile.nodes import Opaque, at, view
+
+METADATA = ".metadata"
+_WANTED = ("sched", "param_groups", "param_to_group_meta", "train_state_metadata")
+_WANTED_WHOLE = ("args", "iteration", "global_step", "epoch")
+_MOST_STEPS = 8
+_CARRY = "Call lrshim.resume on lrshim's scheduler after loading instead."
+
+
+def is_distributed(folder: Path) -> bool:
+    return is_there(folder / METADATA) or any(folder.glob("*.distcp"))
+
+
+class Index:
+    """The `.metadata` file, which says where each item is."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.file = folder, TorchFile(folder / METADATA)
+        metadata = view(self.file.root)
+        places = ((view(index).get("fqn"), info) for index, info in view(metadata.get("storage_data")).items())
+        self.places = {name: info for name, info in places if isinstance(name, str)}
+        self.paths = view(metadata.get("planner_data"))
+        kinds = view(metadata.get("state_dict_metadata")).items()
+        self._blobs = {name for name, kind in kinds if isinstance(kind, Opaque) and kind.name == "BytesStorageMetadata"}
+        self._edited: dict[str, TorchFile] = {}
+        self._replaced: dict[str, bytes] = {}
+        self._check_files(view(metadata.get("storage_data")))
+
+    def _place(self, info: Any) -> tuple[Path, int, int]:
+        match view(info):
+            case {"relative_path": str(name), "offset": int(offset), "length": int(length)} if name.isprintable():
+                if Path(name).name == name and min(offset, length) >= 0:
+                    return self.folder / name, offset, length
+        raise CheckpointError(f"{self.file.label}: It does not say where an item is. Copy the checkpoint again.")
+
+    def _check_files(self, storage: Mapping[Any, Any]) -> None:
+        ends: dict[Path, int] = {}
+        for path, offset, length in map(self._place, storage.values()):
+            ends[path] = max(ends.get(path, 0), offset + length)
+        for path, end in ends.items():
+            if is_placeholder(path):
+                continue  # refused if an item in it is needed
+            if not path.is_file():
+                raise CheckpointError(f"{path}: This rank's file is missing. Copy the checkpoint again.")
+            if path.stat().st_size < end:
+                TorchFile(path, 0, end)  # refuses, and says whether it is empty or truncated
+
+    def is_at_hand(self, name: str) -> bool:
+        return not is_placeholder(self._place(self.places[name])[0])
+
+    def item(self, name: str) -> TorchFile:
+        return TorchFile(*self._place(self.places[name]))
+
+    def editing(self, name: str) -> TorchFile:
+        """An item that is written anew, with whatever is set in it."""
+        if name not in self._edited:
+            self._edited[name] = self.item(name)
+        return self._edited[name]
+
+    def replace(self, name: str, value: Any) -> None:
+        if name not in self._blobs:
+            raise CheckpointError(f"{self.folder}: {name} is a tensor, which is not rewritten in this format. {_CARRY}")
+        out = io.BytesIO()
+        write_new(out, value)
+        self._replaced[name] = out.getvalue()
+
+    def commit(self) -> tuple[Path, bytes] | None:
+        """Changed items go in a new file, so that the files with the tensors are copied untouched."""
+        for name, item in self._edited.items():
+            item.write(out := io.BytesIO())
+            self._replaced[name] = out.getvalue()
+        names = (self.folder / f"__lrshim_{number}.distcp" for number in count())
+        path, offset = next(path for path in names if not is_there(path)), 0
+        for name, data in self._replaced.items():
+            for key, value in {"relative_path": path.name, "offset": offset, "length": len(data)}.items():
+                self.file.set(self.places[name], key, value)
+            offset += len(data)
+        return (path, b"".join(self._replaced.values())) if self._replaced else None
+
+
+class Flattened:
+    """A dict that was saved with one item for each leaf. Only the leaves that bear on a schedule are read."""
+
+    def __init__(self, index: Index) -> None:
+        self.index, self.label = index, str(index.folder)
+        self._names: dict[tuple[Any, ...], str] = {}
+        tree: dict[Any, Any] = {}
+        wanted = [name for name in index.places if name in _WANTED_WHOLE or any(part in name for part in _WANTED)]
+        steps = (name for name in index.places if name.endswith(".step") and index.is_at_hand(name))
+        for name in (*wanted, *islice(steps, _MOST_STEPS)):
+            if not name.endswith(".params"):
+                self._add(tree, name)
+        self.root = _with_lists(tree)
+
+    def _add(self, node: Any, name: str) -> None:
+        path = self.index.paths.get(name)
+        keys = path if type(path) is tuple and path and {*map(type, path)} <= {str, int} else tuple(name.split("."))
+        for parent in keys[:-1][:16]:
+            node = node.setdefault(parent, {})
+            if not isinstance(node, dict):
+                return
+        item = self.index.item(name)
+        node[keys[-1]], self._names[keys] = item.plain(item.root), name
+
+    def plain(self, node: Any) -> Any:
+        return values.to_plain(node, lambda scalar: None)
+
+    def assign(self, keys: tuple[Any, ...], value: Any) -> bool:
+        """Whether there is such an entry. A load asks only for those that its own state has."""
+        for length in range(1, len(keys) + 1):
+            if name := self._names.get(keys[:length]):
+                if length < len(keys):  # inside an object, or a list that torch 2.3 saved whole
+                    return self.index.editing(name).assign(keys[length:], value)
+                self.index.replace(name, value)
+                return True
+        if isinstance(value, Mapping) and isinstance(old := at(self.root, keys), Mapping):
+            if odd := _needed(value) ^ _needed(old):
+                raise CheckpointError(
+                    f"{self.label}: This format loads only the keys that it already has, and the new state differs in "
+                    f"{min(map(str, odd))}. {_CARRY}"
+                )
+            for key, inner in value.items():
+                self.assign((*keys, key), inner)
+            return True
+        return False
+
+
+def _needed(state: Mapping[Any, Any]) -> set[Any]:
+    """Releases of torch differ in their private keys, and nothing is saved of the functions in a list."""
+    return {key for key in state if not str(key).startswith("_") and key not in ("verbose", "lr_lambdas")}
+
+
+def _with_lists(value: Any) -> Any:
+    """A list of dicts was saved by index, and a dict's own keys as text."""
+    if type(value) is not dict or not value:
+        return value
+    if value.keys() == set(range(len(value))):
+        return [_with_lists(value[index]) for index in range(len(value))]
+    return {key: _with_lists(item) for key, item in value.items()}

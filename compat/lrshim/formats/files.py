@@ -1,0 +1,141 @@
+"""Opening, decoding and copying a user's files."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from lrshim.errors import CheckpointError, about
+
+#: Told how many more bytes have been written.
+Advance = Callable[[int], None]
+
+MOST_CONFIG_MIB = 4
+_LFS_POINTER = b"version https://git-lfs"
+_MOST_POINTER_BYTES = 1024
+_CHUNK = 64 << 20
+_NO_FAST_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EBADF, errno.EPERM)
+
+
+def is_there(path: Path) -> bool:
+    """True for a dangling link too: what it names is unknown, not absent."""
+    return os.path.lexists(path)
+
+
+def is_dangling(path: Path) -> bool:
+    return path.is_symlink() and not path.exists()
+
+
+def is_placeholder(path: Path) -> bool:
+    """Whether it only stands for a file, as a dangling link and a Git LFS pointer do."""
+    if not path.is_file() or path.stat().st_size > _MOST_POINTER_BYTES:
+        return is_dangling(path)
+    with opened_as_it_is(path) as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn the system's errors into refusals that name an input."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"{error.filename or path}: It cannot be read ({error.strerror}). Check the path and its permissions."
+        ) from None
+
+
+@contextmanager
+def opened_as_it_is(path: Path) -> Iterator[BinaryIO]:
+    """Open an input for reading. Refusals raised inside name it."""
+    with about(path):
+        with reading(path):
+            if is_dangling(path):
+                raise CheckpointError(f"It is a link to {os.readlink(path)}, which is not there. Restore that file.")
+            if not path.exists():
+                raise CheckpointError("There is no such file or folder. Check the path.")
+            if not path.is_file():
+                raise CheckpointError("It is not a regular file. Give the file itself.")
+            file = path.open("rb", buffering=0)
+        with file:
+            yield file
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """Open an input whose contents are needed."""
+    with opened_as_it_is(path) as file:
+        head = file.read(len(_LFS_POINTER))
+        if not head:
+            raise CheckpointError("The file is empty, as after an interrupted save. Use another copy or checkpoint.")
+        if head == _LFS_POINTER:
+            raise CheckpointError("It is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+        file.seek(0)
+        yield file
+
+
+def read_text(path: Path, most_mib: int) -> str:
+    with opened(path) as file:
+        if path.stat().st_size > most_mib << 20:
+            raise CheckpointError(
+                f"It is larger than the limit of {most_mib} MiB. Cut it down to the part that matters."
+            )
+        text = decoded(file.read())
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
+
+
+def decoded(raw: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    return raw.decode(json.detect_encoding(raw), "replace")
+
+
+def is_json(path: Path) -> bool:
+    with opened(path) as file:
+        return path.suffix.lower() == ".json" or decoded(file.read(64)).lstrip().startswith("{")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path, most_mib=1024)
+    with about(path):
+        return parse_json(text)
+
+
+def parse_json(text: str) -> dict[str, Any]:
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"It is not valid JSON ({error}). If it is truncated, copy it again.") from None
+    if not isinstance(data, dict):
+        raise CheckpointError("It does not hold a JSON object. Check the path.")
+    return data
+
+
+def copy_range(source: BinaryIO, out: BinaryIO, offset: int, size: int, advance: Advance) -> None:
+    """Append part of one file to another, inside the kernel where that is possible."""
+    stop = offset + size
+    while offset < stop:
+        try:
+            done = os.copy_file_range(source.fileno(), out.fileno(), min(stop - offset, _CHUNK), offset)
+        except (AttributeError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in (*_NO_FAST_COPY, None):
+                raise
+            done = 0
+        if not done:
+            source.seek(offset)
+            done = out.write(source.read(min(stop - offset, 1 << 20)))
+        if not done:
+            raise CheckpointError("It became shorter while it was being copied. Wait until nothing writes to it.")
+        offset += done
+        advance(done)
+
+
+def write_all(out: BinaryIO, data: bytes) -> None:
+    """An unbuffered write may take only a part."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[out.write(rest) :]

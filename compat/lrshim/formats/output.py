@@ -1,0 +1,121 @@
+"""Makes the changed copy of a checkpoint that a plan describes."""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from lrshim.formats import edits, files, receipt
+from lrshim.formats.destination import Destination
+from lrshim.formats.edits import Writer
+from lrshim.formats.plan import Derive, Plan
+
+_FICLONE = 0x40049409
+
+
+class Written(NamedTuple):
+    #: Each change, and the input's files that it was made in.
+    changes: dict[str, list[Path]]
+    notes: tuple[str, ...]
+
+
+def size_of(plan: Plan) -> int:
+    return sum(path.stat().st_size for path in _copied(plan) if path.is_file())
+
+
+def _copied(plan: Plan) -> list[Path]:
+    def walk(folder: Path, above: set[Path]) -> Iterator[Path]:
+        for path in sorted(set(folder.iterdir()) - plan.left_out - {plan.root / receipt.NAME}):
+            if path.is_dir() and path.resolve() in above:
+                continue  # a link back up the tree
+            yield path
+            if path.is_dir():
+                yield from walk(path, above | {folder.resolve(), path.resolve()})
+
+    with files.reading(plan.root):
+        return [plan.root, *(walk(plan.root, set()) if plan.root.is_dir() else ())]
+
+
+def write_file(out: Destination, writer: Writer) -> None:
+    with out.staged() as path, path.open("xb", buffering=0) as file:
+        writer(file, lambda size: None)
+
+
+def execute(plan: Plan, out: Destination, link: bool, advance: files.Advance) -> Written:
+    changes: dict[str, list[Path]] = {}
+    writers = edits.writers(plan.edits, lambda path, change: changes.setdefault(change, []).append(path))
+    derived = {edit.path: edit for edit in plan.edits if isinstance(edit, Derive)}
+    paths = [path for path in dict.fromkeys([*_copied(plan), *writers]) if path not in derived]
+    stopping = False
+
+    def advancing(size: int) -> None:
+        if stopping:
+            raise InterruptedError
+        advance(size)
+
+    # A second thread keeps the disk busy while the first parses a pickle.
+    with out.staged() as new, ThreadPoolExecutor(2) as pool:
+        try:
+            jobs = {}
+            for path in paths:
+                target = new / plan.placed(path)
+                if path.is_dir():
+                    target.mkdir()
+                else:
+                    jobs[target] = pool.submit(_make, path, target, writers.get(path), link, advancing)
+            for job in wait(jobs.values(), return_when=FIRST_EXCEPTION).done:
+                job.result()
+        finally:
+            stopping = True
+            pool.shutdown(cancel_futures=True)
+        for path, edit in derived.items():
+            target, written = new / plan.placed(path), {other.name for other in writers if other.parent == path.parent}
+            target.write_text(edit.text(target.parent, written))
+            changes.setdefault(edit.change, []).append(path)
+        if new.is_dir():
+            receipt.write(new, {target for target in jobs if link and target.lstat().st_nlink > 1})
+    hollow = ", ".join(str(plan.placed(path)) for path in paths if files.is_placeholder(path))
+    note = f"Dangling links and Git LFS pointers were copied as they are: {hollow:.300}. Fetch any that are needed."
+    return Written(changes, (note,) if hollow else ())
+
+
+def _make(path: Path, target: Path, writer: Writer | None, link: bool, advance: files.Advance) -> None:
+    if writer:
+        with target.open("xb", buffering=0) as out:
+            writer(out, advance)
+    elif files.is_dangling(path):
+        target.symlink_to(os.readlink(path))
+    else:
+        with files.opened_as_it_is(path) as source:
+            size = path.stat().st_size
+            if link and _linked(path, target):
+                return advance(size)
+            with target.open("xb", buffering=0) as out:
+                advance(size) if _cloned(source, out) else files.copy_range(source, out, 0, size, advance)
+    if path.exists():
+        target.chmod(stat.S_IMODE(path.stat().st_mode) & 0o777 | stat.S_IWUSR | stat.S_IRUSR)
+
+
+def _linked(path: Path, target: Path) -> bool:
+    try:
+        os.link(path.resolve(), target)
+    except OSError:
+        return False
+    return True
+
+
+def _cloned(source: BinaryIO, out: BinaryIO) -> bool:
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    try:
+        fcntl.ioctl(out.fileno(), _FICLONE, source.fileno())
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,38 @@
+"""Values as people and programs spell them in text."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from lrshim.schedule.values import is_number, is_whole
+
+#: Under this key, a script's arguments name a variable that may hold more of them.
+UNSEEN = "unseen flags"
+
+_NUMBER = re.compile(r"[-+]?(\d[\d_]{0,30}\.?\d{0,40}|\.\d{1,40})([eE][-+]?\d{1,3})?")
+
+
+@dataclass(frozen=True)
+class Unresolved:
+    """A value that only running the file would reveal, such as a shell variable."""
+
+    text: str
+
+
+def as_number(value: Any) -> Any:
+    """A number for text that spells one; anything else unchanged."""
+    if isinstance(value, str) and _NUMBER.fullmatch(text := value.strip()):
+        text = text.replace("_", "")
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return value
+
+
+def as_count(value: Any) -> int | None:
+    value = as_number(value)
+    return int(value) if is_number(value) and is_whole(value) and value >= 0 else None
+
+
+def canonical_key(key: object) -> str:
+    return str(key).strip().lstrip("-").replace("-", "_")

@@ -1,0 +1,221 @@
+"""The zip archives of `torch.save`.
+
+Python's zipfile will not do. It rejects archives that torch saved with checksums off, and it pads records
+otherwise than torch, which can compute each tensor's offset instead of looking it up.
+"""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Mapping
+from typing import BinaryIO, NamedTuple
+
+from lrshim.errors import CheckpointError
+from lrshim.formats.files import Advance, copy_range, write_all
+
+MAGIC = b"PK\x03\x04"
+_LOCAL = struct.Struct("<4s5H3I2H")
+_CENTRAL = struct.Struct("<4s6H3I5H2I")
+_END = struct.Struct("<4s4H2IH")
+_END64 = struct.Struct("<4sQ2H2I4Q")
+_LOCATOR = struct.Struct("<4sIQI")
+_MAX32 = 0xFFFFFFFF
+_HAS_DESCRIPTOR, _UTF8 = 0x8, 0x800
+_MOST_DIRECTORY_BYTES = 512 << 20
+
+
+class Record(NamedTuple):
+    name: bytes
+    flags: int = _HAS_DESCRIPTOR | _UTF8
+    method: int = 0
+    crc: int = 0
+    stored_size: int = 0
+    size: int = 0
+    offset: int = 0
+
+
+def _damaged() -> CheckpointError:
+    return CheckpointError("Its zip archive is truncated or damaged. Copy the file again.")
+
+
+class Archive:
+    """An archive that takes up `length` bytes of a file from `start` on."""
+
+    def __init__(self, file: BinaryIO, start: int, length: int) -> None:
+        self.file, self.start, self.length = file, start, length
+        try:
+            self._directory = self._read_directory()
+        except struct.error:
+            raise _damaged() from None
+        self.prefix = self._record_at(0)[0].name.partition(b"/")[0] + b"/"
+
+    def _bytes(self, offset: int, size: int) -> bytes:
+        if not 0 <= offset <= offset + size <= self.length:
+            raise _damaged()
+        self.file.seek(self.start + offset)
+        return self.file.read(size)
+
+    def _read_directory(self) -> bytes:
+        tail_start = max(0, self.length - 0x10000 - _END.size - _LOCATOR.size)
+        tail = self._bytes(tail_start, self.length - tail_start)
+        at = tail.rfind(b"PK\x05\x06")
+        if at < 0:
+            raise _damaged()
+        size, offset = _END.unpack_from(tail, at)[5:7]
+        if at >= _LOCATOR.size and tail.startswith(b"PK\x06\x07", at - _LOCATOR.size):
+            end64 = _LOCATOR.unpack_from(tail, at - _LOCATOR.size)[2]
+            size, offset = _END64.unpack(self._bytes(end64, _END64.size))[8:]
+        if size > _MOST_DIRECTORY_BYTES:
+            raise _damaged()
+        return self._bytes(offset, size)
+
+    def _record_at(self, at: int) -> tuple[Record, int]:
+        directory = self._directory
+        try:
+            (
+                magic,
+                _,
+                _,
+                flags,
+                method,
+                _,
+                _,
+                crc,
+                stored,
+                size,
+                name_size,
+                extra,
+                comment,
+                _,
+                _,
+                _,
+                offset,
+            ) = _CENTRAL.unpack_from(directory, at)
+            at += _CENTRAL.size + name_size
+            if _MAX32 in (size, stored, offset):
+                size, stored, offset = _widened([size, stored, offset], directory[at : at + extra])
+        except struct.error:
+            raise _damaged() from None
+        if magic != b"PK\x01\x02":
+            raise _damaged()
+        return Record(directory[at - name_size : at], flags, method, crc, stored, size, offset), at + extra + comment
+
+    def records(self) -> list[Record]:
+        found, at = [], 0
+        while at < len(self._directory):
+            record, at = self._record_at(at)
+            found.append(record)
+        return found
+
+    def find(self, name: str) -> Record | None:
+        """A record by its name below the archive's one folder, without parsing the whole directory."""
+        wanted = self.prefix + name.encode("utf-8", "replace")
+        at = self._directory.find(wanted)
+        while at >= 0:
+            if at >= _CENTRAL.size and self._directory.startswith(b"PK\x01\x02", at - _CENTRAL.size):
+                record = self._record_at(at - _CENTRAL.size)[0]
+                if record.name == wanted:
+                    return record
+            at = self._directory.find(wanted, at + 1)
+        return None
+
+    def data_offset(self, record: Record) -> int:
+        header = _LOCAL.unpack(self._bytes(record.offset, _LOCAL.size))
+        offset: int = record.offset + _LOCAL.size + header[9] + header[10]
+        if header[0] != MAGIC or offset + record.stored_size > self.length:
+            raise _damaged()
+        return offset
+
+    def read(self, record: Record) -> bytes:
+        data = self._bytes(self.data_offset(record), record.stored_size)
+        try:
+            data = zlib.decompressobj(-15).decompress(data, record.size or 1) if record.method else data
+        except zlib.error:
+            raise _damaged() from None
+        return data
+
+    def alignment(self) -> int:
+        record = self.find(".storage_alignment")
+        text = self.read(record) if record and record.size < 8 else b""
+        return int(text) if text.isdigit() and 0 < int(text) < 0x8000 else 64
+
+
+def _widened(values: list[int], extra: bytes) -> list[int]:
+    """Replace each saturated 32-bit field by its value in the zip64 field."""
+    at = 0
+    while struct.unpack_from("<H", extra, at)[0] != 1:
+        at += 4 + struct.unpack_from("<H", extra, at + 2)[0]
+    wide = iter(struct.unpack_from(f"<{values.count(_MAX32)}Q", extra, at + 4))
+    return [next(wide) if value == _MAX32 else value for value in values]
+
+
+def _zip64_field(record: Record) -> bytes:
+    wide = [record.size, record.stored_size] if max(record.size, record.stored_size) >= _MAX32 else []
+    wide += [record.offset] if record.offset >= _MAX32 else []
+    return struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+
+
+def _framing(record: Record, alignment: int) -> tuple[bytes, bytes]:
+    """What torch writes before and after a record's data."""
+    name, flags, method, crc, stored, size, offset = record
+    wide = _zip64_field(record)
+    padding = -(offset + _LOCAL.size + len(name) + len(wide) + 4) % alignment
+    extra = wide + b"FB" + struct.pack("<H", padding) + b"Z" * padding
+    up_front = (0, 0, 0) if flags & _HAS_DESCRIPTOR else (crc, min(stored, _MAX32), min(size, _MAX32))
+    header = _LOCAL.pack(MAGIC, 0, flags, method, 0, 0, *up_front, len(name), len(extra)) + name + extra
+    if not flags & _HAS_DESCRIPTOR:
+        return header, b""
+    return header, struct.pack("<4sI2Q" if wide else "<4s3I", b"PK\x07\x08", crc, stored, size)
+
+
+def _directory(records: list[Record], offset: int) -> bytes:
+    entries = []
+    for record in records:
+        name, flags, method, crc, stored, size, at = record
+        wide, narrow = _zip64_field(record), (min(stored, _MAX32), min(size, _MAX32))
+        fields = (flags, method, 0, 0, crc, *narrow, len(name), len(wide), 0, 0, 0, 0, min(at, _MAX32))
+        entries.append(_CENTRAL.pack(b"PK\x01\x02", 0, 0, *fields) + name + wide)
+    listing, count = b"".join(entries), len(entries)
+    end64 = _END64.pack(b"PK\x06\x06", _END64.size - 12, 0x031E, 45, 0, 0, count, count, len(listing), offset)
+    locator = _LOCATOR.pack(b"PK\x06\x07", 0, offset + len(listing), 1)
+    sizes = (min(count, 0xFFFF), min(count, 0xFFFF), min(len(listing), _MAX32), min(offset, _MAX32))
+    return listing + end64 + locator + _END.pack(b"PK\x05\x06", 0, 0, *sizes, 0)
+
+
+def write(
+    out: BinaryIO, contents: Mapping[bytes, bytes], source: Archive | None = None, advance: Advance = lambda size: None
+) -> None:
+    """Write an archive as torch lays it out: the source's records with `contents` in place of some, or only those."""
+    old_records = source.records() if source else [Record(name) for name in contents]
+    alignment = source.alignment() if source else 64
+    records: list[Record] = []
+    offset = run_start = run_stop = 0
+
+    def copy(start: int, stop: int) -> None:
+        if source:
+            copy_range(source.file, out, source.start + start, stop - start, advance)
+
+    for old, following in zip(old_records, [*old_records[1:], None], strict=True):
+        record, data = Record(*old[:-1], offset), contents.get(old.name)
+        if data is not None:
+            record = record._replace(method=0, crc=zlib.crc32(data), stored_size=len(data), size=len(data))
+        header, descriptor = _framing(record, alignment)
+        length = len(header) + record.stored_size + len(descriptor)
+        # Once the padding has absorbed an edit, records are only moved, headers and all, in one long copy.
+        moved = (offset - old.offset) % alignment == 0 and max(offset, old.offset) < _MAX32
+        if source and data is None and moved and following and old.offset + length == following.offset <= source.length:
+            if old.offset != run_stop:
+                copy(run_start, run_stop)
+                run_start = old.offset
+            run_stop = following.offset
+        else:
+            copy(run_start, run_stop)
+            run_start = run_stop = 0
+            write_all(out, header + (data or b""))
+            if source and data is None:
+                copy(start := source.data_offset(old), start + old.stored_size)
+            write_all(out, descriptor)
+        records.append(record)
+        offset += length
+    write_all(out, _directory(records, offset))

@@ -1,0 +1,194 @@
+"""One file of `torch.save`, in the zip format or the legacy one, or a bare pickle."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import pickle
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from lrshim.errors import CheckpointError, about
+from lrshim.formats import files
+from lrshim.formats.torchfile import archive, pickler, unpickler, values
+from lrshim.formats.torchfile.archive import Archive, Record
+from lrshim.formats.torchfile.nodes import Global, at, view
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_ELEMENT_SIZES = {
+    **{kind: struct.calcsize(code) for kind, code in values.FORMATS.items()},
+    "BFloat16Storage": 2,
+}
+_MOST_SCALAR_STORAGE = 1 << 20
+
+
+class TorchFile:
+    """Holds the pickle's contents, never a tensor's. `start` and `length` pick out an embedded file."""
+
+    def __init__(self, path: Path, start: int = 0, length: int | None = None) -> None:
+        self.path, self.label, self._start = path, str(path), start
+        self._changes: dict[int, dict[Any, Any]] = {}
+        self._lists: dict[int, list[Any]] = {}
+        self._scalars: dict[values.Scalar, Any] = {}
+        with self._opened() as file:
+            size = file.seek(0, io.SEEK_END)
+            self._length = size - start if length is None else length
+            if not 0 <= start < start + self._length <= size:
+                raise CheckpointError("It is shorter than its index says. Copy the file again.")
+            file.seek(start)
+            self._archive = Archive(file, start, self._length) if file.read(4) == archive.MAGIC else None
+            self._pickle = self._load_zipped(self._archive) if self._archive else self._load_bare(file)
+        self.root = self._pickle.root
+
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        with files.opened(self.path) as file:
+            if zipped := getattr(self, "_archive", None):
+                zipped.file = file
+            yield file
+
+    def _load_zipped(self, zipped: Archive) -> unpickler.Pickle:
+        record = zipped.find("data.pkl")
+        if record is None:
+            raise CheckpointError("It is a zip archive, but not one of torch.save's. Unpack it first.")
+        if max(record.size, record.stored_size) > unpickler.MOST_BYTES:
+            raise unpickler.too_large()
+        self._data = zipped.read(record)
+        if record.crc not in (0, zlib.crc32(self._data)):
+            raise CheckpointError("Its pickle does not match its checksum. Copy the file again.")
+        return unpickler.load(self._data, skip_tensors=True)
+
+    def _load_bare(self, file: BinaryIO) -> unpickler.Pickle:
+        stop = self._start + min(self._length, unpickler.MOST_BYTES)
+        with mmap.mmap(file.fileno(), stop, access=mmap.ACCESS_READ) as data:
+            if data[self._start] != pickle.PROTO[0]:
+                raise CheckpointError("It is neither a torch file nor JSON. Give a checkpoint or a scheduler's state.")
+            found = unpickler.load(data, self._start) if self._length <= unpickler.MOST_BYTES else None
+            self._storage_keys: Any = []
+            self._storages_at = 0
+            if _is_legacy(data, self._start):
+                # The magic number, the protocol's version and the system's sizes come first.
+                offset = self._start
+                for _ in range(4):
+                    found = unpickler.load(data, offset)
+                    offset = found.end
+                keys = unpickler.load(data, offset)
+                self._storage_keys, self._storages_at = keys.root, keys.end
+            if found is None:
+                raise unpickler.too_large()
+            self._data = data[: found.end]
+        return found
+
+    def plain(self, node: Any) -> Any:
+        with about(self.label):
+            return values.to_plain(node, self._read_scalar)
+
+    def _read_scalar(self, scalar: values.Scalar) -> Any:
+        key, code, index = scalar
+        size = struct.calcsize(code)
+        with self._opened() as file:
+            if self._archive:
+                raw = self._storage(key)[1][index * size : (index + 1) * size]
+            else:
+                file.seek(min(self._legacy_offset(key) + index * size, self._start + self._length))
+                raw = file.read(size)
+        if len(raw) != size:
+            raise CheckpointError("A tensor in it is truncated. Copy the file again.")
+        return struct.unpack(code, raw)[0]
+
+    def _storage(self, key: str) -> tuple[Record, bytes]:
+        assert self._archive
+        record = self._archive.find(f"data/{key}")
+        if record is None or max(record.size, record.stored_size) > _MOST_SCALAR_STORAGE:
+            raise CheckpointError("A rate or counter in it has no storage of its own. Save it as a number.")
+        return record, self._archive.read(record)
+
+    def _legacy_offset(self, wanted: str) -> int:
+        sizes, offset = {}, self._storages_at + 8
+        for storage in self._pickle.storages:
+            match storage:
+                case (_, Global(name=kind), str(key), _, int(count), *_) if kind in _ELEMENT_SIZES and count >= 0:
+                    sizes[key] = count * _ELEMENT_SIZES[kind]
+        for key in self._storage_keys if isinstance(self._storage_keys, list) else ():
+            if not isinstance(key, str) or key not in sizes:
+                break
+            if key == wanted:
+                return offset
+            offset += 8 + sizes[key]
+        raise CheckpointError("Its tensors cannot be located. Save it again with a current torch.")
+
+    def assign(self, keys: Sequence[Any], value: Any) -> bool:
+        """`set` by the keys that lead to an entry. A list is written anew as a whole."""
+        container = at(self.root, keys[:-1])
+        if type(container) not in (list, tuple):
+            self.set(container, keys[-1], value)
+            return True
+        if len(keys) < 2:
+            raise CheckpointError(f"{self.label}: It is a list, which lrshim cannot rewrite. Save the state in a dict.")
+        listed = self._lists.setdefault(id(container), self.plain(container))
+        listed[keys[-1]] = value
+        return self.assign(keys[:-1], listed)
+
+    def set(self, container: Any, key: Any, value: Any) -> None:
+        """Change an entry of a dict or an attribute of an object, in the copy that `write` makes."""
+        entries = view(container)
+        scalar = values.scalar_of(entries.get(key)) if self._archive else None
+        if scalar and isinstance(value, (int, float)) and self._scalars.setdefault(scalar, value) == value:
+            return  # a tensor stays a tensor
+        if id(entries) not in self._pickle.filled_at:
+            raise CheckpointError(f"{self.label}: {key} is in an object that lrshim cannot rewrite. Save it in a dict.")
+        self._changes.setdefault(self._pickle.filled_at[id(entries)], {})[key] = value
+
+    def write(self, out: BinaryIO, advance: files.Advance = lambda size: None) -> None:
+        """Write the file with its changes to an unbuffered stream."""
+        try:
+            data = pickler.splice(self._data, self._changes, self._pickle.frames)
+        except TypeError:
+            raise CheckpointError(
+                f"{self.label}: The scheduler's state is in a list with objects that lrshim cannot write. "
+                "Resume with lrshim's adapter and lrshim.resume instead."
+            ) from None
+        with self._opened() as file:
+            zipped, stop = self._archive, self._start + self._length
+            if not (self._changes or self._scalars):
+                files.copy_range(file, out, self._start, self._length, advance)
+            elif zipped is None:
+                files.write_all(out, data[self._start :])
+                files.copy_range(file, out, len(self._data), stop - len(self._data), advance)
+            else:
+                contents = {zipped.prefix + b"data.pkl": data, **self._changed_storages()}
+                archive.write(out, contents, zipped, advance)
+
+    def _changed_storages(self) -> dict[bytes, bytes]:
+        changed: dict[bytes, bytearray] = {}
+        for (key, code, index), value in self._scalars.items():
+            record, raw = self._storage(key)
+            number = value if code[1] in "fde" else round(value)
+            try:
+                struct.pack_into(
+                    code,
+                    changed.setdefault(record.name, bytearray(raw)),
+                    index * struct.calcsize(code),
+                    number,
+                )
+            except (struct.error, OverflowError):
+                raise CheckpointError(f"A tensor in it cannot hold {value}. Save it as a number.") from None
+        return {name: bytes(raw) for name, raw in changed.items()}
+
+
+def _is_legacy(data: Any, start: int) -> bool:
+    return _LEGACY_MAGIC.to_bytes(10, "little") in data[start : start + 32]
+
+
+def write_new(out: BinaryIO, value: Any) -> None:
+    """Write plain data as `torch.save` would, so that it loads with `weights_only` too."""
+    names = {
+        b"archive/data.pkl": pickler.dumps(value),
+        b"archive/byteorder": b"little",
+        b"archive/version": b"3\n",
+    }
+    archive.write(out, names)

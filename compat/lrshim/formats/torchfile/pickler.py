@@ -1,0 +1,69 @@
+"""Writes plain values as pickle opcodes, and splices changes into an existing pickle."""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from lrshim.formats.torchfile.nodes import Global, Opaque
+
+_CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
+_FRAME_BYTES = 9
+
+
+def encode(value: Any) -> bytes:
+    """Opcodes that push a value. They are all of protocol 2, and leave the memo alone."""
+    if value is None or isinstance(value, bool):
+        return _CONSTANTS[value]
+    if isinstance(value, int):
+        if -(2**31) <= value < 2**31:
+            return pickle.BININT + struct.pack("<i", value)
+        size = value.bit_length() // 8 + 1
+        return pickle.LONG1 + bytes([size]) + value.to_bytes(size, "little", signed=True)
+    if isinstance(value, float):
+        return pickle.BINFLOAT + struct.pack(">d", value)
+    if isinstance(value, str):
+        raw = value.encode("utf-8", "surrogatepass")
+        return pickle.BINUNICODE + struct.pack("<I", len(raw)) + raw
+    if isinstance(value, Global):
+        return pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
+    if isinstance(value, Opaque):
+        return encode(value.callee) + encode(value.args) + pickle.REDUCE
+    if isinstance(value, (list, tuple)):
+        items = pickle.MARK + b"".join(map(encode, value))
+        return items + pickle.TUPLE if isinstance(value, tuple) else pickle.EMPTY_LIST + items + pickle.APPENDS
+    if isinstance(value, Counter):
+        return encode(Opaque(Global("collections", "Counter"), (dict(value),)))
+    if isinstance(value, OrderedDict):
+        attributes = encode(vars(value)) + pickle.BUILD if vars(value) else b""
+        return encode(Opaque(Global("collections", "OrderedDict"), ())) + _set_items(value) + attributes
+    if isinstance(value, Mapping):
+        return pickle.EMPTY_DICT + _set_items(value)
+    raise TypeError(f"{type(value).__name__} is not plain data")
+
+
+def _set_items(items: Mapping[Any, Any]) -> bytes:
+    pairs = b"".join(encode(key) + encode(value) for key, value in items.items())
+    return pickle.MARK + pairs + pickle.SETITEMS if items else b""
+
+
+def dumps(value: Any) -> bytes:
+    return pickle.PROTO + bytes([2]) + encode(value) + pickle.STOP
+
+
+def splice(data: bytes, changes: Mapping[int, Mapping[Any, Any]], frames: Iterable[int]) -> bytes:
+    """Set items in the dicts that are complete at the given offsets.
+
+    The new values go in after the old ones, which stay in the stream: later opcodes may fetch those from
+    the memo. Frames are dropped, since they are optional and their lengths would no longer hold.
+    """
+    edits = [(offset, 0, _set_items(items)) for offset, items in changes.items()]
+    edits += [(offset, _FRAME_BYTES, b"") for offset in frames] if changes else []
+    pieces, done = [], 0
+    for offset, dropped, inserted in sorted(edits):
+        pieces += [data[done:offset], inserted]
+        done = offset + dropped
+    return b"".join([*pieces, data[done:]])

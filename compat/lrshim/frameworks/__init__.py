@@ -1,0 +1,1 @@
+"""All that is known of each framework. `run/registry.py` lists them."""

@@ -1,0 +1,201 @@
+"""The schedulers of CPM's training scripts: bmtrain subclasses with a base rate for each group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from lrshim.run.arguments import Arguments, Recipes
+from lrshim.run.framework import Framework
+from lrshim.run.launcher import Launcher
+from lrshim.run.scheduler import Offers, Parsed, Scheduler, Settings, Setup, amount, amounts, value_of
+from lrshim.schedule import phases
+from lrshim.schedule.curve import Curve, Phase
+from lrshim.schedule.values import is_whole
+
+if TYPE_CHECKING:
+    from lrshim.schedule.outline import Outline
+
+_FLOOR = 0.1
+
+
+class _Script(Launcher):
+    has_one_rate = True
+
+    def launch(self, setup: Setup) -> dict[str, Any] | None:
+        s = {**setup.settings, "step": setup.counter}
+        s.setdefault("end_iter", setup.last)
+        flags = {flag: s[name] for name, flag in _FLAGS.items() if s.get(name) is not None}
+        lengths = (value for flag, value in flags.items() if flag not in ("--lr", "--drop_rate"))
+        if not all(is_whole(length) for length in lengths):
+            return None
+        return {"--lr_scheduler": setup.scheduler.class_name.lower(), **flags}
+
+    def length(self, setup: Setup) -> float | None:
+        return setup.scheduler.end(setup.settings) or setup.last
+
+
+class Cpm(Scheduler):
+    launcher = _Script()
+    start_setting = ("num_iter", 0)
+    signed = ("warmup_iter", "end_iter", "drop_iter", "drop_begin")
+
+    @property
+    def saved_settings(self) -> tuple[str, str]:
+        return ("warmup_iter", self.ends_at or "drop_begin")
+
+    def rate(self, settings: Settings, group: Settings) -> Curve:
+        return self.shape(settings).scaled(group["initial_lr"])
+
+    def matches(self, state: Settings) -> bool:
+        return "_start_lr" in state and ("drop_begin" in state) == ("drop_begin" in self.saved_settings)
+
+    def parse(self, state: Settings) -> Parsed:
+        settings = {name: value_of(state, name) for name in self.saved_settings}
+        groups = [{"initial_lr": base} for base in amounts(value_of(state, "start_lr"), "start_lr")]
+        counter = amount(value_of(state, "num_iter"), "num_iter")
+        return Parsed(counter, {"start_lr": state["_start_lr"], **settings}, groups)
+
+    def needed(self, settings: Settings, counter: float, saved: Parsed | None) -> Iterable[str]:
+        yield from super().needed(settings, counter, saved)
+        if saved and "lr_end_restart" in self.defaults and counter > settings["end_iter"]:
+            yield "lr_end_restart"
+
+    def settings_of(self, live: Any) -> dict[str, Any] | None:
+        if not hasattr(live, "resume_step"):
+            return None
+        settings = super().settings_of(live) or {}
+        return {**settings, "start_lr": live._start_lr, "num_iter": live.resume_step}
+
+    def state_dict(self, setup: Setup) -> dict[str, Any]:
+        return {
+            "_start_lr": setup.settings["start_lr"],
+            "start_lr": self.base_lrs(setup),
+            **{name: setup.settings[name] for name in self.saved_settings},
+            "num_iter": setup.counter,
+        }
+
+    def param_groups(self, setup: Setup) -> list[dict[str, Any]]:
+        return [{"lr": rate} for rate in setup.rates]
+
+    def advice(self, setup: Setup) -> Iterable[str]:
+        yield "CPM takes each group's current rate as its peak, so build it before loading the optimizer."
+
+
+def warmup(length: float) -> Phase:
+    return phases.line(0, 0, length, 1).before(length).called("warmup")
+
+
+def _factor(s: Settings, *later: Phase, silent_window: bool = False) -> Curve:
+    """Fractions of the base rate: the window after a resume, the warm-up, and what follows."""
+    start, length = s["num_iter"], s["resume_no_optimze"]
+    window = phases.constant(0) if silent_window else phases.line(start, 0, start + length, 1)
+    return Curve.of(
+        *([window.before(start + length).called("window")] if length else []),
+        warmup(s["warmup_iter"]),
+        *later,
+    )
+
+
+def _cosine(s: Settings) -> Curve:
+    start = s["warmup_iter"]
+    length = max(1, s["end_iter"] - start)
+    end = start + length
+    decay = phases.cosine(start, 1, end, _FLOOR)
+    past_the_end = {0: phases.constant(_FLOOR), 2: phases.cosine(end, 1, end + length, _FLOOR)}
+    later = [decay.through(end), past_the_end[s["lr_end_restart"]]] if s["lr_end_restart"] in (0, 2) else [decay]
+    return _factor(s, *(phase.called("decay") for phase in later), silent_window=True)
+
+
+def _stable_then(s: Settings, start: float, drop: Phase) -> Curve:
+    return _factor(s, phases.constant(1).through(start).called("stable"), drop.called("drop"))
+
+
+def _stable_drop(s: Settings) -> Curve:
+    start = s["end_iter"] - s["drop_iter"]
+    return _stable_then(s, start, phases.line(start, 1, s["end_iter"], _FLOOR, clamp=_FLOOR))
+
+
+def _stable_exp(s: Settings) -> Curve:
+    drop = phases.exponential(s["drop_begin"], 1, s["drop_rate"], every=max(0, s["drop_iter"]))
+    return _stable_then(s, s["drop_begin"], drop)
+
+
+def _offer_cosine(o: Outline) -> Offers:
+    for mode in (0, 1):
+        yield {"start_lr": o.peak, "warmup_iter": o.warmup, "end_iter": o.fall_end, "lr_end_restart": mode}
+
+
+def _offer_stable_drop(o: Outline) -> Offers:
+    end = o.reaches(_FLOOR * o.peak)
+    drop = end - o.fall_start if o.bottom < o.peak else 1
+    yield {"start_lr": o.peak, "warmup_iter": o.rise_end, "end_iter": end, "drop_iter": drop}
+
+
+def _offer_stable_exp(o: Outline) -> Offers:
+    drop = {"drop_begin": o.fall_start, "drop_rate": 0.5, "drop_iter": o.half_life if o.fall else -1}
+    yield {"start_lr": o.peak, "warmup_iter": o.rise_end, **drop}
+
+
+_FLAGS = {
+    "start_lr": "--lr",
+    "warmup_iter": "--warmup-iters",
+    "end_iter": "--train-iters",
+    "drop_iter": "--drop-iters",
+    "drop_begin": "--drop_begin",
+    "drop_rate": "--drop_rate",
+    "lr_end_restart": "--lr_end_restart",
+    "step": "--start-step",
+}
+
+
+def _read_launch(args: Arguments) -> Recipes | None:
+    if not args.has("warmup_iters", "drop_iters", "resume_no_optimze", "lr_end_restart"):
+        return None
+
+    def length(flag: str) -> Any:
+        value = args.count(flag)
+        return int(value * args.need("train_iters")) if value and 0 < value < 1 else value
+
+    def scheduler() -> str | None:
+        name = args.text("lr_scheduler")
+        return f"cpm.{name}" if name else "bmtrain.Noam" if args.text("lr_decay_style") == "noam" else None
+
+    return {
+        "scheduler": scheduler,
+        "lr": lambda: args.number("lr"),
+        "until": lambda: args.count("train_iters"),
+        "settings.start_lr": lambda: args.number("lr"),
+        "settings.warmup_iter": lambda: length("warmup_iters"),
+        "settings.end_iter": lambda: args.count("lr_decay_iters" if scheduler() == "bmtrain.Noam" else "train_iters"),
+        "settings.drop_iter": lambda: length("drop_iters"),
+        "settings.drop_begin": lambda: length("drop_begin"),
+        "settings.drop_rate": lambda: args.number("drop_rate"),
+        "settings.lr_end_restart": lambda: args.count("lr_end_restart"),
+        "settings.resume_no_optimze": lambda: args.count("resume_no_optimze"),
+        "settings.num_iter": lambda: args.count("start_step") or None,
+    }
+
+
+_WINDOW = {"num_iter": 0, "resume_no_optimze": 0}
+_TO_AN_END: dict[str, Any] = {"required": ("start_lr", "warmup_iter", "end_iter"), "ends_at": "end_iter"}
+
+COSINE = Cpm("cpm.Cosine", _cosine, _offer_cosine, defaults={"lr_end_restart": 0, **_WINDOW}, **_TO_AN_END)
+STABLE_DROP = Cpm(
+    "cpm.WarmupStableDrop",
+    _stable_drop,
+    _offer_stable_drop,
+    defaults={"drop_iter": 0, **_WINDOW},
+    unsaved=("drop_iter",),
+    **_TO_AN_END,
+)
+STABLE_EXP = Cpm(
+    "cpm.WarmupStableExp",
+    _stable_exp,
+    _offer_stable_exp,
+    required=("start_lr", "warmup_iter"),
+    defaults={"drop_begin": -1, "drop_rate": 0.5, "drop_iter": 0, **_WINDOW},
+    unsaved=("drop_iter", "drop_rate"),
+)
+
+FRAMEWORK = Framework((COSINE, STABLE_DROP, STABLE_EXP), _read_launch, config_kind="a CPM launch script")

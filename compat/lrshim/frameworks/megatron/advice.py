@@ -1,0 +1,46 @@
+"""What a user must know besides the flags."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from lrshim.frameworks.megatron import flags, groups, history, ramps
+from lrshim.run import releases
+from lrshim.run.scheduler import Setup
+from lrshim.schedule.values import DECOUPLED
+
+
+def on_launching(setup: Setup) -> Iterator[str]:
+    if len({groups.bounds(group, setup.settings) for group in setup.groups if not group.get(DECOUPLED)}) > 1:
+        yield "The groups have bounds of their own, which --lr and --min-lr do not set. Keep those overrides."
+    if spelled := flags.spelling(setup):
+        yield from _releases(setup, spelled)
+        yield from _batch(setup, spelled.flags)
+    if setup.fresh:
+        yield (
+            "With --finetune the data starts over, and so does Adam. --no-load-optim is no substitute: it keeps the "
+            "iteration, so the run stops early. Drop --finetune when you resume from this launch's own checkpoints."
+        )
+        return
+    yield "With --no-load-optim or --finetune, Megatron skips this state. For weights alone, convert with --fresh."
+    if flags.iteration(setup) != setup.step + setup.lead.updates:
+        yield f"The train length is for a checkpoint at iteration {flags.iteration(setup)}, which --into writes."
+
+
+def _releases(setup: Setup, spelled: flags.Spelling) -> Iterator[str]:
+    able = [r for r in spelled.releases if setup.fresh or not groups.confusion(setup.groups, r)]
+    if able and len(able) < len(history.RELEASES):
+        span = releases.described(able, history.RELEASES)
+        yield f"These flags are for Megatron {span}. For another release, convert with --to-version."
+    decoupled, own = groups.decoupled_bounds(setup), groups.bounds({}, setup.settings)
+    if decoupled and 0 < decoupled[0] - own[0] < 1e-15 * own[0]:
+        yield "Keep every digit of --decoupled-lr: if it equals --lr, Megatron takes the two groups for one."
+
+
+def _batch(setup: Setup, launch: flags.Flags) -> Iterator[str]:
+    if "--global-batch-size" in launch:
+        return
+    if "--step-batch-size-schedule" not in launch:
+        steps = ramps.as_steps(flags.loop_clock(setup), ramps.IN_SAMPLES)
+        yield f'Add --step-batch-size-schedule "{steps:.300}", with each threshold multiplied by your --seq-length.'
+    yield "Leave out --global-batch-size. From 0.20, Megatron saves and exits when the batch changes: launch again."

@@ -1,0 +1,63 @@
+"""What changed in which release of megatron-core."""
+
+from __future__ import annotations
+
+from lrshim.run.arguments import Arguments
+from lrshim.run.releases import Release
+
+RELEASES = tuple(Release(0, minor) for minor in (15, 17, 18, 19, 20, 21))
+
+#: The last that flags the embeddings' group with `is_decoupled_lr`.
+FLAGS_DECOUPLED = Release(0, 15)
+#: The first with --step-batch-size-schedule, which ignores --rampup-batch-size.
+STEPS_THE_BATCH = Release(0, 18)
+#: The first that finds each saved group by its bounds.
+MATCHES_BOUNDS = Release(0, 19)
+#: The first whose override flag also resets the groups' bounds and the counter.
+OVERRIDE_RESETS = Release(0, 20)
+#: The first that turns iterations into samples along the step schedule.
+WALKS_THE_SCHEDULE = Release(0, 21)
+
+#: For each release, an argument that it was the first to have.
+_BROUGHT = {
+    Release(0, 18): "step_batch_size_schedule",
+    Release(0, 19): "override_ckpt_iteration",
+    Release(0, 20): "otel_enabled",
+    Release(0, 21): "step_lr_rescale_warmup_samples",
+}
+#: Flags that an earlier release refuses.
+FIRST_WITH = {
+    "step_batch_size_schedule": STEPS_THE_BATCH,
+    **dict.fromkeys(("max_steps", "step_lr_rescale_schedule", "step_lr_rescale_warmup_samples"), Release(0, 21)),
+}
+
+
+def is_saved(args: Arguments) -> bool:
+    """Whether a run saved or printed them, so that they name every argument that its release has."""
+    return "consumed_train_samples" in set(args.keys()) or _is_whole(args)
+
+
+def _is_whole(args: Arguments) -> bool:
+    return {"world_size", "params_dtype"} <= set(args.keys())  # Megatron works these out, so no script has both
+
+
+def able_to_take(args: Arguments) -> tuple[Release, ...] | None:
+    """The releases that have this way to grow the batch, if there is one."""
+    if args.has("step_batch_size_schedule", "train.step_batch_size_schedule"):
+        return tuple(release for release in RELEASES if release >= STEPS_THE_BATCH)
+    if args.has("rampup_batch_size") and is_saved(args) and "step_batch_size_schedule" not in set(args.keys()):
+        return tuple(release for release in RELEASES if release < STEPS_THE_BATCH)
+    return None
+
+
+def shown_by(args: Arguments) -> tuple[Release, ...] | None:
+    """The releases that can have saved or printed these arguments. A script shows none."""
+    names = set(args.keys())
+    if not _is_whole(args):
+        return None
+    latest = None
+    for release, name in _BROUGHT.items():
+        if name not in names:
+            break  # a fork can have a later name of its own
+        latest = release
+    return (latest,) if latest else tuple(release for release in RELEASES if release < min(_BROUGHT))

@@ -1,0 +1,66 @@
+"""Megatron's training script, as what builds its schedulers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lrshim.frameworks.megatron import advice, curves, flags, groups, history, loading, ramps, saved_arguments
+from lrshim.run.launcher import Finding, Launcher, Loaded, Relaunch
+from lrshim.run.releases import Release
+from lrshim.run.scheduler import Settings, Setup
+from lrshim.schedule.clock import Clock
+
+
+class BySamples(Launcher):
+    """What every generation that counts samples has in common."""
+
+    def iteration(self, setup: Setup) -> int:
+        return flags.iteration(setup)
+
+    def saved_arguments(self, launch: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
+        return saved_arguments.after_launch(dict(launch), setup)
+
+    def ramped(self, spelled: Any, steady: Clock) -> Clock:
+        return ramps.read_ramp(spelled, steady)
+
+    def launch(self, setup: Setup) -> dict[str, Any] | None:
+        settings = {**curves.modern(setup.settings), "start_wd": None, "step_lr_rescale_schedule": None}
+        launch = flags.launch(replace(setup, settings=settings, release=history.RELEASES[0]))
+        return launch and {flag.replace("opt_param", "lr"): value for flag, value in launch.items()}
+
+
+class Pretrain(BySamples):
+    releases = history.RELEASES
+    starts_by_flags = True
+
+    def launch(self, setup: Setup) -> dict[str, Any] | None:
+        return flags.launch(setup)
+
+    def advice(self, setup: Setup) -> Iterable[str]:
+        return advice.on_launching(setup)
+
+    def built_groups(self, saved: Sequence[Settings], decoupled: Settings | None) -> Sequence[Settings]:
+        return groups.marked(saved, decoupled)
+
+    def releases_that_save(self, saved: Sequence[Settings], shown: Sequence[Release]) -> tuple[Release, ...]:
+        able = shown
+        if any("default_config" in group for group in saved):
+            able = [release for release in shown if release > history.FLAGS_DECOUPLED]
+        elif any(groups.FLAGGED in group for group in saved):
+            able = [release for release in shown if release <= history.FLAGS_DECOUPLED]
+        return tuple(able or shown)
+
+    def faults(self, setup: Setup) -> Iterable[Finding]:
+        own = groups.bounds({}, setup.settings)
+        held = [groups.bounds(group, setup.settings) for group in setup.groups]
+        if own not in held:
+            cause = f"The scheduler's max_lr and min_lr are {own}, but the groups hold {held[0]}, and those outrank it."
+            fix = "Put the schedule that you want in with `lrshim convert --into`, which sets both."
+            yield Finding("group-bounds", cause, fix)
+        if not setup.fresh and (confused := groups.confusion(setup.groups, setup.release)):
+            yield confused
+
+    def loaded(self, setup: Setup, relaunch: Relaunch) -> Loaded:
+        return loading.loaded(setup, relaunch)

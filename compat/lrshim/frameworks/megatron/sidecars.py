@@ -1,0 +1,86 @@
+"""The files that recent Megatron and Megatron-Bridge keep beside a checkpoint. They outrank what is in it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lrshim.errors import CheckpointError, about
+from lrshim.formats import files
+from lrshim.formats.plan import Assign, Derive, Edit, Place, WriteText
+from lrshim.formats.scalars import as_count
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import view
+from lrshim.frameworks.megatron.lengths import section
+from lrshim.run import facts
+from lrshim.run.scheduler import Setup
+from lrshim.run.snapshot import Snapshot
+
+_TRAIN_STATE, _LATEST = "train_state.pt", "latest_train_state.pt"
+_RUN_CONFIG, _INTEGRITY = "run_config.yaml", "integrity.json"
+_DERIVED = ("lr_warmup_steps", "lr_decay_steps", "wsd_decay_steps", "wd_incr_steps")
+
+
+def _train_state(path: Path) -> Mapping[Any, Any]:
+    file = TorchFile(path)
+    return view(file.plain(file.root))
+
+
+def latest(root: Path) -> str | None:
+    """The folder that latest_train_state.pt names."""
+    if not files.is_there(root / _LATEST):
+        return None
+    state = _train_state(root / _LATEST)
+    return "release" if state.get("release") is True else f"iter_{as_count(state.get('step')) or 0:07d}"
+
+
+def read(folder: Path, snapshot: Snapshot) -> Snapshot:
+    if files.is_there(folder / _TRAIN_STATE):
+        state = _train_state(folder / _TRAIN_STATE)
+        step, samples = (as_count(state.get(key)) for key in ("step", "consumed_train_samples"))
+        snapshot = replace(snapshot, progress=snapshot.progress.counting(_TRAIN_STATE, iteration=step, samples=samples))
+    # Whole saved arguments say all that it does.
+    if "release" not in snapshot.launch and files.is_there(folder / _RUN_CONFIG):
+        from lrshim.formats import configs
+
+        with about(folder / _RUN_CONFIG):
+            launch = facts.of_launch(configs.load(folder / _RUN_CONFIG), _RUN_CONFIG)
+        snapshot = replace(snapshot, launch=facts.joined(snapshot.launch, launch), own_loop=True)
+    return snapshot
+
+
+def edits(root: Path, folder: Path, setup: Setup, arguments: dict[str, Any]) -> Iterator[Edit]:
+    counters = {"step": arguments["iteration"], "consumed_train_samples": arguments["consumed_train_samples"]}
+    for path in filter(files.is_there, (folder / _TRAIN_STATE, root / _LATEST)):
+        yield Assign(Place(path), counters)
+    if files.is_there(path := folder / _RUN_CONFIG):
+        from lrshim.formats import yaml_text
+
+        values = {**arguments, **{name: setup.settings[name] for name in _DERIVED if name in setup.settings}}
+        placed = {(section(name), name): value for name, value in values.items()}
+        yield WriteText(path, yaml_text.edited(path, placed), ("the same settings as the flags",))
+    if files.is_there(path := folder / _INTEGRITY):
+        manifest = files.read_json(path)
+        if manifest.get("algorithm") != "sha256" or not isinstance(manifest.get("files"), dict):
+            raise CheckpointError(f"{path}: It does not list SHA-256 hashes. Work on a copy without it.")
+        yield Derive(path, partial(_rehashed, manifest, folder), "the hashes of the changed files")
+
+
+def _rehashed(manifest: dict[str, Any], original: Path, copy: Path, written: set[str]) -> str:
+    names = sorted(name for name in written if name in manifest["files"] or not (original / name).exists())
+    hashes = {name: _sha256(copy / name) for name in names}
+    return json.dumps({**manifest, "files": {**manifest["files"], **hashes}}, indent=2)
+
+
+def _sha256(path: Path) -> str:
+    import hashlib
+
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,135 @@
+"""What a script saves by itself: one file, a distributed checkpoint, or a folder of such under any names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from lrshim.errors import CheckpointError
+from lrshim.formats import dcp, files
+from lrshim.formats.plan import Place, Plan
+from lrshim.formats.torchfile import archive
+from lrshim.run import assembly, contents, facts
+from lrshim.run.checkpoint import Checkpoint
+from lrshim.run.contents import Contents
+from lrshim.run.exported import Export
+from lrshim.run.given import Given
+from lrshim.run.progress import Progress
+
+_TORCH_SUFFIXES = ("", ".pt", ".pth", ".bin", ".opt", ".ckpt")
+_RANK = re.compile(r"(?<=rank[-_])\d+")
+_TRAINING_STATE = re.compile(r"sched|optim(?!-)|\.opt$")
+#: Weights, and the moments of a sharded optimizer, whose groups are in a file of their own.
+_NO_GROUPS = re.compile(r"pytorch_model.*|pytorch_optim(-.*)?\.bin|random_states.*")
+_MOST_LEVELS, _MOST_ENTRIES = 3, 20_000
+
+
+class OwnFile(Checkpoint):
+    """A bare state, or a script's checkpoint with one inside."""
+
+    precedence = Checkpoint.LAST_RESORT + 1
+
+    @classmethod
+    def in_file(cls, path: Path, choice: str, given: Given) -> Checkpoint | None:
+        if not path.is_dir() and files.is_json(path):
+            held = contents.scan(contents.InMemory(str(path), files.read_json(path)), Place(path))
+        else:
+            held = contents.of_file(path, given.steps_per_epoch)
+        return cls(**vars(assembly.of_one(held, choice)), root=path)
+
+    def rewrite(self, export: Export) -> Plan:
+        if not self.root.is_dir() and files.is_json(self.root):
+            raise CheckpointError("Only torch files are rewritten. Leave out --into to write a new state.")
+        return super().rewrite(export)
+
+
+class OwnFolder(Checkpoint):
+    precedence = Checkpoint.LAST_RESORT + 2
+
+    @classmethod
+    def at(cls, folder: Path, given: Given) -> Checkpoint | None:
+        parts = _parts(folder, given)
+        if not parts:
+            return None
+        held = _as_one(folder, parts)
+        named = {scheduler.name: scheduler for scheduler in reversed(held.schedulers)}
+        if len({repr(scheduler.state) for scheduler in named.values()}) > 1:
+            places = ", ".join(sorted(_spelled(scheduler.place) for scheduler in named.values()))
+            raise CheckpointError(f"{folder}: It holds several schedulers. Give one of them, or its folder: {places}.")
+        return cls(**vars(assembly.of_one(held)), root=folder)
+
+
+def _spelled(place: Place) -> str:
+    return f"{place.path}#{'.'.join(map(str, place.keys))}".rstrip("#")
+
+
+def _parts(folder: Path, given: Given) -> dict[Path, Contents]:
+    """Subfolders are searched, nearest first, only for the half that is still lacking."""
+    parts: dict[Path, Contents] = {}
+    hollow: list[Path] = []
+    for level in _levels(folder):
+        had_state = any(part.schedulers for part in parts.values())
+        _check_ranks(level)
+        hollow += filter(files.is_placeholder, level)
+        read = {path: contents.of_file(path, given.steps_per_epoch) for path in level if path not in hollow}
+        read = {path: part.of_named_schedulers() for path, part in read.items()}
+        # A subfolder with a scheduler of its own is another checkpoint.
+        others = {path.parent for path, part in read.items() if had_state and part.schedulers}
+        parts |= {path: part for path, part in read.items() if path.parent not in others}
+        if any(part.schedulers for part in parts.values()) and any(part.optimizers for part in parts.values()):
+            hollow = [path for path in hollow if _TRAINING_STATE.search(path.name)]
+            break
+    for path in hollow:
+        contents.of_file(path)  # refuses, and says what stands in its place
+    return parts
+
+
+def _levels(folder: Path) -> Iterator[list[Path]]:
+    """The files and distributed checkpoints in a folder, then those one level down, and so on."""
+    folders = [folder]
+    for _ in range(_MOST_LEVELS + 1):
+        distributed = [path for path in folders if dcp.is_distributed(path)]
+        entries = sorted(path for one in folders for path in one.iterdir() if not path.name.startswith("."))
+        if len(entries) > _MOST_ENTRIES:
+            raise CheckpointError(f"{folder}: It has over {_MOST_ENTRIES:,} entries. Give the checkpoint's own folder.")
+        yield [*distributed, *filter(_may_matter, entries)]
+        folders = [path for path in entries if path.is_dir()]
+
+
+def _may_matter(path: Path) -> bool:
+    if path.suffix not in _TORCH_SUFFIXES or _NO_GROUPS.fullmatch(path.name):
+        return False
+    if files.is_dangling(path):
+        return bool(_TRAINING_STATE.search(path.name))
+    if not path.is_file() or path.suffix or re.search("sched|optim", path.name):
+        return path.is_file()
+    with files.opened_as_it_is(path) as file:
+        return file.read(4) == archive.MAGIC
+
+
+def _check_ranks(paths: list[Path]) -> None:
+    ranks: dict[Path, set[tuple[int, ...]]] = {}
+    for path in paths:
+        if rank := _RANK.search(path.name):
+            ranks.setdefault(path.with_name(_RANK.sub("{}", path.name, 1)), set()).add((int(rank[0]),))
+    for pattern, present in ranks.items():
+        count = max(present)[0] + 1
+        if absent := assembly.first_missing(present, [count]):
+            raise assembly.missing_rank(pattern.with_name(pattern.name.replace("{}", str(absent[0]))), count)
+
+
+def _as_one(folder: Path, parts: dict[Path, Contents]) -> Contents:
+    """The files' names, without their ranks, become part of the names by which a scheduler finds its optimizer."""
+
+    def named(path: Path, inner: str) -> str:
+        stem = path.relative_to(folder).as_posix().removesuffix(path.suffix)
+        return f"{_RANK.sub('', stem)}:{inner}"
+
+    schedulers = tuple(s._replace(name=named(path, s.name)) for path, part in parts.items() for s in part.schedulers)
+    optimizers = tuple(o._replace(name=named(path, o.name)) for path, part in parts.items() for o in part.optimizers)
+    progress = Progress()
+    for part in sorted(parts.values(), key=lambda part: not part.schedulers):
+        progress = progress.completed_by(part.progress)
+    launch = facts.joined(*(part.launch for part in parts.values() if part.schedulers or part.optimizers))
+    return Contents(str(folder), schedulers, optimizers, launch, progress)

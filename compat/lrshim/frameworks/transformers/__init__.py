@@ -1,0 +1,47 @@
+"""transformers' schedules, and Trainer with its arguments, its checkpoints and its log."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from lrshim.frameworks.transformers.arguments import read_launch
+from lrshim.frameworks.transformers.schedulers import SCHEDULERS
+from lrshim.run.framework import Framework, LogRow
+
+if TYPE_CHECKING:
+    from lrshim.run.checkpoint import Checkpoint
+
+_GREEDY = "GreedyLR, driven by a metric"
+
+
+def _layouts() -> tuple[type[Checkpoint], ...]:
+    from lrshim.frameworks.transformers.checkpoint import Pretrained, Trainer
+
+    return Trainer, Pretrained
+
+
+def _read_log(text: str) -> Iterable[LogRow] | None:
+    from lrshim.formats.files import parse_json
+    from lrshim.frameworks.transformers.log import rows
+
+    return rows(parse_json(text)) if text.lstrip().startswith("{") else None
+
+
+FRAMEWORK = Framework(
+    SCHEDULERS,
+    read_launch,
+    aliases=("hf", "huggingface", "trainer", "accelerate"),
+    config_kind="Trainer's arguments",
+    refused_names={
+        **dict.fromkeys(
+            ("reduce_lr_on_plateau", "get_reduce_on_plateau_schedule"), "ReduceLROnPlateau, driven by a metric"
+        ),
+        **dict.fromkeys(("greedy", "get_greedy_schedule"), _GREEDY),
+        **dict.fromkeys(("adafactorschedule", "get_adafactor_schedule"), "Adafactor's, set by the optimizer"),
+    },
+    refused_keys={"num_good_epochs": _GREEDY},
+    layouts=_layouts,
+    read_log=_read_log,
+    log_file="trainer_state.json",
+)

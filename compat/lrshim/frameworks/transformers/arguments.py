@@ -1,0 +1,87 @@
+"""TrainingArguments: the facts in them, and an export as them."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from lrshim.errors import MissingFactError, SettingsError
+from lrshim.run.arguments import Arguments, Recipes
+from lrshim.run.launcher import Launcher
+from lrshim.run.scheduler import Setup
+from lrshim.schedule.values import is_whole
+
+
+class TrainerLauncher(Launcher):
+    has_one_rate = True
+    state_file_note = "Trainer loads such a file only beside an optimizer file, so for Trainer use --into."
+
+    def length(self, setup: Setup) -> float | None:
+        if "num_training_steps" not in setup.scheduler.required:
+            return setup.last
+        end = setup.scheduler.end(setup.settings)
+        return end and end - setup.lead.updates * setup.clock.size
+
+    def launch(self, setup: Setup) -> dict[str, Any] | None:
+        scheduler, length = setup.scheduler, self.length(setup)
+        length = length and length + setup.lead.updates  # Trainer counts skipped updates too
+        kwargs = scheduler.arguments(setup)
+        warmup, total = kwargs.pop("num_warmup_steps", 0), kwargs.pop("num_training_steps", None)
+        if "num_decay_steps" in kwargs and "num_stable_steps" not in kwargs and total != length:
+            kwargs["num_stable_steps"] = total - warmup - kwargs["num_decay_steps"]
+        counts = (warmup, setup.counter, length or 0)
+        if setup.clock.size != 1 or warmup < 0 or not all(is_whole(count) for count in counts):
+            return None
+        return {
+            "learning_rate": scheduler.base_lrs(setup)[0],
+            "lr_scheduler_type": scheduler.aliases[0],
+            "warmup_steps": int(warmup),
+            **({"max_steps": int(length)} if length else {}),
+            "lr_scheduler_kwargs": kwargs,
+        }
+
+    def advice(self, setup: Setup) -> Iterable[str]:
+        if setup.clock.size != 1:
+            yield "Trainer ticks once an update, however many processes it has. For it, give --to-processes 1."
+
+    def to_paste(self, launch: Mapping[str, Any]) -> dict[str, list[str]]:
+        from lrshim.formats import pasteable
+
+        flags = {f"--{key}": value for key, value in launch.items() if value != {}}
+        return {
+            "Launch Trainer with these TrainingArguments:": pasteable.keywords(launch),
+            "or, on its command line:": pasteable.shell(flags),
+        }
+
+
+def read_launch(args: Arguments) -> Recipes | None:
+    if not args.has("lr_scheduler_type", "learning_rate"):
+        return None
+
+    def total() -> Any:
+        steps = args.count("max_steps")
+        if steps is None or steps <= 0:
+            raise MissingFactError("max_steps is not set, and the number of epochs does not give it")
+        return steps
+
+    def warmup() -> int:
+        steps = args.number("warmup_steps") or args.number("warmup_ratio", 0)
+        return int(steps) if steps >= 1 or not steps else math.ceil(total() * steps)
+
+    kwargs = args.get("lr_scheduler_kwargs") or {}
+    try:
+        extra = Arguments(dict(json.loads(kwargs) if isinstance(kwargs, str) else kwargs))
+    except (TypeError, ValueError, RecursionError):
+        raise SettingsError(f"lr_scheduler_kwargs is {kwargs!r:.60}. Write it as a JSON object.") from None
+    return {
+        "scheduler": lambda: "transformers." + args.text("lr_scheduler_type", "linear"),
+        "lr": lambda: args.number("learning_rate"),
+        "until": total,
+        "weight_decay": lambda: args.number("weight_decay"),
+        "settings.num_warmup_steps": warmup,
+        "settings.num_training_steps": total,
+        **{f"settings.{name}": partial(extra.get, name) for name in extra.keys()},  # noqa: SIM118
+    }

@@ -1,0 +1,165 @@
+"""A Trainer checkpoint: plain, with DeepSpeed or FSDP, or nothing but weights or a trainer_state.json."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from lrshim.errors import CheckpointError, about
+from lrshim.formats import files
+from lrshim.formats.plan import Plan
+from lrshim.formats.scalars import as_count
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import view
+from lrshim.frameworks.deepspeed.checkpoint import DeepSpeed
+from lrshim.frameworks.transformers import rewriting, saved_launch
+from lrshim.frameworks.transformers.rewriting import SAME_IN_DEEPSPEED, SCHEDULER
+from lrshim.frameworks.transformers.saved_launch import ARGUMENTS, STATE
+from lrshim.run import assembly, contents, stamp
+from lrshim.run.checkpoint import Checkpoint, Groups, no_scheduler
+from lrshim.run.exported import Export
+from lrshim.run.given import Given
+from lrshim.run.launcher import Finding
+from lrshim.run.snapshot import Snapshot
+from lrshim.schedule.state import State
+
+_OPTIMIZERS = ("optimizer.pt", "optimizer.bin", "optimizer_0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trainer(Checkpoint):
+    trainer_state: Mapping[str, Any]
+    arguments: Mapping[str, Any]
+    #: The class of the saved lr_scheduler_type, as the pickle names it.
+    kind_of_schedule: Any = None
+    engine: DeepSpeed | None = None
+    has_optimizer: bool = False
+
+    precedence = 10
+    launched = True
+
+    @classmethod
+    def at(cls, folder: Path, given: Given) -> Checkpoint | None:
+        whole = files.is_there(folder / SCHEDULER) and files.is_there(folder / ARGUMENTS)
+        # A finished run leaves a trainer_state.json beside its checkpoints, which hold more.
+        if whole or (files.is_there(folder / STATE) and not any(folder.glob("checkpoint-[0-9]*/"))):
+            return cls._in_folder(folder, given)
+        return None
+
+    @classmethod
+    def in_file(cls, path: Path, choice: str, given: Given) -> Checkpoint | None:
+        if choice or path.is_dir() or not (path.name == STATE or files.is_json(path)):
+            return None
+        state = files.read_json(path)
+        if path.name != STATE and "log_history" not in state:
+            return None
+        return cls._of(path, Snapshot(label=str(path)), state, {})
+
+    @classmethod
+    def _in_folder(cls, folder: Path, given: Given) -> Trainer:
+        engine = DeepSpeed.at(folder, given)
+        optimizer = None if engine else next(filter(files.is_there, (folder / name for name in _OPTIMIZERS)), None)
+        parts = [contents.of_file(path) for path in (folder / SCHEDULER, optimizer) if path and files.is_there(path)]
+        if files.is_there(folder / SCHEDULER) and not parts[0].schedulers:
+            raise no_scheduler(folder / SCHEDULER, "Use another copy of the checkpoint.")
+        held = assembly.of_ranks(str(folder), parts)
+        held = assembly.joined(held, engine) if engine else held
+        if files.is_there(folder / "scaler.pt"):
+            held = replace(held, progress=replace(held.progress, loss_scaling=True))
+        file = TorchFile(folder / ARGUMENTS) if files.is_there(folder / ARGUMENTS) else None
+        state = files.read_json(folder / STATE) if files.is_there(folder / STATE) else {}
+        kind = view(file.root).get("lr_scheduler_type") if file else None
+        with about(folder / ARGUMENTS):
+            made = cls._of(folder, held, state, file.plain(view(file.root)) if file else {}, engine)
+        made = replace(made, kind_of_schedule=kind, has_optimizer=bool(optimizer))
+        return replace(made, findings=(*(engine.findings if engine else ()), *made._findings()))
+
+    @classmethod
+    def _of(
+        cls,
+        root: Path,
+        held: Snapshot,
+        state: dict[str, Any],
+        arguments: dict[str, Any],
+        engine: DeepSpeed | None = None,
+    ) -> Trainer:
+        launch = saved_launch.launch_of(held, arguments, state, engine.config if engine else {})
+        launch, notes = (launch, ()) if engine else saved_launch.doubted(launch, held, arguments)
+        progress = replace(held.progress, iteration=None).counting(STATE, iteration=as_count(state.get("global_step")))
+        progress = replace(progress, loss_scaling=progress.loss_scaling or arguments.get("fp16") is True)
+        overridden = _overridden(arguments, engine)
+        notes = (*held.notes, *notes, *([overridden] if overridden else ()))
+        snapshot = replace(held, launch=launch, progress=progress, own_loop=True, notes=notes)
+        details = {"trainer_state": MappingProxyType(state), "arguments": MappingProxyType(arguments)}
+        return cls(**vars(snapshot), **details, root=root, engine=engine)  # type: ignore[arg-type]
+
+    @property
+    def _record(self) -> Mapping[str, Any]:
+        """What lrshim's callback keeps in trainer_state.json."""
+        return view(view(view(self.trainer_state.get("stateful_callbacks")).get(stamp.KEY)).get("attributes"))
+
+    def _findings(self) -> Iterator[Finding]:
+        if not (self.engine or self._record or (self.has_optimizer and self.slot.state)):
+            absent = SCHEDULER if self.has_optimizer else "optimizer file"
+            cause = f"There is no {absent}, so Trainer skips the scheduler in silence and the warm-up restarts."
+            fix = (
+                "Run `lrshim convert SOURCE --to transformers --into` this folder, or add lrshim.trainer.CarryCallback."
+            )
+            yield Finding("scheduler-skipped", cause, fix)
+        if cause := _overridden(self.arguments, self.engine):
+            yield Finding(
+                "config-overrides", cause, "Keep the config's scheduler to stay on the curve, or re-plan the rest."
+            )
+
+    def as_source(self, given: Given, weigh: Callable[[Snapshot], State]) -> Snapshot:
+        record, iteration = self._record, self.progress.iteration
+        if self.slot.state is None and record and iteration is not None:
+            counter = iteration - (record["lead"] if isinstance(record.get("lead"), int) else 0)
+            state = {stamp.KEY: record.get(stamp.KEY), "last_epoch": counter, "base_lrs": [0.0], "lr_lambdas": []}
+            return replace(self, slot=replace(self.slot, state=state))
+        if self.slot.state is not None or given.step is not None:
+            return self
+        if iteration is None:
+            raise no_scheduler(self.label, "It has no global_step either. Give a Trainer checkpoint.")
+        from lrshim.frameworks.transformers import log
+
+        return log.standing_in(self, self.trainer_state, given, weigh)
+
+    def receive(self, state: State) -> tuple[State, Groups]:
+        if not self.root.is_dir():
+            raise CheckpointError(f"{self.root}: It has no weights. Give the checkpoint's folder.")
+        state = replace(state, processes=1)
+        if self.engine:
+            return self.engine.receive(state)
+        if self.has_optimizer:
+            return state, self.slot.groups
+        from lrshim.frameworks.transformers import new_optimizer
+
+        optimizer, note = new_optimizer.for_weights(self.root, state, self.arguments)
+        return state.noting(note), optimizer["param_groups"]
+
+    def rewrite(self, export: Export) -> Plan:
+        return rewriting.plan(self, export)
+
+
+class Pretrained(Trainer):
+    """A folder of `save_pretrained`: weights, and nothing about training."""
+
+    precedence = Checkpoint.LAST_RESORT
+
+    @classmethod
+    def at(cls, folder: Path, given: Given) -> Checkpoint | None:
+        weights = any(folder.glob("*.safetensors")) or any(folder.glob("*model*.bin"))
+        described = (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
+        trained = any(any(folder.glob(pattern)) for pattern in ("*sched*", "*/*sched*.pt", "*/*sched*.bin"))
+        return cls._in_folder(folder, given) if weights and described and not trained else None
+
+
+def _overridden(arguments: Mapping[str, Any], engine: DeepSpeed | None) -> str:
+    asked, ran = arguments.get("lr_scheduler_type"), view(engine and engine.config.get("scheduler")).get("type")
+    if not isinstance(asked, str) or not ran or ran == SAME_IN_DEEPSPEED.get(asked):
+        return ""
+    return f"TrainingArguments ask for {asked}, but the DeepSpeed config names {ran}, and that is what runs."

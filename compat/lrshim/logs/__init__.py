@@ -1,0 +1,1 @@
+"""The rates that a run logged: parsing them, and matching them with a curve."""

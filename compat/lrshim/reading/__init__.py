@@ -1,0 +1,1 @@
+"""From a snapshot and the facts given to a State."""

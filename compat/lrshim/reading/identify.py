@@ -1,0 +1,75 @@
+"""Which scheduler made a source."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from lrshim.errors import FormatError, LrshimError, MissingFactError, missing
+from lrshim.reading.ledger import GIVEN, contradiction
+from lrshim.run import registry
+from lrshim.run.facts import Fact
+from lrshim.run.scheduler import Scheduler
+from lrshim.run.snapshot import Snapshot
+
+STAMP = "the adapter's metadata"
+
+
+def candidates(snapshot: Snapshot, config: Mapping[str, Fact], given: str | None) -> tuple[list[Scheduler], str]:
+    """The schedulers that fit everything known, and what last narrowed them."""
+    stamp = snapshot.slot.stamp
+    if "custom" in stamp:
+        raise not_convertible(stamp["custom"])
+    left, origin = _by_keys(snapshot), snapshot.slot.origin
+    if snapshot.live:
+        left = [s for name in snapshot.live for s in left if s.name == name]
+    recorded = Fact(stamp["scheduler"], STAMP) if "scheduler" in stamp else snapshot.launch.get("scheduler")
+    claimed = Fact(given, GIVEN) if given else config.get("scheduler")
+    for naming in (None if claimed and recorded and recorded.assumed else recorded, claimed):
+        if naming is None or isinstance(naming.value, MissingFactError):
+            continue
+        named = registry.named(naming.value)
+        fitting = [scheduler for scheduler in named if scheduler in left]
+        if not fitting and naming is claimed:
+            frameworks = " or ".join(sorted({scheduler.framework for scheduler in left}))
+            shown = left[0].name if len(left) == 1 else f"the format of {frameworks}"
+            raise contradiction("scheduler", naming, Fact(shown, origin))
+        if fitting:
+            exact = [s for s in fitting if s.name.lower() == naming.value.lower()]
+            left, origin = exact or fitting, naming.origin
+    if snapshot.live and all(scheduler.verified_live for scheduler in left):
+        return left[:1], "the live scheduler"
+    return [scheduler for scheduler in left if scheduler.told_by_keys] or left, origin
+
+
+def _by_keys(snapshot: Snapshot) -> list[Scheduler]:
+    if snapshot.slot.state is None:
+        return list(registry.schedulers())
+    found = registry.matching(snapshot.slot.state)
+    if not found:
+        keys = ", ".join(map(str, list(snapshot.slot.state)[:8])) or "none"
+        raise FormatError(
+            f"This is not the state of any scheduler that lrshim knows (its keys: {keys:.200}). Pass a "
+            "scheduler's state_dict(), or describe the run with scheduler, settings, step and lr."
+        )
+    return found
+
+
+def not_convertible(name: str) -> LrshimError:
+    return LrshimError(
+        f"The schedule comes from {name}, which is the run's own code, so lrshim cannot tell its curve. It keeps "
+        "working as it is. If a supported scheduler has the same curve, describe that one instead, with "
+        "scheduler, settings, step and lr and no source."
+    )
+
+
+def ask(left: list[Scheduler], snapshot: Snapshot, agreeing: list[Scheduler]) -> MissingFactError:
+    cause = "Nothing says which scheduler the run uses"
+    if snapshot.slot.state is not None:
+        cause = "Several schedulers save these keys"
+        if len({scheduler.unit for scheduler in left}) > 1:
+            cause += ", some counting updates and some samples"
+    if agreeing:
+        cause += f" (the saved rate agrees with {' and '.join(scheduler.name for scheduler in agreeing)})"
+    if len(left) == len(registry.schedulers()):
+        return missing("scheduler", cause, f"FRAMEWORK.NAME, from {registry.with_schedulers()}")
+    return missing("scheduler", cause, "one of " + ", ".join(scheduler.short_name for scheduler in left))

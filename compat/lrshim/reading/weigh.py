@@ -1,0 +1,94 @@
+"""Weighs a source's snapshot and the user's facts into a State."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from lrshim.errors import ContradictionError, FormatError, LrshimError, warn
+from lrshim.reading import identify
+from lrshim.reading.adjust import OF_THE_CURVE, from_here_on, with_counts
+from lrshim.reading.interpreter import Interpreter
+from lrshim.reading.saved_rates import Reading, compared
+from lrshim.run import registry
+from lrshim.run.facts import SETTING, Fact
+from lrshim.run.given import Given
+from lrshim.run.snapshot import Snapshot
+from lrshim.run.stamp import carried_in
+from lrshim.schedule.state import State
+from lrshim.schedule.values import FrozenMap
+
+
+def read(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) -> State:
+    """The State, unless the saved rates refute it."""
+    reading = weigh(snapshot, given, config)
+    if reading.setup and (reading.scheduler_mismatch or (reading.mismatch and reading.unconfirmed)):
+        raise ContradictionError(
+            f"{reading.mismatch}, so {reading.state.scheduler} with these settings is not what the run used. "
+            "Check --scheduler, --set and --processes against the run's own script."
+        )
+    if not reading.mismatch:
+        return from_here_on(reading.state, given)
+    cause = "a stock scheduler may have driven the run" if reading.setup is None else "`lrshim check` says more"
+    note = f"{reading.mismatch}. lrshim follows the curve; {cause}."
+    warn(f"{snapshot.label}: {note}")
+    return from_here_on(reading.state.noting(note), given)
+
+
+def weigh(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) -> Reading:
+    if carried := carried_in(snapshot.slot.state):
+        carrier, native = registry.named(carried.carrier)[0], snapshot.slot.state or {}
+        if not carrier.matches(native):
+            raise FormatError(
+                f"The state lacks the keys of {carrier.name}, which carries its curve. Use an intact copy."
+            )
+        saved = carrier.parse(native)
+        state = replace(carried.at(saved.counter), sources=FrozenMap({"curve": f"carried by {carried.carrier}"}))
+        unused = ", ".join(name for name in OF_THE_CURVE if getattr(given, name))
+        notes = [f"The curve is carried, so these facts were not used: {unused}."] if unused else []
+        state = with_counts(state, given).noting(*snapshot.notes, *notes)
+        return compared(Reading(state), saved.rates, snapshot)
+    try:
+        return _identified(snapshot, given, config)
+    except ContradictionError:
+        # A loop can be handed a scheduler that its saved arguments know nothing of.
+        if "scheduler" not in snapshot.launch or _arguments_fit(snapshot):
+            raise
+        unnamed = {k: v for k, v in snapshot.launch.items() if k != "scheduler" and not k.startswith(SETTING)}
+        return _identified(replace(snapshot, launch=unnamed), given, config)
+
+
+def _arguments_fit(snapshot: Snapshot) -> bool:
+    try:
+        return not _identified(snapshot, Given(), {}).mismatch
+    except LrshimError:
+        return True
+
+
+def _identified(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) -> Reading:
+    left, origin = identify.candidates(snapshot, config, given.scheduler)
+    if len(left) == 1:
+        return Interpreter(left[0], origin, snapshot, given, config).reading()
+    has_rates = any("lr" in group for group in snapshot.slot.groups)
+    suggestion = config.get("suggested") or snapshot.launch.get("suggested")
+    suggested = [s for s in registry.named(suggestion.value) if s in left] if suggestion else []
+    if suggestion and suggested and not has_rates:
+        reading = Interpreter(suggested[0], suggestion.origin, snapshot, given, config).reading()
+        note = f"{suggestion.origin} is taken to be for today's {suggested[0].name}; --scheduler names another."
+        return replace(reading, state=reading.state.noting(note))
+    agreeing = {}
+    for scheduler in (suggested or left) if has_rates and (suggested or snapshot.slot.state) else ():
+        try:
+            reading = Interpreter(scheduler, "the saved rate", snapshot, given, config).reading()
+        except LrshimError:
+            if suggested:
+                raise
+            continue
+        if not reading.mismatch:
+            agreeing[scheduler] = reading
+    if suggested and len(agreeing) == 1:
+        (reading,) = agreeing.values()
+        # In the warm-up, every variant agrees with the saved rate.
+        if reading.state.groups[0].rate.phase_at(reading.state.position).falls:
+            return reading
+    raise identify.ask(left, snapshot, list(agreeing))

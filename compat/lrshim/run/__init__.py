@@ -1,0 +1,1 @@
+"""The snapshot of a run, its facts, and what a framework implements."""

@@ -1,0 +1,241 @@
+"""Finds the schedulers, the optimizers and the counters in one saved object."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
+
+from lrshim.errors import LrshimError, about
+from lrshim.formats import dcp
+from lrshim.formats.plan import Place
+from lrshim.formats.scalars import as_count
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import at, view
+from lrshim.run import facts, registry, stamp
+from lrshim.run.groups import GROUP_KEYS, options_of
+from lrshim.run.progress import Progress
+from lrshim.run.snapshot import SavedGroup
+from lrshim.schedule.state import STATE_FORMAT
+from lrshim.schedule.values import FrozenMap, plain
+
+#: Top-level keys that hold a scheduler's state, in the order that loaders prefer them.
+USUAL_KEYS = ("lr_scheduler", "opt_param_scheduler", "lr_schedulers", "scheduler")
+_NOT_SEARCHED = ("args", "ds_config", "config", "cfg", "run_config", "hyper_parameters", "param_state")
+_STAGES = {"_schedulers", "after_scheduler_dict"}
+_FLATTENED_RATE = re.compile(r"(param_groups\..+\.)lr")
+_MOST_VISITS, _MOST_LEVELS, _MOST_LISTED, _MOST_KEYS = 20_000, 12, 64, 256
+
+Keys = tuple[Any, ...]
+
+
+class Document(Protocol):
+    """A saved object: a torch file, a distributed checkpoint, or a dict in memory."""
+
+    label: str
+    root: Any
+
+    def plain(self, node: Any) -> Any: ...
+
+
+@dataclass
+class InMemory:
+    label: str
+    root: Any
+
+    def plain(self, node: Any) -> Any:
+        return stamp.plain_state(view(node)) if view(node) else plain(node)
+
+
+class SavedScheduler(NamedTuple):
+    #: The keys that lead to it, as `FILE#PLACE` spells them.
+    name: str
+    label: str
+    place: Place
+    state: Mapping[Any, Any]
+    stamp: Mapping[str, Any]
+    shares_its_file: bool = False
+
+    @property
+    def is_named(self) -> bool:
+        """Whether more than its keys say what it is. Settings can have the same keys as a state."""
+        return not self.name or self.name.endswith(":") or "sched" in self.name.lower()
+
+
+class SavedOptimizer(NamedTuple):
+    name: str
+    label: str
+    groups: tuple[SavedGroup, ...]
+    steps: int | None
+
+
+@dataclass(frozen=True)
+class Contents:
+    label: str
+    schedulers: tuple[SavedScheduler, ...]
+    optimizers: tuple[SavedOptimizer, ...]
+    launch: facts.Facts
+    progress: Progress
+
+    def of_named_schedulers(self) -> Contents:
+        return replace(self, schedulers=tuple(scheduler for scheduler in self.schedulers if scheduler.is_named))
+
+
+def of_file(path: Path, steps_per_epoch: int | None = None) -> Contents:
+    document = dcp.Flattened(dcp.Index(path)) if path.is_dir() else TorchFile(path)
+    return scan(document, Place(path), steps_per_epoch)
+
+
+def scan(document: Document, place: Place, steps_per_epoch: int | None = None) -> Contents:
+    """`place` is where the object is that the document holds."""
+    root, label = at(document.root, place.keys), document.label
+    with about(label):
+        holders, dicts = _walk(root)
+        optimizers = tuple(_optimizer(document, place, keys, node) for keys, node in holders)
+        schedulers = tuple(_scheduler(document, place, keys, node) for keys, node in _states(document, dicts))
+        if schedulers and not schedulers[0].name:
+            shared = bool(optimizers) or not stamp.is_plain_data(schedulers[0].state)
+            schedulers = (schedulers[0]._replace(shares_its_file=shared),)
+            if not shared:
+                return Contents(label, schedulers, (), FrozenMap(), Progress())
+        return Contents(label, schedulers, optimizers, *_around(document, view(root), steps_per_epoch))
+
+
+def _walk(root: Any) -> tuple[list[tuple[Keys, Any]], list[tuple[Keys, Any]]]:
+    """What holds an optimizer's groups, and every other dict, outermost first."""
+    holders, dicts = [], []
+    queue: deque[tuple[Keys, Any]] = deque([((), root)])
+    for _ in range(_MOST_VISITS):
+        if not queue:
+            break
+        keys, node = queue.popleft()
+        if holds_groups := _holds_groups(node, at_top=not keys):
+            holders.append((keys, node))
+        if view(node) and not (holds_groups and keys):
+            dicts.append((keys, node))
+        if len(keys) < _MOST_LEVELS and not (holds_groups and keys):
+            skipped = (*_NOT_SEARCHED, "state", "param_groups") if holds_groups else _NOT_SEARCHED
+            inner = ((key, child) for key, child in _children(node) if isinstance(child, (dict, list, tuple)))
+            queue.extend(((*keys, key), child) for key, child in inner if child and key not in skipped)
+    # A file that is an optimizer's state can hold a second reference to the same groups further in.
+    return holders[:1] if holders and not holders[0][0] else holders, dicts
+
+
+def _children(node: Any) -> Iterable[tuple[Any, Any]]:
+    return enumerate(node[:_MOST_LISTED]) if type(node) in (list, tuple) else view(node).items()
+
+
+def _holds_groups(node: Any, at_top: bool) -> bool:
+    if type(node) is list:
+        return at_top and any("lr" in view(item) and "params" in view(item) for item in node[:_MOST_LISTED])
+    entries = view(node)
+    if "param_groups" in entries or "param_to_group_meta" in entries:
+        return True
+    # A flattened optimizer has nothing but these two kinds of key, so its first tells it from a model.
+    first = str(next(iter(entries), ""))
+    return first.startswith(("state.", "param_groups.")) and any(_FLATTENED_RATE.fullmatch(str(k)) for k in entries)
+
+
+def _states(document: Document, dicts: list[tuple[Keys, Any]]) -> list[tuple[Keys, Any]]:
+    """Names count before keys: a script's own `num_iter` beside its `sched` does not make the whole file a state."""
+    top = [(keys, node) for keys, node in dicts[:1] if not keys]
+    entries = view(top[0][1]) if top else {}
+    # Some states hold those of their stages, under names that look like a script's.
+    if entries.get("format") == STATE_FORMAT or entries.keys() & _STAGES:
+        return top
+    named = [(keys, node) for keys, node in dicts if any("sched" in str(key).lower() for key in keys)]
+    if found := _outermost(
+        pair for pair in named if registry.refused(view(pair[1])) or _parses(document, view(pair[1]))
+    ):
+        return found
+    if found := _outermost(pair for pair in dicts if _parses(document, view(pair[1]))):
+        return found
+    # What is left is refused further on, with its keys or with what it lacks.
+    usual = [pair for pair in named if pair[0][0] in USUAL_KEYS and all(type(key) is int for key in pair[0][1:])]
+    is_whole = (
+        len(entries) <= _MOST_KEYS and registry.may_be_state(entries) and stamp.is_plain_data(document.plain(entries))
+    )
+    return _outermost(usual or [pair for pair in named if registry.may_be_state(view(pair[1]))]) or (
+        top if is_whole else []
+    )
+
+
+def _parses(document: Document, entries: Mapping[Any, Any]) -> bool:
+    try:
+        makers = registry.matching(entries) if len(entries) <= _MOST_KEYS else []
+        return bool(makers and makers[0].parse(document.plain(entries)))
+    except LrshimError:
+        return False
+
+
+def _outermost(found: Iterable[tuple[Keys, Any]]) -> list[tuple[Keys, Any]]:
+    """A state can hold others, as a sequence of schedulers does."""
+    kept: dict[Keys, Any] = {}
+    for keys, node in found:
+        if not any(keys[:length] in kept for length in range(len(keys))):
+            kept[keys] = node
+    return list(kept.items())
+
+
+def _name(keys: Keys) -> str:
+    return ".".join(map(str, keys))
+
+
+def _scheduler(document: Document, place: Place, keys: Keys, node: Any) -> SavedScheduler:
+    state = document.plain(node if isinstance(node, dict) else view(node))
+    marks = MappingProxyType(stamp.stamp_of(state))
+    return SavedScheduler(_name(keys), document.label, place.below(*keys), MappingProxyType(dict(state)), marks)
+
+
+def _optimizer(document: Document, place: Place, keys: Keys, node: Any) -> SavedOptimizer:
+    def values(entries: Mapping[Any, Any], prefix: str, names: Iterable[str]) -> dict[str, Any]:
+        return {name: document.plain(entries[prefix + name]) for name in names if prefix + name in entries}
+
+    groups: list[SavedGroup] = []
+    counts: list[Any] = []
+    for group, entries in _groups(place.below(*keys), node):
+        groups.append(group._replace(options=FrozenMap(options_of(values(entries, group.place.prefix, GROUP_KEYS)))))
+        counts += values(entries, group.place.prefix, ["step"]).values()  # where fused Adams keep it
+    # A parameter can miss some updates, so several are asked.
+    counts += [document.plain(view(state).get("step")) for state in islice(view(view(node).get("state")).values(), 8)]
+    flat = (value for key, value in view(node).items() if re.fullmatch(r"state\..+\.step", str(key)))
+    counts += map(document.plain, islice(flat, 8))
+    steps = max((count for count in map(as_count, counts) if count is not None), default=None)
+    return SavedOptimizer(_name(keys), document.label, tuple(groups), steps)
+
+
+def _groups(place: Place, holder: Any) -> Iterator[tuple[SavedGroup, Mapping[Any, Any]]]:
+    entries, nothing = view(holder), FrozenMap()
+    for key in entries:
+        if flattened := _FLATTENED_RATE.fullmatch(str(key)):
+            yield SavedGroup(place._replace(prefix=flattened[1]), nothing, per_parameter=True), entries
+    key = next((key for key in ("param_groups", "param_to_group_meta") if entries.get(key)), None)
+    listed, place = (entries[key], place.below(key)) if key else (holder if type(holder) is list else (), place)
+    for index, group in enumerate(listed) if type(listed) in (list, tuple) else view(listed).items():
+        if view(group).keys() & {"lr", "max_lr"}:
+            yield SavedGroup(place.below(index), nothing, per_parameter=key == "param_to_group_meta"), view(group)
+
+
+def _around(document: Document, top: Mapping[Any, Any], steps_per_epoch: int | None) -> tuple[facts.Facts, Progress]:
+    """The launch and the counters, which are at the top."""
+    name = document.label.rpartition("/")[2]
+
+    def value(key: str) -> Any:
+        return document.plain(top.get(key))
+
+    arguments = view(value("args"))
+    launch = facts.joined(
+        facts.of_launch(arguments, f"{name}: args", steps_per_epoch),
+        facts.of_launch(view(value("ds_config")), f"{name}: ds_config"),
+    )
+    progress = Progress(loss_scaling=arguments.get("fp16") is True or value("loss_scale_enabled") is True)
+    progress = progress.counting(f"{name}: args", samples=as_count(arguments.get("consumed_train_samples")))
+    keys = {"global_step": "optimizer_steps", "global_steps": "iteration", "iteration": "iteration"}
+    for key, counter in {**keys, "skipped_steps": "skipped", "epoch": "epoch"}.items():
+        progress = progress.counting(f"{name}: {key}", **{counter: as_count(value(key))})
+    return launch, progress

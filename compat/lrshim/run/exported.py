@@ -1,0 +1,38 @@
+"""What an export gives its user, and what lrshim keeps of how it was made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from lrshim.run.scheduler import Setup
+from lrshim.schedule.state import State
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `lrshim.convert` returns. The first four fields after `scheduler` are used in their order."""
+
+    scheduler: str
+    #: Build the optimizer's groups with these rates.
+    base_lrs: list[float]
+    #: Build the stock scheduler with these keyword arguments.
+    settings: dict[str, Any]
+    #: Update each of the optimizer's groups with its dict.
+    param_groups: list[dict[str, Any]]
+    #: Load this. None for a fresh start, and for a scheduler that has no state.
+    state_dict: dict[str, Any] | None
+    #: The same settings for the framework's launcher; empty if it has none or cannot express them.
+    launch: dict[str, Any]
+    exact: bool
+    #: The largest error up to the horizon, as a fraction of the peak.
+    max_error: float
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Export:
+    conversion: Conversion
+    #: The stock scheduler that takes over, and the source as it was exported.
+    setup: Setup
+    source: State

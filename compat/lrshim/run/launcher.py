@@ -1,0 +1,107 @@
+"""What builds a scheduler from flags or a config, and what its load does to a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from lrshim.run.releases import Release
+    from lrshim.run.scheduler import Settings, Setup
+    from lrshim.schedule.clock import Clock
+
+
+class Finding(NamedTuple):
+    """Something that would put a resumed run on the wrong rate."""
+
+    code: str
+    cause: str
+    fix: str
+
+
+class Relaunch(NamedTuple):
+    """A launch that loads a checkpoint."""
+
+    #: What it builds the scheduler with.
+    settings: Settings
+    #: Its facts, the names of those that could not be read, and the checkpoint's.
+    facts: Settings
+    unread: Sequence[str]
+    saved_facts: Settings
+    #: Whether the checkpoint has the optimizer's groups, and the samples that its loop has read.
+    has_groups: bool
+    consumed: int | None
+
+
+class Loaded(NamedTuple):
+    #: None if the load fails.
+    setup: Setup | None
+    findings: Sequence[Finding] = ()
+    #: What the load changes unasked.
+    notes: Sequence[str] = ()
+
+
+class Launcher:
+    """As it is, that of a scheduler which only a script builds."""
+
+    #: The releases, oldest first, that differ in what they do with a launch.
+    releases: tuple[Release, ...] = ()
+    #: Whether it builds every group on one rate, so that the embeddings cannot have their own.
+    has_one_rate = False
+    #: Whether a fresh start is of no use on the command line unless there are flags for it.
+    starts_by_flags = False
+    #: What to know of a scheduler's state that is written by itself.
+    state_file_note = ""
+
+    # Launching an export
+
+    def launch(self, setup: Setup) -> dict[str, Any] | None:
+        """Its settings: empty if it takes none, None if it cannot express these."""
+        return {}
+
+    def length(self, setup: Setup) -> float | None:
+        """The counter at which it would end the run."""
+        return setup.last
+
+    def iteration(self, setup: Setup) -> int:
+        """The iteration that its loop resumes at."""
+        return int(setup.counter // setup.clock.size) + setup.lead.updates
+
+    def saved_arguments(self, launch: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
+        """What a checkpoint's `args` would hold after this launch."""
+        return {}
+
+    def advice(self, setup: Setup) -> Iterable[str]:
+        return ()
+
+    def to_paste(self, launch: Mapping[str, Any]) -> dict[str, list[str]]:
+        """Blocks of lines, by their titles."""
+        from lrshim.formats import pasteable
+
+        if all(key.startswith("--") for key in launch):
+            return {"Launch with:": pasteable.shell(launch)}
+        return {"Merge this into the config:": pasteable.config(launch)}
+
+    # Reading a run that it launched
+
+    def ramped(self, spelled: Any, steady: Clock) -> Clock:
+        """The clock for a batch ramp as its users spell it."""
+        return steady
+
+    def built_groups(self, saved: Sequence[Settings], decoupled: Settings | None) -> Sequence[Settings]:
+        """The optimizer's groups, with what the launch says of them."""
+        return saved
+
+    def releases_that_save(self, groups: Sequence[Settings], shown: Sequence[Release]) -> tuple[Release, ...]:
+        """Of the releases that a run's arguments leave open, those that save such groups."""
+        return tuple(shown)
+
+    # Loading a checkpoint
+
+    def faults(self, setup: Setup) -> Iterable[Finding]:
+        """Each thing in a checkpoint that any launch would trip on."""
+        return ()
+
+    def loaded(self, setup: Setup, relaunch: Relaunch) -> Loaded:
+        """What a load does besides choosing between saved and launched settings."""
+        return Loaded(setup)

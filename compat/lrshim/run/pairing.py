@@ -1,0 +1,101 @@
+"""Which scheduler a source means, and which optimizer that one drives."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from lrshim.errors import CheckpointError
+from lrshim.run.contents import USUAL_KEYS, Contents, SavedOptimizer, SavedScheduler
+
+_COMMON_WORDS = re.compile(r"sched(ul(er?)s?)?|optim(i[sz]ers?)?|opt|states?|dict|lr|param|base|groups?|pytorch")
+
+
+class Pair(NamedTuple):
+    #: One state, in one place or in several that agree.
+    schedulers: tuple[SavedScheduler, ...]
+    optimizers: tuple[SavedOptimizer, ...]
+    doubt: str = ""
+    notes: tuple[str, ...] = ()
+
+
+def paired(contents: Contents, choice: str = "") -> Pair:
+    everyone = contents.schedulers
+    if not choice and not any(scheduler.is_named for scheduler in everyone):
+        hint = f"If {_names(everyone)} is its scheduler, add that place to the path."
+        return Pair((), contents.optimizers, notes=(hint,) if everyone else ())
+    chosen = _chosen(contents, choice)
+    others = _names(s for s in everyone if s not in chosen)
+    notes = (
+        (f"This is the scheduler at #{chosen[0].name}; the file also has {others}.",) if others and not choice else ()
+    )
+    driven: list[SavedOptimizer] = []
+    for scheduler in chosen:
+        if (own := _driven(scheduler, everyone, contents.optimizers)) is None:
+            names = ", ".join(dict.fromkeys(optimizer.name for optimizer in contents.optimizers))
+            doubt = (
+                f"Neither names nor rates show which of {names} the scheduler at {scheduler.name or 'its top'} drives"
+            )
+            return Pair(chosen, (), doubt, notes)
+        driven += [optimizer for optimizer in own if optimizer not in driven]
+    return Pair(chosen, tuple(driven), "", notes)
+
+
+def _names(schedulers: Iterable[SavedScheduler]) -> str:
+    return ", ".join(dict.fromkeys(f"#{scheduler.name}" for scheduler in schedulers))
+
+
+def _chosen(contents: Contents, choice: str) -> tuple[SavedScheduler, ...]:
+    everyone = contents.schedulers
+    if choice:
+        if chosen := tuple(scheduler for scheduler in everyone if scheduler.name == choice):
+            return chosen
+        there = f"Choose one of {_names(everyone)}." if everyone else "It holds none that lrshim knows."
+        raise CheckpointError(f"{contents.label}: There is no scheduler at #{choice}. {there}")
+    under_usual_keys = (tuple(s for s in everyone if s.name.partition(".")[0] == key) for key in USUAL_KEYS)
+    chosen = next(filter(None, under_usual_keys), everyone)
+    # Copies under one name are the ranks' own, and are compared as such.
+    states = {scheduler.name: scheduler.state for scheduler in reversed(chosen)}
+    if any(state != chosen[0].state for state in states.values()):
+        raise CheckpointError(
+            f"{contents.label}: It holds several schedulers. Choose one by adding its place to the path: "
+            f"{_names(chosen)}."
+        )
+    return chosen
+
+
+def _tag(name: str) -> tuple[str, ...]:
+    """What tells a name from its like: ("g",) for both scheduler_g and optimizerG."""
+    return tuple(re.findall(r"[^\W_]+", _COMMON_WORDS.sub(" ", name.lower())))
+
+
+def _driven(
+    scheduler: SavedScheduler, everyone: Sequence[SavedScheduler], optimizers: Sequence[SavedOptimizer]
+) -> list[SavedOptimizer] | None:
+    """None if that is not certain."""
+    rivals = [other for other in everyone if other.name != scheduler.name and _tag(other.name) != _tag(scheduler.name)]
+    units = {optimizer.name: optimizer for optimizer in reversed(optimizers)}
+    named = [name for name in units if _tag(name) == _tag(scheduler.name)]
+    unclaimed = [name for name in units if all(_tag(name) != _tag(rival.name) for rival in rivals)]
+    fitting = [name for name in units if _fits(scheduler.state, units[name])]
+    # Several optimizers can be chained into one, which is then saved as a list.
+    chain = [name for name in units if name.startswith("optimizer.") and all(map(str.isdigit, _tag(name)))]
+    if len(named) == 1 and (named[0] in fitting or not fitting):
+        names = named
+    elif len(chain) > 1 and not fitting and not _tag(scheduler.name):
+        names = chain
+    elif len(fitting) == 1 and not any(_fits(rival.state, units[fitting[0]]) for rival in rivals):
+        names = fitting
+    elif not unclaimed or (len(units) == 1 and not rivals):
+        names = unclaimed
+    else:
+        return None
+    return [optimizer for optimizer in optimizers if optimizer.name in names]
+
+
+def _fits(state: Mapping[str, object], optimizer: SavedOptimizer) -> bool:
+    """Whether the rates that a scheduler saved are this optimizer's."""
+    keys = {"base_lrs": "initial_lr", "_last_lr": "lr"}
+    held = {key: [group.options.get(option) for group in optimizer.groups] for key, option in keys.items()}
+    return "base_lrs" in state and all(state.get(key, rates) == rates for key, rates in held.items())

@@ -1,0 +1,99 @@
+"""Lists the frameworks, and finds schedulers by name and by their saved keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from importlib import import_module
+
+from lrshim.errors import LrshimError, SettingsError
+from lrshim.run.framework import Framework
+from lrshim.run.scheduler import Scheduler, Settings
+
+#: Each is a module of lrshim.frameworks. Launch arguments are offered in this order: the most distinctive first.
+NAMES = (
+    "neox",
+    "deepspeed",
+    "llm_studio",
+    "epoch",
+    "cpm",
+    "megatron",
+    "transformers",
+    "bmtrain",
+    "colossalai",
+    "diffusers",
+    "pixart",
+    "torch",
+    "accelerate",
+)
+
+
+@cache
+def framework(name: str) -> Framework:
+    found: Framework = import_module(f"lrshim.frameworks.{name}").FRAMEWORK
+    return found
+
+
+def frameworks() -> Iterator[Framework]:
+    return map(framework, NAMES)
+
+
+@cache
+def schedulers() -> tuple[Scheduler, ...]:
+    return tuple(scheduler for entry in frameworks() for scheduler in entry.schedulers)
+
+
+def with_schedulers() -> str:
+    return ", ".join(sorted({scheduler.framework for scheduler in schedulers()}))
+
+
+def scheduler_named(name: str) -> Scheduler:
+    """By its own full name."""
+    return next(scheduler for scheduler in framework(name.partition(".")[0]).schedulers if scheduler.name == name)
+
+
+def named(name: str) -> list[Scheduler]:
+    """The schedulers that a name can mean: all of a framework's, or the generations of one class."""
+    parts = name.strip().lower().removeprefix("lrshim.").split(".")
+    first, short = parts[0].replace("-", "_"), parts[-1]
+    known = framework(first) if first in NAMES else None
+    if not (known and known.schedulers):
+        known = next((entry for entry in frameworks() if first in entry.aliases), None)
+    if known is None:
+        raise SettingsError(
+            f"{name!r:.80} is not a scheduler that lrshim knows. Name it as FRAMEWORK.NAME, such as "
+            f"bmtrain.Cosine; the frameworks are {with_schedulers()}."
+        )
+    if len(parts) == 1:
+        return list(known.schedulers)
+    if short in known.refused_names:
+        raise no_fixed_curve(known.refused_names[short])
+    found = [s for s in known.schedulers if short == s.class_name.lower()]
+    found += [s for s in known.schedulers if short in map(str.lower, s.aliases) and s not in found]
+    if not found:
+        names = ", ".join(scheduler.name for scheduler in known.schedulers)
+        raise SettingsError(f"{name!r:.80} is not a scheduler that lrshim knows. Choose from {names}.")
+    return found
+
+
+def refused(state: Settings) -> str:
+    """What a state is, if it is of a scheduler with no fixed curve."""
+    return next((what for entry in frameworks() for key, what in entry.refused_keys.items() if key in state), "")
+
+
+def may_be_state(entries: Settings) -> bool:
+    return bool(refused(entries) or matching(entries))
+
+
+def matching(state: Settings) -> list[Scheduler]:
+    """The schedulers that save a state with these keys."""
+    if what := refused(state):
+        raise no_fixed_curve(what)
+    return [scheduler for scheduler in schedulers() if scheduler.matches(state)]
+
+
+def no_fixed_curve(what: str) -> LrshimError:
+    return LrshimError(
+        f"The scheduler is {what}, which lrshim cannot express as a curve. Keep running it as it is, or "
+        "describe a supported one with scheduler, settings, step and lr."
+    )

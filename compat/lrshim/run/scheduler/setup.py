@@ -1,0 +1,64 @@
+"""A scheduler at work: its settings, its groups and its counter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lrshim.run.scheduler.formula import Settings
+from lrshim.schedule.clock import NO_LEAD, Clock, Lead
+from lrshim.schedule.values import FrozenMap
+
+if TYPE_CHECKING:
+    from lrshim.run.releases import Release
+    from lrshim.run.scheduler import Scheduler
+    from lrshim.schedule.state import State
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A scheduler with its settings and its optimizer's groups, at a reading of its counter."""
+
+    scheduler: Scheduler
+    settings: Settings
+    groups: Sequence[Settings]
+    clock: Clock
+    counter: float
+    #: Updates done, and updates to go if that is known.
+    step: int = 0
+    to_go: int | None = None
+    #: Just built, with no state loaded.
+    fresh: bool = False
+    lead: Lead = NO_LEAD
+    #: The one of the scheduler's releases that it runs on, if that is known.
+    release: Release | None = None
+
+    @property
+    def last(self) -> float | None:
+        """The counter when the run ends."""
+        return None if self.to_go is None else self.clock.advance(self.counter, self.to_go)
+
+    @property
+    def rates(self) -> list[float]:
+        return [self.scheduler.rate(self.settings, group).at(self.counter) for group in self.groups]
+
+    def state(self, stock: bool = False) -> State:
+        """The schedule; with `stock`, including the faults that the adapter corrects."""
+        from lrshim.schedule.state import Group, State  # stepping an adapter has no need of these
+
+        scheduler, settings = self.scheduler, self.settings
+        groups: dict[FrozenMap, Group] = {}
+        options = [FrozenMap(group) for group in self.groups]
+        for group in dict.fromkeys(options):
+            rate = scheduler.stock_rate(self, group) if stock else scheduler.rate(settings, group)
+            groups[group] = Group(rate, scheduler.weight_decay(settings, group), group)
+        return State(
+            tuple(groups[group] for group in options),
+            self.clock,
+            self.counter,
+            self.step,
+            end=scheduler.end(settings),
+            scheduler=scheduler.name,
+            settings=FrozenMap(settings),
+        )

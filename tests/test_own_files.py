@@ -1,0 +1,185 @@
+"""What a script saves by itself, under its own names: found, paired with its optimizer, and rewritten in place."""
+
+import re
+import shlex
+from dataclasses import FrozenInstanceError
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+
+import lrshim
+from lrshim.export.into import plan_into
+from lrshim.reading.layouts import open_checkpoint
+from lrshim.run.given import Given
+from support.checkpoints import source_rates
+from support.commands import as_json, refusal, sets
+from support.megatron import saved
+from support.runs import DATA, HF_LINEAR, Run, assert_same_rates, lengths, rates_of, stock
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
+
+LINEAR = ["--scheduler", HF_LINEAR, *sets(lengths(2, 30))]
+BMTRAIN = {"start_lr": 1e-3, "warmup_iter": 3, "end_iter": 30}
+
+
+def linear(base=1e-3, updates=5):
+    return Run(HF_LINEAR, lengths(2, 30), stock, (base, base)).after(updates)
+
+
+def convert(into, output):
+    return as_json("convert", saved().folder, "--to", "transformers", "--into", into, "-o", output)
+
+
+def resumed(out, optimizer, scheduler):
+    run = Run(out["scheduler"], out["settings"], stock, out["base_lrs"])
+    run.optimizer.load_state_dict(optimizer)
+    run.scheduler.load_state_dict(scheduler)
+    return run.take(14)
+
+
+@pytest.mark.parametrize("decoy", [{"num_iter": 5}, {"greedy": True}, {"last_epoch": 1}, BMTRAIN | {"num_iter": 5}])
+def test_a_scripts_own_keys_do_not_make_the_file_a_state(decoy, tmp_path):
+    run, net = linear(), torch.nn.Linear(2, 2).state_dict()
+    held = {"net": net, "optim": run.optimizer.state_dict(), "sched": run.scheduler.state_dict(), **decoy}
+    torch.save(held, tmp_path / "run.pt")
+    assert_same_rates([as_json("inspect", tmp_path / "run.pt", *LINEAR)["next_lr"]], run.take(1))
+    out = convert(tmp_path / "run.pt", tmp_path / "out.pt")
+    written = torch.load(tmp_path / "out.pt")
+    assert list(written) == list(held) and {key: written[key] for key in decoy} == decoy
+    torch.testing.assert_close(written["net"], net, rtol=0, atol=0)
+    assert_same_rates(resumed(out, written["optim"], written["sched"]), source_rates())
+
+
+def test_a_state_spread_among_the_weights_is_never_replaced_whole(tmp_path):
+    state = Run("bmtrain.Linear", BMTRAIN, stock).after(5).scheduler.state_dict()
+    torch.save({"net": torch.nn.Linear(2, 2).state_dict(), **state}, tmp_path / "run.pt")
+    message = refusal(
+        "convert", saved().folder, "--to", "transformers", "--into", tmp_path / "run.pt", "-o", tmp_path / "o"
+    )
+    assert "run.pt" in message and not (tmp_path / "o").exists()
+
+
+@pytest.mark.parametrize("names", [("scheduler_{}", "optimizer_{}"), ("{}_sched", "opt{}")])
+@pytest.mark.parametrize("other_base", [1e-3, 4e-4])
+def test_only_the_chosen_schedulers_optimizer_changes(names, other_base, tmp_path):
+    scheduler, optimizer = (name.format for name in names)
+    runs = {"d": linear(other_base), "g": linear()}
+    held = {optimizer(key): run.optimizer.state_dict() for key, run in runs.items()}
+    held |= {scheduler(key): run.scheduler.state_dict() for key, run in runs.items()}
+    torch.save(held, tmp_path / "gan.pt")
+    out = convert(f"{tmp_path}/gan.pt#{scheduler('g')}", tmp_path / "out.pt")
+    written = torch.load(tmp_path / "out.pt")
+    assert (written[optimizer("d")], written[scheduler("d")]) == (held[optimizer("d")], held[scheduler("d")])
+    assert_same_rates(resumed(out, written[optimizer("g")], written[scheduler("g")]), source_rates())
+
+
+@pytest.mark.parametrize("other_base", [1e-3, 4e-4])
+def test_where_names_do_not_pair_them_only_rates_may(other_base, tmp_path):
+    first, second = linear(other_base), linear()
+    held = {"adam": first.optimizer.state_dict(), "sgd": second.optimizer.state_dict()}
+    torch.save(held | {"sched": second.scheduler.state_dict()}, tmp_path / "run.pt")
+    if other_base == 1e-3:
+        command = ["convert", saved().folder, "--to", "transformers", "--into", tmp_path / "run.pt"]
+        assert "which of adam, sgd" in refusal(*command, "-o", tmp_path / "out.pt")
+    else:
+        out, written = convert(tmp_path / "run.pt", tmp_path / "out.pt"), torch.load(tmp_path / "out.pt")
+        assert written["adam"] == held["adam"]
+        assert_same_rates(resumed(out, written["sgd"], written["sched"]), source_rates())
+
+
+def test_a_state_nested_deep_in_a_file(tmp_path):
+    run = linear()
+    parts = {"optimizers": [run.optimizer.state_dict()], "schedulers": [{"inner": run.scheduler.state_dict()}]}
+    torch.save({"job": {"loop": {"fit": {"parts": parts}}}}, tmp_path / "run.pt")
+    assert_same_rates([as_json("inspect", tmp_path / "run.pt", *LINEAR)["next_lr"]], run.take(1))
+    out = convert(tmp_path / "run.pt", tmp_path / "out.pt")
+    parts = torch.load(tmp_path / "out.pt")["job"]["loop"]["fit"]["parts"]
+    assert_same_rates(resumed(out, parts["optimizers"][0], parts["schedulers"][0]["inner"]), source_rates())
+
+
+def save_in(folder, **parts):
+    for name, held in parts.items():
+        (folder / name).mkdir(parents=True)
+        torch.save(held, folder / name / "state.pt")
+
+
+def test_parts_in_subfolders(tmp_path):
+    run = linear()
+    save_in(tmp_path / "run", lr_scheduler=run.scheduler.state_dict(), optimizer=run.optimizer.state_dict())
+    assert_same_rates([as_json("inspect", tmp_path / "run", *LINEAR)["next_lr"]], run.take(1))
+    out = convert(tmp_path / "run", tmp_path / "out")
+    parts = (torch.load(tmp_path / "out" / name / "state.pt") for name in ("optimizer", "lr_scheduler"))
+    assert_same_rates(resumed(out, *parts), source_rates())
+
+
+def test_each_place_that_a_refusal_offers_works(tmp_path):
+    runs = {"actor": linear(), "critic": linear(4e-4)}
+    save_in(tmp_path, **{name: {"lr_scheduler": run.scheduler.state_dict()} for name, run in runs.items()})
+    places = re.findall(r"\S+#\w+", refusal("inspect", tmp_path, *LINEAR))
+    assert_same_rates(
+        [as_json("inspect", *shlex.split(place), *LINEAR)["next_lr"] for place in places],
+        [run.values() for run in runs.values()],
+    )
+
+
+class Distributed:
+    """A model, Adam and a scheduler, saved as torch's own recipe does."""
+
+    def __init__(self, name, settings, lr, flatten):
+        self.model, self.options = torch.nn.Linear(2, 1), StateDictOptions(flatten_optimizer_state_dict=flatten)
+        self.optimizer = torch.optim.AdamW([{"params": [p]} for p in self.model.parameters()], lr=lr)
+        self.scheduler = stock(name)(self.optimizer, **settings)
+
+    def take(self, count):
+        used = []
+        for _ in range(count):
+            used.append([group["lr"] for group in self.optimizer.param_groups])
+            self.model(torch.ones(2)).sum().backward()
+            self.optimizer.step()
+            self.scheduler.step()
+        return used
+
+    def state_dict(self):
+        optimizer = get_optimizer_state_dict(self.model, self.optimizer, options=self.options)
+        return {"model": self.model.state_dict(), "optimizer": optimizer, "scheduler": self.scheduler.state_dict()}
+
+    def load_state_dict(self, state):
+        set_optimizer_state_dict(self.model, self.optimizer, state["optimizer"], options=self.options)
+        self.scheduler.load_state_dict(state["scheduler"])
+
+
+@pytest.mark.parametrize(("flatten", "layout"), [(False, None), (True, None), (False, "2_3")])
+def test_a_distributed_checkpoint_of_a_plain_script(flatten, layout, tmp_path):
+    run = Distributed(HF_LINEAR, lengths(2, 30), 1e-3, flatten)
+    run.take(5)
+    # torch keeps the way that 2.3 laid out lists, in order to load such checkpoints.
+    with mock.patch("torch.distributed.checkpoint._version._derived_version", layout):
+        dcp.save({"app": run}, checkpoint_id=tmp_path / "run", no_dist=True)
+    items = dcp.FileSystemReader(tmp_path / "run").read_metadata().state_dict_metadata
+    assert ("app.optimizer.param_groups" in items) == bool(layout)
+    state = lrshim.read(tmp_path / "run", scheduler=HF_LINEAR, settings=lengths(2, 30))
+    assert_same_rates(rates_of(state, 20), run.take(20))
+
+    out = convert(tmp_path / "run", tmp_path / "out")
+    assert not [note for note in out["notes"] if "Megatron" in note]
+    again = Distributed(out["scheduler"], out["settings"], out["base_lrs"][0], flatten)
+    with mock.patch("torch.distributed.checkpoint._version._derived_version", None):
+        dcp.load({"app": again}, checkpoint_id=tmp_path / "out", no_dist=True)
+    assert_same_rates(again.take(14), source_rates())
+
+
+@pytest.mark.parametrize("target", ["megatron", "transformers"])
+def test_a_rewrite_is_a_function_of_the_snapshot_alone(target):
+    into = {"megatron": saved().folder, "transformers": DATA / "stored/carried-1.pt"}[target]
+    export, plan = plan_into(lrshim.read(saved().folder), target, into, Given(), None, carry=False)
+    untouched = open_checkpoint(into, Given())
+    assert untouched.rewrite(export).edits == untouched.rewrite(export).edits == plan.edits != ()
+    with pytest.raises(FrozenInstanceError):
+        untouched.root = None
