@@ -51,8 +51,8 @@ def test_from_a_wheel_and_from_a_git_url(kind, clone, tmp_path):
         for words in (["init"], ["add", "."], ["commit", "-m", "test"]):
             run(*git, *words)
         requirement = f"git+{clone.as_uri()}"
-    run(sys.executable, "-m", "venv", tmp_path / "env")
-    run(tmp_path / "env/bin/pip", "install", "--no-compile", requirement)
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
+    run(sys.executable, "-m", "pip", "--python", tmp_path / "env", "install", "--no-compile", requirement)
     conversion = (clone / "scripts/demo").read_text().partition(".venv-demo/bin/lrshim")[2].replace("\\\n", "")
     shutil.move(clone / "examples", tmp_path)
     shutil.rmtree(clone)

@@ -29,7 +29,8 @@ def confirmed(state: State, given: Given, config: Facts) -> State:
     stated = {name: fact for name, fact in launched.items() if fact.is_known and not fact.assumed}
     claims = {name: f for name, f in stated.items() if name in state.settings and not isinstance(f.value, ByRelease)}
     settings = own.normalised(given.settings) if own else given.settings
-    claims |= {name: Fact(value, GIVEN) for name, value in settings.items() if not (own and name in own.inert)}
+    unused = {*own.inert} - {*own.parameters} if own else set()
+    claims |= {name: Fact(value, GIVEN) for name, value in settings.items() if name not in unused}
     for name, claim in claims.items():
         if name not in state.settings:
             raise _unusable(name)
@@ -41,9 +42,12 @@ def confirmed(state: State, given: Given, config: Facts) -> State:
         if not same(given.lr, bases) and not any(same(given.lr, base) for base in bases):
             raise contradiction("lr", Fact(given.lr, GIVEN), Fact(bases, _SOURCE))
     if given.batch_ramp is not None:
-        clock = own.launcher.ramped(given.batch_ramp, replace(state.clock, ramp=())) if own else None
+        steady = replace(state.clock, ramp=())
+        clock = own.launcher.ramped(given.batch_ramp, steady) if own and steady.unit == "sample" else None
         if clock is None or clock.legs(state.position) != state.clock.legs(state.position):
             raise _unusable("batch_ramp")
+    if stated and not stated.keys() & state.settings.keys():
+        state = state.noting("The source is a whole curve, so the config's settings were not used.")
     return with_counts(state, given)
 
 
