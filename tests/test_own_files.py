@@ -183,3 +183,46 @@ def test_a_rewrite_is_a_function_of_the_snapshot_alone(target):
     assert untouched.rewrite(export).edits == untouched.rewrite(export).edits == plan.edits != ()
     with pytest.raises(FrozenInstanceError):
         untouched.root = None
+
+
+def test_a_lone_optimizer_of_another_name_and_other_rates_is_not_rewritten(tmp_path):
+    held = {"optimizer_d": linear(4e-4).optimizer.state_dict(), "scheduler_g": linear().scheduler.state_dict()}
+    torch.save(held, tmp_path / "gan.pt")
+    command = ["convert", saved().folder, "--to", "transformers", "--into", tmp_path / "gan.pt"]
+    assert "Neither names nor rates" in refusal(*command, "-o", tmp_path / "out.pt")
+
+
+def test_a_second_scheduler_under_any_name_can_be_chosen(tmp_path):
+    usual, other = linear(), linear(4e-4)
+    torch.save({"sched": usual.scheduler.state_dict(), "lrs_d": other.scheduler.state_dict()}, tmp_path / "gan.pt")
+    shown = as_json("inspect", tmp_path / "gan.pt", *LINEAR)
+    assert "#lrs_d" in " ".join(shown["notes"])
+    chosen = as_json("inspect", f"{tmp_path}/gan.pt#lrs_d", *LINEAR)
+    assert_same_rates([shown["next_lr"], chosen["next_lr"]], [usual.values(), other.values()])
+
+
+def test_one_of_two_pairs_of_files(tmp_path):
+    folder = tmp_path / "run"
+    folder.mkdir()
+    for name, run in {"d": linear(4e-4), "g": linear()}.items():
+        torch.save(run.optimizer.state_dict(), folder / f"optimizer_{name}.pt")
+        torch.save(run.scheduler.state_dict(), folder / f"scheduler_{name}.pt")
+    assert f"{folder}#scheduler_g" in refusal("inspect", folder)
+    out = convert(f"{folder}#scheduler_g", tmp_path / "out")
+    parts = (torch.load(tmp_path / f"out/{name}_g.pt") for name in ("optimizer", "scheduler"))
+    assert_same_rates(resumed(out, *parts), source_rates())
+    for name in ("optimizer_d.pt", "scheduler_d.pt"):
+        assert (tmp_path / "out" / name).read_bytes() == (folder / name).read_bytes()
+
+
+def test_which_file_of_a_runs_folder_is_taken(tmp_path):
+    def save(name, updates):
+        torch.save({"scheduler": linear(updates=updates).scheduler.state_dict()}, tmp_path / name)
+
+    save("checkpoint.pth.tar", 3)
+    assert as_json("inspect", tmp_path, *LINEAR)["step"] == 3
+    for epoch in (9, 10):
+        save(f"epoch={epoch}-step={epoch}.ckpt", epoch)
+    assert as_json("inspect", tmp_path, *LINEAR)["step"] == 10
+    save("last.ckpt", 20)
+    assert "last.ckpt may be the later" in refusal("inspect", tmp_path, *LINEAR)

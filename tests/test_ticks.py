@@ -17,7 +17,7 @@ COSINE = (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, T_max=10),
 STEPS = (lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [4]), 50, 6)
 
 
-def fit(folder, make, per_epoch, epochs, interval="epoch", every=None):
+def fit(folder, make, per_epoch, epochs, interval="epoch", every=None, frequency=1):
     """Lightning's own loop, which saves after each epoch, or every so many updates."""
     import lightning
 
@@ -34,7 +34,7 @@ def fit(folder, make, per_epoch, epochs, interval="epoch", every=None):
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters(), lr=1e-3)
             watch(optimizer, used)
-            return [optimizer], [{"scheduler": make(optimizer), "interval": interval}]
+            return [optimizer], [{"scheduler": make(optimizer), "interval": interval, "frequency": frequency}]
 
     saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=every)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -61,6 +61,13 @@ def test_lightning_by_updates_needs_no_epoch_and_is_not_misled_by_one(tmp_path):
     used = fit(tmp_path, lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 30), 10, 3, "step")
     for facts in ({}, {"steps_per_epoch": 10}):
         assert_same_rates(rates_of(lrshim.read(tmp_path / "step=10.ckpt", **facts), 20), used[10:])
+
+
+def test_lightning_at_every_second_update(tmp_path):
+    used = fit(tmp_path, lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 30), 8, 6, "step", frequency=2)
+    assert "--steps-per-epoch" in refusal("inspect", tmp_path / "step=24.ckpt")
+    assert_same_rates(rates_of(lrshim.read(tmp_path / "step=24.ckpt", steps_per_epoch=2), 24), used[24:])
+    assert lrshim.read(tmp_path, steps_per_epoch=2).step == len(used)
 
 
 def test_a_loop_that_steps_by_epochs_cannot_take_a_curve_by_updates(tmp_path):
@@ -98,7 +105,14 @@ def test_a_bare_state_has_no_counters_to_show_its_tick():
         optimizer.step()
         scheduler.step()
     assert_same_rates(rates_of(lrshim.read(state, steps_per_epoch=10, step=40), 60), by_epoch[40:])
-    assert "--step" in " ".join(lrshim.read(state, steps_per_epoch=10).notes)
+    for facts in ({}, {"steps_per_epoch": 10}):
+        assert "--steps-per-epoch and --step" in " ".join(lrshim.read(state, **facts).notes)
+    # The epoch alone does not show whether the file was saved before the scheduler's step or after it.
+    assert "just after" in " ".join(lrshim.read({"scheduler": state, "epoch": 4}, steps_per_epoch=10).notes)
+    micro_batches = {"scheduler": state, "global_step": 160}
+    with pytest.raises(lrshim.LrshimError, match="as --step"):
+        lrshim.read(micro_batches, steps_per_epoch=10)
+    assert_same_rates(rates_of(lrshim.read(micro_batches, steps_per_epoch=10, step=40), 60), by_epoch[40:])
 
 
 BY_UPDATES = {

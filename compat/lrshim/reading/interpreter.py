@@ -68,8 +68,8 @@ class Interpreter:
         )
         if by_one:
             notes.append("The counters show that the scheduler was stepped by 1 an update, not by samples.")
-        if scheduler.often_by_epochs and counter:
-            notes += ticks.unseen(snapshot, self.given.steps_per_epoch, self.given.step)
+        if epochs or (scheduler.often_by_epochs and counter):
+            notes += ticks.assumptions(snapshot, epochs, self.given)
         release = self.release.value[-1] if self.release else None
         setup = Setup(scheduler, self._settled(counter), self._groups(), clock, counter, step, release=release)
         rates = saved.rates if saved else []

@@ -13,7 +13,8 @@ from lrshim.run import registry
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.given import Given
 
-_NUMBERED = re.compile(r"(checkpoint|ckpt|epoch|step|iter|global_step)[-_]?\d[\w-]*")
+_NUMBERED = re.compile(r"(checkpoint|ckpt|epoch|step|iter|global_step)[-_=]?\d[\w=-]*")
+_LAST = re.compile(r"([\w-]+[-_])?(last|latest)\.(pt|pth|ckpt|bin)")
 _BELOW = ("*/", "*/*/")
 
 
@@ -46,6 +47,9 @@ def _in_folder(folder: Path, given: Given) -> Checkpoint:
     numbered = [path for path in below.iterdir() if _NUMBERED.fullmatch(path.name if path.is_dir() else path.stem)]
     if numbered and not any(path.is_file() for path in folder.glob("*sched*")):
         latest = max(numbered, key=lambda path: [int(number) for number in re.findall(r"\d{1,18}", path.name)])
+        for path in below.iterdir():
+            if _LAST.fullmatch(path.name) and path.resolve() != latest.resolve():
+                raise CheckpointError(f"{folder}: Either of {latest} and {path} may be the later. Give one of them.")
         return open_checkpoint(latest, given)
     own = _first(_layouts(last_resort=True), folder, given)
     if own and (own.launched or any(place.path in (folder, *folder.iterdir()) for place in own.slot.state_at)):

@@ -152,7 +152,10 @@ def _states(document: Document, dicts: list[tuple[Keys, Any]]) -> list[tuple[Key
     if found := _outermost(
         pair for pair in named if registry.refused(view(pair[1])) or _parses(document, view(pair[1]))
     ):
-        return found
+        # Any others are taken only if the user chooses them.
+        ways_in = {keys[:length] for keys, _ in found for length in range(len(keys) + 1)}
+        others = (pair for pair in dicts if pair[0] not in ways_in and _parses(document, view(pair[1])))
+        return _outermost([*found, *others])
     if found := _outermost(pair for pair in dicts if _parses(document, view(pair[1]))):
         return found
     # What is left is refused further on, with its keys or with what it lacks.

@@ -54,7 +54,7 @@ def _chosen(contents: Contents, choice: str) -> tuple[SavedScheduler, ...]:
         there = f"Choose one of {_names(everyone)}." if everyone else "It holds none that lrshim knows."
         raise CheckpointError(f"{contents.label}: There is no scheduler at #{choice}. {there}")
     under_usual_keys = (tuple(s for s in everyone if s.name.partition(".")[0] == key) for key in USUAL_KEYS)
-    chosen = next(filter(None, under_usual_keys), everyone)
+    chosen = next(filter(None, under_usual_keys), tuple(s for s in everyone if s.is_named))
     # Copies under one name are the ranks' own, and are compared as such.
     states = {scheduler.name: scheduler.state for scheduler in reversed(chosen)}
     if any(state != chosen[0].state for state in states.values()):
@@ -87,11 +87,16 @@ def _driven(
         names = chain
     elif len(fitting) == 1 and not any(_fits(rival.state, units[fitting[0]]) for rival in rivals):
         names = fitting
-    elif not unclaimed or (len(units) == 1 and not rivals):
+    elif not unclaimed or (len(units) == 1 and not rivals and not _is_anothers(scheduler, unclaimed[0])):
         names = unclaimed
     else:
         return None
     return [optimizer for optimizer in optimizers if optimizer.name in names]
+
+
+def _is_anothers(scheduler: SavedScheduler, optimizer: str) -> bool:
+    """For an optimizer whose rates do not fit: whether the names differ too."""
+    return "base_lrs" in scheduler.state and bool(_tag(scheduler.name) and _tag(optimizer))
 
 
 def _fits(state: Mapping[str, object], optimizer: SavedOptimizer) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lrshim.errors import ContradictionError, missing
 from lrshim.run import registry
 from lrshim.run.facts import Fact
+from lrshim.run.given import Given
 from lrshim.run.progress import likely_skips
 from lrshim.run.snapshot import Snapshot
 
@@ -59,12 +60,13 @@ def is_stepped_by_one(snapshot: Snapshot, counter: float, step: int | None) -> b
     return False
 
 
-def unseen(snapshot: Snapshot, steps_per_epoch: int | None, step: int | None) -> list[str]:
-    """For a scheduler that loops step either way: a note if an epoch's length was given and nothing shows its use."""
-    shown = step or _updates(snapshot) or snapshot.progress.epoch is not None
-    if shown or _is_settled(snapshot) or (steps_per_epoch or 1) == 1:
+def assumptions(snapshot: Snapshot, epochs: Epochs | None, given: Given) -> list[str]:
+    """For a scheduler that loops step either way: what is taken for granted where no updates were counted."""
+    if given.step or given.steps_per_epoch == 1 or _updates(snapshot) or _is_settled(snapshot):
         return []
-    return ["No counter is saved beside it, so a tick is taken to be an update. If it is an epoch, give --step."]
+    if epochs:
+        return ["No count of updates is saved, so it is taken to be saved just after its step. If not, give --step."]
+    return ["No count of updates is saved, so a tick is taken as one. For epochs give --steps-per-epoch and --step."]
 
 
 def by_epochs(snapshot: Snapshot, count: float, steps_per_epoch: int | None, step: int | None) -> Epochs | None:
@@ -82,14 +84,13 @@ def by_epochs(snapshot: Snapshot, count: float, steps_per_epoch: int | None, ste
     evidence = f"{updates} updates, by {origin}" if updates else f"epoch {epoch}"
     cause = f"The scheduler has been stepped {count:g} times, and the run is at {evidence}"
     if steps_per_epoch is None:
-        if epoch is not None and not counts_epochs:
-            return None  # it was restarted, which `check` reports
-        raise missing("steps_per_epoch", cause, "the updates in an epoch if it is stepped once an epoch, or else 1")
+        raise missing("steps_per_epoch", cause, "the updates between two of its steps, which is 1 if it was restarted")
     start = int(count) * steps_per_epoch
     # It may have been saved just before the epoch's own step, and the optimizer does not count skipped updates.
     if updates is None or -likely_skips(start) <= updates - start <= steps_per_epoch:
         return Epochs(steps_per_epoch, max(start, updates or 0))
     raise ContradictionError(
         f"{cause}, which fits neither once an update nor once in {steps_per_epoch} updates. Correct "
-        "--steps-per-epoch; give it as 1 for a scheduler that is stepped once an update and was restarted."
+        "--steps-per-epoch; give it as 1 for a scheduler that is stepped once an update and was restarted. "
+        "If that count is not of its own optimizer's updates, give those as --step."
     )

@@ -12,7 +12,7 @@ from lrshim.formats.plan import Place, Plan
 from lrshim.formats.torchfile import archive
 from lrshim.run import assembly, contents, facts
 from lrshim.run.checkpoint import Checkpoint
-from lrshim.run.contents import Contents
+from lrshim.run.contents import Contents, SavedScheduler
 from lrshim.run.exported import Export
 from lrshim.run.given import Given
 from lrshim.run.progress import Progress
@@ -32,6 +32,8 @@ class OwnFile(Checkpoint):
 
     @classmethod
     def in_file(cls, path: Path, choice: str, given: Given) -> Checkpoint | None:
+        if path.is_dir() and not dcp.is_distributed(path):
+            return None
         if not path.is_dir() and files.is_json(path):
             held = contents.scan(contents.InMemory(str(path), files.read_json(path)), Place(path))
         else:
@@ -55,12 +57,21 @@ class OwnFolder(Checkpoint):
         held = _as_one(folder, parts)
         named = {scheduler.name: scheduler for scheduler in reversed(held.schedulers)}
         if len({repr(scheduler.state) for scheduler in named.values()}) > 1:
-            places = ", ".join(sorted(_spelled(scheduler.place) for scheduler in named.values()))
+            places = ", ".join(sorted(_spelled(folder, scheduler) for scheduler in named.values()))
             raise CheckpointError(f"{folder}: It holds several schedulers. Give one of them, or its folder: {places}.")
         return cls(**vars(assembly.of_one(held)), root=folder)
 
+    @classmethod
+    def in_file(cls, path: Path, choice: str, given: Given) -> Checkpoint | None:
+        """FOLDER#NAME is one of several schedulers, with its optimizer's file."""
+        held = _as_one(path, _parts(path, given))
+        return cls(**vars(assembly.of_one(held, choice if ":" in choice else f"{choice}:")), root=path)
 
-def _spelled(place: Place) -> str:
+
+def _spelled(folder: Path, scheduler: SavedScheduler) -> str:
+    place = scheduler.place
+    if place.path.parent == folder:
+        return f"{folder}#{scheduler.name}".removesuffix(":")
     return f"{place.path}#{'.'.join(map(str, place.keys))}".rstrip("#")
 
 
@@ -98,7 +109,7 @@ def _levels(folder: Path) -> Iterator[list[Path]]:
 
 
 def _may_matter(path: Path) -> bool:
-    if path.suffix not in _TORCH_SUFFIXES or _NO_GROUPS.fullmatch(path.name):
+    if Path(path.name.replace(".pth.tar", ".pth")).suffix not in _TORCH_SUFFIXES or _NO_GROUPS.fullmatch(path.name):
         return False
     if files.is_dangling(path):
         return bool(_TRAINING_STATE.search(path.name))
