@@ -19,7 +19,7 @@ import atheris
 with atheris.instrument_imports(include=["lrshim"]):
     import lrshim
 
-    for package in ("checkpoints", "dialects", "schedule", "translate"):
+    for package in ("formats", "frameworks", "logs", "reading", "run", "schedule"):
         for found in pkgutil.walk_packages(import_module(f"lrshim.{package}").__path__, f"lrshim.{package}."):
             import_module(found.name)
     from lrshim.formats.torchfile import archive
