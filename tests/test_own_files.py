@@ -57,13 +57,17 @@ def test_a_scripts_own_keys_do_not_make_the_file_a_state(decoy, tmp_path):
     assert_same_rates(resumed(out, written["optim"], written["sched"]), source_rates())
 
 
-def test_a_state_spread_among_the_weights_is_never_replaced_whole(tmp_path):
-    state = Run("bmtrain.Linear", BMTRAIN, stock).after(5).scheduler.state_dict()
-    torch.save({"net": torch.nn.Linear(2, 2).state_dict(), **state}, tmp_path / "run.pt")
-    message = refusal(
-        "convert", saved().folder, "--to", "transformers", "--into", tmp_path / "run.pt", "-o", tmp_path / "o"
-    )
-    assert "run.pt" in message and not (tmp_path / "o").exists()
+def test_a_state_spread_among_the_weights_is_rewritten_among_them(tmp_path):
+    state, net = Run("bmtrain.Linear", BMTRAIN, stock).after(5).scheduler.state_dict(), torch.nn.Linear(2, 2)
+    torch.save({"net": net.state_dict(), **state}, tmp_path / "run.pt")
+    source = linear(updates=12)
+    (tmp_path / "source.json").write_text(lrshim.read(source.scheduler).to_json())
+    command = ["convert", tmp_path / "source.json", "--to", "bmtrain", "--into", tmp_path / "run.pt"]
+    out, written = as_json(*command, "-o", tmp_path / "out.pt"), torch.load(tmp_path / "out.pt")
+    torch.testing.assert_close(written["net"], net.state_dict(), rtol=0, atol=0)
+    run = Run(out["scheduler"], out["settings"], stock)
+    run.scheduler.load_state_dict(written)
+    assert_same_rates(run.take(18), source.take(18))
 
 
 @pytest.mark.parametrize("names", [("scheduler_{}", "optimizer_{}"), ("{}_sched", "opt{}")])
