@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import lrshim
-from support.checkpoints import source_rates, watch
+from support.checkpoints import source_rates, updates
 from support.commands import as_json, finding_codes, refusal, sets
 from support.megatron import saved
 from support.runs import Run, assert_same_rates, lengths, rates_of, stock
@@ -25,14 +25,6 @@ def booster_run(name, settings, lr):
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.AdamW([{"params": [model.weight]}, {"params": [model.bias]}], lr=lr)
     return Booster(), model, optimizer, stock(name)(optimizer, **settings)
-
-
-def updates(model, optimizer, step, count):
-    used = watch(optimizer, [])
-    for _ in range(count):
-        model(torch.ones(2)).sum().backward()
-        step()
-    return list(used)
 
 
 @pytest.mark.parametrize("shard", [False, True])

@@ -18,7 +18,7 @@ import lrshim
 from lrshim.export.into import plan_into
 from lrshim.reading.layouts import open_checkpoint
 from lrshim.run.given import Given
-from support.checkpoints import source_rates
+from support.checkpoints import source_rates, updates
 from support.commands import as_json, refusal, sets
 from support.megatron import saved
 from support.runs import DATA, HF_LINEAR, Run, assert_same_rates, lengths, rates_of, stock
@@ -29,8 +29,8 @@ LINEAR = ["--scheduler", HF_LINEAR, *sets(lengths(2, 30))]
 BMTRAIN = {"start_lr": 1e-3, "warmup_iter": 3, "end_iter": 30}
 
 
-def linear(base=1e-3, updates=5):
-    return Run(HF_LINEAR, lengths(2, 30), stock, (base, base)).after(updates)
+def linear(base=1e-3, done=5):
+    return Run(HF_LINEAR, lengths(2, 30), stock, (base, base)).after(done)
 
 
 def convert(into, output):
@@ -60,7 +60,7 @@ def test_a_scripts_own_keys_do_not_make_the_file_a_state(decoy, tmp_path):
 def test_a_state_spread_among_the_weights_is_rewritten_among_them(tmp_path):
     state, net = Run("bmtrain.Linear", BMTRAIN, stock).after(5).scheduler.state_dict(), torch.nn.Linear(2, 2)
     torch.save({"net": net.state_dict(), **state}, tmp_path / "run.pt")
-    source = linear(updates=12)
+    source = linear(done=12)
     (tmp_path / "source.json").write_text(lrshim.read(source.scheduler).to_json())
     command = ["convert", tmp_path / "source.json", "--to", "bmtrain", "--into", tmp_path / "run.pt"]
     out, written = as_json(*command, "-o", tmp_path / "out.pt"), torch.load(tmp_path / "out.pt")
@@ -142,13 +142,7 @@ class Distributed:
         self.scheduler = stock(name)(self.optimizer, **settings)
 
     def take(self, count):
-        used = []
-        for _ in range(count):
-            used.append([group["lr"] for group in self.optimizer.param_groups])
-            self.model(torch.ones(2)).sum().backward()
-            self.optimizer.step()
-            self.scheduler.step()
-        return used
+        return updates(self.model, self.optimizer, lambda: (self.optimizer.step(), self.scheduler.step()), count)
 
     def state_dict(self):
         optimizer = get_optimizer_state_dict(self.model, self.optimizer, options=self.options)
@@ -220,8 +214,8 @@ def test_one_of_two_pairs_of_files(tmp_path):
 
 
 def test_which_file_of_a_runs_folder_is_taken(tmp_path):
-    def save(name, updates):
-        torch.save({"scheduler": linear(updates=updates).scheduler.state_dict()}, tmp_path / name)
+    def save(name, done):
+        torch.save({"scheduler": linear(done=done).scheduler.state_dict()}, tmp_path / name)
 
     save("checkpoint.pth.tar", 3)
     assert as_json("inspect", tmp_path, *LINEAR)["step"] == 3

@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as dcp
 from torch.optim import lr_scheduler
 
 import lrshim
-from support.checkpoints import source_rates, watch
+from support.checkpoints import source_rates, updates, watch
 from support.commands import as_json, finding_codes, refusal
 from support.megatron import saved
 from support.runs import MEGATRON, assert_same_rates, exported, rates_of, stock
@@ -137,13 +137,7 @@ class SteppedByOne:
         self.scheduler = kind(self.optimizer, **settings)
 
     def take(self, count):
-        used = []
-        for _ in range(count):
-            used.append([group["lr"] for group in self.optimizer.param_groups])
-            self.model(torch.ones(2)).sum().backward()
-            self.optimizer.step()
-            self.scheduler.step(1)
-        return used
+        return updates(self.model, self.optimizer, lambda: (self.optimizer.step(), self.scheduler.step(1)), count)
 
 
 def automodel(settings, **options):

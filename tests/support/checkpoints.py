@@ -47,3 +47,11 @@ def train(folder, resume=None, callbacks=(), **arguments):
     trainer = Trainer(tiny_model(), args, train_dataset=data, callbacks=[*callbacks, Watch()])
     trainer.train(resume_from_checkpoint=resume and str(resume))
     return used
+
+
+def updates(model, optimizer, step, count):
+    used = watch(optimizer, [])
+    for _ in range(count):
+        model(torch.ones(2)).sum().backward()
+        step()
+    return list(used)

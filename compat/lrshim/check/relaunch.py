@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from lrshim.errors import ContradictionError, LrshimError, MissingFactError, SettingsError, missing_settings
+from lrshim.errors import ContradictionError, LrshimError, SettingsError, missing_settings
 from lrshim.reading.ledger import same
-from lrshim.run import registry
+from lrshim.run import facts, registry
 from lrshim.run.facts import SETTING, Fact
 from lrshim.run.launcher import Finding, Relaunch
 from lrshim.run.releases import Release
@@ -42,7 +42,7 @@ class NextLaunch:
 
     @cached_property
     def known(self) -> dict[str, Any]:
-        return {name: fact.value for name, fact in self.found.items() if not isinstance(fact.value, MissingFactError)}
+        return facts.known(self.found)
 
     def settings(self, scheduler: Scheduler) -> dict[str, Any]:
         return {name: self.known[SETTING + name] for name in scheduler.parameters if SETTING + name in self.known}

@@ -116,11 +116,11 @@ def _conversion(
         saved = scheduler.carrier_state(setup, [group["lr"] for group in groups])
     if saved is not None:
         facts: dict[str, Any] = {"processes": clock.size} if scheduler.per_process else {}
-        if clock.unit == "sample" and not clock.ramps_after(setup.counter):
+        if clock.unit == "sample" and not by_updates and not clock.ramps_after(setup.counter):
             facts = {"batch_size": clock.size}
-        facts |= {"exported": True, **({"by_updates": True} if by_updates else {})}
+        facts["exported"] = True
         if by_updates:
-            del facts["batch_size"]
+            facts["by_updates"] = True
         if setup.lead.updates:
             facts["skipped"] = setup.lead.updates
         saved = stamped(

@@ -195,7 +195,7 @@ class Interpreter:
     def _groups(self) -> list[dict[str, Any]]:
         scheduler, kept = self.scheduler, {*self.scheduler.group_keys, *_KEPT_OPTIONS}
         decoupled = self.snapshot.launch.get("decoupled") or self.config.get("decoupled")
-        if decoupled and isinstance(decoupled.value, MissingFactError):
+        if decoupled and not decoupled.is_known:
             if not self.snapshot.slot.groups:
                 raise MissingFactError(f"{decoupled.value}. Write its value in the config.", "config")
             decoupled = None

@@ -11,7 +11,7 @@ from lrshim.reading.adjust import OF_THE_CURVE, from_here_on, with_counts
 from lrshim.reading.interpreter import Interpreter
 from lrshim.reading.saved_rates import Reading, compared
 from lrshim.run import registry
-from lrshim.run.facts import SETTING, Fact
+from lrshim.run.facts import Fact, without_settings
 from lrshim.run.given import Given
 from lrshim.run.snapshot import Snapshot
 from lrshim.run.stamp import carried_in
@@ -54,7 +54,7 @@ def weigh(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) -> Readi
         # A loop can be handed a scheduler that its saved arguments know nothing of.
         if "scheduler" not in snapshot.launch or _arguments_fit(snapshot):
             raise
-        unnamed = {k: v for k, v in snapshot.launch.items() if k != "scheduler" and not k.startswith(SETTING)}
+        unnamed = {name: fact for name, fact in without_settings(snapshot.launch).items() if name != "scheduler"}
         return _identified(replace(snapshot, launch=unnamed), given, config)
 
 

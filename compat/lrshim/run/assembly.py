@@ -37,9 +37,7 @@ def of_ranks(label: str, files: Iterable[Contents]) -> Snapshot:
 
 
 def _assembled(label: str, pair: Pair, parts: Sequence[Contents]) -> Snapshot:
-    slot, progress = _slot(pair), Progress()
-    for part in parts:
-        progress = progress.completed_by(part.progress)
+    slot, progress = _slot(pair), Progress.joined(part.progress for part in parts)
     if counted := next((optimizer for optimizer in pair.optimizers if optimizer.steps is not None), None):
         progress = progress.counting("the optimizer's step", optimizer_steps=counted.steps)
     progress = progress.counting("the export's metadata", skipped=as_count(slot.stamp.get("facts", {}).get("skipped")))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
+from functools import reduce
 
 from lrshim.schedule.values import FrozenMap
 
@@ -28,6 +30,11 @@ class Progress:
         absent = {item.name: getattr(other, item.name) for item in fields(self) if getattr(self, item.name) is None}
         origins = FrozenMap({**other.origins, **self.origins})
         return replace(self, **absent, loss_scaling=self.loss_scaling or other.loss_scaling, origins=origins)
+
+    @staticmethod
+    def joined(several: Iterable[Progress]) -> Progress:
+        """The first known value of each counter."""
+        return reduce(Progress.completed_by, several, Progress())
 
     def skips_explain(self, step: int) -> bool:
         """Whether skipped updates are why a scheduler at this update is behind the loop's iteration."""

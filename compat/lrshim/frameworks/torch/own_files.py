@@ -139,8 +139,6 @@ def _as_one(folder: Path, parts: dict[Path, Contents]) -> Contents:
 
     schedulers = tuple(s._replace(name=named(path, s.name)) for path, part in parts.items() for s in part.schedulers)
     optimizers = tuple(o._replace(name=named(path, o.name)) for path, part in parts.items() for o in part.optimizers)
-    progress = Progress()
-    for part in sorted(parts.values(), key=lambda part: not part.schedulers):
-        progress = progress.completed_by(part.progress)
+    progress = Progress.joined(part.progress for part in sorted(parts.values(), key=lambda part: not part.schedulers))
     launch = facts.joined(*(part.launch for part in parts.values() if part.schedulers or part.optimizers))
     return Contents(str(folder), schedulers, optimizers, launch, progress)
