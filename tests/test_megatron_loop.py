@@ -251,3 +251,9 @@ def test_a_carried_curve_runs_in_the_drop_in(tmp_path):
     into = ["--into", target.folder, "-o", tmp_path / "out"]
     out = as_json("convert", tmp_path / "hf/checkpoint-10", "--to", "megatron", "--carry", *into)
     assert_same_rates(target.launch(out["launch"], tmp_path / "out", drop_in=True).rates(), used[10:])
+
+
+def test_a_run_rewritten_with_its_own_schedule_has_the_unbroken_losses(tmp_path):
+    run = saved()
+    out = as_json("convert", run.folder, "--to", "megatron", "--into", run.folder, "-o", tmp_path / "out")
+    assert run.launch(out["launch"], tmp_path / "out").of("loss") == run.unbroken.of("loss", 10)
