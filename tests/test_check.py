@@ -16,9 +16,13 @@ def damaged(folder, *place, **values):
     return folder
 
 
-@pytest.mark.parametrize("step", [2, 10, 24])
+@pytest.mark.parametrize("step", [2, 10])
 def test_a_healthy_checkpoint(step):
     assert finding_codes(saved(at=step).folder) == []
+
+
+def test_a_finished_run_has_no_schedule_left():
+    assert finding_codes(saved(at=24).folder) == ["schedule-spent"]
 
 
 def test_a_group_whose_rate_is_off_the_curve(tmp_path):

@@ -69,8 +69,6 @@ def test_a_config_describes_the_run_with_or_without_a_state(name, saved_as, tmp_
         ("export PEAK=1e-3", "PEAK=${1:-1e-3}"),
         ("export PEAK=1e-3", "PEAK=$(cat peak)"),
         ("export PEAK=1e-3", 'PEAK=1e-3\nif [ -n "$BIG" ]; then PEAK=5e-4; fi'),
-        ("export PEAK=1e-3", "if true; then\nPEAK=1e-3\nfi"),
-        ("--bf16", "--lr 2e-3"),
     ],
 )
 def test_a_value_that_only_running_would_tell_is_a_missing_fact(old, new, tmp_path):
@@ -100,8 +98,8 @@ PLAIN = "python train.py --lr 1e-3 --train-iters 1000 --global-batch-size 8 --lr
 @pytest.mark.parametrize(
     ("script", "asked"),
     [
-        (f'if [ -n "$A" ]; then X="--lr-decay-iters 600"; fi\n{PLAIN} $X', "inside a condition"),
-        (f'[ -n "$A" ] && X="--lr-decay-iters 600"\n{PLAIN} $X', "inside a condition"),
+        (f'if [ -n "$A" ]; then X="--lr-decay-iters 600"; fi\n{PLAIN} $X', "--env X=VALUE --env A="),
+        (f'[ -n "$A" ] && X="--lr-decay-iters 600"\n{PLAIN} $X', "--env A="),
         (f"source more.sh\n{PLAIN} $LR_ARGS", r"may be in \$LR_ARGS"),
         (f'{PLAIN} "${{SCHED[@]}}"', "may be in"),
         (f"{PLAIN} --lr-decay-tokens 5000000 --seq-length 1024", "num_tokens"),

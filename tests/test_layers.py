@@ -71,9 +71,10 @@ def test_the_schedules_modules_have_no_cycle():
 
 #: A fork builds on what it forked, a loop on the engine that it can run, and any entry on torch's.
 BUILDS_ON = {
-    **dict.fromkeys(("colossalai", "neox"), "megatron"),
-    **dict.fromkeys(("diffusers", "llm_studio", "pixart"), "transformers"),
-    **dict.fromkeys(("accelerate", "transformers"), "deepspeed"),
+    **dict.fromkeys(("colossalai", "neox"), ("megatron",)),
+    **dict.fromkeys(("diffusers", "llm_studio", "pixart", "axolotl", "llama_factory"), ("transformers",)),
+    **dict.fromkeys(("accelerate", "transformers"), ("deepspeed",)),
+    "ms_swift": ("transformers", "megatron", "deepspeed"),
 }
 WORDS = "|".join({*registry.NAMES, "colossal", "hugging", "trainer", "llm.studio"} - {"torch", "epoch"})
 
@@ -94,4 +95,4 @@ def test_an_entry_is_imported_only_by_itself_and_what_builds_on_it():
     for path in package.rglob("*.py"):
         used = {name.split(".")[2] for name in imports(path) if name.startswith("lrshim.frameworks.")}
         layer, own, *_ = [*path.relative_to(package).with_suffix("").parts, ""]
-        assert used <= ({own, "torch", BUILDS_ON.get(own)} if layer == "frameworks" else set()), path
+        assert used <= ({own, "torch", *BUILDS_ON.get(own, ())} if layer == "frameworks" else set()), path

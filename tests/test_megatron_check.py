@@ -30,6 +30,7 @@ LAUNCHES = os.environ.get("LRSHIM_LAUNCHES", "0.17.1:10,0.19.2:8,0.20.1:10,0.21.
 CASES = [
     on(release, seed) for pair in LAUNCHES.split(",") for release, n in [pair.split(":")] for seed in range(int(n))
 ]
+ON_THE_CURVE = ("setting-ignored", "stops-short", "ends-in-warmup", "ends-early")
 CHANGES = [
     {"--lr": 5e-4},
     {"--lr": 3e-3, "--min-lr": 2e-4},
@@ -106,8 +107,9 @@ def test_a_random_launch(release, seed, tmp_path):
         changes.pop("--eval-global-batch-size", None)
     report, loads, holds = verdicts(run, changes, tmp_path)
     assert report["loads"] == loads, (changes, report)
-    # Two findings leave the rate alone: an override that is ignored, and a run that stops early.
-    harmful = [f for f in report["findings"] if "are ignored" not in f["cause"] and "The rate holds" not in f["cause"]]
+    # Some findings leave the rate alone: a setting that is ignored, and a run that stops at the wrong place.
+    harmful = [f for f in report["findings"] if f["code"] not in ON_THE_CURVE]
+    harmful = [f for f in harmful if "are ignored" not in f["cause"] and "The rate holds" not in f["cause"]]
     assert bool(harmful) != holds, (changes, report)
 
 

@@ -51,9 +51,9 @@ def test_as_a_source_from_a_checkpoint_or_from_the_runs_root(run):
     assert lrshim.read(folder).step == 30
 
 
-@pytest.mark.parametrize("step", [10, 30])
-def test_a_healthy_checkpoint_has_no_findings(run, step):
-    assert finding_codes(run[0] / f"checkpoint-{step}", "--log", run[0] / "checkpoint-30/trainer_state.json") == []
+@pytest.mark.parametrize(("step", "codes"), [(10, []), (30, ["schedule-spent"])])
+def test_a_checkpoint_is_healthy_until_its_run_ends(run, step, codes):
+    assert finding_codes(run[0] / f"checkpoint-{step}", "--log", run[0] / "checkpoint-30/trainer_state.json") == codes
 
 
 def test_as_a_target(run, source, tmp_path):

@@ -18,9 +18,11 @@ class LrshimError(Exception):
 class MissingFactError(LrshimError):
     """The remaining curve depends on something that the source does not record."""
 
-    def __init__(self, message: str, fact: str = "") -> None:
+    def __init__(self, message: str, fact: str = "", variables: tuple[str, ...] | None = None) -> None:
         super().__init__(message)
         self.fact = fact
+        #: For a value that a launch sets and that could not be read: the environment's variables that it depends on.
+        self.variables = variables
 
 
 class InexactError(LrshimError):

@@ -2,80 +2,109 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from lrshim.check import logged, next_release, relaunch, saved
+from lrshim.check import length, logged, next_release, relaunch, saved
+from lrshim.check.next_launch import NextLaunch, Outcome
 from lrshim.check.report import Report
-from lrshim.errors import LrshimError, MissingFactError, about
+from lrshim.errors import LrshimError, MissingFactError, SettingsError, about, missing
 from lrshim.logs import parse
 from lrshim.reading import adjust, layouts, sources, weigh
 from lrshim.reading.saved_rates import Reading
 from lrshim.run.assembly import RanksDisagreeError
-from lrshim.run.facts import SETTING, Fact
+from lrshim.run.config import Config
+from lrshim.run.facts import SETTING, Fact, known
 from lrshim.run.given import Given
 from lrshim.run.launcher import Finding
-from lrshim.run.releases import ByRelease
-from lrshim.run.scheduler import Setup
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
 
+#: With one of these, where the run ends on the saved curve is beside the point.
+_OFF_THE_CURVE = ("position-ahead", "position-behind", "rate-jump", "curve-changes")
+_MOST_EPOCHS_TRIED = 64
 
-def check(path: Path, given: Given, log_path: Path | None) -> Report:
-    """A config is taken as the next launch, unless the curve cannot be read without it."""
-    config, log = sources.config_facts(given), log_path and parse.read(log_path)
+
+def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str] = ()) -> Report:
+    """A config is taken as the next launch. It also stands in for what the checkpoint lacks of its own curve."""
+    config, given = _next_launch(given, command), replace(given, config=None)
+    log = log_path and parse.read(log_path)
+    if config and config.breaks:
+        return Report(findings=config.breaks, loads=not any(launch.stray for launch in config.launches))
     with about(path):
         try:
-            snapshot = sources.snapshot_of(path, replace(given, config=None))
-            read, launch = _read(snapshot, given, config)
+            snapshot = sources.snapshot_of(path, given)
+            read = _read(snapshot, given, config)
         except RanksDisagreeError as error:
             cause, _, fix = str(error).rpartition(". ")
             return Report(findings=[Finding("ranks-disagree", cause + ".", fix)])
         except LrshimError:
-            # That the scheduler will be skipped is worth knowing even if its curve is not.
-            opened = layouts.open_checkpoint(path, given)
-            skipped = [finding for finding in opened.findings if finding.code == "scheduler-skipped"]
-            if not skipped:
-                raise
-            if not config:
-                return Report(findings=skipped)
-            report = Report()
-            report.add(next_release.on_each(partial(_from_weights, skipped), None, config, opened, given))
-            return report
+            if report := _without_a_curve(layouts.open_checkpoint(path, given), given, config):
+                return report
+            raise
         snapshot = snapshot if isinstance(snapshot, Snapshot) else Snapshot(label=str(path))
         state = adjust.from_here_on(read.state, given)
         report = Report(state, [*snapshot.findings, *saved.rates(read, state)])
         report.notes = [note for note in state.notes if all(note != finding.cause for finding in report.findings)]
         if read.setup:
-            saved.position(state, snapshot.progress, report)
+            saved.position(state, read.setup, snapshot.progress, report)
         elif snapshot.slot.state:
             report.notes.append(
                 "The curve is carried: resume with lrshim's scheduler or callback, since a stock one ignores it."
             )
-        # From a wrong position, the curve's end is misplaced too, and that is no second fault.
-        if not any(finding.code.startswith("position") for finding in report.findings):
-            report.findings += saved.shape(state, read)
-        if launch and read.by_epochs:
+        if config and read.by_epochs:
             raise LrshimError("No launcher that lrshim knows steps a scheduler once an epoch. Leave out --config.")
-        if launch and read.setup:
-            _try_launch(read.setup, state, snapshot, given, launch, report)
+        if config:
+            _try_launch(read, state, snapshot, given, config, report)
+        else:
+            report.findings += _length(state, read, report.findings)
         if log:
             logged.compare_with(read, snapshot.progress, log, report)
     return report
 
 
-def _try_launch(
-    setup: Setup, state: State, snapshot: Snapshot, given: Given, config: Mapping[str, Fact], report: Report
-) -> None:
-    cluster = snapshot.launch.get("cluster")
-    # A script does not say how many ranks it gets, and its batch can depend on that.
-    if cluster and (placed := sources.config_facts(given, cluster.value)) and _unread(placed) < _unread(config):
-        config, (name, size) = placed, next(iter(cluster.value.items()))
-        report.notes.append(f"This is for a launch with the checkpoint's {name}, {size}.")
-    outcome = next_release.on_each(partial(relaunch.outcome, setup, state), setup.scheduler, config, snapshot, given)
-    if "skips_scheduler" in config and not outcome.findings:
+def _next_launch(given: Given, command: Sequence[str]) -> Config | None:
+    if command and given.config:
+        raise SettingsError("There are two launches: --config, and the command after the checkpoint. Give one.")
+    config = Config.typed(command, given) if command else given.config and Config.at(Path(given.config), given)
+    return replace(config, doubts_arguments=True) if config else None
+
+
+def _facts(config: Config, snapshot: Snapshot, given: Given) -> dict[str, Fact]:
+    """Of what the user has said, only what is about the run from here on counts for the launch."""
+    told = {name: getattr(given, name) for name in ("until", "steps_per_epoch", "to_processes", "to_version")}
+    return config.facts(
+        {**told, "batch_size": given.to_batch_size}, {"label": snapshot.label, **known(snapshot.launch)}
+    )
+
+
+def _length(state: State, read: Reading, findings: Sequence[Finding]) -> list[Finding]:
+    return [] if any(finding.code in _OFF_THE_CURVE for finding in findings) else list(length.findings(state, read))
+
+
+def _try_launch(read: Reading, state: State, snapshot: Snapshot, given: Given, config: Config, report: Report) -> None:
+    def attempt(found: Mapping[str, Fact]) -> Outcome:
+        own = read.setup.scheduler if read.setup else None
+        outcome = next_release.on_each(partial(relaunch.outcome, read.setup, state), own, found, snapshot, given)
+        if outcome.loads and "skips_scheduler" not in found:
+            until = state.until if outcome.updates is None else state.step + outcome.updates
+            outcome.findings += _length(replace(state, until=until), read, [*report.findings, *outcome.findings])
+        return outcome
+
+    found = _facts(config, snapshot, given)
+    counts = known(found).get("possible_epochs", ())
+    if not 1 < len(counts) <= _MOST_EPOCHS_TRIED or given.until:
+        outcome = attempt(found)
+    else:
+        outcomes = [attempt(_facts(config, snapshot, replace(given, steps_per_epoch=count))) for count in counts]
+        span = f"An epoch of the launch has {counts[0]} to {counts[-1]} updates, by the checkpoint's counters"
+        if len({bool(outcome.findings) for outcome in outcomes}) > 1:
+            raise missing("steps_per_epoch", f"{span}, and the rate depends on which", "the right one")
+        outcome = outcomes[-1]
+        outcome.notes.append(f"{span}. The verdict holds for each, and the figures are for {counts[-1]}.")
+    if "skips_scheduler" in found and not outcome.findings:
         # Nothing that the checkpoint has, or lacks, is then loaded.
         report.findings = [
             f for f in report.findings if f.code not in ("scheduler-skipped", "group-bounds", "group-rate")
@@ -83,32 +112,37 @@ def _try_launch(
     report.add(outcome)
 
 
-def _unread(config: Mapping[str, Fact]) -> int:
-    values = (fact.value for fact in config.values())
-    each = (one for value in values for one in (value.values() if isinstance(value, ByRelease) else [value]))
-    return sum(isinstance(value, MissingFactError) for value in each)
+def _without_a_curve(opened: Snapshot, given: Given, config: Config | None) -> Report | None:
+    """That the scheduler will be skipped is worth knowing even if its curve is not."""
+    skipped = [finding for finding in opened.findings if finding.code == "scheduler-skipped"]
+    if not (skipped and config):
+        return Report(findings=skipped) if skipped else None
+    report = Report()
+    report.add(
+        next_release.on_each(partial(_from_weights, skipped), None, _facts(config, opened, given), opened, given)
+    )
+    return report
 
 
-def _from_weights(skipped: list[Finding], launch: relaunch.NextLaunch) -> relaunch.Outcome:
+def _from_weights(skipped: list[Finding], launch: NextLaunch) -> Outcome:
     """With no schedule to load, a launch is sound if it means to start one, and not from a warm-up left at 0."""
-    scheduler = relaunch.launched_scheduler(launch)
+    scheduler = launch.scheduler
     if scheduler and (refused := launch.refusal(scheduler)):
         return refused
     new = relaunch.started_afresh(launch, [{}]) if launch.known.get("skips_scheduler") == "finetune" else None
     start = launch.found.get(SETTING + "init_lr")
     if new is None or (not new.next_rates[0] and (start is None or start.assumed)):
-        return relaunch.Outcome(skipped)
+        return Outcome(skipped)
     note = (
         f"The checkpoint has no schedule, and the launch starts its own at the rate {new.next_rates[0]:.6g}, with the "
         "data from its beginning. To compare that with a run, give the run's checkpoint with this config."
     )
-    return relaunch.Outcome(notes=[note])
+    return Outcome(notes=[note])
 
 
-def _read(snapshot: Snapshot | State, given: Given, config: Mapping[str, Fact]) -> tuple[Reading, Mapping[str, Fact]]:
-    """The reading, and the config if it is left over to stand for the next launch."""
+def _read(snapshot: Snapshot | State, given: Given, config: Config | None) -> Reading:
     if isinstance(snapshot, State):
-        return Reading(adjust.confirmed(snapshot, given, {})), {}
+        return Reading(adjust.confirmed(snapshot, given, {}))
     try:
         read = weigh.weigh(snapshot, given, {})
         read.state.clock.require_size()
@@ -116,7 +150,9 @@ def _read(snapshot: Snapshot | State, given: Given, config: Mapping[str, Fact]) 
         if not config:
             raise
         # Only what the checkpoint lacks is taken from the config, so that the rest can still be compared.
-        read = weigh.weigh(
-            snapshot, given, {name: found._replace(assumed=True) for name, found in config.items() if name != "release"}
-        )
-    return read, config
+        found = config.facts(given.told())
+        with sources.naming_variables(found):
+            read = weigh.weigh(
+                snapshot, given, {k: v._replace(assumed=True) for k, v in found.items() if k != "release"}
+            )
+    return read

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from lrshim.check.relaunch import NextLaunch, Outcome, launched_scheduler
+from lrshim.check.next_launch import NextLaunch, Outcome
 from lrshim.errors import missing
 from lrshim.reading.releases import of_source, settled
 from lrshim.run import releases
@@ -24,7 +24,7 @@ def on_each(
     given: Given,
 ) -> Outcome:
     """`own` is the checkpoint's scheduler, if it has one."""
-    scheduler = launched_scheduler(NextLaunch(settled(config, ()), None, snapshot))
+    scheduler = NextLaunch(settled(config, ()), None, snapshot).scheduler
     if own and (scheduler is None or scheduler.framework == own.framework):
         scheduler = own
     if scheduler is None or not scheduler.launcher.releases:
@@ -68,4 +68,5 @@ def _combined(outcomes: Mapping[Release, Outcome], scheduler: Scheduler) -> Outc
         earlier = findings.get(finding.code)
         findings[finding.code] = finding._replace(cause=f"{earlier.cause} {cause}" if earlier else cause)
     notes = dict.fromkeys(note for outcome in outcomes.values() for note in outcome.notes)
-    return Outcome(list(findings.values()), list(notes), all(outcome.loads for outcome in outcomes.values()))
+    loads = all(outcome.loads for outcome in outcomes.values())
+    return Outcome(list(findings.values()), list(notes), loads, outcomes[max(outcomes)].updates)

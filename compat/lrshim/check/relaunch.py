@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
+from lrshim.check import ignored
+from lrshim.check.next_launch import NextLaunch, Outcome, failing
 from lrshim.errors import ContradictionError, LrshimError, SettingsError, missing_settings
 from lrshim.reading.ledger import same
-from lrshim.run import facts, registry
-from lrshim.run.facts import SETTING, Fact
+from lrshim.run import registry
+from lrshim.run.facts import SETTING
 from lrshim.run.launcher import Finding, Relaunch
-from lrshim.run.releases import Release
 from lrshim.run.scheduler import Scheduler, Setup
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule import compare
@@ -20,90 +21,89 @@ from lrshim.schedule.clock import Clock
 from lrshim.schedule.state import State
 from lrshim.schedule.values import DECOUPLED, EXACT, plain
 
+_LEFTOVER = "Keep only one of the two. If the other came from `lrshim convert`, take the fraction out."
 _REPLAN = "Launch with the old settings, or re-plan from the current rate with `lrshim convert --end`."
 _FRESH = "Drop it, or launch with the flags of `lrshim convert --fresh`."
 
 
-@dataclass
-class Outcome:
-    findings: list[Finding] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    #: False if the launch stops with an error.
-    loads: bool = True
+#: Any launch depends on these.
+_DECISIVE = ("scheduler", "suggested", "policy", "skips_scheduler", "refusal", "collision", "decoupled", "until")
 
 
-@dataclass(frozen=True)
-class NextLaunch:
-    """A launch on one release, and the checkpoint that it is given."""
-
-    found: Mapping[str, Fact]
-    release: Release | None
-    snapshot: Snapshot
-
-    @cached_property
-    def known(self) -> dict[str, Any]:
-        return facts.known(self.found)
-
-    def settings(self, scheduler: Scheduler) -> dict[str, Any]:
-        return {name: self.known[SETTING + name] for name in scheduler.parameters if SETTING + name in self.known}
-
-    def refusal(self, scheduler: Scheduler) -> Outcome | None:
-        """How it ends if it does not get as far as the checkpoint."""
-        cause, settings = self.known.get("refusal"), self.settings(scheduler)
-        if not scheduler.launcher.releases:
-            return None
-        unread = any(SETTING + name in self.found for name in scheduler.parameters if name not in settings)
-        if not cause and not unread and settings.keys() >= set(scheduler.required):
-            scheduler.check_values(settings)
-            try:
-                scheduler.check({**scheduler.defaults, **settings})
-            except SettingsError as error:
-                cause = str(error).rstrip(".")
-        fix = "Correct that, or launch with the flags of `lrshim convert`."
-        return (
-            Outcome([Finding("load-fails", f"The launch does not start: {cause}.", fix)], loads=False)
-            if cause
-            else None
-        )
-
-    def clock(self, lead: float) -> Clock | None:
-        """Its batches, for a scheduler that is `lead` samples behind the data."""
-        if "batch_size" not in self.known or ("batch_ramp" in self.found and "batch_ramp" not in self.known):
-            return None
-        clock: Clock = self.known.get("batch_ramp") or Clock("sample", self.known["batch_size"])
-        return clock.delayed(-lead)
-
-    def updates_from(self, iteration: int | None) -> int | None:
-        until = self.known.get("until")
-        return None if until is None or iteration is None else max(0, until - iteration)
-
-
-def outcome(setup: Setup, state: State, launch: NextLaunch) -> Outcome:
+def outcome(setup: Setup | None, state: State, launch: NextLaunch) -> Outcome:
+    """`setup` is None for a carried curve, which the launch's own settings do not shape."""
+    if cause := launch.known.get("collision"):
+        result = Outcome([Finding("warmup-leftover", f"{cause}.", _LEFTOVER)])
+        result.loads = "refusal" not in launch.known
+        return result
+    if "refusal" in launch.known:
+        return failing(launch.known["refusal"])
+    launch.require(_needed(setup, launch))
     if launch.known.get("skips_scheduler"):
         return _restarted(setup, state, launch)
-    if not any(name == "scheduler" or name.startswith(SETTING) for name in launch.found):
-        if setup.scheduler.per_process or not setup.scheduler.launcher.launch(setup):
-            return Outcome(notes=["The config names no scheduler, so the script's own goes on."])
-        cause = f"The config names no scheduler, and {setup.scheduler.name} would no longer move the rate."
-        fix = "Put its section back, unless your script passes the scheduler itself."
-        return Outcome([Finding("scheduler-skipped", cause, fix)])
-    scheduler = _scheduler(setup.scheduler, launch.known.get("scheduler"), launch.snapshot)
-    return launch.refusal(scheduler) or _resumed(setup, state, scheduler, launch)
+    result = _loaded(setup, state, launch)
+    if result.findings and (leftover := launch.known.get("leftover")):
+        result.findings.append(Finding("warmup-leftover", f"{leftover}.", _LEFTOVER))
+    if result.loads:
+        result.findings += ignored.settings(launch)
+        iteration = launch.snapshot.progress.iteration
+        result.updates = launch.updates_from(state.step if iteration is None else iteration)
+    result.notes += _premises(state, launch)
+    return result
+
+
+def _needed(setup: Setup | None, launch: NextLaunch) -> list[str]:
+    names = [*_DECISIVE, *ignored.ASKED, *(["ranks"] if "needs_ranks" in launch.saved else [])]
+    scheduler = launch.scheduler
+    if setup and scheduler:
+        scheduler = setup.scheduler if setup.scheduler.name.startswith(launch.known.get("scheduler", "")) else scheduler
+        names += [SETTING + name for name in scheduler.parameters]
+        names += ["batch_size", "batch_ramp"] if scheduler.unit == "sample" else []
+        names += ["built_lr"] if scheduler.default_lr_setting else []
+        names += [] if scheduler.per_process or SETTING + scheduler.peak_setting in launch.found else ["lr"]
+    if launch.known.get("policy") != "checkpoint" or launch.known.get("skips_scheduler"):
+        return names
+    # The saved lengths win, so the launch need not have any.
+    absent = {name for name, fact in launch.found.items() if not fact.is_known and fact.value.variables is None}
+    return [name for name in names if name not in absent or not name.endswith(("_steps", "until"))]
+
+
+def _premises(state: State, launch: NextLaunch) -> Iterator[str]:
+    if ranks := launch.known.get("assumes_ranks"):
+        yield f"This is for a launch on as many processes as before ({ranks}). For another number, give --to-processes."
+    before, after = launch.saved.get("batch_size"), launch.known.get("next_batch")
+    if before and after and after not in (before, state.batch_size):
+        yield f"The batch changes from {before} samples to {after}. The rates go by updates, not by the data used."
+
+
+def _loaded(setup: Setup | None, state: State, launch: NextLaunch) -> Outcome:
+    if setup and any(name == "scheduler" or name.startswith(SETTING) for name in launch.found):
+        scheduler = _scheduler(setup.scheduler, launch.known.get("scheduler"), launch.snapshot)
+        return launch.refusal(scheduler) or _resumed(setup, state, scheduler, launch)
+    if (refused := launch.refusal(None)) or not setup:
+        return refused or Outcome()
+    if setup.scheduler.per_process or not setup.scheduler.launcher.launch(setup):
+        return Outcome(notes=["The config names no scheduler, so the script's own goes on."])
+    cause = f"The config names no scheduler, and {setup.scheduler.name} would no longer move the rate."
+    return Outcome(
+        [Finding("scheduler-skipped", cause, "Put its section back, unless your script passes the scheduler itself.")]
+    )
 
 
 def _resumed(setup: Setup, state: State, scheduler: Scheduler, launch: NextLaunch) -> Outcome:
     snapshot, launched = launch.snapshot, launch.settings(scheduler)
-    unread = [name.removeprefix(SETTING) for name in launch.found if name not in launch.known]
-    assumed = [name for name in unread if name in (*scheduler.parameters, "decoupled")]
-    assumed += [name for name in unread if name in ("batch_size", "batch_ramp") and scheduler.unit == "sample"]
-    notes = [f"The config leaves {', '.join(assumed)} open, so the checkpoint's values are assumed."] if assumed else []
     saved = scheduler.parse(snapshot.slot.state).settings if snapshot.slot.state else {}
-    policy = launch.known.get("policy", "checkpoint")
-    built = {**scheduler.defaults, **{k: setup.settings[k] for k in unread if k in setup.settings}, **launched}
+    policy = launch.known.get("policy")
+    if scheduler.default_lr_setting and "built_lr" in launch.known:
+        launched[scheduler.default_lr_setting] = launch.known["built_lr"]
+    built = {**scheduler.defaults, **launched}
     compared = built if scheduler.launcher.releases else launched
+    compared = {k: v for k, v in compared.items() if SETTING + k in launch.known or SETTING + k not in launch.found}
     changes = [f"{k} {saved[k]!r} -> {v!r}" for k, v in compared.items() if k in saved and plain(saved[k]) != plain(v)]
     settings = {**saved, **built} if policy == "launch" else {**built, **saved}
     if absent := [name for name in scheduler.needed(settings, setup.counter, None) if name not in settings]:
+        if "passes_on" in launch.found or "built_lr" in launch.found:
+            return failing(f"{scheduler.name} needs {', '.join(absent)}")
         wanted = {name: scheduler.describe(name) for name in absent}
         raise missing_settings(f"The config does not set {', '.join(absent)}", wanted)
     scheduler.check_values({name: value for name, value in settings.items() if name in scheduler.parameters})
@@ -112,40 +112,48 @@ def _resumed(setup: Setup, state: State, scheduler: Scheduler, launch: NextLaunc
         if snapshot.slot.groups and scheduler.launcher.releases
         else _groups(setup, scheduler, settings, launch.known)
     )
-    saved_facts = {name: found.value for name, found in snapshot.launch.items()}
     loaded = scheduler.launcher.loaded(
         replace(setup, scheduler=scheduler, settings=settings, groups=groups, release=launch.release),
-        Relaunch(
-            {**saved, **built}, launch.known, unread, saved_facts, bool(snapshot.slot.groups), snapshot.progress.samples
-        ),
+        Relaunch({**saved, **built}, launch.known, launch.saved, bool(snapshot.slot.groups), snapshot.progress.samples),
     )
     if changes and policy == "equal":
         cause = f"The launch fails the scheduler's equality check: {'; '.join(changes)}."
         way = ", or set the use-checkpoint flag to keep the saved curve" if loaded.setup else ""
-        return Outcome([Finding("equality-check", cause, f"Launch with the saved values{way}.")], notes, loads=False)
+        return Outcome([Finding("equality-check", cause, f"Launch with the saved values{way}.")], loads=False)
     if loaded.setup is None:
-        return Outcome(list(loaded.findings), notes, loads=False)
-    if changes and policy == "checkpoint":
-        notes.append(f"The checkpoint's values win over the launch's, which has {'; '.join(changes)}.")
-
-    new = scheduler.complete(loaded.setup, [])[0].state()
-    count = None
+        return Outcome(list(loaded.findings), loads=False)
+    result = Outcome(list(loaded.findings))
+    if changes and policy != "launch":
+        cause = f"The checkpoint's values win over the launch's, which has {'; '.join(changes)}."
+        if policy == "checkpoint":  # the launch has asked for that
+            result.notes.append(cause)
+        else:
+            result.findings.append(Finding("setting-ignored", cause, ignored.REPLAN))
+    try:
+        new = scheduler.complete(loaded.setup, [])[0].state()
+    except SettingsError as error:
+        return failing(str(error).rstrip("."))
+    count = launch.updates_from(snapshot.progress.iteration)
     if new.clock.unit == "sample":
-        clock = launch.clock((snapshot.progress.samples or new.position) - new.position)
-        new, count = replace(new, clock=clock or state.clock), launch.updates_from(snapshot.progress.iteration)
-        if count is not None and state.until and count != state.until - state.step:
-            notes.append(f"The launch makes {count} more updates, where the run had {state.until - state.step} left.")
+        new = replace(
+            new, clock=launch.clock((snapshot.progress.samples or new.position) - new.position) or state.clock
+        )
     elif state.clock.unit == setup.clock.unit:
         new = replace(new, clock=state.clock, position=state.position)
-    differences = [f._replace(cause=" ".join([f.cause, *loaded.notes])) for f in _difference(state, new, count)]
-    return Outcome([*loaded.findings, *differences], notes)
+    if count is not None and state.until and count != state.until - state.step:
+        result.notes.append(
+            f"The launch makes {count} more updates, where the run had {state.until - state.step} left."
+        )
+    differences = _difference(state, new, count, scheduler.launcher.first_rate_is_saved and bool(snapshot.slot.groups))
+    result.findings += [f._replace(cause=" ".join([f.cause, *loaded.notes])) for f in differences]
+    return result
 
 
 def started_afresh(
     launch: NextLaunch, groups: list[dict[str, Any]], scheduler: Scheduler | None = None
 ) -> State | None:
     """The schedule that the flags alone give, from its beginning; None if they leave that open."""
-    scheduler = scheduler or launched_scheduler(launch)
+    scheduler = scheduler or launch.scheduler
     if scheduler is None or any(name.startswith(SETTING) and name not in launch.known for name in launch.found):
         return None
     settings = {**scheduler.defaults, **launch.settings(scheduler)}
@@ -163,22 +171,17 @@ def started_afresh(
         return None
 
 
-def launched_scheduler(launch: NextLaunch) -> Scheduler | None:
-    name = launch.known.get("suggested") or launch.known.get("scheduler")
-    return registry.named(name)[0] if name else None
-
-
-def _restarted(setup: Setup, state: State, launch: NextLaunch) -> Outcome:
+def _restarted(setup: Setup | None, state: State, launch: NextLaunch) -> Outcome:
     """The scheduler is not loaded, which does no harm if the flags describe the rest of the curve."""
-    flag, named = launch.known["skips_scheduler"], launched_scheduler(launch)
-    scheduler = setup.scheduler if named is None or named.framework == setup.scheduler.framework else named
+    flag, named = launch.known["skips_scheduler"], launch.scheduler
+    scheduler = setup.scheduler if setup and (named is None or named.framework == setup.scheduler.framework) else named
     if refused := launch.refusal(scheduler):
         return refused
     marks = [{DECOUPLED: 1} if group.decoupled else {} for group in state.groups]
     new = started_afresh(launch, marks, scheduler)
     iteration = 0 if flag == "finetune" else launch.snapshot.progress.iteration
     count, left = launch.updates_from(iteration), state.horizon and state.horizon - state.step
-    cause = f"The launch sets {flag}, with which the scheduler is not loaded"
+    cause = f"The launch has {flag}, with which the scheduler is not loaded"
     if new is None:
         return Outcome([Finding("scheduler-skipped", f"{cause} and the warm-up restarts.", _FRESH)])
     if differences := _difference(state, new, count):
@@ -217,14 +220,18 @@ def _groups(
 
 
 @lru_cache(maxsize=8)  # most releases do the same with a launch
-def _difference(old: State, new: State, count: int | None) -> tuple[Finding, ...]:
+def _difference(old: State, new: State, count: int | None, first_is_saved: bool = False) -> tuple[Finding, ...]:
     """Over the updates that both the run and the launch have."""
+    count = compare.remaining(old) if count is None else min(count, compare.remaining(old))
+    if first_is_saved:
+        old, new, count = old.at(old.step + 1), new.at(new.step + 1), count - 1
+    if count <= 0:
+        return ()
     for before, after in zip(old.next_rates, new.next_rates, strict=False):
         if abs(before - after) > EXACT * old.peak:
-            return (
-                Finding("rate-jump", f"With this launch the rate jumps from {before:.6g} to {after:.6g}.", _REPLAN),
-            )
-    gap = compare.gap(old, new, min(compare.remaining(old), count or compare.remaining(old)))
+            cause = f"With this launch the rate jumps: update {old.step} uses {after:.6g}, not {before:.6g}."
+            return (Finding("rate-jump", cause, _REPLAN),)
+    gap = compare.gap(old, new, count)
     if gap.exact:
         return ()
     cause = (

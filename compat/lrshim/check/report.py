@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from lrshim.check import relaunch
+from lrshim.check.next_launch import Outcome
 from lrshim.run.launcher import Finding
 from lrshim.schedule.state import State
 
@@ -17,7 +17,7 @@ class Report:
     #: Whether the launch given as a config gets as far as its first update; None without one.
     loads: bool | None = None
 
-    def add(self, outcome: relaunch.Outcome) -> None:
+    def add(self, outcome: Outcome) -> None:
         self.findings += [finding for finding in outcome.findings if finding not in self.findings]
         self.notes += outcome.notes
         self.loads = outcome.loads

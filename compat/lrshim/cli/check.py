@@ -13,18 +13,21 @@ from lrshim.cli.inspect import place
 
 @click.command()
 @click.argument("checkpoint", type=options.PATH)
+@click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
 @click.option("--log", type=options.PATH, help="Compare with the run's own log, or with a CSV export.")
 @options.facts
 @options.as_json
+@options.quiet
 @terminal.refusing
-def check(checkpoint: Path, log: Path | None, as_json: bool, **facts: Any) -> int:
+def check(checkpoint: Path, command: tuple[str, ...], log: Path | None, as_json: bool, **facts: Any) -> int:
     """Say whether CHECKPOINT will resume on the right rate.
 
-    With --config, also whether that launch would keep it there.
+    With a launch, also whether that would keep it there. Give the launch as its own words after --, or as a file
+    with --config. It is read, never run.
     """
     from lrshim.check import health
 
-    report = health.check(checkpoint, options.to_facts(facts), log)
+    report = health.check(checkpoint, options.to_facts(facts), log, command)
     state, findings = report.state, report.findings
     if as_json:
         known = {"scheduler": state.scheduler, "step": state.step, "next_lr": state.next_rates} if state else {}

@@ -48,6 +48,7 @@ _LONG_COPY = 256 << 20
 @click.option("--peak", type=float, help="Re-plan: with --rewarm, climb to this rate instead.")
 @options.facts
 @options.as_json
+@options.quiet
 @terminal.refusing
 def convert(
     source: Path | None,

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 @click.option("--b-set", metavar="KEY=VALUE", multiple=True, help="As --set, for B alone.")
 @click.option("--b-config", metavar="FILE", help="As --config, for B alone.")
 @options.as_json
+@options.quiet
 @terminal.refusing
 def diff(
     a: Path,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)
 _WORDS = {"none": None, "null": None, "true": True, "false": False}
+#: Such as 0,001 and 2,5e-4. In a list, a whole number has no leading zero and no rate beside it.
+_DECIMAL_COMMA = re.compile(r"\d+,0\d+|[1-9],\d+[eE]-\d+")
 _FACT_FLAGS = {
     "--scheduler": ("NAME", "What made the state, as FRAMEWORK.NAME."),
     "--config": ("FILE", "The run's config file, launch script or argument dump."),
@@ -39,6 +42,7 @@ _FACT_FLAGS = {
 }
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+quiet = click.option("--quiet", "-q", is_flag=True, help="Print nothing on success.")
 
 
 def facts(command: _F) -> _F:
@@ -47,6 +51,10 @@ def facts(command: _F) -> _F:
         1,
         click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One constructor argument."),
     )
+    flags[3:3] = [
+        click.option("--env", metavar="NAME=VALUE", multiple=True, help="A variable that the script does not set."),
+        click.option("--ignore", metavar="KEY", multiple=True, help="A key of the config that leaves the rate alone."),
+    ]
     return reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
 
 
@@ -58,27 +66,40 @@ def parsed(text: str) -> Any:
             return json.loads(text)
         except (ValueError, RecursionError):
             return text
+    if _DECIMAL_COMMA.fullmatch(text):
+        one, two = text.replace(",", "."), text.replace(",", ", ")
+        raise SettingsError(f"{text} has a comma where a point may be meant. Write {one}, or [{two}] for two values.")
     items = [as_number(item) for item in text.rstrip(",").split(",")]
     if "," in text and not any(isinstance(item, str) for item in items):
         return items
     return _WORDS.get(text.lower(), as_number(text))
 
 
+def _pairs(flag: str, form: str, pairs: Iterable[str]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise SettingsError(f"{flag} {pair} has no value. Write it as {form}.")
+    return {name.strip(): value for name, _, value in (pair.partition("=") for pair in pairs)}
+
+
 def to_facts(options: dict[str, Any]) -> Given:
-    settings = {}
-    for pair in options.get("settings") or ():
-        name, equals, value = pair.partition("=")
-        if not equals:
-            raise SettingsError(f"--set {pair} has no value. Write it as --set KEY=VALUE.")
-        settings[name.strip()] = parsed(value)
-    texts = ("scheduler", "config", "batch_ramp", "from_version", "to_version")
-    given = {k: v if k in texts else parsed(v) for k, v in options.items() if k != "settings" and v is not None}
-    return Given.of({**given, "settings": settings})
+    settings = {
+        name: parsed(text) for name, text in _pairs("--set", "KEY=VALUE", options.get("settings") or ()).items()
+    }
+    texts = ("scheduler", "config", "batch_ramp", "from_version", "to_version", "settings", "env", "ignore")
+    given = {name: value if name in texts else parsed(value) for name, value in options.items() if value is not None}
+    if re.fullmatch(r"\d+,\d+", options.get("lr") or ""):
+        raise SettingsError(
+            f"--lr {options['lr']} has a comma where a point may be meant. Write the rate with a point."
+        )
+    return Given.of({**given, "settings": settings, "env": _pairs("--env", "NAME=VALUE", options.get("env") or ())})
 
 
 def one_of_several(path: Path, given: Given) -> State:
     """With several sources, the facts that describe a scheduler go only to those that lack them."""
-    shared = {name: getattr(given, name) for name in ("until", "to_batch_size", "to_version", "groups")}
+    shared = {
+        name: getattr(given, name) for name in ("until", "to_batch_size", "to_version", "groups", "env", "ignore")
+    }
     try:
         return state_in_updates(path, Given.of(shared))
     except MissingFactError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import os
@@ -9,8 +10,8 @@ import shutil
 import sys
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import wraps
 from typing import Any, NoReturn, TextIO
 
@@ -126,12 +127,25 @@ def refusing(command: Callable[..., int | None]) -> Callable[..., None]:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", LrshimWarning)  # each is among the notes as well
-                status = command(**options)
+                with _held_back(options.pop("quiet", False)) as outcome:
+                    status = command(**options)
+                    outcome.append(status)
         except LrshimError as error:
             _refuse(error, options.get("as_json", False))
         sys.exit(status or 0)
 
     return run
+
+
+@contextmanager
+def _held_back(is_quiet: bool) -> Iterator[list[int | None]]:
+    """A quiet command prints its output only for a status that is not 0."""
+    held = io.StringIO()
+    outcome: list[int | None] = []
+    with redirect_stdout(held if is_quiet else sys.stdout):
+        yield outcome
+    if is_quiet and any(outcome):
+        echo(held.getvalue().rstrip("\n"))
 
 
 def _refuse(error: LrshimError, as_json: bool) -> NoReturn:

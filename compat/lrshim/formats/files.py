@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -79,19 +80,34 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
-def read_text(path: Path, most_mib: int) -> str:
+def read_text(path: Path, most_mib: int, gzipped: bool = False) -> str:
     with opened(path) as file:
-        if path.stat().st_size > most_mib << 20:
+        raw = b"" if path.stat().st_size > most_mib << 20 else _unzipped(file, most_mib) if gzipped else file.read()
+        if max(path.stat().st_size, len(raw)) > most_mib << 20:
             raise CheckpointError(
                 f"It is larger than the limit of {most_mib} MiB. Cut it down to the part that matters."
             )
-        text = decoded(file.read())
+        text = decoded(raw)
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
+
+
+def _unzipped(file: BinaryIO, most_mib: int) -> bytes:
+    import gzip
+    import zlib
+
+    try:
+        return gzip.open(file).read((most_mib << 20) + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise CheckpointError(f"It is not a whole gzip file ({error}). Copy it again, or unpack it.") from None
 
 
 def decoded(raw: bytes) -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     return raw.decode(json.detect_encoding(raw), "replace")
+
+
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[\d;?]{0,40}[a-zA-Z]", "", text)
 
 
 def is_json(path: Path) -> bool:

@@ -6,10 +6,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from lrshim.errors import CheckpointError
 from lrshim.schedule.values import is_number, is_whole
 
-#: Under this key, a script's arguments name a variable that may hold more of them.
-UNSEEN = "unseen flags"
+MOST_VALUES, MOST_LEVELS = 200_000, 50
 
 _NUMBER = re.compile(r"[-+]?(\d[\d_]{0,30}\.?\d{0,40}|\.\d{1,40})([eE][-+]?\d{1,3})?")
 
@@ -19,6 +19,12 @@ class Unresolved:
     """A value that only running the file would reveal, such as a shell variable."""
 
     text: str
+    #: The variables of the environment that it depends on.
+    variables: tuple[str, ...] = ()
+
+
+def too_many_values() -> CheckpointError:
+    return CheckpointError(f"It expands to over {MOST_VALUES:,} values or {MOST_LEVELS} levels. Cut it down.")
 
 
 def as_number(value: Any) -> Any:

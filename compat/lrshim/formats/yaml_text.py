@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import files
-from lrshim.formats.scalars import Unresolved, as_number
+from lrshim.formats.scalars import MOST_LEVELS, MOST_VALUES, Unresolved, as_number, too_many_values
 
-_MOST_NODES, _MOST_DEPTH = 200_000, 50
 _WORDS = {
     "null": None,
     "none": None,
@@ -40,36 +39,66 @@ def _parsing() -> Iterator[None]:
         yield
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         reason = " ".join(str(error).split())
-        raise CheckpointError(f"It is neither valid JSON nor valid YAML ({reason:.200}). Correct that place.") from None
+        raise CheckpointError(f"It is not valid YAML ({reason:.200}). Correct that place.") from None
 
 
-def parse(text: str) -> Any:
-    budget = _MOST_NODES
+def parse(text: str) -> dict[Any, Any]:
+    """Built from the parser's events, so that a limit stops it before the rest is read."""
+    events, count = yaml.parse(text, Loader=yaml.CSafeLoader), 0
+    anchors: dict[str | None, tuple[Any, int]] = {}
 
-    def build(node: yaml.Node, depth: int) -> Any:
-        nonlocal budget
-        budget -= 1
-        if budget < 0 or depth > _MOST_DEPTH:
-            raise CheckpointError(f"It expands to over {_MOST_NODES:,} values or {_MOST_DEPTH} levels. Cut it down.")
-        if isinstance(node, yaml.SequenceNode):
-            return [build(item, depth + 1) for item in node.value]
-        if isinstance(node, yaml.MappingNode):
-            pairs = [
-                (key.value, build(value, depth + 1)) for key, value in node.value if isinstance(key, yaml.ScalarNode)
-            ]
-            bases = [
-                b for key, v in pairs if key == "<<" for b in (v if isinstance(v, list) else [v]) if isinstance(b, dict)
-            ]
-            return {**{key: value for base in reversed(bases) for key, value in base.items()}, **dict(pairs)}
-        if "${" in node.value or not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
-            return Unresolved(node.value)
-        # YAML 1.1 would take 1e-4 for text and 010 for 8.
-        return _WORDS.get(node.value.lower(), as_number(node.value))
+    def items(depth: int) -> Iterator[Any]:
+        for event in events:
+            if isinstance(event, yaml.CollectionEndEvent):
+                return
+            if isinstance(event, yaml.NodeEvent):
+                yield build(event, depth)
+
+    def build(event: Any, depth: int) -> Any:
+        nonlocal count
+        before = count
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise ValueError(f"*{event.anchor} has no anchor before it")
+            value, size = anchors[event.anchor]
+            count += size
+        elif isinstance(event, yaml.ScalarEvent):
+            value, count = _Scalar(event.value, event.tag), count + 1
+        elif depth < MOST_LEVELS:
+            count += 1
+            listed = list(items(depth + 1))
+            value = list(map(_value, listed)) if isinstance(event, yaml.SequenceStartEvent) else _mapping(listed)
+        else:
+            raise too_many_values()
+        if count > MOST_VALUES:
+            raise too_many_values()
+        if event.anchor and not isinstance(event, yaml.AliasEvent):
+            anchors[event.anchor] = value, count - before
+        return value
 
     with _parsing():
-        documents = [build(root, 0) for root in yaml.compose_all(text, Loader=_Loader)]
-    mappings = [document for document in documents if isinstance(document, dict)]
-    return {key: value for mapping in mappings for key, value in mapping.items()}
+        return {key: value for root in items(0) if isinstance(root, dict) for key, value in root.items()}
+
+
+class _Scalar(NamedTuple):
+    text: str
+    tag: str | None
+
+
+def _value(item: Any) -> Any:
+    if not isinstance(item, _Scalar):
+        return item
+    if "${" in item.text or (item.tag and (not item.tag.startswith("tag:yaml.org,2002:") or "python/" in item.tag)):
+        return Unresolved(item.text)
+    # YAML 1.1 would take 1e-4 for text and 010 for 8.
+    return _WORDS.get(item.text.lower(), as_number(item.text))
+
+
+def _mapping(items: list[Any]) -> dict[str, Any]:
+    pairs = [(k.text, _value(v)) for k, v in zip(items[::2], items[1::2], strict=True) if isinstance(k, _Scalar)]
+    merged = [base for key, value in pairs if key == "<<" for base in (value if isinstance(value, list) else [value])]
+    inherited = {key: value for base in reversed(merged) if isinstance(base, dict) for key, value in base.items()}
+    return {**inherited, **{key: value for key, value in pairs if key != "<<"}}
 
 
 def edited(path: Path, values: Mapping[tuple[str, str], Any]) -> str:

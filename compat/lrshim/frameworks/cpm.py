@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lrshim.run.arguments import Arguments, Recipes
 from lrshim.run.framework import Framework
+from lrshim.run.launch_kind import LaunchKind
 from lrshim.run.launcher import Launcher
 from lrshim.run.scheduler import Offers, Parsed, Scheduler, Settings, Setup, amount, amounts, value_of
 from lrshim.schedule import phases
@@ -149,17 +150,22 @@ _FLAGS = {
 }
 
 
-def _read_launch(args: Arguments) -> Recipes | None:
-    if not args.has("warmup_iters", "drop_iters", "resume_no_optimze", "lr_end_restart"):
-        return None
+def _recipes(args: Arguments) -> Recipes:
+    def total() -> Any:
+        return args.told.get("settings.end_iter") or args.or_told("until", lambda: args.need("train_iters"))
 
     def length(flag: str) -> Any:
         value = args.count(flag)
-        return int(value * args.need("train_iters")) if value and 0 < value < 1 else value
+        return int(value * total()) if value and 0 < value < 1 else value
 
     def scheduler() -> str | None:
         name = args.text("lr_scheduler")
         return f"cpm.{name}" if name else "bmtrain.Noam" if args.text("lr_decay_style") == "noam" else None
+
+    def end() -> Any:
+        if scheduler() == "bmtrain.Noam":
+            return args.count("lr_decay_iters") or args.count("train_iters", -1)  # it has no use for its end
+        return total()
 
     return {
         "scheduler": scheduler,
@@ -167,7 +173,7 @@ def _read_launch(args: Arguments) -> Recipes | None:
         "until": lambda: args.count("train_iters"),
         "settings.start_lr": lambda: args.number("lr"),
         "settings.warmup_iter": lambda: length("warmup_iters"),
-        "settings.end_iter": lambda: args.count("lr_decay_iters" if scheduler() == "bmtrain.Noam" else "train_iters"),
+        "settings.end_iter": end,
         "settings.drop_iter": lambda: length("drop_iters"),
         "settings.drop_begin": lambda: length("drop_begin"),
         "settings.drop_rate": lambda: args.number("drop_rate"),
@@ -177,6 +183,23 @@ def _read_launch(args: Arguments) -> Recipes | None:
     }
 
 
+_MARKS = ("warmup_iters", "drop_iters", "resume_no_optimze", "lr_end_restart")
+_LAUNCH = LaunchKind(
+    "CPM",
+    lambda args: args.has(*_MARKS),
+    _recipes,
+    (
+        *_MARKS,
+        "lr",
+        "lr_scheduler",
+        "lr_decay_style",
+        "lr_decay_iters",
+        "train_iters",
+        "drop_begin",
+        "drop_rate",
+        "start_step",
+    ),
+)
 _WINDOW = {"num_iter": 0, "resume_no_optimze": 0}
 _TO_AN_END: dict[str, Any] = {"required": ("start_lr", "warmup_iter", "end_iter"), "ends_at": "end_iter"}
 
@@ -198,4 +221,4 @@ STABLE_EXP = Cpm(
     unsaved=("drop_iter", "drop_rate"),
 )
 
-FRAMEWORK = Framework((COSINE, STABLE_DROP, STABLE_EXP), _read_launch, config_kind="a CPM launch script")
+FRAMEWORK = Framework((COSINE, STABLE_DROP, STABLE_EXP), (_LAUNCH,))

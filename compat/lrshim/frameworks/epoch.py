@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from lrshim.run.arguments import Arguments, Recipes
 from lrshim.run.framework import Framework
+from lrshim.run.launch_kind import LaunchKind
 from lrshim.run.scheduler import Offers, Parsed, Scheduler, Settings, Setup, amount, value_of
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
@@ -79,9 +80,7 @@ def _offer(o: Outline) -> Offers:
     yield {"warmup_epochs": tidy(o.warmup), "epochs": tidy(o.fall_end), "lr": o.peak, "min_lr": o.bottom}
 
 
-def _read_launch(args: Arguments) -> Recipes | None:
-    if not args.has("warmup_epochs"):
-        return None
+def _recipes(args: Arguments) -> Recipes:
     # MAE's own cosine takes the same arguments, so they only suggest the scheduler.
     return {
         "suggested": lambda: LINEAR.name,
@@ -92,4 +91,5 @@ def _read_launch(args: Arguments) -> Recipes | None:
 
 LINEAR = Epoch("epoch.LinearScheduler", _linear, _offer, required=SETTINGS, aliases=("linear",), ends_at="epochs")
 
-FRAMEWORK = Framework((LINEAR,), _read_launch, aliases=("mae",))
+_LAUNCH = LaunchKind("MAE", lambda args: args.has("warmup_epochs"), _recipes, SETTINGS)
+FRAMEWORK = Framework((LINEAR,), (_LAUNCH,), aliases=("mae",))

@@ -10,6 +10,7 @@ from lrshim.frameworks.transformers import factors
 from lrshim.frameworks.transformers.factors import BOUNDED, WARMUP
 from lrshim.run.arguments import Arguments, Recipes
 from lrshim.run.framework import Framework
+from lrshim.run.launch_kind import LaunchKind
 from lrshim.run.scheduler import Offers
 from lrshim.schedule.values import snap
 
@@ -27,14 +28,11 @@ def _offer_linear(o: Outline) -> Offers:
     yield factors.lengths(o.warmup, o.reaches(0), **{_CLAMP: o.ratio(o.floor)})
 
 
-def _read_launch(args: Arguments) -> Recipes | None:
-    if not args.has("training.schedule", "training.warmup_epochs"):
-        return None
-
+def _recipes(args: Arguments) -> Recipes:
     def steps(epochs: str) -> float:
-        if args.steps_per_epoch is None:
+        if args.told.get("steps_per_epoch") is None:
             raise missing("steps_per_epoch", "LLM Studio's config counts epochs", "the dataloader's length")
-        return snap(args.need(f"training.{epochs}") * args.steps_per_epoch)
+        return snap(args.need(f"training.{epochs}") * args.told["steps_per_epoch"])
 
     def bases() -> Any:
         base = args.number("training.learning_rate")
@@ -79,6 +77,18 @@ COSINE = LlmStudio(
     **BOUNDED,
 )
 
-FRAMEWORK = Framework(
-    (CONSTANT, LINEAR, COSINE), _read_launch, aliases=("llmstudio", "h2o"), config_kind="an LLM Studio YAML"
+_KEYS = (
+    "schedule",
+    "warmup_epochs",
+    "learning_rate",
+    "differential_learning_rate",
+    "differential_learning_rate_layers",
+    _CLAMP,
 )
+_LAUNCH = LaunchKind(
+    "LLM Studio",
+    lambda args: args.has("training.schedule", "training.warmup_epochs"),
+    _recipes,
+    tuple(f"training.{name}" for name in _KEYS),
+)
+FRAMEWORK = Framework((CONSTANT, LINEAR, COSINE), (_LAUNCH,), aliases=("llmstudio", "h2o"))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import require
 from lrshim.frameworks.megatron import annealing, launch_reader
 from lrshim.run.arguments import Arguments, Recipes
 from lrshim.run.framework import Framework
+from lrshim.run.launch_kind import LaunchKind
 from lrshim.run.launcher import Launcher
 from lrshim.run.scheduler import Offers, Settings, Setup
 from lrshim.schedule import phases
@@ -99,16 +101,17 @@ def _offer(o: Outline) -> Offers:
     yield settings("exponential", snap(o.warmup + o.half_life * annealing.HALF_LIVES))
 
 
-def _read_launch(args: Arguments) -> Recipes | None:
-    if not (args.has("optimizer.params.lr") and args.has("train_iters", "lr_decay_style", "lr_decay_iters")):
-        return None
-
+def _recipes(args: Arguments) -> Recipes:
     def end() -> Any:
-        share = args.number("lr_decay_fraction")
-        return args.count("lr_decay_iters") or int(args.need("train_iters") * (share or 1))
+        stated = args.told.get("settings.total_iters") or args.count("lr_decay_iters")
+        return stated or int(
+            args.or_told("until", lambda: args.need("train_iters")) * (args.number("lr_decay_fraction") or 1)
+        )
 
     return {
         "suggested": lambda: "neox",
+        "may_be_old": lambda: _is_dated(args.written_keys()) or None,
+        **{f"asks.{name}": partial(_adam, args, name) for name in ("beta1", "beta2", "eps")},
         "until": lambda: args.count("train_iters"),
         "batch_size": lambda: args.count("train_batch_size"),
         "settings.start_lr": lambda: args.number("optimizer.params.lr"),
@@ -124,9 +127,31 @@ def _read_launch(args: Arguments) -> Recipes | None:
     }
 
 
+def _is_dated(keys: list[str]) -> bool:
+    """Its configs had hyphens until 2023, when the formula changed too. It still takes them."""
+    return any("-" in key for key in keys) and not {"train_iters", "lr_decay_iters", "lr_decay_style"} & set(keys)
+
+
+def _adam(args: Arguments, name: str) -> Any:
+    betas = args.get("optimizer.params.betas")
+    if name == "eps":
+        return args.number("optimizer.params.eps")
+    return betas[name == "beta2"] if isinstance(betas, list) and len(betas) == 2 else None
+
+
+_LAUNCH = LaunchKind(
+    "GPT-NeoX",
+    lambda args: args.has("optimizer.params.lr") and args.has("train_iters", "lr_decay_style", "lr_decay_iters"),
+    _recipes,
+    (
+        *("optimizer.params.lr", "min_lr", "warmup", "lr_decay_style", "lr_decay_iters", "lr_decay_fraction"),
+        *("train_iters", "override_lr_scheduler", "use_checkpoint_lr_scheduler"),
+    ),
+    abbreviates=False,
+)
 _FIELDS: dict[str, Any] = {**annealing.V1_FIELDS, "defaults": {"min_lr": 0.0, "use_mup": False}}
 
 ANNEALING = NeoX("neox.AnnealingLR", _current, _offer, **_FIELDS)
 EARLIER = NeoX("neox.AnnealingLR_v1", annealing.v1_rate, aliases=("v1", "legacy", "earlier"), **_FIELDS)
 
-FRAMEWORK = Framework((ANNEALING, EARLIER), _read_launch, aliases=("gpt_neox",), config_kind="a GPT-NeoX YAML")
+FRAMEWORK = Framework((ANNEALING, EARLIER), (_LAUNCH,), aliases=("gpt_neox",))

@@ -18,11 +18,11 @@ from lrshim.schedule.values import is_number
 
 def read(path: Path) -> Log:
     if path.is_dir():
-        inside = (path / entry.log_file for entry in registry.frameworks() if entry.log_file)
+        inside = [path / entry.log_file for entry in registry.frameworks() if entry.log_file][::-1]
         path = next(filter(files.is_there, inside), path)
-    text = files.read_text(path, most_mib=1024)
+    text = files.read_text(path, most_mib=1024, gzipped=path.suffix.lower() == ".gz")
     with about(path):
-        return parse(text)
+        return parse(files.without_colours(text))
 
 
 def parse(text: str) -> Log:

@@ -14,6 +14,7 @@ from lrshim.schedule.values import is_number
 
 #: The names of the column of steps, best first. Weights & Biases' own Step counts calls of `log`.
 _STEP_COLUMNS = ("globalstep", "iteration", "trainstep", "step", "steps")
+_TOTALS = re.compile(r"\s*(grand |sub)?(totals?|sum|average|mean|count|max|min)\b[^=/_-]*$", re.IGNORECASE)
 _GROUPED = re.compile(r"\d{1,3}([.,' \u202f\u2019]\d{3}){1,5}")
 
 
@@ -24,10 +25,22 @@ def rows(text: str) -> Iterator[LogRow]:
             for delimiter in ",;\t|":
                 if columns := _columns(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
                     below = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-                    yield from _cells(list(below), *columns, first_line=start + 2)
+                    yield from _cells(
+                        _without_a_torn_end(list(below), text, columns[1]), *columns, first_line=start + 2
+                    )
                     return
     except csv.Error as error:
         raise CheckpointError(f"It is not a readable CSV ({error}). Export it again.") from None
+
+
+def _without_a_torn_end(rows: list[list[str]], text: str, rate_columns: list[int]) -> list[list[str]]:
+    """A last line with no end can stop inside its rate, and lack the exponent or the cells of the row before."""
+    if len(rows) < 2 or text.endswith("\n"):
+        return rows
+    before, last = rows[-2:]
+    in_a_rate = len(last) - 1 in rate_columns and len(last) == len(before)
+    exponents = [re.search(r"[eE][-+]\d\d$", row[-1]) for row in (before, last)] if in_a_rate else [None, None]
+    return rows[:-1] if len(last) < len(before) or (exponents[0] and not exponents[1]) else rows
 
 
 def _columns(header: list[str]) -> tuple[int, list[int]] | None:
@@ -56,8 +69,8 @@ def _cells(rows: list[list[str]], step_column: int, rate_columns: list[int], fir
         numbered = re.match(r"\+?\d", step) or (
             re.search(r"\d", step) and any(is_number(as_number(text)) for text in rates)
         )
-        if not (rates and numbered):
-            continue  # an evaluation row, a repeated header or a footer
+        if not (rates and numbered) or any(_TOTALS.match(text) for text in row[:3]):
+            continue  # an evaluation row, a repeated header, a footer or a row of totals
         if _GROUPED.fullmatch(step) and (("," not in step) if decimal_comma else ("." not in step)):
             step = re.sub(r"\D", "", step)
         count, values = as_count(step.replace(",", ".")), [as_number(text) for text in rates]

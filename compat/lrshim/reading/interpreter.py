@@ -181,7 +181,12 @@ class Interpreter:
         scheduler.check_values(known)
         needed = list(scheduler.needed(known, counter, self.saved))
         # A default must not stand in for a value that the config sets to something unreadable.
-        needed += [name for name in unresolved if scheduler.defaults.get(name) is not None]
+        needed += [
+            name
+            for name, why in unresolved.items()
+            if scheduler.defaults.get(name) is not None
+            or (why.variables is not None and name in scheduler.defaults and name not in scheduler.beside_the_rate)
+        ]
         absent = [name for name in dict.fromkeys(needed) if name not in known]
         if not absent:
             return {**scheduler.defaults, **known}

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lrshim.errors import about
+from lrshim.errors import CheckpointError, LrshimError, MissingFactError, about
 from lrshim.formats.plan import Place
 from lrshim.reading import adjust, live, weigh
-from lrshim.run import assembly, contents, facts, stamp
+from lrshim.run import assembly, contents, stamp
 from lrshim.run.checkpoint import no_scheduler
 from lrshim.run.facts import Fact
 from lrshim.run.given import Given
@@ -58,17 +59,53 @@ def _in_memory(saved: Mapping[Any, Any], given: Given) -> Snapshot:
     return snapshot
 
 
-def config_facts(given: Given, implied: Mapping[str, Any] | None = None) -> dict[str, Fact]:
-    return {} if given.config is None else facts.of_config(Path(given.config), given.steps_per_epoch, implied)
+def config_facts(given: Given) -> dict[str, Fact]:
+    if given.config is None:
+        return {}
+    from lrshim.run.config import Config
+
+    return Config.at(Path(given.config), given).facts(given.told())
 
 
 def state_of(source: Any, given: Given) -> State:
     config = config_facts(given)
-    with about(label(given.config if source is None else source)):
-        snapshot = snapshot_of(source, given)
+    with about(label(given.config if source is None else source)), naming_variables(config):
+        try:
+            snapshot = snapshot_of(source, given)
+        except CheckpointError:
+            if given.config is not None or not _is_a_launch(source, given):
+                raise
+            return state_of(None, replace(given, config=source))
         if isinstance(snapshot, State):
             return adjust.from_here_on(adjust.confirmed(snapshot, given, config), given)
         return weigh.read(snapshot, given, config)
+
+
+def _is_a_launch(source: Any, given: Given) -> bool:
+    """Whether a file that is no checkpoint is what --config takes."""
+    if not (isinstance(source, (str, os.PathLike)) and os.path.isfile(source)):
+        return False
+    from lrshim.formats import configs, launches
+    from lrshim.run.config import Config
+
+    if Path(source).suffix.lower() in (*launches.SCRIPT_SUFFIXES, *configs.YAML_SUFFIXES):
+        return True
+    try:
+        return Config.at(Path(source), given).is_recognised
+    except LrshimError:
+        return False
+
+
+@contextmanager
+def naming_variables(config: Mapping[str, Fact]) -> Iterator[None]:
+    """A fact that is asked for may be one that the launch has, behind a variable."""
+    try:
+        yield
+    except MissingFactError as error:
+        behind = config.get(error.fact)
+        if behind and not behind.is_known and str(behind.value) not in str(error):
+            error.args = (f"{error} In the launch, {behind.value}.",)
+        raise
 
 
 def state_in_updates(source: Any, given: Given) -> State:

@@ -74,6 +74,13 @@ def _identified(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) ->
     suggested = [s for s in registry.named(suggestion.value) if s in left] if suggestion else []
     if suggestion and suggested and not has_rates:
         reading = Interpreter(suggested[0], suggestion.origin, snapshot, given, config).reading()
+        if "may_be_old" in {**config, **snapshot.launch}:
+            from lrshim.schedule import compare
+
+            others = [Interpreter(old, "", snapshot, given, config).reading().state for old in suggested[1:]]
+            if all(compare.gap(reading.state, other, compare.remaining(other)).exact for other in others):
+                return reading
+            raise identify.ask(suggested, snapshot, [])
         note = f"{suggestion.origin} is taken to be for today's {suggested[0].name}; --scheduler names another."
         return replace(reading, state=reading.state.noting(note))
     agreeing = {}

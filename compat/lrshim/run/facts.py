@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from lrshim.errors import CheckpointError, MissingFactError, SettingsError, about
+from lrshim.errors import MissingFactError, SettingsError
 from lrshim.run import registry
 from lrshim.run.arguments import UNSET, Arguments
+from lrshim.run.launch_kind import LaunchKind
 
 #: What the name of a fact begins with if it is a constructor's argument.
 SETTING = "settings."
@@ -48,12 +49,22 @@ def without_settings(facts: Facts) -> dict[str, Fact]:
 
 
 def of_launch(values: Mapping[Any, Any], origin: str, steps_per_epoch: int | None = None) -> dict[str, Fact]:
-    """The facts in some framework's launch arguments; none if no framework recognises them."""
-    arguments = Arguments(values, steps_per_epoch)
-    readers = (framework.read_launch for framework in registry.frameworks()) if values else ()
-    recipes = next((recipes for read in readers if (recipes := read(arguments))), {})
+    """The facts in the arguments that a run has saved; none if no framework recognises them."""
+    arguments = Arguments(values, {"steps_per_epoch": steps_per_epoch})
+    kind = kind_of(arguments) if values else None
+    return worked_out(kind, arguments, origin) if kind else {}
+
+
+def kind_of(arguments: Arguments) -> LaunchKind | None:
+    """By the program's name, or else by its arguments."""
+    kinds = registry.launch_kinds()
+    named = (kind for kind in kinds if kind.program and re.search(kind.program, arguments.program))
+    return next(named, None) or next((kind for kind in kinds if kind.recognises(arguments)), None)
+
+
+def worked_out(kind: LaunchKind, arguments: Arguments, origin: str) -> dict[str, Fact]:
     facts = {}
-    for name, recipe in recipes.items():
+    for name, recipe in kind.recipes(arguments).items():
         arguments.used_default = False
         try:
             value = recipe()
@@ -63,20 +74,4 @@ def of_launch(values: Mapping[Any, Any], origin: str, steps_per_epoch: int | Non
             raise SettingsError(f"{origin} gives no usable {name.rpartition('.')[2]}. Check its sizes.") from None
         if value is not None:
             facts[name] = Fact(None if value is UNSET else value, origin, arguments.used_default)
-    return facts
-
-
-def of_config(path: Path, steps_per_epoch: int | None, implied: Mapping[str, Any] | None = None) -> dict[str, Fact]:
-    """A folder stands for all the YAML and JSON in it. `implied` has what the launcher works out for itself."""
-    from lrshim.formats import configs
-
-    paths = sorted([*path.glob("*.y*ml"), *path.glob("*.json")]) if path.is_dir() else [path]
-    with about(path):
-        values = {key: value for part in paths for key, value in configs.load(part).items()}
-        facts = of_launch({**(implied or {}), **values}, path.name, steps_per_epoch)
-        if not facts and not path.is_dir():
-            kinds = ", ".join(framework.config_kind for framework in registry.frameworks() if framework.config_kind)
-            raise CheckpointError(
-                f"It has no learning-rate settings that lrshim knows. Give one of: {kinds}. Or give them with --set."
-            )
     return facts

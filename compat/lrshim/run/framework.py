@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lrshim.run.arguments import Arguments, Recipes
     from lrshim.run.checkpoint import Checkpoint
+    from lrshim.run.launch_kind import LaunchKind
     from lrshim.run.scheduler import Scheduler
 
 #: A logged step and its rate as printed, with the samples consumed and the updates skipped where the log says.
@@ -19,12 +19,10 @@ LogRow = tuple[int, str, int | None, int | None]
 class Framework:
     #: Plainest first, which is the order in which exports prefer them.
     schedulers: tuple[Scheduler, ...]
-    #: The facts in this framework's launch arguments; None for another framework's.
-    read_launch: Callable[[Arguments], Recipes | None] = lambda arguments: None
+    launches: tuple[LaunchKind, ...] = ()
     _: KW_ONLY
-    #: Other spellings of its name, and what its users would give as --config.
+    #: Other spellings of its name.
     aliases: tuple[str, ...] = ()
-    config_kind: str = ""
     #: Schedulers that have no fixed curve: by their short names, and by a key that only their state has.
     refused_names: Mapping[str, str] = field(default_factory=dict)
     refused_keys: Mapping[str, str] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -12,6 +13,7 @@ from lrshim.run.releases import is_version
 from lrshim.schedule.values import is_number, is_whole, plain
 
 _COUNTS = ("batch_size", "to_batch_size", "processes", "to_processes", "steps_per_epoch", "until", "step")
+_VARIABLE = re.compile(r"\w+|@", re.ASCII)
 _MOST_GROUPS = 100_000
 
 
@@ -35,6 +37,8 @@ class Given:
     weight_decay: float | None = None
     from_version: str | None = None
     to_version: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    ignore: Sequence[str] = ()
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Given:
@@ -48,7 +52,14 @@ class Given:
             valid, expected = _check(name, value)
             require(valid, f"{name} is {value!r:.60}. Give {expected}")
         given.update({name: int(given[name]) for name in _COUNTS if name in given})
+        given.update({"env": {name: str(value) for name, value in given.get("env", {}).items()}})
         return cls(**given)
+
+    def told(self) -> dict[str, Any]:
+        """What a launch can work its other facts out from."""
+        counts = {name: getattr(self, name) for name in ("batch_size", "until", "steps_per_epoch")}
+        numbers = {f"settings.{name}": value for name, value in self.settings.items() if is_number(value)}
+        return {**counts, **numbers}
 
 
 def _check(name: str, value: Any) -> tuple[bool, str]:
@@ -66,6 +77,13 @@ def _check(name: str, value: Any) -> tuple[bool, str]:
     if name == "groups":
         valid = amounts and all(type(item) is int and item < _MOST_GROUPS for item in several) and value != 0
         return valid, "the target's number of groups, or a list of the source group that each follows"
+    if name == "env":
+        valid = isinstance(value, dict) and all(
+            _VARIABLE.fullmatch(str(key)) and isinstance(item, (str, int, float)) for key, item in value.items()
+        )
+        return valid, "variables by name, such as LR=3e-4; the script's arguments are 1, 2 and so on, or @ for all"
+    if name == "ignore":
+        return isinstance(value, list) and all(isinstance(key, str) for key in value), "a list of the config's keys"
     kinds: dict[str, tuple[Any, str]] = {
         "scheduler": (str, "a name, as FRAMEWORK.NAME"),
         "settings": (dict, "a dict of the constructor's arguments"),

@@ -24,9 +24,8 @@ class Relaunch(NamedTuple):
 
     #: What it builds the scheduler with.
     settings: Settings
-    #: Its facts, the names of those that could not be read, and the checkpoint's.
+    #: Its facts, and the checkpoint's.
     facts: Settings
-    unread: Sequence[str]
     saved_facts: Settings
     #: Whether the checkpoint has the optimizer's groups, and the samples that its loop has read.
     has_groups: bool
@@ -50,6 +49,10 @@ class Launcher:
     has_one_rate = False
     #: Whether a fresh start is of no use on the command line unless there are flags for it.
     starts_by_flags = False
+    #: Whether the first update after a load uses the optimizer's saved rate, whatever the new curve is.
+    first_rate_is_saved = False
+    #: Whether settings that the scheduler refuses are known to stop the launch.
+    checks_at_start = False
     #: What to know of a scheduler's state that is written by itself.
     state_file_note = ""
 

@@ -8,11 +8,15 @@ from importlib import import_module
 
 from lrshim.errors import LrshimError, SettingsError
 from lrshim.run.framework import Framework
+from lrshim.run.launch_kind import LaunchKind
 from lrshim.run.scheduler import Scheduler, Settings
 
 #: Each is a module of lrshim.frameworks. Launch arguments are offered in this order: the most distinctive first.
 NAMES = (
     "neox",
+    "ms_swift",
+    "llama_factory",
+    "axolotl",
     "deepspeed",
     "llm_studio",
     "epoch",
@@ -41,6 +45,11 @@ def frameworks() -> Iterator[Framework]:
 @cache
 def schedulers() -> tuple[Scheduler, ...]:
     return tuple(scheduler for entry in frameworks() for scheduler in entry.schedulers)
+
+
+@cache
+def launch_kinds() -> tuple[LaunchKind, ...]:
+    return tuple(sorted((kind for entry in frameworks() for kind in entry.launches), key=lambda kind: kind.last_resort))
 
 
 def with_schedulers() -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lrshim.frameworks.deepspeed.schedulers import WARMUP, WARMUP_COSINE, WARMUP_DECAY, read_launch
+from lrshim.frameworks.deepspeed.config import LAUNCHES
+from lrshim.frameworks.deepspeed.schedulers import WARMUP, WARMUP_COSINE, WARMUP_DECAY
 from lrshim.run.framework import Framework
 
 if TYPE_CHECKING:
@@ -19,9 +20,8 @@ def _layouts() -> tuple[type[Checkpoint], ...]:
 
 FRAMEWORK = Framework(
     (WARMUP, WARMUP_DECAY, WARMUP_COSINE),
-    read_launch,
+    LAUNCHES,
     aliases=("ds",),
-    config_kind="a DeepSpeed JSON",
     refused_names={"onecycle": "OneCycle, a one-cycle policy", "lrrangetest": "LRRangeTest, a range test"},
     layouts=_layouts,
 )

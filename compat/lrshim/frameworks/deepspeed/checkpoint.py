@@ -15,9 +15,11 @@ from lrshim.formats.plan import Assign, Edit, Place, Plan, WriteText
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
+from lrshim.frameworks.deepspeed.config import saved_ranks
 from lrshim.run import assembly, contents, facts
 from lrshim.run.checkpoint import Checkpoint, Groups, no_scheduler
 from lrshim.run.exported import Export
+from lrshim.run.facts import Fact
 from lrshim.run.given import Given
 from lrshim.run.launcher import Finding
 from lrshim.run.rewriting import schedule_edits
@@ -55,7 +57,9 @@ class DeepSpeed(Checkpoint):
         paths = [path for tag in tags.values() for path in _files(tag) if path != first.path]
         held = [contents.scan(first, Place(first.path), given.steps_per_epoch)]
         snapshot = assembly.of_ranks(str(folder), [*held, *(contents.of_file(p, given.steps_per_epoch) for p in paths)])
-        beside = facts.of_config(main / "configs", given.steps_per_epoch) if (main / "configs").is_dir() else {}
+        is_universal = any(files.is_there(tag / _UNIVERSAL) for tag in tags.values())
+        sizes = saved_ranks({} if is_universal else view(config), data_parallel or 1, model_parallel or 1)
+        beside = {**_beside(main / "configs", given), **{name: Fact(n, first.path.name) for name, n in sizes.items()}}
         scales = snapshot.progress.loss_scaling or view(view(config).get("fp16")).get("enabled") is True
         snapshot = replace(
             snapshot,
@@ -119,6 +123,16 @@ class DeepSpeed(Checkpoint):
                 top.below("ds_config"), {"scheduler": conversion.launch.get("scheduler")}, "ds_config ", add=True
             )
         yield Assign(top.below("args"), setup.scheduler.launcher.saved_arguments(conversion.launch, setup), "args.")
+
+
+def _beside(folder: Path, given: Given) -> dict[str, Fact]:
+    """GPT-NeoX copies its launch files into the checkpoint."""
+    if not folder.is_dir():
+        return {}
+    from lrshim.run.config import Config
+
+    config = Config.at(folder, given)
+    return config.facts({"steps_per_epoch": given.steps_per_epoch}) if config.is_recognised else {}
 
 
 def engine_files(folder: Path) -> list[Path]:

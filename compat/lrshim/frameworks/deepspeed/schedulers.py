@@ -7,12 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lrshim.errors import missing, require
-from lrshim.formats.scalars import as_number
-from lrshim.run.arguments import Arguments, Recipes
 from lrshim.run.launcher import Launcher
 from lrshim.run.scheduler import Offers, Parsed, Scheduler, Settings, Setup, amount, whole
 from lrshim.schedule import phases
@@ -28,7 +25,7 @@ _RATES = "a rate, or a list with one for each group"
 
 
 class _Engine(Launcher):
-    has_one_rate = True
+    has_one_rate = first_rate_is_saved = checks_at_start = True
 
     def launch(self, setup: Setup) -> dict[str, Any]:
         return {"scheduler": {"type": setup.scheduler.class_name, "params": setup.scheduler.arguments(setup)}}
@@ -198,29 +195,6 @@ def _offer_warmup_decay(o: Outline) -> Offers:
 def _offer_warmup_cosine(o: Outline) -> Offers:
     ratios = {"warmup_min_ratio": o.ratio(_rise_at_first_tick(o)), "cos_min_ratio": o.ratio(o.bottom)}
     yield {"total_num_steps": o.fall_end, **_warmup_settings(o, o.warmup), **ratios}
-
-
-def read_launch(args: Arguments) -> Recipes | None:
-    marks = ("scheduler.type", "zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu")
-    if not args.has(*marks) or args.has("lr_scheduler_type"):
-        return None
-    params = args.section("scheduler.params")
-
-    def parameter(name: str) -> Any:
-        value = params.get(name)
-        return [as_number(item) for item in value] if isinstance(value, list) else value
-
-    def scheduler() -> Any:
-        kind = args.text("scheduler.type")
-        # DeepSpeed looks in torch for any name that is not its own.
-        return kind and ("deepspeed." if kind.startswith(("Warmup", "OneCycle", "LRRange")) else "torch.") + kind
-
-    return {
-        "scheduler": scheduler,
-        "lr": lambda: args.number("optimizer.params.lr"),
-        "batch_size": lambda: args.count("train_batch_size"),
-        **{f"settings.{name}": partial(parameter, name) for name in params.keys()},  # noqa: SIM118
-    }
 
 
 _WARMUP = {"warmup_num_steps": 1000, "warmup_type": "log"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from lrshim.frameworks.megatron.annealing import V1, V2
-from lrshim.frameworks.megatron.launch_reader import read_launch
+from lrshim.frameworks.megatron.launch_reader import LAUNCH
 from lrshim.frameworks.megatron.log import read_log
 from lrshim.frameworks.megatron.param_scheduler import PARAM_SCHEDULER
 from lrshim.frameworks.megatron.token_forks import BIGSCIENCE, MEGATRON_DEEPSPEED
@@ -23,9 +23,8 @@ def _layouts() -> tuple[type[Checkpoint], ...]:
 
 FRAMEWORK = Framework(
     (PARAM_SCHEDULER, V2, V1, BIGSCIENCE, MEGATRON_DEEPSPEED),
-    read_launch,
+    (LAUNCH,),
     aliases=("mcore", "megatron_core"),
-    config_kind="a Megatron launch script, argument dump or run config",
     layouts=_layouts,
     read_log=read_log,
 )

@@ -7,13 +7,35 @@ from typing import Any
 
 from lrshim.errors import MissingFactError, SettingsError
 from lrshim.frameworks.megatron import curves, history, startup
-from lrshim.frameworks.megatron.lengths import Launch, is_sectioned
+from lrshim.frameworks.megatron.lengths import Launch, is_sectioned, section
 from lrshim.run.arguments import UNSET, Arguments, Recipes
+from lrshim.run.launch_kind import LaunchKind
 from lrshim.run.releases import ByRelease, Release
 
 _MARKS = ("lr_decay_style", "train_iters", "train_samples", "global_batch_size", "lr_decay_iters", "lr_warmup_iters")
 OVERRIDE = ("override_opt_param_scheduler", "override_lr_scheduler")
 USE_CHECKPOINT = ("use_checkpoint_opt_param_scheduler", "use_checkpoint_lr_scheduler")
+
+_LENGTHS = tuple(
+    f"{name}_{unit}" for name in ("train", "lr_decay", "lr_warmup", "lr_wsd_decay") for unit in ("iters", "samples")
+)
+FLAGS = (
+    *("lr", "min_lr", "lr_decay_style", "lr_wsd_decay_style", "lr_warmup_init", "lr_warmup_fraction", "max_steps"),
+    *("decoupled_lr", "decoupled_min_lr", "lr_decay_tokens", "lr_warmup_tokens", "train_tokens", "warmup"),
+    *("step_lr_rescale_schedule", "step_lr_rescale_warmup_samples", "global_batch_size", "micro_batch_size"),
+    *("rampup_batch_size", "step_batch_size_schedule", "seq_length", "finetune", "no_load_optim"),
+    *("weight_decay", "start_weight_decay", "end_weight_decay", "weight_decay_incr_style"),
+    *("adam_beta1", "adam_beta2", "adam_eps", *_LENGTHS, *OVERRIDE, *USE_CHECKPOINT),
+)
+#: Saved and printed arguments have these too. The first is for vision models only.
+_BESIDE_THE_POINT = (
+    "head_lr_mult",
+    *(f"scheduler.{name}_steps" for name in ("lr_warmup", "lr_decay", "wsd_decay", "wd_incr")),
+    "scheduler._target_",
+    "scheduler.no_weight_decay_cond_type",
+    "skipped_train_samples",
+    "consumed_train_samples",
+)
 
 
 def policy(override: object, use_checkpoint: object) -> str:
@@ -21,21 +43,31 @@ def policy(override: object, use_checkpoint: object) -> str:
     return "launch" if override else "checkpoint" if use_checkpoint else "equal"
 
 
-def read_launch(args: Arguments) -> Recipes | None:
-    if not is_sectioned(args) and not args.has(*_MARKS):
-        return None
+def _as_megatron_lm(args: Arguments) -> Recipes:
+    """Its own flags have hyphens. With underscores they are some other launcher's, whose defaults may differ."""
+    found = recipes(args)
+    if any(map(args.has_flag, _MARKS)) and not args.has("lr_decay_style"):
+        cause = (
+            "lr_decay_style is not set, and flags with underscores are not Megatron-LM's, so its default may not apply"
+        )
+        for name in ("settings.decay_style", "settings.lr_decay_style"):
+            found[name] = partial(args.unknown, cause)
+    return found
+
+
+def recipes(args: Arguments) -> Recipes:
     shown = history.shown_by(args)
     launch = Launch(args, (shown or history.RELEASES)[-1])
-    recipes = _recipes(launch)
+    found = _recipes(launch)
     if not shown and launch.has("rampup_batch_size", "step_batch_size_schedule"):
         each = {release: _recipes(Launch(args, release)) for release in history.RELEASES}
-        recipes = {name: partial(_by_release, each, name) for name in recipes}
-    recipes["release"] = lambda: shown
-    recipes["possible_releases"] = lambda: None if shown else history.able_to_take(args)
+        found = {name: partial(_by_release, each, name) for name in found}
+    found["release"] = lambda: shown
+    found["possible_releases"] = lambda: None if shown else history.able_to_take(args)
     # Arguments that a run has saved or printed are filled in, and have passed these checks already.
     if not history.is_saved(args):
-        recipes["refusal"] = partial(ByRelease.of, history.RELEASES, lambda one: startup.refusal(Launch(args, one)))
-    return recipes
+        found["refusal"] = partial(ByRelease.of, history.RELEASES, lambda one: startup.refusal(Launch(args, one)))
+    return found
 
 
 def _by_release(each: dict[Release, Recipes], name: str) -> Any:
@@ -85,6 +117,18 @@ def _skips_scheduler(launch: Launch) -> str | None:
     return "no_load_optim" if launch.flag("no_load_optim") else None
 
 
+def _cool_down_style(launch: Launch) -> Any:
+    style = launch.get("lr_wsd_decay_style", "exponential")
+    return "minus_sqrt" if style == "1-sqrt" else style  # as the Swiss AI fork spells it
+
+
+def _leftover(launch: Launch) -> str | None:
+    stated = next((name for name in ("lr_warmup_iters", "lr_warmup_samples") if launch.has(name)), None)
+    if stated and launch.has("lr_warmup_fraction") and not history.is_saved(launch.args):
+        return f"--lr-warmup-fraction is set beside --{stated.replace('_', '-')}"
+    return None
+
+
 def _recipes(launch: Launch) -> Recipes:
     def may_be_wsd() -> bool:
         return launch.get("lr_decay_style") == "WSD" or launch.flag(*USE_CHECKPOINT)
@@ -101,7 +145,7 @@ def _recipes(launch: Launch) -> Recipes:
         **{f"lr_{name}": recipe for name, recipe in renamed.items()},
         "init_lr": lambda: launch.number("lr_warmup_init", 0.0),
         "wsd_decay_steps": lambda: launch.wsd_decay() if may_be_wsd() else None,
-        "lr_wsd_decay_style": lambda: launch.get("lr_wsd_decay_style", "exponential") if may_be_wsd() else None,
+        "lr_wsd_decay_style": lambda: _cool_down_style(launch) if may_be_wsd() else None,
         "start_wd": partial(_weight_decay, launch, "start"),
         "end_wd": partial(_weight_decay, launch, "end"),
         "wd_incr_steps": partial(_weight_decay_length, launch),
@@ -124,6 +168,18 @@ def _recipes(launch: Launch) -> Recipes:
         "bridge": lambda: launch.bridge or None,
         "distributed_optimizer": lambda: launch.args.is_on("use_distributed_optimizer") or None,
         "megatron_fsdp": lambda: launch.args.is_on("use_megatron_fsdp") or None,
-        "cluster": lambda: {"data_parallel_size": n} if (n := launch.count("data_parallel_size")) else None,
+        "data_parallel": lambda: launch.count("data_parallel_size"),
+        "assumes_ranks": lambda: launch.assumed_ranks(),
+        "leftover": partial(_leftover, launch),
+        **{f"asks.{name}": partial(launch.number, f"adam_{name}") for name in ("beta1", "beta2", "eps")},
         **{f"settings.{name}": recipe for name, recipe in settings.items()},
     }
+
+
+LAUNCH = LaunchKind(
+    "Megatron",
+    lambda args: is_sectioned(args) or args.has(*_MARKS),
+    _as_megatron_lm,
+    (*FLAGS, *(f"{section(name)}.{name}" for name in FLAGS), *_BESIDE_THE_POINT),
+    abbreviates=False,
+)

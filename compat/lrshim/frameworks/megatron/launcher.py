@@ -33,7 +33,7 @@ class BySamples(Launcher):
 
 class Pretrain(BySamples):
     releases = history.RELEASES
-    starts_by_flags = True
+    starts_by_flags = checks_at_start = True
 
     def launch(self, setup: Setup) -> dict[str, Any] | None:
         return flags.launch(setup)

@@ -7,6 +7,7 @@ from typing import Any
 
 from lrshim.errors import MissingFactError
 from lrshim.frameworks.megatron import history, ramps
+from lrshim.frameworks.torch import processes
 from lrshim.run.arguments import Arguments
 from lrshim.run.releases import Release
 from lrshim.schedule.clock import Clock
@@ -14,12 +15,14 @@ from lrshim.schedule.clock import Clock
 #: Megatron-Bridge's and run_config.yaml's section for each argument that is not under `scheduler`.
 _SECTIONS = {
     **dict.fromkeys(("lr", "min_lr", "weight_decay", "decoupled_lr", "decoupled_min_lr"), "optimizer"),
+    **dict.fromkeys(("adam_beta1", "adam_beta2", "adam_eps"), "optimizer"),
     **dict.fromkeys(("train_iters", "train_samples", "global_batch_size", "micro_batch_size"), "train"),
     **dict.fromkeys(("rampup_batch_size", "step_batch_size_schedule", "decrease_batch_size_if_needed"), "train"),
     **dict.fromkeys(("finetune", "load_optim"), "checkpoint"),
     "seq_length": "model",
     "data_parallel_size": "",
 }
+_SHARING_A_BATCH = ("tensor_model", "pipeline_model", "context")
 
 
 def section(name: str) -> str:
@@ -61,12 +64,33 @@ class Launch:
 
     def smallest_batch(self) -> Any:
         """One micro-batch on each data-parallel rank."""
-        return self.need("micro_batch_size") * self.need("data_parallel_size")
+        return self.need("micro_batch_size") * self.data_parallel()
+
+    def data_parallel(self) -> Any:
+        if self.has("data_parallel_size") or self.sectioned:
+            return (
+                self.count("data_parallel_size")
+                or self.args.saved.get("data_parallel")
+                or self.need("data_parallel_size")
+            )
+        if ranks := processes.started(self.args):
+            return ranks // math.prod(self.args.count(f"{name}_parallel_size", 1) for name in _SHARING_A_BATCH)
+        return self.args.saved.get("data_parallel") or self.need("data_parallel_size")
+
+    def assumed_ranks(self) -> Any:
+        """The checkpoint's data-parallel size, if the batch depends on it and the launch does not say."""
+        depends = self.flag("decrease_batch_size_if_needed") or not self.has(
+            "global_batch_size", "step_batch_size_schedule"
+        )
+        is_silent = depends and not self.has("data_parallel_size") and not processes.started(self.args)
+        return self.args.saved.get("data_parallel") if is_silent else None
 
     def stated_batch(self) -> Any:
         """What iterations are multiplied by. Updates can be of another size."""
         by_default = not self.has("global_batch_size") and self.has("micro_batch_size")
-        return self.smallest_batch() if by_default else self.need("global_batch_size")
+        return self.args.or_told(
+            "batch_size", self.smallest_batch if by_default else lambda: self.need("global_batch_size")
+        )
 
     def planned_clock(self) -> Clock:
         if schedule := self.get("step_batch_size_schedule"):
@@ -115,7 +139,11 @@ class Launch:
     def iterations(self, name: str) -> Any:
         """A length in iterations; --max-steps replaces the train length and the decay's."""
         most = self.count("max_steps")
-        return most if most and most > 0 else self.count(f"{name}_iters") or self.count("train_iters")
+        return most if most and most > 0 else (name != "train" and self.count(f"{name}_iters")) or self._train_iters()
+
+    def _train_iters(self) -> Any:
+        told = None if self.by_samples else self.args.told.get("until")
+        return self.args.or_told("until", lambda: self.count("train_iters")) or told
 
     def total(self) -> Any:
         iterations = None if self.by_samples else self.iterations("train")
@@ -127,12 +155,14 @@ class Launch:
     def until(self) -> Any:
         """The iteration at which the loop stops."""
         if not self.by_samples:
-            return self.count("train_iters")
+            return self._train_iters()
         clock, total = self.planned_clock(), self.total()
         ends_in_a_ramp = self.has("step_batch_size_schedule") or clock.ramps_after(total)
         return (math.ceil if ends_in_a_ramp else math.floor)(clock.updates_between(0, total))
 
     def decay(self) -> Any:
+        if told := self.args.told.get("settings.lr_decay_steps") or self.args.told.get("settings.decay_steps"):
+            return told
         if self.by_samples:
             return self.count("lr_decay_samples") or self.total()
         return self.samples(self.iterations("lr_decay") or 0) or self.total()

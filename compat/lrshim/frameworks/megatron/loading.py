@@ -33,7 +33,6 @@ def _with_saved_groups(new: Setup, relaunch: Relaunch, release: Release) -> Load
     lenient, launch = relaunch.saved_facts.get("distributed_optimizer"), relaunch.facts
     own, held = bounds({}, relaunch.settings), groups.decoupled_bounds(new)
     wanted = bounds(launch["decoupled"], relaunch.settings) if "decoupled" in launch else None
-    wanted = held if "decoupled" in relaunch.unread else wanted
     if confused := groups.confusion(new.groups, release):
         return Loaded(new if lenient else None, [confused])
     if bool(wanted) != bool(held) and not lenient:

@@ -31,6 +31,7 @@ class ParamScheduler(annealing.SavesItsSettings):
     group_keys = ("max_lr", "min_lr", "start_wd", "end_wd", "wd_mult", "lr_mult")
     inert = ("use_checkpoint_opt_param_scheduler", "override_opt_param_scheduler")
     signed = ("lr_warmup_steps",)
+    beside_the_rate = WEIGHT_DECAY
     modules: ClassVar[tuple[str, ...]] = ("megatron.",)
     launcher: ClassVar[Launcher] = Pretrain()
     choices = {  # noqa: RUF012

@@ -64,7 +64,6 @@ def _schedule(launch: Launch) -> Iterator[str]:
     if 0 < (launch.count("max_steps") or 0) < (launch.count("train_iters") or 0):
         yield "--max-steps is less than --train-iters"
     if launch.get("lr_decay_style") == "WSD" and launch.total() and launch.wsd_decay() is None:
-        launch.get("lr_wsd_decay_iters", 0)  # asks, if a variable may hold it
         yield f"WSD needs --lr-wsd-decay-{'samples' if launch.by_samples else 'iters'}"
 
 

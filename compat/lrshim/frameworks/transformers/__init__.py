@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from lrshim.frameworks.transformers.arguments import read_launch
+from lrshim.frameworks.transformers.launch_reader import LAUNCH
 from lrshim.frameworks.transformers.schedulers import SCHEDULERS
 from lrshim.run.framework import Framework, LogRow
 
@@ -25,14 +25,13 @@ def _read_log(text: str) -> Iterable[LogRow] | None:
     from lrshim.formats.files import parse_json
     from lrshim.frameworks.transformers.log import rows
 
-    return rows(parse_json(text)) if text.lstrip().startswith("{") else None
+    return rows(parse_json(text)) if text.lstrip().startswith("{") and '"log_history"' in text else None
 
 
 FRAMEWORK = Framework(
     SCHEDULERS,
-    read_launch,
+    (LAUNCH,),
     aliases=("hf", "huggingface", "trainer", "accelerate"),
-    config_kind="Trainer's arguments",
     refused_names={
         **dict.fromkeys(
             ("reduce_lr_on_plateau", "get_reduce_on_plateau_schedule"), "ReduceLROnPlateau, driven by a metric"

@@ -1,22 +1,17 @@
-"""TrainingArguments: the facts in them, and an export as them."""
+"""An export as TrainingArguments."""
 
 from __future__ import annotations
 
-import json
-import math
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any
 
-from lrshim.errors import MissingFactError, SettingsError
-from lrshim.run.arguments import Arguments, Recipes
 from lrshim.run.launcher import Launcher
 from lrshim.run.scheduler import Setup
 from lrshim.schedule.values import is_whole
 
 
 class TrainerLauncher(Launcher):
-    has_one_rate = True
+    has_one_rate = first_rate_is_saved = checks_at_start = True
     state_file_note = "Trainer loads such a file only beside an optimizer file, so for Trainer use --into."
 
     def length(self, setup: Setup) -> float | None:
@@ -55,33 +50,3 @@ class TrainerLauncher(Launcher):
             "Launch Trainer with these TrainingArguments:": pasteable.keywords(launch),
             "or, on its command line:": pasteable.shell(flags),
         }
-
-
-def read_launch(args: Arguments) -> Recipes | None:
-    if not args.has("lr_scheduler_type", "learning_rate"):
-        return None
-
-    def total() -> Any:
-        steps = args.count("max_steps")
-        if steps is None or steps <= 0:
-            raise MissingFactError("max_steps is not set, and the number of epochs does not give it")
-        return steps
-
-    def warmup() -> int:
-        steps = args.number("warmup_steps") or args.number("warmup_ratio", 0)
-        return int(steps) if steps >= 1 or not steps else math.ceil(total() * steps)
-
-    kwargs = args.get("lr_scheduler_kwargs") or {}
-    try:
-        extra = Arguments(dict(json.loads(kwargs) if isinstance(kwargs, str) else kwargs))
-    except (TypeError, ValueError, RecursionError):
-        raise SettingsError(f"lr_scheduler_kwargs is {kwargs!r:.60}. Write it as a JSON object.") from None
-    return {
-        "scheduler": lambda: "transformers." + args.text("lr_scheduler_type", "linear"),
-        "lr": lambda: args.number("learning_rate"),
-        "until": total,
-        "weight_decay": lambda: args.number("weight_decay"),
-        "settings.num_warmup_steps": warmup,
-        "settings.num_training_steps": total,
-        **{f"settings.{name}": partial(extra.get, name) for name in extra.keys()},  # noqa: SIM118
-    }

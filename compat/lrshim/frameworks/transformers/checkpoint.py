@@ -109,6 +109,10 @@ class Trainer(Checkpoint):
                 "Run `lrshim convert SOURCE --to transformers --into` this folder, or add lrshim.trainer.CarryCallback."
             )
             yield Finding("scheduler-skipped", cause, fix)
+        elif not (self._record or self.slot.state):
+            cause = f"DeepSpeed saved no scheduler, nor is there a {SCHEDULER}: the warm-up restarts or the load fails."
+            fix = "Run `lrshim convert` on this folder with `--to transformers --into` it, which writes one."
+            yield Finding("scheduler-skipped", cause, fix)
         if cause := _overridden(self.arguments, self.engine):
             yield Finding(
                 "config-overrides", cause, "Keep the config's scheduler to stay on the curve, or re-plan the rest."

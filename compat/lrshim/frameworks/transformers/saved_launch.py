@@ -7,11 +7,16 @@ from typing import Any
 
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.nodes import view
+from lrshim.frameworks.transformers.epochs import Batching, Epoch, updates_in_one
+from lrshim.frameworks.transformers.launch_reader import optimizer_family
 from lrshim.run import facts
 from lrshim.run.facts import SETTING, Fact, Facts
 from lrshim.run.snapshot import Snapshot
 
 STATE, ARGUMENTS = "trainer_state.json", "training_args.bin"
+_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
+#: Launchers with defaults of their own add arguments such as these.
+_OF_OTHER_LAUNCHERS = {"cosine_min_lr_ratio", "vit_lr"}
 _NOT_DESCRIBED = (
     "The optimizer is not the one that these arguments build. If Trainer was handed a scheduler too, describe it with "
     "--scheduler and --set."
@@ -26,28 +31,62 @@ def launch_of(
     own = facts.of_launch({**arguments, **({"max_steps": total} if total else {})}, ARGUMENTS)
     own = facts.without_settings(own) if "scheduler" in held.launch else own
     length = dict.fromkeys(("until", "settings.num_training_steps"), Fact(total, STATE)) if total else {}
-    batch_size = _batch_size(arguments, state, engine)
+    share = _batch_share(arguments, state, engine)
+    each, accumulated = (as_count(arguments.get(name)) or 0 for name in _BATCH)
+    batch_size = each * share * accumulated
     batch = {"batch_size": Fact(batch_size, f"{STATE} and {ARGUMENTS}")} if batch_size else {}
     # Trainer tells DeepSpeed a batch size that allows for neither split batches nor shared ones.
-    return facts.joined(length, batch, held.launch, own, {"processes": Fact(1, "Trainer, which ticks once an update")})
+    ticks = {"processes": Fact(1, "Trainer, which ticks once an update")}
+    setting = _setting(arguments, bool(engine)) if arguments else {}
+    if batch_size:
+        batching = Batching(each * share, accumulated, arguments.get("dataloader_drop_last") is True)
+        # An export has set the counters, and they no longer agree with `epoch`.
+        updates = None if "exported" in held.slot.stamp.get("facts", {}) else updates_in_one(arguments, state)
+        epoch = updates and Epoch(batching, updates, may_drop_remainder="warmup_ratio" in arguments)
+        setting |= {"batch_share": share, "batching": batching, "epoch": epoch}
+    return facts.joined(length, batch, held.launch, own, ticks, {k: Fact(v, ARGUMENTS) for k, v in setting.items()})
 
 
-def _batch_size(arguments: Mapping[str, Any], state: Mapping[str, Any], engine: Mapping[str, Any]) -> int | None:
-    """None if the two files disagree: the state keeps the first launch's, and versions differ in which they use."""
-    names = ("per_device_train_batch_size", "gradient_accumulation_steps", "_n_gpu")
-    each, accumulated, gpus = (as_count(arguments.get(name)) or 0 for name in names)
-    each *= max(1, gpus)
-    if each != state.get("train_batch_size"):
-        return None
-    if True in (arguments.get("split_batches"), view(arguments.get("accelerator_config")).get("split_batches")):
-        return each * accumulated
+def _setting(arguments: Mapping[str, Any], on_engine: bool) -> dict[str, Any]:
+    """What the next launch is compared with."""
+    optim = arguments.get("optim")
+    return {
+        "ranks": _ranks(arguments) or 1,
+        "splits_batches": _splits_batches(arguments),
+        "epochs": arguments.get("num_train_epochs"),
+        "lacks_warmup_ratio": "warmup_ratio" not in arguments and "warmup_steps" in arguments,
+        "by_plain_trainer": not arguments.keys() & _OF_OTHER_LAUNCHERS,
+        "engine": on_engine,
+        "engine_in_arguments": on_engine and bool(arguments.get("deepspeed")),
+        **({"optim": optimizer_family(optim)} if isinstance(optim, str) else {}),
+    }
+
+
+def _ranks(arguments: Mapping[str, Any]) -> int:
+    return as_count(view(arguments.get("distributed_state")).get("num_processes")) or 0
+
+
+def _splits_batches(arguments: Mapping[str, Any]) -> bool:
+    return True in (arguments.get("split_batches"), view(arguments.get("accelerator_config")).get("split_batches"))
+
+
+def _batch_share(arguments: Mapping[str, Any], state: Mapping[str, Any], engine: Mapping[str, Any]) -> int:
+    """How many devices' batches make one.
+
+    0 if the two files disagree: the state keeps the first launch's size, and versions differ in which they use.
+    """
+    gpus = as_count(arguments.get("_n_gpu")) or 1
+    if (as_count(arguments.get(_BATCH[0])) or 0) * gpus != state.get("train_batch_size"):
+        return 0
+    if _splits_batches(arguments):
+        return gpus
     # The ranks of a tensor, context or sequence parallel group all take the same samples.
     shared = view(arguments.get("parallelism_config"))
     tensor = view(engine.get("tensor_parallel")).get("autotp_size") or shared.get("tp_size") or arguments.get("tp_size")
-    ranks = as_count(view(arguments.get("distributed_state")).get("num_processes")) or 0
+    ranks = _ranks(arguments)
     for size in (tensor, shared.get("cp_size"), shared.get("sp_size")):
         ranks //= as_count(size) or 1
-    return each * accumulated * ranks
+    return gpus * ranks
 
 
 def doubted(launch: Facts, held: Snapshot, arguments: Mapping[str, Any]) -> tuple[Facts, tuple[str, ...]]:

@@ -35,6 +35,8 @@ class SavedForm(Formula):
     default_lr_setting: ClassVar[str] = ""
     #: The constructor's starting position, and how far it is behind the counter.
     start_setting: ClassVar[tuple[str, int]] = ("", 0)
+    #: Settings of something else that it schedules, without which the rate is still known.
+    beside_the_rate: ClassVar[tuple[str, ...]] = ()
     #: Constructor arguments that do not shape the curve.
     inert: ClassVar[tuple[str, ...]] = ()
 

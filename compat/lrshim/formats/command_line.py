@@ -1,0 +1,161 @@
+"""A command's words, as the flags that its program gets."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lrshim.formats.scalars import as_number, canonical_key
+from lrshim.formats.shell.unknowns import ARGUMENTS, MARK, Unknowns, is_known
+
+_FLAG = re.compile(r"--[a-zA-Z][\w.-]*|-[a-zA-Z]{1,2}")
+_OVERRIDE = re.compile(r"\+{0,2}([a-zA-Z_][\w.]*)=(.*)", re.DOTALL)
+#: What a backslash or a comment leaves where it was meant to vanish.
+_LEFTOVER = re.compile(r"\s+|\\|#.*| +#.*", re.DOTALL)
+#: A variable after such a flag is its value. After any other flag, it may hold more flags.
+_TAKES_A_PATH = re.compile(r"(^|_)(paths?|dir|file|folder|config|prefix)$")
+_TAKES_A_VALUE = re.compile(
+    r"^(?!(no|use|log|disable|enable|apply|auto|skip|allow|check)_)(\w+_)?"
+    r"(size|name|id|len|length|steps?|iters|samples|epochs|interval|seed|type|lr|rate|ratio|rank|port|addr|style|mins)$"
+    r"|^(num|wandb)_|^(load|save|model|data|datasets?|split|template|weight_decay|resume_from_checkpoint)$"
+)
+_BUNDLE = re.compile(r"ARG|OPT(?!IM)|FLAG|EXTRA|PARAM|CMD|@", re.IGNORECASE)
+_MOST_OPTIONS = 20_000
+
+
+@dataclass
+class CommandLine:
+    #: The words before its first flag, a Python file's name among them, and the flags of what starts that.
+    program: list[str] = field(default_factory=list)
+    runner: list[str] = field(default_factory=list)
+    runner_flags: dict[str, Any] = field(default_factory=dict)
+    runner_unseen: list[str] = field(default_factory=list)
+    flags: dict[str, Any] = field(default_factory=dict)
+    #: The `key.path=value` words.
+    overrides: dict[str, Any] = field(default_factory=dict)
+    #: The unknown words that may hold any flags, and the words that are neither a flag nor a value.
+    unseen: list[str] = field(default_factory=list)
+    stray: list[str] = field(default_factory=list)
+
+
+def parse(words: Sequence[str], unknowns: Unknowns) -> CommandLine:
+    """Values stay text, with their unknown parts. As in argparse, the last of a repeated flag counts."""
+    start = _program_at(words)
+    line = _Parser(unknowns).parse(words[start:], has_program=bool(start) or is_known(words[0]))
+    before = _Parser(unknowns).parse(words[:start], has_program=False)
+    line.runner, line.runner_flags, line.runner_unseen = [*words[:start]], before.flags, before.unseen
+    return line
+
+
+def _program_at(words: Sequence[str]) -> int:
+    """Where the words of what only starts the program end."""
+    for index, word in enumerate(words):
+        after_a_flag = index and words[index - 1].startswith("--") and _TAKES_A_PATH.search(_key(words[index - 1]))
+        if word.endswith(".py") and not word.startswith("-") and not after_a_flag and "=" not in word:
+            return index
+        if word in ("-m", "--module") and index + 1 < len(words) and "distributed" not in words[index + 1]:
+            return index + 1
+    return 0
+
+
+def _key(flag: str) -> str:
+    return canonical_key(flag).lower()
+
+
+class _Parser:
+    def __init__(self, unknowns: Unknowns) -> None:
+        self.unknowns, self.line = unknowns, CommandLine()
+        self._seen: set[tuple[str, str]] = set()
+
+    def parse(self, words: Sequence[str], has_program: bool) -> CommandLine:
+        line, flag = self.line, ""
+        values: list[str] = []
+        needs_a_program = has_program and not any(word.endswith(".py") for word in words[:1])
+        for word in words:
+            name, equals, attached = word.partition("=")
+            first_value_of = flag if flag and not values else ""
+            if _FLAG.fullmatch(name):
+                flag, values = name, [attached] if equals else []
+                self._set(flag, values)
+                self._glued(attached)
+            elif _LEFTOVER.fullmatch(word):
+                flag = ""
+                line.stray.append(word)
+            elif (MARK.match(word) and not MARK.sub("", word)) or (word.startswith("--") and not is_known(name)):
+                if self._is_a_value(word, first_value_of, needs_a_program and not first_value_of):
+                    values.append(word)
+                    self._set(flag, values) if flag else line.program.append(word)
+                    needs_a_program &= bool(first_value_of)
+                else:
+                    flag = "" if values else flag
+            elif not first_value_of and (override := _OVERRIDE.fullmatch(word)):
+                line.overrides[override[1]] = override[2]
+            else:
+                values.append(word)
+                self._set(flag, values) if flag else (line.stray if line.flags else line.program).append(word)
+                self._glued(word)
+        return line
+
+    def _set(self, flag: str, values: list[str]) -> None:
+        name = flag.lstrip("-")
+        self.line.flags.pop(name, None)
+        # No setting has more values than this, and a list of data files can have thousands.
+        self.line.flags[name] = " ".join(values[:64]) if values else True
+
+    def _glued(self, word: str) -> None:
+        for mark in MARK.findall(word):
+            if self.unknowns[mark].options:
+                self._options(mark, mark, "path")
+
+    def _is_a_value(self, word: str, flag: str, may_be_the_program: bool) -> bool:
+        """Take the flags that an unknown word may hold."""
+        if word.startswith("--"):
+            self.line.unseen.append(word)
+            return False
+        after = "path" if may_be_the_program and not self._is_bundle(word) else _key(flag)
+        return any([self._options(mark, mark, after) for mark in word])  # noqa: C419
+
+    def _is_bundle(self, word: str) -> bool:
+        return any(cause[0] == "$" and _BUNDLE.search(cause) for cause in self.unknowns.causes(word))
+
+    def _options(self, mark: str, outer: str, after: str) -> bool:
+        """Whether it can be a value of the flag `after`. `outer` is the word that it is an option of."""
+        options = self.unknowns[mark].options
+        if options is None:
+            if not self._takes(after, mark):
+                self.line.unseen.append(mark if mark == self.unknowns.variable(ARGUMENTS) else mark + outer)
+            return True
+        if (mark, after) in self._seen or len(self._seen) > _MOST_OPTIONS:
+            self.line.unseen += [mark] if (mark, after) not in self._seen else []
+            return True
+        self._seen.add((mark, after))
+        return any([*(self._option(option, outer, after) for option in options), not options])
+
+    def _option(self, text: str, outer: str, after: str) -> bool:
+        words = [word.strip("\"'") for word in text.split()]
+        for word in words:
+            name, equals, attached = word.partition("=")
+            if _FLAG.fullmatch(name) or (equals and not after and _OVERRIDE.fullmatch(word)):
+                self._set(name, [outer])
+                after, word = ("path", attached) if equals else (_key(name), "")
+            elif word.startswith("--") and not is_known(name):
+                self.line.unseen.append(word)
+            for mark in MARK.findall(word):
+                self._options(mark, outer, "path" if MARK.sub("", word) else after)
+            after = "" if word else after
+        return bool(words) and not words[0].startswith("--")
+
+    def _takes(self, flag: str, mark: str) -> bool:
+        if _TAKES_A_PATH.search(flag):
+            return True
+        names = {_key(cause[1:]) for cause in self.unknowns.causes(mark) if cause[0] == "$"}
+        is_namesake = bool(flag) and any(name in flag or flag in name for name in names if len(name) > 1)
+        return not self._is_bundle(mark) and bool(is_namesake or _TAKES_A_VALUE.search(flag))
+
+
+def typed(text: Any, unknowns: Unknowns) -> Any:
+    if isinstance(text, str) and not is_known(text):
+        return unknowns.unresolved(text)
+    return as_number(text)

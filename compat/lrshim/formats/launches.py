@@ -1,0 +1,173 @@
+"""What a user gives as a launch: a config, a folder of them, a log, a script, or a command's words."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lrshim.errors import CheckpointError, about
+from lrshim.formats import command_line, configs, dumps, files
+from lrshim.formats.scalars import MOST_LEVELS, Unresolved, canonical_key
+from lrshim.formats.shell.unknowns import ARGUMENTS, MARK, Unknowns
+
+if TYPE_CHECKING:
+    from lrshim.formats.shell.commands import Command, Commands
+
+SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs")
+#: The flags with which a program is given the rest of its arguments in a file.
+_FILE_FLAGS = ("config", "config_file", "config-file")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One program's arguments."""
+
+    values: Mapping[Any, Any]
+    #: The config at a path that it names: a dict, or why that is not known.
+    open: Callable[[str], Mapping[Any, Any] | Unresolved]
+    #: The rest is for a command only. Its flags as written, where `values` has each as a number or as Unresolved.
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    place: str = ""
+    program: str = ""
+    runner: Launch | None = None
+    exported: Mapping[str, str] = field(default_factory=dict)
+    #: What may hold any flags, with and without the script's own arguments.
+    unseen: Unresolved | None = None
+    unseen_but_arguments: Unresolved | None = None
+    stray: Sequence[str] = ()
+    #: Where a broken continuation ends it, and what it would be without that.
+    cut_at: str = ""
+    mended: Launch | None = None
+
+
+def of_path(path: Path, environment: Mapping[str, str]) -> list[Launch]:
+    """A folder stands for all the YAML and JSON in it. A script has a launch for each program that it starts."""
+    beside = partial(_config_beside, path if path.is_dir() else path.parent)
+    if path.is_dir():
+        paths = sorted(part for part in path.iterdir() if part.suffix.lower() in configs.SUFFIXES)
+        return [Launch(_merged((part.name, configs.load(part)) for part in paths), beside)]
+    text, suffix = files.read_text(path, files.MOST_CONFIG_MIB), path.suffix.lower()
+    if not (suffix in SCRIPT_SUFFIXES or text.startswith("#!")):
+        if suffix not in configs.SUFFIXES and (printed := dumps.arguments(files.without_colours(text))):
+            return [Launch(printed, beside)]
+        if suffix in configs.SUFFIXES or configs.is_braced(text) or not re.search(r"(?m)^[^#\n]{0,2000}?--[a-z]", text):
+            return [Launch(configs.parse(text, suffix), beside)]
+    if re.sub(r"(?m)^\s*#.*", "", text[:20_000]).lstrip().startswith("--"):
+        return of_words(["program", *_listed_flags(text)], environment)
+    return _of_script(text, path, environment)
+
+
+def _listed_flags(text: str) -> list[str]:
+    try:
+        return shlex.split(text.replace("\\\n", " "), comments=True)
+    except ValueError:
+        raise CheckpointError("A quote among its flags is not closed. Close it.") from None
+
+
+def of_words(words: Sequence[str], environment: Mapping[str, str]) -> list[Launch]:
+    return _of_script(shlex.join(words), None, environment)
+
+
+def _of_script(text: str, path: Path | None, environment: Mapping[str, str]) -> list[Launch]:
+    from lrshim.formats.shell.statements import followed
+
+    shell = followed(text, path, environment)
+    distinct = {(command.place, *command.words, *command.written.values()): command for command in shell.started}
+    try:
+        return [_of_command(command, command.words, shell) for command in distinct.values()]
+    except RecursionError:
+        raise CheckpointError("Its flags depend on more conditions than lrshim follows. Cut it down.") from None
+
+
+def _of_command(command: Command, words: list[str], shell: Commands) -> Launch:
+    unknowns, line = shell.unknowns, command_line.parse(words, shell.unknowns)
+
+    def opened(path: str) -> Mapping[Any, Any] | Unresolved:
+        is_inline = path.lstrip().startswith("{")
+        text = path if is_inline else shell.disk.read_at(shell.disk.absolute(path, command.folder), command.written)
+        if MARK.fullmatch(text.strip()):
+            return unknowns.unresolved(text)
+        with about("The inline config" if is_inline else unknowns.shown(path)):
+            return _typed(configs.parse(text, "" if is_inline else Path(path).suffix.lower()), unknowns)  # type: ignore[no-any-return]
+
+    def unresolved(texts: Iterable[str]) -> Unresolved | None:
+        return unknowns.unresolved(text) if (text := "".join(texts)) else None
+
+    named = [word for word in (*line.program, *map(line.flags.get, _FILE_FLAGS)) if isinstance(word, str)]
+    paths = [path for word in named for path in word.split(" ") if path.lower().endswith(configs.SUFFIXES)]
+    parts = [(unknowns.shown(path), opened(path)) for path in paths]
+    unread = [part for _, part in parts if isinstance(part, Unresolved)]
+    values = _merged((name, part) for name, part in parts if not isinstance(part, Unresolved))
+    for key, text in (*line.overrides.items(), *line.flags.items()):
+        _override(values, key.split("."), _typed(text, unknowns))
+    others = [word for word in line.unseen if word != unknowns.variable(ARGUMENTS)]
+    is_mended = words is not command.words
+    return Launch(
+        values,
+        opened,
+        line.flags,
+        command.place,
+        unknowns.shown(" ".join(word for word in line.program if word not in paths)),
+        Launch(
+            _typed({**command.exported, **line.runner_flags}, unknowns),
+            opened,
+            line.runner_flags,
+            program=unknowns.shown(" ".join(line.runner)),
+            unseen=unresolved(line.runner_unseen),
+        ),
+        command.exported,
+        next(iter(unread), unresolved(line.unseen)),
+        next(iter(unread), unresolved(others)),
+        line.stray,
+        command.cut_at,
+        _of_command(command, [*words, *command.left_behind], shell) if command.cut_at and not is_mended else None,
+    )
+
+
+def _typed(value: Any, unknowns: Unknowns, depth: int = 0) -> Any:
+    if isinstance(value, Mapping) and depth < MOST_LEVELS:
+        if not MARK.search(keys := "".join(map(str, value))):
+            return {key: _typed(item, unknowns, depth + 1) for key, item in value.items()}
+        return unknowns.unresolved(keys)
+    return command_line.typed(str(value) if isinstance(value, list) and MARK.search(str(value)) else value, unknowns)
+
+
+def _override(values: dict[Any, Any], path: list[str], value: Any) -> None:
+    name = next((key for key in {path[0].replace("-", "_"), path[0].replace("_", "-")} if key in values), path[0])
+    old = values.pop(name, None)
+    if len(path) > 1:
+        value, inner = dict(old) if isinstance(old, Mapping) else {}, value
+        _override(value, path[1:], inner)
+    values[path[0]] = value
+
+
+def _merged(parts: Iterable[tuple[str, Mapping[Any, Any]]]) -> dict[Any, Any]:
+    values: dict[Any, Any] = {}
+    firsts: dict[str, tuple[str, Any]] = {}
+    for name, part in parts:
+        for key, value in part.items():
+            first, held = firsts.setdefault(canonical_key(key), (name, value))
+            if first != name and held != value:
+                raise CheckpointError(
+                    f"{first} and {name} disagree: {key} is {held!r:.60} in one and {value!r:.60} in the other. "
+                    "Give only the files that the run was launched with."
+                )
+        values.update(part)
+    return values
+
+
+def _config_beside(folder: Path, name: str) -> Mapping[Any, Any] | Unresolved:
+    from lrshim.formats.shell.disk import Disk
+    from lrshim.formats.shell.memory import Memory
+
+    disk = Disk(Memory({}), [Path(), folder])
+    text = name if name.lstrip().startswith("{") else disk.read(name)
+    with about(name):
+        return (
+            disk.unknowns.unresolved(text) if MARK.fullmatch(text) else configs.parse(text, Path(name).suffix.lower())
+        )

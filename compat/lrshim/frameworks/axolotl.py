@@ -1,0 +1,84 @@
+"""axolotl's config, which it turns into Trainer's arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lrshim.errors import MissingFactError, missing
+from lrshim.frameworks.transformers.launch_reader import KEYS, Reader
+from lrshim.run.arguments import Arguments, Recipes
+from lrshim.run.framework import Framework
+from lrshim.run.launch_kind import LaunchKind
+
+_NAMES = {"lr_scheduler_type": "lr_scheduler", "num_train_epochs": "num_epochs"}
+_NAMES |= {"per_device_train_batch_size": "micro_batch_size"}
+_DEFAULTS = {**Reader.defaults, "lr_scheduler_type": "cosine", "num_train_epochs": 1, "per_device_train_batch_size": 1}
+_FLOOR = "cosine_min_lr_ratio"
+
+
+class _Axolotl(Reader):
+    names = _NAMES
+    defaults = _DEFAULTS
+    is_plain = False
+
+    def total_by_epochs(self) -> Any:
+        """It estimates the length from the packed data, so only an unchanged launch has a known one."""
+        saved, epochs = self.args.saved, self.value("num_train_epochs")
+        if count := self.args.told.get("steps_per_epoch"):
+            return int(epochs * count)
+        if "batch_share" in saved and (epochs, self.batching()[:2]) == (saved["epochs"], saved["batching"][:2]):
+            return saved["until"]
+        if saved:
+            raise missing("until", "axolotl works its length out from the data", "the updates of the next launch's run")
+        raise MissingFactError("max_steps is not set, and axolotl works the length out from the data")
+
+    def warmup(self) -> int:
+        steps = self.args.count("warmup_steps")
+        if steps is None:
+            steps = self._share_of(self.total())
+            is_streamed = self.args.has("pretraining_dataset") or self.args.is_on("streaming")
+            # The share is of max_steps or of the epochs' updates, whichever is less.
+            if self.stated_total() and not is_streamed and steps != self.args.saved.get("settings.num_warmup_steps"):
+                if steps and not self.args.told.get("steps_per_epoch"):
+                    cause = "The warm-up is a share of max_steps or of the epochs, whichever is shorter"
+                    raise missing("steps_per_epoch", cause, "the updates in an epoch")
+                steps = steps and self._share_of(min(self.total(), self.total_by_epochs()))
+        return 2 if steps == 1 else int(steps)
+
+    def _share_of(self, total: int) -> int:
+        ratio = self.args.number("warmup_ratio")
+        return min(int(0.03 * total), 100) if ratio is None else int(ratio * total)
+
+    def collision(self) -> str | None:
+        both = self.args.is_on("warmup_steps") and self.args.is_on("warmup_ratio")
+        return "warmup_ratio is set beside warmup_steps, which axolotl refuses" if both else None
+
+    def leftover(self) -> None:
+        return None
+
+    def _has_floor(self) -> bool:
+        return self.args.is_on(_FLOOR) and super().kind() == "cosine"
+
+    def kind(self) -> str:
+        return "cosine_with_min_lr" if self._has_floor() else super().kind()
+
+    def own_schedule(self) -> Recipes:
+        floor: Recipes = {"settings.min_lr_rate": lambda: self.args.number(_FLOOR)} if self.args.has(_FLOOR) else {}
+        return {**super().own_schedule(), **floor}
+
+
+def _recognises(args: Arguments) -> bool:
+    if args.is_command or args.has("lr_scheduler_type") or not args.has("learning_rate"):
+        return False
+    return args.has("base_model") or (args.is_literal("lr_scheduler") and not args.section("lr_scheduler").keys())
+
+
+LAUNCH = LaunchKind(
+    "axolotl",
+    _recognises,
+    lambda args: _Axolotl(args).recipes(),
+    (*(key for key in KEYS if key not in _NAMES), *_NAMES.values(), _FLOOR, "profiler_steps"),
+    program=r"axolotl train|axolotl\.cli\.train",
+    abbreviates=False,
+)
+FRAMEWORK = Framework((), (LAUNCH,))

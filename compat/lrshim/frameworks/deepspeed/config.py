@@ -1,0 +1,130 @@
+"""DeepSpeed's config: by itself, or as the file that a command names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from lrshim.formats.scalars import as_number
+from lrshim.frameworks.torch import processes
+from lrshim.run.arguments import Arguments, Recipes
+from lrshim.run.launch_kind import LaunchKind
+
+_FLAGS = ("deepspeed_config", "ds_config", "deepspeed", "deepspeed_config_file")
+_VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
+_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+OPTIMIZER_KEYS = tuple(f"optimizer.params.{name}" for name in ("lr", "betas", "eps", "weight_decay"))
+KEYS = ("scheduler.type", "scheduler.params.*", *OPTIMIZER_KEYS, *_SIZES, "flops_profiler.*", "compression_training.*")
+
+
+def named_by(args: Arguments) -> tuple[Arguments, str] | None:
+    """The arguments and the key that give a config's path, if the launch has one."""
+    places = [*((args, flag) for flag in _FLAGS), (args.runner(), _FLAGS[-1]), (args.runner(), _VARIABLE)]
+    return next(((holder, key) for holder, key in places if holder.names_a_file(key)), None)
+
+
+def opened(args: Arguments) -> Arguments:
+    """The config that a launch names; an empty one if it names none."""
+    found = named_by(args)
+    return found[0].opened(found[1]) if found else args.section("no such section")
+
+
+def scheduler_of(config: Arguments) -> str | None:
+    kind = config.text("scheduler.type")
+    # DeepSpeed looks in torch for any name that is not its own.
+    return kind and ("deepspeed." if kind.startswith(("Warmup", "OneCycle", "LRRange")) else "torch.") + kind  # type: ignore[no-any-return]
+
+
+def scheduler_recipes(config: Arguments, automatic: Recipes | None = None) -> Recipes:
+    """`automatic` has what a loop around the engine puts for "auto"."""
+    params = config.section("scheduler.params")
+
+    def parameter(name: str) -> Any:
+        if params.is_automatic(name) and name in (automatic or {}):
+            return (automatic or {})[name]()
+        value = params.get(name)
+        return [as_number(item) for item in value] if isinstance(value, list) else value
+
+    return {
+        "scheduler": partial(scheduler_of, config),
+        "passes_on": params.keys,
+        **{f"settings.{name}": partial(parameter, name) for name in params.keys()},  # noqa: SIM118
+    }
+
+
+def optimizer_recipes(config: Arguments) -> Recipes:
+    """What the saved groups overwrite."""
+
+    def stated(name: str) -> Any:
+        return None if config.is_automatic(f"optimizer.params.{name}") else config.get(f"optimizer.params.{name}")
+
+    def beta(index: int) -> Any:
+        betas = stated("betas")
+        return as_number(betas[index]) if isinstance(betas, list) and len(betas) > index else None
+
+    return {
+        **{f"asks.{name}": partial(stated, name) for name in ("eps", "weight_decay")},
+        **{f"asks.beta{index + 1}": partial(beta, index) for index in (0, 1)},
+    }
+
+
+def _sizes(config: Arguments) -> list[Any]:
+    return [config.count(name) if config.is_literal(name) else None for name in _SIZES]
+
+
+def _ranks(args: Arguments, config: Arguments) -> int | None:
+    if config.is_on("checkpoint.load_universal"):
+        return None
+    whole, micro, accumulated = _sizes(config)
+    implied = whole // (micro * accumulated) if whole and micro and accumulated else None
+    return processes.started(args) or (implied and implied * args.saved.get("model_parallel", 1))
+
+
+def _refusal(config: Arguments) -> str | None:
+    whole, micro, accumulated = _sizes(config)
+    if whole and whole % ((micro or 1) * (accumulated or 1)):
+        return f"train_batch_size, {whole}, is no multiple of the micro-batch times the accumulation"
+    return None
+
+
+def _recipes(args: Arguments) -> Recipes:
+    config = opened(args) if named_by(args) else args
+
+    def asked_rate() -> Any:
+        """Without a scheduler of the engine's, the saved one brings its own peak."""
+        stated = config.is_literal("optimizer.params.lr") and not config.has("scheduler.type")
+        return config.number("optimizer.params.lr") if stated else None
+
+    return {
+        **scheduler_recipes(config),
+        **optimizer_recipes(config),
+        "asks.lr": asked_rate,
+        "lr": lambda: config.number("optimizer.params.lr"),
+        "batch_size": lambda: config.count("train_batch_size"),
+        "ranks": partial(_ranks, args, config),
+        "refusal": partial(_refusal, config),
+    }
+
+
+def saved_ranks(config: Mapping[str, Any], data_parallel: int, model_parallel: int) -> dict[str, int]:
+    """ZeRO's shards load only on as many ranks as saved them."""
+    is_sharded = Arguments(config).is_literal("zero_optimization.stage") and Arguments(config).is_on(
+        "zero_optimization.stage"
+    )
+    return {"model_parallel": model_parallel, **({"needs_ranks": data_parallel * model_parallel} if is_sharded else {})}
+
+
+LAUNCHES = (
+    LaunchKind(
+        "DeepSpeed", lambda args: args.has("scheduler.type") and not args.has("lr_scheduler_type"), _recipes, KEYS
+    ),
+    LaunchKind(
+        "DeepSpeed",
+        lambda args: args.has("zero_optimization", *_SIZES[:2]) or bool(named_by(args)),
+        _recipes,
+        KEYS,
+        abbreviates=False,
+        last_resort=True,
+    ),
+)

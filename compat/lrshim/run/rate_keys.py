@@ -1,0 +1,76 @@
+"""Abbreviated flags, and keys that look like rate settings and that a launcher does not account for."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from lrshim.formats.configs import leaves
+from lrshim.formats.scalars import canonical_key
+from lrshim.run.launch_kind import LaunchKind
+
+_RATE = re.compile(r"(?<![a-z])(lrs?|learning_?rates?)(?![a-z])")
+_SHAPE = re.compile(r"warm_?up|cool_?down|scheduler?|decay|anneal(ing)?|wsd|cos(ine)?|stable|restarts?|cycles")
+_LENGTH = re.compile(
+    r"((max|num|total)_)?(train(ing)?|total)_(num_)?(steps?|iters?|iterations|tokens)|max_(iters|epochs)"
+)
+#: With only these beside it, a word such as "warmup" is about the rate and not about a cache or a profiler.
+_GENERAL = re.compile(
+    r"steps?|iters?|iterations|ratio|fraction|frac|samples|tokens|epochs?|type|style|name|min|max|num|rate|proportion"
+    r"|percent(age)?|init|begin|start|end|power|factor|gamma|kwargs|args|params|_"
+)
+_SHORTEST_ABBREVIATION, _MOST_COMPARED = 4, 2000
+
+
+def canonical(path: object) -> str:
+    return ".".join(map(canonical_key, str(path).split(".")))
+
+
+def abbreviations(flags: Sequence[str], kind: LaunchKind) -> dict[str, list[str]]:
+    """For each flag that is only the beginning of some of the launcher's, those."""
+    found = {}
+    for flag in flags:
+        name = canonical_key(flag)
+        if len(name) >= _SHORTEST_ABBREVIATION and name not in kind.keys:
+            found[flag] = [key for key in kind.keys if key.startswith(name) and "." not in key]
+    return {flag: keys for flag, keys in found.items() if keys}
+
+
+def written_out(values: Mapping[Any, Any], flags: Sequence[str], kind: LaunchKind) -> dict[Any, Any]:
+    short = abbreviations(flags, kind) if kind.abbreviates else {}
+    full = {flag: keys[0] for flag, keys in short.items() if len(keys) == 1}
+    spelled = {canonical_key(key) for key in full.values()}
+    return {
+        full.get(key) or (canonical_key(key) if canonical_key(key) in spelled else key): value
+        for key, value in values.items()
+    }
+
+
+def unaccounted(values: Mapping[Any, Any], flags: Sequence[str], kind: LaunchKind) -> Iterator[tuple[str, str]]:
+    """Each such key that is set, with a hint on it."""
+    known, short = set(kind.keys), abbreviations([flag for flag in flags if flag in values], kind)
+    sections = tuple(key[:-1] for key in known if key.endswith(".*"))
+    similar = [key for key in known if looks_like_a_rate(key) or key == "max_steps"]
+    for count, (path, value) in enumerate(leaves(values)):
+        key, has_no_space = canonical(path), value is None and ":" in path
+        if has_no_space and (key.startswith(sections) or looks_like_a_rate(key.partition(":")[0])):
+            yield path, "In YAML, a colon needs a space after it. "
+        elif key in known or (key + ".").startswith(sections) or value is None or value is False or value == {}:
+            continue
+        elif path in short:
+            meant = " or ".join(f"--{name}" for name in short[path])
+            yield f"--{path}", f"If it stands for {meant}, write that out: {kind.name} does not take it so. "
+        elif count < _MOST_COMPARED and (close := difflib.get_close_matches(key.lower(), similar, 1, 0.9)):
+            yield path, f"If it is meant to be {close[0]}, correct it. "
+        elif looks_like_a_rate(key):
+            yield path, ""
+
+
+def looks_like_a_rate(path: str) -> bool:
+    above, _, name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path[-200:]).lower().rpartition(".")
+    if _RATE.search(name) or _RATE.search(above) or above == "scheduler":
+        return True
+    is_shape = bool(_SHAPE.search(name)) and not _GENERAL.sub("", _SHAPE.sub("", name))
+    return (is_shape and not (above and name.startswith("schedule_"))) or (not above and bool(_LENGTH.fullmatch(name)))
