@@ -1,5 +1,6 @@
 """What `lrshim check` finds, and what it leaves alone."""
 
+import gzip
 import json
 
 import pytest
@@ -57,6 +58,9 @@ def test_a_lag_is_a_note_unless_skips_cannot_explain_it(tmp_path):
         (HF_LINEAR, lengths(100, 1000), 2, 500, ["--processes", 2], ["ends-early"]),
         (HF_LINEAR, lengths(100, 1000), 2, 200, ["--processes", 2, "--until", 1000], ["ends-early"]),
         (HF_LINEAR, lengths(200, 2000), 2, 500, ["--processes", 2, "--until", 1000], []),
+        (HF_COSINE, lengths(1200, 4000), 1, 500, ["--until", 1000], ["ends-in-warmup"]),
+        (HF_COSINE, lengths(100, 4000), 1, 500, ["--until", 1000], ["stops-short"]),
+        (HF_LINEAR, lengths(10, 100), 1, 100, [], ["schedule-spent"]),
         (HF_COSINE, lengths(0, 100), 1, 200, [], ["climbs"]),
         (HF_COSINE, lengths(0, 100), 1, 50, ["--until", 200], ["climbs"]),
         (HF_COSINE, lengths(0, 100), 1, 50, [], []),
@@ -119,6 +123,15 @@ LOGS = {
         '"Step","train/global_step","run - train/learning_rate","run - train/learning_rate__MIN"\n'
         + "\n".join(f'"{3 * k}","{k}","{r}","0"\n"{3 * k + 1}","{k}","",""' for k, r in enumerate(rates))
     ),
+    "json lines, torn": lambda rates: (
+        "".join(json.dumps({"current_steps": k, "lr": r}) + "\n" for k, r in enumerate(rates)) + '{"current_steps": 2'
+    ),
+    "coloured, after a config": lambda rates: (
+        '{"a": 1}\n'
+        + "".join(f" iteration {k}/ 24 | learning rate: \x1b[32m{r:.3E}\x1b[0m |\n" for k, r in enumerate(rates))
+        + " iteration 24/ 24 | learning rate: 1.0"
+    ),
+    "with totals": lambda rates: "step,lr\n" + "".join(f"{k},{r}\n" for k, r in enumerate(rates)) + "Total,0.01\n",
     "spreadsheet": lambda rates: (
         "\ufeffMy run\r\n\r\nStep;Learning rate\r\n"
         + "\r\n".join(f"{k};{r:.9f}".replace(".", ",") for k, r in enumerate(rates))
@@ -133,6 +146,11 @@ def test_logs_as_evidence(kind, tmp_path):
     assert "24 logged rates are on the curve" in as_json("check", run, "--log", tmp_path / "log")["notes"][-1]
     (tmp_path / "log").write_text(LOGS[kind]([*rates[:15], *(rate * 1.005 for rate in rates[15:])]))
     assert finding_codes(run, "--log", tmp_path / "log") == ["log-mismatch"]
+
+
+def test_a_gzipped_log(tmp_path):
+    (tmp_path / "log.gz").write_bytes(gzip.compress(LOGS["megatron"]([r[0] for r in source_rates(0)]).encode()))
+    assert "24 logged rates" in as_json("check", saved().folder, "--log", tmp_path / "log.gz")["notes"][-1]
 
 
 def test_a_restarted_warm_up_is_not_taken_for_skipped_updates(tmp_path):

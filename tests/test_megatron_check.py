@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from lrshim.cli import main
-from support.commands import as_json
-from support.loops import LATEST, LaunchError
+from support.commands import as_json, finding_codes, lrshim_cli
+from support.loops import LATEST, LaunchError, words
 from support.megatron import (
     BY_SAMPLES,
     DECOUPLED,
@@ -149,3 +149,18 @@ def test_the_release_is_asked_for_where_nothing_shows_it(tmp_path):
     assert as_json("check", tmp_path / "state.pt", *config, status=2)["missing"] == "to_version"
     assert as_json("check", tmp_path / "state.pt", *config, "--to-version", "0.21")["loads"]
     assert not as_json("check", tmp_path / "state.pt", *config, "--to-version", "0.20", status=1)["loads"]
+
+
+@pytest.mark.parametrize("release", [on("0.17.1"), on(LATEST)])
+def test_new_betas_are_ignored(release, tmp_path):
+    run = saved(release=release)
+    flags = {**run.schedule, "--adam-beta2": 0.95}
+    assert finding_codes(run.folder, "--config", run.script(flags, tmp_path)) == ["setting-ignored"]
+    assert run.launch(flags)[-1]["betas"] == run.unbroken[-1]["betas"] != [0.9, 0.95]
+
+
+def test_a_launch_as_its_words():
+    run = saved()
+    command = ["--", "srun", "torchrun", "--nproc_per_node", 1, "pretrain_gpt.py", *words(run.setup, run.schedule)]
+    assert lrshim_cli("check", run.folder, "--quiet", *command).output == ""
+    assert "equality-check" in lrshim_cli("check", run.folder, "--quiet", *command, "--lr", 5e-4, status=1).output

@@ -192,6 +192,12 @@ def test_the_position_is_the_schedulers_own(copy, global_step, codes):
     assert finding_codes(copy) == codes
 
 
+def test_two_ticks_an_update_are_named(copy):
+    state = json.loads((copy / "trainer_state.json").read_text())
+    (copy / "trainer_state.json").write_text(json.dumps({**state, "global_step": 5}))
+    assert "2 ticks an update" in as_json("check", copy, status=1)["findings"][0]["cause"]
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning:torch")
 def test_fsdp_keeps_its_groups_in_a_distributed_checkpoint(copy, source, tmp_path):
     optimizer = torch.load(copy / "optimizer.pt")

@@ -83,6 +83,7 @@ def run(request, updates):
     def recorded_step(forward, batches, model, optimizer, scheduler, *others, **named):
         groups, position = optimizer.param_groups, scheduler.num_steps
         used = {key: [float(group[key]) for group in groups] for key in ("lr", "weight_decay")}
+        used["betas"] = groups[0].get("betas")
         losses.clear()
         result = train_step(forward, batches, model, optimizer, scheduler, *others, **named)
         # `samples` is 0 for an update that the loss scaler skipped.

@@ -1,7 +1,8 @@
 """Fuzzes one of lrshim's readers. It needs `pip install atheris`, and is not part of CI.
 
-    python tests/tools/fuzz.py {file,pickle,state,config,log} CORPUS -max_total_time=300 -timeout=10 -rss_limit_mb=1024
+    python tests/tools/fuzz.py READER CORPUS -max_total_time=300 -timeout=10 -rss_limit_mb=1024
 
+READER is one of file, pickle, state, config, script and log.
 Every input must give a result or an LrshimError, without importing anything. CORPUS starts as a folder of samples.
 """
 
@@ -60,6 +61,11 @@ def read_state(data):
 def read_config(data):
     PATH.write_bytes(data)
     use(None, config=PATH, step=3, steps_per_epoch=4)
+
+
+def read_script(data):
+    PATH.with_suffix(".sh").write_bytes(data)
+    use(None, config=PATH.with_suffix(".sh"), step=3, steps_per_epoch=4)
 
 
 def read_log(data):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from lrshim.formats.scalars import as_number, canonical_key
@@ -21,6 +22,8 @@ _TAKES_A_VALUE = re.compile(
     r"(size|name|id|len|length|steps?|iters|samples|epochs|interval|seed|type|lr|rate|ratio|rank|port|addr|style|mins)$"
     r"|^(num|wandb)_|^(load|save|model|data|datasets?|split|template|weight_decay|resume_from_checkpoint)$"
 )
+#: A runner's flags that take no value. After any other flag, a Python file is a plugin and not the program.
+_SWITCH = re.compile(r"(no|use|multi|force|bind|allow)_\w+|standalone|cpu|debug|exclusive|overlap|label|unbuffered|nv")
 _BUNDLE = re.compile(r"ARG|OPT(?!IM)|FLAG|EXTRA|PARAM|CMD|@", re.IGNORECASE)
 _MOST_OPTIONS = 20_000
 
@@ -51,9 +54,11 @@ def parse(words: Sequence[str], unknowns: Unknowns) -> CommandLine:
 
 def _program_at(words: Sequence[str]) -> int:
     """Where the words of what only starts the program end."""
-    for index, word in enumerate(words):
-        after_a_flag = index and words[index - 1].startswith("--") and _TAKES_A_PATH.search(_key(words[index - 1]))
-        if word.endswith(".py") and not word.startswith("-") and not after_a_flag and "=" not in word:
+    is_a_value = False
+    for index, (before, word) in enumerate(pairwise(["", *words])):
+        follows_a_flag = before.startswith("--") and _FLAG.fullmatch(before) and not _SWITCH.fullmatch(_key(before))
+        is_a_value = bool(follows_a_flag) or (is_a_value and before.endswith(".py"))
+        if word.endswith(".py") and not word.startswith("-") and not is_a_value and "=" not in word:
             return index
         if word in ("-m", "--module") and index + 1 < len(words) and "distributed" not in words[index + 1]:
             return index + 1
@@ -152,7 +157,8 @@ class _Parser:
             return True
         names = {_key(cause[1:]) for cause in self.unknowns.causes(mark) if cause[0] == "$"}
         is_namesake = bool(flag) and any(name in flag or flag in name for name in names if len(name) > 1)
-        return not self._is_bundle(mark) and bool(is_namesake or _TAKES_A_VALUE.search(flag))
+        is_a_path = bool(flag and names) and all(map(_TAKES_A_PATH.search, names))
+        return not self._is_bundle(mark) and bool(is_namesake or is_a_path or _TAKES_A_VALUE.search(flag))
 
 
 def typed(text: Any, unknowns: Unknowns) -> Any:

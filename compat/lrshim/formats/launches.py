@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs")
 #: The flags with which a program is given the rest of its arguments in a file.
 _FILE_FLAGS = ("config", "config_file", "config-file")
+#: Programs that can quote a launch's flags, or name its config, without being one.
+_TOOLS = re.compile("grep|awk|sed|jq|yq|envsubst|head|tail|diff|ls|chmod|scp|git|logger|mail|curl|wandb")
 
 
 @dataclass(frozen=True)
@@ -77,11 +80,17 @@ def _of_script(text: str, path: Path | None, environment: Mapping[str, str]) -> 
     from lrshim.formats.shell.statements import followed
 
     shell = followed(text, path, environment)
-    distinct = {(command.place, *command.words, *command.written.values()): command for command in shell.started}
+    started = (command for command in shell.started if not _is_a_tool(command.words))
+    distinct = {(command.place, *command.words, *command.written.values()): command for command in started}
     try:
         return [_of_command(command, command.words, shell) for command in distinct.values()]
     except RecursionError:
         raise CheckpointError("Its flags depend on more conditions than lrshim follows. Cut it down.") from None
+
+
+def _is_a_tool(words: list[str]) -> bool:
+    names = [word.rpartition("/")[2] for word in words]
+    return bool(_TOOLS.fullmatch(names[0])) or any(pair == ("lrshim", "check") for pair in pairwise(names))
 
 
 def _of_command(command: Command, words: list[str], shell: Commands) -> Launch:

@@ -73,17 +73,19 @@ def state_of(source: Any, given: Given) -> State:
         try:
             snapshot = snapshot_of(source, given)
         except CheckpointError:
-            if given.config is not None or not _is_a_launch(source, given):
+            if not _is_a_launch(source, given):
                 raise
             return state_of(None, replace(given, config=source))
         if isinstance(snapshot, State):
             return adjust.from_here_on(adjust.confirmed(snapshot, given, config), given)
+        if not (snapshot.slot.state or snapshot.slot.groups or snapshot.launch) and _is_a_launch(source, given):
+            return state_of(None, replace(given, config=source))
         return weigh.read(snapshot, given, config)
 
 
 def _is_a_launch(source: Any, given: Given) -> bool:
     """Whether a file that is no checkpoint is what --config takes."""
-    if not (isinstance(source, (str, os.PathLike)) and os.path.isfile(source)):
+    if given.config is not None or not (isinstance(source, (str, os.PathLike)) and os.path.isfile(source)):
         return False
     from lrshim.formats import configs, launches
     from lrshim.run.config import Config

@@ -71,7 +71,7 @@ def _identified(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) ->
         return Interpreter(left[0], origin, snapshot, given, config).reading()
     has_rates = any("lr" in group for group in snapshot.slot.groups)
     suggestion = config.get("suggested") or snapshot.launch.get("suggested")
-    suggested = [s for s in registry.named(suggestion.value) if s in left] if suggestion else []
+    suggested = [s for s in registry.named(suggestion.value) if s in left] if suggestion and suggestion.is_known else []
     if suggestion and suggested and not has_rates:
         reading = Interpreter(suggested[0], suggestion.origin, snapshot, given, config).reading()
         if "may_be_old" in {**config, **snapshot.launch}:

@@ -20,8 +20,6 @@ from lrshim.run.given import Given
 from lrshim.run.launch_kind import LaunchKind
 from lrshim.run.launcher import Finding
 
-#: Programs whose flags can quote a launch's without being one.
-_NOT_LAUNCHES = re.compile(r"(grep|awk|logger|mail|curl|lrshim|wandb)\b|.*\blrshim\b")
 _CONTINUE = "End that line with a backslash and nothing after it, and keep comments and blank lines out of the command."
 
 
@@ -113,8 +111,6 @@ class Config:
 
 
 def _kind_of(launch: Launch) -> LaunchKind | None:
-    if _NOT_LAUNCHES.match(f"{launch.runner.program if launch.runner else ''} {launch.program}".strip()):
-        return None
     return facts.kind_of(Arguments(launch.values, launch=launch))
 
 

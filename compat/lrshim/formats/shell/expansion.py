@@ -13,7 +13,7 @@ from lrshim.formats.shell.patterns import Pattern
 from lrshim.formats.shell.unknowns import ARGUMENTS, MARK, Loose, Status, is_known
 
 _NAME = re.compile(r"([#!]?)([A-Za-z_]\w*|\d+|[@*#?$!-])", re.ASCII)
-_OPERATOR = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:|$")
+_OPERATOR = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:|\Z")
 _BRACES = re.compile(r"\{(?:(-?[1-9]\d{0,8}|0)\.\.(-?[1-9]\d{0,8}|0)|([^{}]*(?:,|\.\.)[^{}]*))\}")
 _CASES: dict[str, Callable[[str], str]] = {
     "^^": str.upper,

@@ -55,6 +55,14 @@ def _statements(nodes: Sequence[Node]) -> list[Node]:
     return [node for node in nodes if node.is_named and node.type != "comment"]
 
 
+def _sides(node: Node) -> tuple[Node, Node]:
+    """The statements on both sides of `&&` or `||`."""
+    found = _statements(node.children)
+    if len(found) != 2:
+        raise UnreadableError
+    return found[0], found[1]
+
+
 def _between(node: Node, first: str, *last: str) -> list[Node]:
     """The statements after one keyword, up to the next of some others."""
     kinds = [child.type for child in node.children]
@@ -195,11 +203,11 @@ class Script:
         return self.flow.branch(left, lambda: True, right)
 
     def _list(self, node: Node, run_last: Callable[[Node], Status] | None = None) -> Status:
-        left, right = _statements(node.children)
+        left, right = _sides(node)
         operator = next(child.type for child in node.children if child.type in ("&&", "||"))
         if left.type == "list" and operator == "||" and any(child.type == "&&" for child in left.children):
             # `a && b || c` is an if with an else, where only one of b and c runs unless b fails.
-            test, then = _statements(left.children)
+            test, then = _sides(left)
             otherwise = partial(run_last or self._run, right)
             return self.flow.branch(self._run(test), lambda: self._chained(self._run(then), "||", otherwise), otherwise)
         return self._chained(self._run(left), operator, partial(run_last or self._run, right))

@@ -30,6 +30,8 @@ FIRST_WITH = {
     "step_batch_size_schedule": STEPS_THE_BATCH,
     **dict.fromkeys(("max_steps", "step_lr_rescale_schedule", "step_lr_rescale_warmup_samples"), Release(0, 21)),
 }
+#: Flags that no release with the step schedule has.
+_OF_OLD_FORKS = ("deepspeed", "deepspeed_config", "override_lr_scheduler", "use_checkpoint_lr_scheduler")
 
 
 def is_saved(args: Arguments) -> bool:
@@ -45,7 +47,8 @@ def able_to_take(args: Arguments) -> tuple[Release, ...] | None:
     """The releases that have this way to grow the batch, if there is one."""
     if args.has("step_batch_size_schedule", "train.step_batch_size_schedule"):
         return tuple(release for release in RELEASES if release >= STEPS_THE_BATCH)
-    if args.has("rampup_batch_size") and is_saved(args) and "step_batch_size_schedule" not in set(args.keys()):
+    is_older = args.has(*_OF_OLD_FORKS) or (is_saved(args) and "step_batch_size_schedule" not in set(args.keys()))
+    if args.has("rampup_batch_size") and is_older:
         return tuple(release for release in RELEASES if release < STEPS_THE_BATCH)
     return None
 

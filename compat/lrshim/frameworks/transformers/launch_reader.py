@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
@@ -34,6 +35,7 @@ _LESSER_MARKS = ("do_train", "model_name_or_path", "warmup_ratio", "save_steps",
 _ASKED = {"lr": "learning_rate", "weight_decay": "weight_decay", "eps": "adam_epsilon"}
 _ASKED |= {"beta1": "adam_beta1", "beta2": "adam_beta2"}
 _PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_hf")
+_EPOCHS = re.compile(r"([a-z]+[-_]){0,2}epochs?")
 _TAKE_NO_KWARGS = ("constant", "constant_with_warmup")
 
 
@@ -58,6 +60,9 @@ class Reader:
         args = self.args
         if self.is_plain and not (args.has(*_MARKS, *_LESSER_MARKS) or args.saved.get("by_plain_trainer")):
             args.unknown(f"{name} is not set, and nothing shows that the launcher is Trainer")
+        others = [key for key in args.written_keys() if _EPOCHS.fullmatch(key)] if name == "num_train_epochs" else []
+        if others:
+            args.unknown(f"{others[0]} is set, which is not the name that this launcher has for its epochs")
         return self.defaults[name]
 
     def value(self, name: str) -> Any:
