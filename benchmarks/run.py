@@ -8,9 +8,10 @@ from pathlib import Path
 import checkpoints
 import curves
 import imports
+import launches
 import steps
 
-PARTS = {"steps": steps, "imports": imports, "checkpoints": checkpoints, "curves": curves}
+PARTS = {"steps": steps, "imports": imports, "checkpoints": checkpoints, "curves": curves, "launches": launches}
 
 if __name__ == "__main__":
     # An installed package has its bytecode, and so have the peers.

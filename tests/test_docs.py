@@ -2,6 +2,9 @@
 
 import importlib
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -65,3 +68,13 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(("rate", "status"), [("1e-3", 0), ("5e-4", 1)])
+def test_the_guides_gate_stops_a_wrong_launch(rate, status, tmp_path):
+    saved().copy(tmp_path / "megatron-run")
+    script = re.search(r"```bash\n(.*?)```", (ROOT / "migration_guide.md").read_text(), re.DOTALL)[1]
+    variables = {"LR": rate, "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
+    command = ["bash", "-c", "srun() { echo started; }\n" + script]
+    job = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert (job.returncode, job.stdout == "started\n") == (status, not status)

@@ -1,11 +1,14 @@
 """Checkpoints made by the real distributed frameworks, converted, and loaded by them again."""
 
+import shutil
+
 import pytest
 import torch
 
 import lrshim
 from support.checkpoints import save_megatron, source_rates
 from support.commands import as_json, finding_codes, refusal, run_program
+from support.megatron import damage
 from support.runs import assert_same_rates, in_groups, lengths, rates_of
 
 
@@ -84,6 +87,17 @@ class TestDeepSpeed:
         (folder / "ds.json").write_text('{"train_batch_size": 8}')
         assert finding_codes(folder / "trainer/checkpoint-10", "--config", folder / "ds.json") == []
         assert finding_codes(folder / "zero1", "--config", folder / "ds.json") == ["scheduler-skipped"]
+
+    def test_new_betas_are_ignored(self, done):
+        folder, report = done
+        assert report["betas"] == [[[0.9, 0.999]] * 2]
+        assert finding_codes(folder / "zero1", "--config", folder / "betas.json") == ["setting-ignored"]
+
+    def test_a_trainer_checkpoint_in_which_neither_saved_the_scheduler(self, done, tmp_path):
+        copy = shutil.copytree(done[0] / "trainer/checkpoint-10", tmp_path / "checkpoint-10")
+        (copy / "scheduler.pt").unlink(missing_ok=True)
+        damage(copy / "global_step10/mp_rank_00_model_states.pt", (), lr_scheduler=None)
+        assert finding_codes(copy) == ["scheduler-skipped"]
 
     def test_groups_whose_peak_is_not_the_configs(self, done):
         folder, report = done

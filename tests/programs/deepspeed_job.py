@@ -23,13 +23,13 @@ def config(stage, lr=5e-4, **more):
     return {"train_batch_size": 8, "optimizer": optimizer, "zero_optimization": {"stage": stage}, **more}
 
 
-def job(settings, updates, load=None, save=None, scheduler=None, carry=None, bias=None):
+def job(settings, updates, load=None, save=None, scheduler=None, carry=None, bias=None, option="lr"):
     model = torch.nn.Linear(4, 1)
     groups = [{"params": [model.weight]}, {"params": [model.bias], **(bias or {})}]
     engine, *_ = deepspeed.initialize(model=model, model_parameters=groups, config=settings, lr_scheduler=scheduler)
     used = []
     step = engine.optimizer.step
-    engine.optimizer.step = lambda: (used.append([g["lr"] for g in engine.optimizer.param_groups]), step())
+    engine.optimizer.step = lambda: (used.append([g[option] for g in engine.optimizer.param_groups]), step())
     if load:
         engine.load_checkpoint(load)
     if carry:
@@ -69,6 +69,10 @@ def main():
     report["universal, resumed"] = job(settings, 14, load="universal-converted")
     cosine = {"type": "WarmupCosineLR", "params": {"total_num_steps": 20, "warmup_num_steps": 4}}
     report["own rates"] = job(config(1, scheduler=cosine), 20, save="own-rates", bias={"lr": 1e-4})
+    changed = config(1, **SCHEDULER)
+    changed["optimizer"]["params"]["betas"] = [0.9, 0.95]
+    Path("betas.json").write_text(json.dumps(changed))
+    report["betas"] = job(changed, 1, load="zero1", option="betas")
     report["adapter"] = job(config(1), 20, scheduler=adapter)
     report["adapter carrying"] = job(config(1), 14, scheduler=adapter, carry="source", save="carrying")
     report["adapter reloaded"] = job(config(1), 8, scheduler=adapter, load="carrying")

@@ -16,9 +16,9 @@ _OVERRIDE = re.compile(r"\+{0,2}([a-zA-Z_][\w.]*)=(.*)", re.DOTALL)
 #: What a backslash or a comment leaves where it was meant to vanish.
 _LEFTOVER = re.compile(r"\s+|\\|#.*| +#.*", re.DOTALL)
 #: A variable after such a flag is its value. After any other flag, it may hold more flags.
-_TAKES_A_PATH = re.compile(r"(^|_)(paths?|dir|file|folder|config|prefix)$")
+_TAKES_A_PATH = re.compile(r"^(?!disable_)(\w+_)?(paths?|dir|file|folder|config|prefix)$")
 _TAKES_A_VALUE = re.compile(
-    r"^(?!(no|use|log|disable|enable|apply|auto|skip|allow|check)_)(\w+_)?"
+    r"^(?!(no|use|log|disable|enable|apply|auto|skip|allow|check|perform|overlap)_)(\w+_)?"
     r"(size|name|id|len|length|steps?|iters|samples|epochs|interval|seed|type|lr|rate|ratio|rank|port|addr|style|mins)$"
     r"|^(num|wandb)_|^(load|save|model|data|datasets?|split|template|weight_decay|resume_from_checkpoint)$"
 )
