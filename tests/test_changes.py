@@ -154,7 +154,7 @@ def test_a_new_plan_starts_at_the_current_rate_and_ends_on_the_floor(name, decay
     assert (new.at(50).next_rates, new.at(90).next_rates) == ([0.0] * len(old.groups),) * 2
     falling = [new.lr(k) for k in range(new.step + rewarm, 51)]
     assert all(a >= b for a, b in itertools.pairwise(falling))
-    assert falling[0] == pytest.approx(old.groups[0].rate.peak if rewarm else old.lr(old.step))
+    assert falling[0] == pytest.approx(max(old.lr(k) for k in range(case.length)) if rewarm else old.lr(old.step))
 
 
 @pytest.mark.parametrize("to", ["transformers", "megatron"])

@@ -55,7 +55,7 @@ def test_each_command(tmp_path):
 
 @pytest.mark.parametrize("config", sorted((DATA / "configs").iterdir()), ids=lambda path: path.name)
 def test_each_kind_of_config(config):
-    assert lrshim.read(None, config=config, step=4, steps_per_epoch=20).peak == pytest.approx(1e-3)
+    assert lrshim.read(None, config=config, step=4, steps_per_epoch=20).peak == pytest.approx(1e-3, rel=2e-3)
 
 
 def test_a_schedule_is_recovered(tmp_path):

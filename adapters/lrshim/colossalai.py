@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lrshim._adapter.annealing import SecondAnnealing
+from lrshim._adapter.forwarding import from_original
 from lrshim.frameworks import colossalai as formulas
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "PolynomialLR",
     "PolynomialWarmupLR",
 ]
+_FORWARDED = ("ExponentialLR", "LambdaLR", "MultiplicativeLR", "OneCycleLR", "StepLR")
 
 
 class AnnealingLR(SecondAnnealing):
@@ -50,4 +52,4 @@ else:
         # The others are torch schedulers, and AnnealingLR has no need of torch.
         if name in __all__:
             return getattr(import_module("lrshim._adapter.colossal_schedulers"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return from_original(name, _FORWARDED, "colossalai.nn.lr_scheduler", __name__)

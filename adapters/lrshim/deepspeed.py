@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from lrshim._adapter.base import Adapter
+from lrshim._adapter.forwarding import from_original
 from lrshim._adapter.groups import copy_of, scaled, set_rates
 from lrshim.errors import require, warn
 from lrshim.frameworks.deepspeed import schedulers as formulas
@@ -13,6 +14,16 @@ from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import plain
 
 __all__ = ["WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
+_FORWARDED = """
+    LRRangeTest OneCycle add_tuning_arguments parse_arguments override_lr_range_test_params override_1cycle_params
+    override_warmupLR_params override_warmupCosineLR_params override_params get_config_from_args get_lr_from_config
+    update_lr get_torch_optimizer LR_SCHEDULE LR_RANGE_TEST ONE_CYCLE WARMUP_LR WARMUP_DECAY_LR WARMUP_COSINE_LR
+    VALID_LR_SCHEDULES LR_RANGE_TEST_MIN_LR LR_RANGE_TEST_STEP_RATE LR_RANGE_TEST_STEP_SIZE LR_RANGE_TEST_STAIRCASE
+    EDGE_VALUE MID_VALUE CYCLE_FIRST_STEP_SIZE CYCLE_FIRST_STAIR_COUNT CYCLE_SECOND_STEP_SIZE
+    CYCLE_SECOND_STAIR_COUNT DECAY_STEP_SIZE CYCLE_MIN_LR CYCLE_MAX_LR DECAY_LR_RATE CYCLE_MIN_MOM CYCLE_MAX_MOM
+    DECAY_MOM_RATE WARMUP_MIN_LR WARMUP_MAX_LR WARMUP_NUM_STEPS WARMUP_TYPE WARMUP_LOG_RATE WARMUP_LINEAR_RATE
+    WARMUP_MIN_RATIO COS_MIN_RATIO TOTAL_NUM_STEPS
+""".split()  # noqa: SIM905
 
 
 class _Warmup(Adapter):
@@ -187,3 +198,7 @@ def _for_each(value: Any, count: int, name: str) -> list[Any]:
     values = list(value) if isinstance(value, (list, tuple)) else [value] * count
     require(len(values) == count, f"{name} has {len(values)} rates for {count} groups: {plain(values)}")
     return values
+
+
+def __getattr__(name: str) -> Any:
+    return from_original(name, _FORWARDED, "deepspeed.runtime.lr_schedules", __name__)

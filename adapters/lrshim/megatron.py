@@ -7,16 +7,42 @@ from typing import Any
 
 from lrshim._adapter.annealing import PolicyAdapter, SecondAnnealing
 from lrshim._adapter.groups import Group, put
-from lrshim.frameworks.megatron import annealing, curves
+from lrshim._adapter.megatron_groups import (
+    ParamGroupOverride,
+    combine_param_group_overrides,
+    get_canonical_lr_for_logging,
+    get_indexer_lr_for_logging,
+    param_group_override_to_tuple,
+)
+from lrshim.errors import warn
+from lrshim.frameworks.megatron import annealing, curves, history
 from lrshim.frameworks.megatron.param_scheduler import PARAM_SCHEDULER
 from lrshim.run.scheduler import Parsed
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import plain
 
-__all__ = ["AnnealingLR", "OptimizerParamScheduler"]
+__all__ = [
+    "AnnealingLR",
+    "OptimizerParamScheduler",
+    "ParamGroupOverride",
+    "combine_param_group_overrides",
+    "get_canonical_lr_for_logging",
+    "get_indexer_lr_for_logging",
+    "param_group_override_to_tuple",
+    "parse_step_lr_rescale_schedule",
+]
 
 _BOUNDS = ("max_lr", "min_lr")
 _NOTHING_YET: Any = object()
+_IGNORES_LR_MULT = (
+    "A group has an lr_mult, which is ignored, as by megatron-core from 0.16. It is applied only where an earlier "
+    "megatron.core has been imported. To get its effect, multiply that group's max_lr and min_lr by it."
+)
+
+
+def parse_step_lr_rescale_schedule(schedule: str | None) -> tuple[tuple[int, float], ...]:
+    """The pairs in a text such as "0:0.5,1000:1.0"."""
+    return curves.rescale_entries(schedule)
 
 
 class AnnealingLR(SecondAnnealing):
@@ -39,6 +65,7 @@ class OptimizerParamScheduler(PolicyAdapter):
     _sets_weight_decay = True
     #: Each group's bounds as launched, before any optimizer state replaced them.
     _launched: tuple[Group, ...] = ()
+    _applies_lr_mult = False
 
     max_lr: float
     min_lr: float
@@ -87,6 +114,10 @@ class OptimizerParamScheduler(PolicyAdapter):
             step_lr_rescale_warmup_samples=step_lr_rescale_warmup_samples,
         )
         self._launched = tuple({key: g[key] for key in _BOUNDS if key in g} for g in optimizer.param_groups)
+        if any(group.get("lr_mult", 1) != 1 for group in optimizer.param_groups):
+            self._applies_lr_mult = history.running_release_applies_lr_mult()
+            if not self._applies_lr_mult:
+                warn(_IGNORES_LR_MULT)
         self._move_to(0)
 
     def get_lr(self, param_group: Mapping[str, Any]) -> float:
@@ -118,7 +149,7 @@ class OptimizerParamScheduler(PolicyAdapter):
         hooked = (
             kind.get_lr is not _GET_LR or kind.get_wd is not _GET_WD or "get_lr" in attributes or "get_wd" in attributes
         )
-        if hooked or self._carried:
+        if hooked or self._carried or self._applies_lr_mult:
             self._step_through_hooks(groups)
             return
         # Neighbouring groups nearly always have the same bounds, and then share one evaluation.
@@ -147,7 +178,7 @@ class OptimizerParamScheduler(PolicyAdapter):
     def _step_through_hooks(self, groups: list[Group]) -> None:
         for group in groups:
             if not self._carried:
-                put(group, "lr", self.get_lr(group))
+                put(group, "lr", self.get_lr(group) * (group.get("lr_mult", 1) if self._applies_lr_mult else 1))
             group["weight_decay"] = self.get_wd(group) * group.get("wd_mult", 1.0)
         if self._carried:
             self._follow(self.num_steps)
@@ -167,19 +198,20 @@ class OptimizerParamScheduler(PolicyAdapter):
                 cache.clear()  # somebody moves the groups' bounds on every step
             settings = {**self._scheduler.defaults, **self._settings()}
             if kind == "lr":
-                curve = curves.rate({**settings, "max_lr": a, "min_lr": b, "step_lr_rescale_schedule": None})
+                bounds = {"max_lr": a, "min_lr": b, "step_lr_rescale_schedule": None}
+                curve = self._shaped(curves.rate, {**settings, **bounds})
+            elif kind == "wd":
+                curve = self._shaped(curves.weight_decay, {**settings, "start_wd": a, "end_wd": b})
             else:
-                curve = (
-                    curves.weight_decay({**settings, "start_wd": a, "end_wd": b})
-                    if kind == "wd"
-                    else curves.multiplier(settings)
-                )
+                curve = curves.multiplier(settings)
             cache[kind, a, b] = curve
         return curve
 
     def _group_options(self) -> list[dict[str, Any]]:
         own = {key: getattr(self, key) for key in (*_BOUNDS, "start_wd", "end_wd")}
         groups = [{k: plain(g[k]) for k in own if g.get(k, own[k]) != own[k]} for g in self.optimizer.param_groups]
+        for options, group in zip(groups, self.optimizer.param_groups, strict=True):
+            options.update({"lr_scale": plain(group.get("lr_mult", 1))} if self._applies_lr_mult else {})
         return groups if any(groups) else []
 
     def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:

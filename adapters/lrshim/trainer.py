@@ -12,6 +12,7 @@ import lrshim
 from lrshim._adapter.lambda_lr import LambdaSchedule
 from lrshim.errors import LrshimError, warn
 from lrshim.export.target import carry
+from lrshim.frameworks.transformers import records
 from lrshim.frameworks.transformers.schedulers import CONSTANT
 from lrshim.reading.live import unwrapped
 from lrshim.run import stamp
@@ -35,9 +36,14 @@ class CarryCallback(TrainerCallback):  # type: ignore[misc]
         scheduler = _adapted(unwrapped(lr_scheduler)[0])
         # Trainer loads the scheduler's state only if it finds an optimizer file, but always loads its own.
         loaded = scheduler._carried or stamp.carried_in(vars(scheduler))
-        record = state.stateful_callbacks.get(_RECORD, {}).get("attributes", {})
+        record = records.carried(state.stateful_callbacks)
         carried = loaded or stamp.carried_in(record)
         counter = scheduler.last_epoch if loaded else state.global_step - record.get("lead", 0)
+        if record.get("followed_to", state.global_step) < state.global_step:
+            warn(
+                f"From step {record['followed_to']} to {state.global_step}, Trainer ran without CarryCallback and "
+                "followed its own arguments. The rate now goes back to the carried curve."
+            )
         reached = carried.at(counter) if carried else None
         given = self._given(reached)
         if not (carried and _same_curves(given, carried)):
@@ -46,8 +52,12 @@ class CarryCallback(TrainerCallback):  # type: ignore[misc]
             counter = carried.origin
         vars(scheduler).pop(stamp.KEY, None)
         scheduler._install(carried, counter)
-        saved = {stamp.KEY: carried.to_json(), "lead": state.global_step - counter}
-        state.stateful_callbacks[_RECORD] = {"args": {}, "attributes": saved}
+        self._carrier, self._text = scheduler, carried.to_json()
+        self.on_step_end(args, state, control)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Trainer saves the record again even without this callback, so it says how far the curve was followed."""
+        state.stateful_callbacks.update(records.of_carrying(self._text, state.global_step, self._carrier.last_epoch))
 
     def _given(self, reached: lrshim.State | None) -> lrshim.State:
         described = self._facts.keys() & {"scheduler", "config"}
@@ -66,10 +76,6 @@ def _check_position(given: lrshim.State, reached: lrshim.State | None, global_st
         )
     if not reached and global_step not in (0, given.step):
         warn(f"Trainer resumes at step {global_step}, and the schedule at its source's update {given.step}.")
-
-
-# Not the class's name: on finding that, Trainer can replace the callback with one built from the record.
-_RECORD = "lrshim"
 
 
 def _same_curves(given: lrshim.State, carried: Carried) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import Any
 
+from lrshim._adapter.forwarding import from_original
 from lrshim._adapter.lambda_lr import LambdaSchedule, default_lr, factory_named, taken_by
 from lrshim.errors import warn
 from lrshim.frameworks.transformers import schedulers as formulas
@@ -25,6 +25,10 @@ __all__ = [
     "get_scheduler",
     "get_wsd_schedule",
 ]
+_FORWARDED = (
+    *("SchedulerType", "TYPE_TO_SCHEDULER_FUNCTION", "LambdaLR", "ReduceLROnPlateau", "GreedyLR", "StreamingAverage"),
+    *("Adafactor", "AdafactorSchedule", "get_adafactor_schedule", "AdamW"),
+)
 
 
 def get_constant_schedule(optimizer: Any, last_epoch: int = -1) -> LambdaSchedule:
@@ -153,12 +157,12 @@ def get_wsd_schedule(
 
 def get_reduce_on_plateau_schedule(optimizer: Any, **kwargs: Any) -> Any:
     """Driven by a metric, so transformers' own is returned."""
-    return _stock("reduce_lr_on_plateau").get_reduce_on_plateau_schedule(optimizer, **kwargs)
+    return _stock("get_reduce_on_plateau_schedule")(optimizer, **kwargs)
 
 
 def get_greedy_schedule(optimizer: Any, **kwargs: Any) -> Any:
     """Driven by a metric, so transformers' own is returned."""
-    return _stock("greedy").get_greedy_schedule(optimizer, **kwargs)
+    return _stock("get_greedy_schedule")(optimizer, **kwargs)
 
 
 def get_scheduler(
@@ -171,9 +175,7 @@ def get_scheduler(
     """Build a schedule from its `lr_scheduler_type`, as a string or a SchedulerType."""
     kind = getattr(name, "value", name)
     if kind in ("reduce_lr_on_plateau", "greedy") or type(optimizer).__name__ == "LayerWiseDummyOptimizer":
-        return _stock(kind).get_scheduler(
-            name, optimizer, num_warmup_steps, num_training_steps, scheduler_specific_kwargs
-        )
+        return _stock("get_scheduler")(name, optimizer, num_warmup_steps, num_training_steps, scheduler_specific_kwargs)
     factory = factory_named(kind, formulas.SCHEDULERS)
     given = lengths(num_warmup_steps, num_training_steps)
     extra = {} if factory in (formulas.CONSTANT, formulas.CONSTANT_WITH_WARMUP) else scheduler_specific_kwargs or {}
@@ -188,10 +190,12 @@ def _floor(optimizer: Any, min_lr: float | None, min_lr_rate: float | None) -> d
     }
 
 
-def _stock(kind: str) -> Any:
-    try:
-        return import_module("transformers.optimization")
-    except ImportError as error:
-        raise ImportError(
-            f"This {kind} schedule has no fixed curve and comes from transformers. Install it."
-        ) from error
+def _stock(name: str) -> Any:
+    return from_original(name, (name,), "transformers.optimization", __name__)
+
+
+def __getattr__(name: str) -> Any:
+    value = from_original(name, _FORWARDED, "transformers.optimization", __name__)
+    if name == "TYPE_TO_SCHEDULER_FUNCTION":
+        return {kind: globals().get(factory.__name__, factory) for kind, factory in value.items()}
+    return value

@@ -27,15 +27,14 @@ def read(source: Any, **facts: Any) -> State:
 def resume(adapter: Any, source: Any, **facts: Any) -> State:
     """Make an lrshim scheduler carry the source's curve, from the source's next update on.
 
-    The optimizer's groups get their rates at once. If anything is refused, nothing has changed.
+    One that has already carried this curve further keeps its position. The optimizer's groups get their rates at
+    once. If anything is refused, nothing has changed.
     """
     scheduler, processes = _adapter(adapter)
-    if processes:
-        facts.setdefault("to_processes", processes)
-    state = sources.state_of(source, Given.of(facts))
+    given = Given.of(facts)
+    state = sources.state_of(source, given)
     with about(sources.label(source)):
-        scheduler._resume(state)
-    return state
+        return scheduler._resume(state, processes, bool(given.to_processes))  # type: ignore[no-any-return]
 
 
 def release(adapter: Any) -> None:
@@ -68,8 +67,9 @@ def replan(
 ) -> State:
     """Give a schedule a new ending that starts from its current rate and reaches `floor` at update `end`.
 
-    `decay` is linear, cosine or 1-sqrt. With `rewarm`, the rate first climbs for that many updates, to the
-    old peak or to `peak`; otherwise an unfinished warm-up is completed. What is left out stays as it was.
+    `decay` is linear, cosine or 1-sqrt; or wsd, which keeps a plateau and moves its cool-down. With `rewarm`, the
+    rate first climbs for that many updates, to the old peak or to `peak`; otherwise an unfinished warm-up is
+    completed. What is left out stays as it was.
     """
     from lrshim.schedule.replan import replanned
 

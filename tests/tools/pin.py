@@ -63,7 +63,7 @@ def surface():
             value, label = getattr(module, name), f"{module.__name__}.{name}"
             yield label
             if inspect.isfunction(value) or (
-                inspect.isclass(value) and module is not lrshim and name != "SchedulerType"
+                inspect.isclass(value) and module is not lrshim and name not in ("SchedulerType", "ParamGroupOverride")
             ):
                 yield from _parameters(label, value)
     members = {*dir(lrshim.State), *(field.name for field in dataclasses.fields(lrshim.State))}

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, cast
 
 from lrshim._adapter.base import Adapter
 from lrshim._adapter.groups import set_rate
 from lrshim.errors import require, warn
 from lrshim.frameworks.megatron.annealing import SavesItsSettings
-from lrshim.run.scheduler import Parsed
+from lrshim.run.scheduler import Parsed, Settings
+from lrshim.schedule.curve import Curve
+from lrshim.schedule.values import EXACT
+
+
+class _WhereAlike(NamedTuple):
+    one: Curve
+    other: Curve
+    subclass: str
+
+    def at(self, tick: float) -> float:
+        value = self.one.at(tick)
+        problem = f"{self.subclass} has a style of its own, and leaves its value at {tick} to the base class. Give it"
+        require(abs(value - self.other.at(tick)) <= EXACT * self.one.peak, problem)
+        return value
 
 
 class PolicyAdapter(Adapter):
@@ -30,6 +44,15 @@ class PolicyAdapter(Adapter):
         for name, value in (*settings.items(), *zip(self._flags, (use_checkpoint, override), strict=True)):
             setattr(self, self._renamed.get(name, name), value)
         self._scheduler.check({**self._scheduler.defaults, **self._settings()})
+
+    def _own_curve(self) -> Curve:
+        curve = self._cache = self._shaped(self._scheduler.shape, self._settings())
+        return curve
+
+    def _shaped(self, shape: Callable[[Settings], Curve], settings: Settings) -> Curve:
+        """With a subclass's own style, the base class has values only where the style makes no difference."""
+        one, other = (self._in_known_styles(settings, stand_in) for stand_in in (0, 1))
+        return shape(one) if one == other else cast("Curve", _WhereAlike(shape(one), shape(other), type(self).__name__))
 
     def _keeps_own_curve(self) -> bool:
         return bool(getattr(self, self._flags[1]))

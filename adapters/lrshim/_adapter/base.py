@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from lrshim.schedule.state import State
 
 _LET_GO = "lrshim.release(scheduler)"
+_STAND_INS = ("linear", "cosine")
+#: Attributes that are neither saved nor pickled.
+TRANSIENT = ("_cache", "_handed_out", "_filled_with")
 
 
 def by_name(scheduler: Any) -> Any:
@@ -45,6 +48,11 @@ class Adapter:
     _carried: Carried | None = None
     #: Whether a step has followed the carried curve, which a subclass's own `step` might not.
     _followed = False
+    #: The metadata of the last state that it handed out, and its counter then.
+    _handed_out: tuple[object, float] | None = None
+    #: After a load of that very state with another position in it, as torch.distributed.checkpoint makes: the rates
+    #: that came with it.
+    _filled_with: list[float] | None = None
 
     optimizer: Any
 
@@ -60,7 +68,7 @@ class Adapter:
 
     def __getstate__(self) -> dict[str, Any]:
         """In plain values, so that a pickle names no class but the adapter's own."""
-        state = {name: value for name, value in self.__dict__.items() if name != "_cache"}
+        state = {name: value for name, value in self.__dict__.items() if name not in TRANSIENT}
         if "_scheduler" in state:
             state["_scheduler"] = self._scheduler.name
         if self._carried:
@@ -68,7 +76,7 @@ class Adapter:
         return state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update({name: value for name, value in state.items() if name not in TRANSIENT})
         if "_scheduler" in state:
             self.__dict__["_scheduler"] = by_name(state["_scheduler"])
         if isinstance(state.get("_carried"), str):
@@ -129,7 +137,9 @@ class Adapter:
 
     def state_dict(self) -> dict[str, Any]:
         """The original's keys. The rest travels in `_metadata`, and a carried curve under `lrshim`."""
-        return self._stamped(self._native_state())
+        state = self._stamped(self._native_state())
+        self.__dict__["_handed_out"] = (state._metadata, self._counter())  # type: ignore[attr-defined]
+        return state
 
     # Loading
 
@@ -142,7 +152,7 @@ class Adapter:
                 from lrshim.reading import sources
                 from lrshim.run.given import Given
 
-                self._resume(sources.state_of(state_dict, Given()))
+                self._carry(sources.state_of(state_dict, Given()))
                 return
             with self._all_or_nothing():
                 self._load_own(state_dict)
@@ -161,7 +171,7 @@ class Adapter:
 
     def _load_own(self, state: Mapping[str, Any]) -> None:
         saved, carried = self._scheduler.parse(stamp.plain_state(state)), stamp.carried_in(state)
-        self._scheduler.check_values(saved.settings)
+        self._scheduler.check_values(self._in_known_styles(saved.settings))
         dropped = carried if self._keeps_own_curve() else None if carried else self._carried
         restored = self._restored_rates()
         self._carried = None
@@ -170,11 +180,43 @@ class Adapter:
         if carried and not dropped:
             self._install(self._for_these_groups(carried), saved.counter)
         else:
-            self._move_to(saved.counter)
+            self._go_on_from(saved)
+        self._note_if_filled(state, saved, restored)
         if dropped:
-            warn(f"{type(self).__name__} drops the curve of {dropped.state.scheduler} and follows its own settings.")
-        elif change := self._change(state, saved, restored):
-            warn(f"{type(self).__name__}: {change}")
+            self._warn_of_dropping(dropped)
+        else:
+            self._warn_of_change(state, saved, restored)
+
+    def _go_on_from(self, saved: Parsed) -> None:
+        self._move_to(saved.counter)
+
+    def _in_known_styles(self, settings: Mapping[str, Any], stand_in: int = 0) -> dict[str, Any]:
+        """A subclass may have a style of its own, which one of the stock styles then stands in for."""
+        choices = self._scheduler.choices if self._users_own() else {}
+        own = (name for name in choices if isinstance(settings.get(name), str) and settings[name] not in choices[name])
+        return {**settings, **dict.fromkeys(own, _STAND_INS[stand_in])}
+
+    def _warn_of_dropping(self, carried: Carried) -> None:
+        warn(f"{type(self).__name__} drops the curve of {carried.state.scheduler} and follows its own settings.")
+
+    def _warn_of_change(self, state: Mapping[str, Any], saved: Parsed, restored: list[float]) -> None:
+        if change := self._change(state, saved, restored):
+            lost = " A distributed load leaves a carried curve out." if self._filled_with is not None else ""
+            warn(f"{type(self).__name__}: {change}{lost}")
+
+    def _note_if_filled(self, state: Mapping[str, Any], saved: Parsed, restored: list[float]) -> None:
+        metadata, counter = self._handed_out or (self, 0)
+        is_filled = getattr(state, "_metadata", None) is metadata and saved.counter != counter and not self._carried
+        self._filled_with = (saved.rates or restored) if is_filled else None
+
+        def compare(optimizer: Any) -> None:
+            if self._filled_with == [] and self._counter() == saved.counter:
+                self._filled_with = [plain(group["lr"]) for group in optimizer.param_groups]
+                self._warn_of_change({}, saved, self._filled_with)
+
+        # Only the optimizer's rates can show a lost curve, and it may be loaded second.
+        if self._filled_with == [] and hasattr(self.optimizer, "register_load_state_dict_post_hook"):
+            self.optimizer.register_load_state_dict_post_hook(compare)
 
     def _restored_rates(self) -> list[float]:
         """The groups' rates if they are not this scheduler's doing, as after the optimizer was loaded."""
@@ -228,10 +270,29 @@ class Adapter:
 
     # Carrying
 
-    def _resume(self, state: State) -> None:
+    def _resume(self, source: State, ticks: int | None, ticks_are_told: bool) -> State:
+        """`ticks` is how often a wrapper is known to step it an update."""
+        from dataclasses import replace
+
+        from lrshim._adapter.resuming import where_it_stands
+
+        source = source if ticks_are_told or not ticks else replace(source, processes=ticks)
+        with self._all_or_nothing():
+            further = where_it_stands(self, source)
+            self._carry(further or source, self._counter() if further else None, ticks_are_told)
+        return further or source
+
+    def _carry(self, state: State, counter: float | None = None, ticks_are_told: bool = False) -> None:
+        """Go on from the state, with the counter at a given reading or else where the whole run would have put it."""
+        from dataclasses import replace
+
         from lrshim.export.target import carry
 
         carried = carry(state, self._scheduler, self._param_groups())
+        if counter is not None:
+            carried = replace(carried, origin=counter)
+        if self._scheduler.per_process and not ticks_are_told:
+            carried = replace(carried, state=replace(carried.state, processes=None))
         own_peaks = {repr(options) for options in self._group_options()}
         with self._all_or_nothing():
             self._install(carried, carried.origin)
@@ -239,7 +300,7 @@ class Adapter:
             warn(f"The source has one curve, so every group of this {type(self).__name__} now has the same rate.")
 
     def _install(self, carried: Carried, counter: float) -> None:
-        self._carried, self._followed = carried, False
+        self._carried, self._followed, self._filled_with = carried, False, None
         self.__dict__.pop("_cache", None)
         self._move_to(counter)
         if not (self._followed and stamp.KEY in self.state_dict()):
@@ -250,7 +311,7 @@ class Adapter:
 
     def _release(self) -> None:
         with self._all_or_nothing():
-            self._carried = None
+            self._carried = self._filled_with = None
             self.__dict__.pop("_cache", None)
             self._move_to(self._counter())
 

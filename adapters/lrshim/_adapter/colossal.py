@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from lrshim._adapter.groups import copy_of, one_for_each, set_rates
 from lrshim._adapter.torch_style import LRScheduler, TorchAdapter  # type: ignore[attr-defined]
 from lrshim.errors import LrshimError, warn
 from lrshim.frameworks import colossalai as formulas
@@ -18,7 +19,7 @@ _INNER_SETTINGS = ("T_max", "eta_min", "total_steps", "end_lr", "power", "gamma"
 
 
 class OneStage(TorchAdapter):
-    """Evaluates the framework's closed form, where some of the originals work from the last rate."""
+    """Evaluates the framework's closed form. Where the original works from the last rate, a changed one is followed."""
 
     _scheduler: formulas.OneStage
     _curve_attributes = frozenset(
@@ -37,9 +38,26 @@ class OneStage(TorchAdapter):
         ]
     )
 
+    #: Whether a step is moving it on by one, where a load or a jump puts it on the plain curve.
+    _advancing = False
+
     def _start(self, optimizer: Any, last_epoch: int, **attributes: Any) -> None:
         self.__dict__.update(attributes)
         LRScheduler.__init__(self, optimizer, last_epoch)
+
+    def step(self, epoch: int | None = None) -> None:
+        attributes = self.__dict__
+        attributes["_advancing"] = epoch is None and (attributes["_step_count"] > 0 or self.last_epoch == -1)
+        try:
+            self._step(epoch)
+        finally:
+            attributes["_advancing"] = False
+
+    _step = TorchAdapter.step
+
+    def _recursion_floor(self) -> float | None:
+        """None where the original sets the rate afresh."""
+        return self.__dict__.get("eta_min", 0.0) if self._scheduler.recursive else None
 
     def _changeable(self) -> tuple[Any, ...]:
         """What can change without an assignment to this object."""
@@ -51,12 +69,46 @@ class OneStage(TorchAdapter):
             settings = {**self._scheduler.defaults, **self._settings()}
             curves = [self._scheduler.rate(settings, group) for group in self._group_options()]
             copies = tuple(item.copy() if isinstance(item, (list, dict)) else item for item in changeable)
-            cache = self.__dict__["_cache"] = (copies, curves, len(set(curves)) == 1)
-        tick, curves = self._counter(), cache[1]
-        return [curves[0].at(tick)] * len(curves) if cache[2] else [curve.at(tick) for curve in curves]
+            cache = self.__dict__["_cache"] = (copies, curves, len(set(curves)) == 1, [None])
+        tick, (_, curves, are_alike, last) = self._counter(), cache
+        rates = [curves[0].at(tick)] * len(curves) if are_alike else [curve.at(tick) for curve in curves]
+        expected, last[0] = last[0], (tick + 1, rates)
+        if not self._advancing or (floor := self._recursion_floor()) is None or self._is_hooked():
+            return rates
+        held = [group["lr"] for group in self.optimizer.param_groups]
+        if expected == (tick, held) or len(held) != len(rates):
+            return rates
+        before = [curve.at(tick - 1) for curve in curves] if tick else plain(self.base_lrs)
+        return [formulas.recursion(*three, floor) for three in zip(plain(held), before, rates, strict=True)]
 
     def _get_closed_form_lr(self) -> list[Any]:
         return TorchAdapter.get_lr(self)
+
+    def _is_hooked(self) -> bool:
+        """The groups then hold the hook's rates, which are no change to follow."""
+        return type(self).get_lr is not TorchAdapter.get_lr or "get_lr" in self.__dict__
+
+    def _follows_the_groups(self) -> bool:
+        return not (self._carried or self._recursion_floor() is None or self._is_hooked())
+
+    def _native_state(self) -> dict[str, Any]:
+        state = super()._native_state()
+        if self._follows_the_groups() and not self._in_sequence:
+            # A change since the last step counts too.
+            state["_last_lr"] = [copy_of(group["lr"]) for group in self._param_groups()]
+        return state
+
+    def _go_on_from(self, saved: Parsed) -> None:
+        self._move_to(saved.counter)
+        if self._follows_the_groups() and saved.rates:
+            held = set_rates(self._param_groups(), one_for_each(saved.rates, len(self._param_groups())))
+            self.__dict__["_last_lr"] = list(map(copy_of, held))
+
+    def _change(self, state: Mapping[str, Any], saved: Parsed, restored: list[float]) -> str:
+        change = super()._change(state, saved, restored)
+        if change and self._follows_the_groups():
+            return "The saved rate is off the plain curve, and the run goes on from it. lrshim.resume sets another."
+        return change
 
     def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
         super()._take(state, saved)
@@ -94,7 +146,15 @@ class TwoStage(OneStage):
         self.after_scheduler._set_counter(max(0, counter - lead_in))
         self.__dict__["finished"] = counter >= lead_in
 
-    def step(self, epoch: int | None = None) -> None:
+    def _recursion_floor(self) -> float | None:
+        # With both a warm-up and a flat part, the original hands over from the base rate.
+        hands_over = self._counter() == self._lead_in() and len(self._scheduler.lead_in_keys) == 1
+        follows = self._counter() > self._lead_in() or (hands_over and self._lead_in())
+        return self.after_scheduler._recursion_floor() if follows else None
+
+    def _step(self, epoch: int | None = None) -> None:
+        if not self._knows_its_ticks:
+            self._count_ticks()
         if epoch is None and self.finished:
             inner = self.after_scheduler.__dict__
             inner["last_epoch"] += 1

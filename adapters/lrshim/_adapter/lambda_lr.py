@@ -24,7 +24,8 @@ _PUBLIC = "lrshim.lambda_lr"
 class Factor:
     """A factory's lambda. Like the partial that it stands for, it has `keywords` that can be changed."""
 
-    __slots__ = ("_built_for", "_curve", "factory", "keywords")
+    # LambdaLR saves its functions' __dict__, which is as empty here as a partial's.
+    __slots__ = ("__dict__", "_built_for", "_curve", "factory", "keywords")
 
     __module__ = _PUBLIC
 

@@ -51,6 +51,7 @@ def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str
         if read.setup:
             saved.position(state, read.setup, snapshot.progress, report)
         elif snapshot.slot.state:
+            report.findings += () if "carry-lost" in given.ignore else saved.carried_by_items(snapshot)
             report.notes.append(
                 "The curve is carried: resume with lrshim's scheduler or callback, since a stock one ignores it."
             )

@@ -9,6 +9,7 @@ from lrshim.errors import LrshimError
 from lrshim.reading.saved_rates import Reading
 from lrshim.run.launcher import Finding
 from lrshim.schedule import compare
+from lrshim.schedule.outline import outline
 from lrshim.schedule.state import State
 from lrshim.schedule.values import EXACT
 
@@ -35,13 +36,11 @@ def _spent(state: State) -> Iterator[Finding]:
 def _short_of_the_end(state: State, until: int) -> Iterator[Finding]:
     curve, last = state.main.rate, state.tick_at(until - 1)
     rate, later = curve.at(last), curve.at(last + state.clock.size)
-    first_top = next(
-        (stretch.start for stretch in curve.stretches() if curve.at(stretch.start) >= curve.peak * (1 - 1e-9)), 0
-    )
+    first_top = outline(curve, 0, state.clock.size, last).rise_end
     if later > rate and state.tick_at(until) < first_top:
         cause = (
             f"The run ends at update {until}, inside its warm-up of {math.ceil(state.update_at(first_top))}: the rate "
-            f"gets to {rate:.6g} and never to its peak of {curve.peak:.6g}."
+            f"gets to {rate:.6g} and never to its peak of {curve.at(first_top):.6g}."
         )
         yield Finding("ends-in-warmup", cause, _LENGTHS)
     elif (

@@ -11,12 +11,16 @@ from lrshim.reading.saved_rates import Reading
 from lrshim.run.launcher import Finding
 from lrshim.run.progress import Progress
 from lrshim.run.scheduler import Setup
+from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
 
 _REWRITE = "`lrshim convert CHECKPOINT --to FRAMEWORK --into CHECKPOINT -o OUT`"
 
 
 def rates(read: Reading, state: State) -> Iterator[Finding]:
+    if read.mismatch and not read.setup:
+        cause = f"The checkpoint carries the curve of {state.scheduler}, and the run has not been following it."
+        yield Finding("carry-lost", cause, "Resume with lrshim's drop-in or callback. A stock scheduler ignores it.")
     if read.scheduler_mismatch:
         fix = (
             "The settings are not those that the run used. Restore them, or name the real ones with "
@@ -30,6 +34,14 @@ def rates(read: Reading, state: State) -> Iterator[Finding]:
         yield from read.setup.scheduler.launcher.faults(
             replace(read.setup, release=release_for(state, read.setup.scheduler))
         )
+
+
+def carried_by_items(snapshot: Snapshot) -> Iterator[Finding]:
+    """A distributed checkpoint with an item for each key gives a scheduler only the keys that it already has."""
+    if any(place.path.is_dir() and not place.item for place in snapshot.slot.state_at):
+        cause = "The checkpoint carries a curve, which torch.distributed.checkpoint does not load into a new scheduler."
+        fix = "Call lrshim.resume(scheduler, this folder) after the load. If the script does, give --ignore carry-lost."
+        yield Finding("carry-lost", cause, fix)
 
 
 def position(state: State, setup: Setup, progress: Progress, report: Report) -> None:

@@ -17,6 +17,7 @@ import click
 from lrshim.cli import launch_text, options, terminal
 from lrshim.cli.inspect import place
 from lrshim.errors import about, require
+from lrshim.export import data_place
 from lrshim.export.conversion import carrying, export, targets
 from lrshim.formats.files import Advance
 from lrshim.reading import sources
@@ -42,7 +43,7 @@ _LONG_COPY = 256 << 20
 @click.option("--force", is_flag=True, help="Replace the output if it is a file or an earlier output.")
 @click.option("--link", is_flag=True, help="Hard-link untouched files instead of copying them.")
 @click.option("--end", type=int, help="Re-plan: reach the floor at this update.")
-@click.option("--decay", metavar="SHAPE", help="Re-plan: linear, cosine or 1-sqrt.")
+@click.option("--decay", metavar="SHAPE", help="Re-plan: linear, cosine, 1-sqrt, or wsd to move a cool-down.")
 @click.option("--floor", type=float, help="Re-plan: the final rate.")
 @click.option("--rewarm", type=int, help="Re-plan: first climb back to the peak over this many updates.")
 @click.option("--peak", type=float, help="Re-plan: with --rewarm, climb to this rate instead.")
@@ -125,6 +126,8 @@ def _report(
 ) -> None:
     conversion = exported.conversion
     notes = [*conversion.notes, *(plan.notes + written.notes if plan and written else ())]
+    if not plan:
+        notes.append(data_place.note(state, None))
     if output and not plan and "base_lrs" in (conversion.state_dict or {}) and not carry:
         notes.append(
             f"The state's number of groups is {len(conversion.base_lrs)}. If the optimizer has another, give --groups."

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from lrshim.cli import options, terminal
 from lrshim.cli.inspect import place
 from lrshim.errors import missing
-from lrshim.schedule.state import State
-
-if TYPE_CHECKING:
-    from lrshim.schedule.compare import Gap
 
 
 @click.command()
@@ -40,6 +35,8 @@ def diff(
 
     Each fact goes to whichever of them lacks it.
     """
+    from lrshim.schedule import comparison
+
     own = {"scheduler": b_scheduler, "settings": b_set, "config": b_config}
     first = options.one_of_several(a, options.to_facts(facts))
     second = options.one_of_several(b, options.to_facts({**facts, **own} if any(own.values()) else facts))
@@ -49,14 +46,10 @@ def diff(
             f"{a} has {len(first.groups)} groups and {b} {len(second.groups)}",
             "those to compare, as in 0,1",
         )
-    start = max(first.step, second.step)
-    gap, count = _gap(first.at(start), second.at(start))
-    notes = []
-    if not gap.exact and first.step != second.step and _gap(first, second)[0].exact:
-        (gap, count), start = _gap(first, second), first.step
-        notes.append("They number their updates differently, so each is compared from its own next update.")
+    found = comparison.of(first, second)
+    gap, start, count, notes = found.gap, found.start, found.count, found.notes
     if as_json:
-        found = {
+        where = {
             "first_update": gap.parts_at,
             "max_gap": gap.error,
             "max_gap_update": None if gap.exact else gap.update,
@@ -65,7 +58,8 @@ def diff(
             name: {"scheduler": s.scheduler, "step": s.step, "next_lr": s.next_rates}
             for name, s in (("a", first), ("b", second))
         }
-        terminal.print_json({"same": gap.exact, **found, "compared": [start, start + count], **sides, "notes": notes})
+        compared = {"compared": [start, start + count], "by": found.by}
+        terminal.print_json({"same": gap.exact, **where, **compared, **sides, "notes": notes})
         return 0 if gap.exact else terminal.FINDING
     terminal.table({name: f"{s.scheduler}, at update {place(s)}" for name, s in (("A", first), ("B", second))})
     terminal.say()
@@ -74,7 +68,7 @@ def diff(
     else:
         values = ""
         if gap.quantity == "rate" and gap.error < float("inf"):
-            one, other = (s.lr(gap.update, gap.group % len(s.groups)) for s in (first, second))
+            one, other = found.rates
             values = f": A has {one:.6g} and B {other:.6g}"
         terminal.say(f"The curves part at update {gap.parts_at}.")
         terminal.say(
@@ -82,13 +76,3 @@ def diff(
         )
     terminal.notes(notes)
     return 0 if gap.exact else terminal.FINDING
-
-
-def _gap(a: State, b: State) -> tuple[Gap, int]:
-    """Compared to the later of the ends of the runs or, if neither is known, of the curves."""
-    from lrshim.schedule import compare
-
-    ends = [compare.remaining(state) for state in (a, b) if state.until and state.until > state.step]
-    bounded = [compare.remaining(replace(state, until=None)) for state in (a, b) if state.horizon]
-    count = max(ends or bounded or [compare.remaining(a)])
-    return compare.gap(a, b, count), count

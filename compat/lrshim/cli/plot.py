@@ -10,7 +10,7 @@ import click
 
 from lrshim.cli import options, terminal
 from lrshim.cli.chart import Chart, Series, as_image, as_text
-from lrshim.errors import require
+from lrshim.errors import LrshimError, require
 from lrshim.export.conversion import export, targets
 from lrshim.reading.sources import state_in_updates
 from lrshim.schedule.state import State
@@ -56,10 +56,13 @@ def plot(
         states = {str(path): options.one_of_several(path, facts) for path in sources}
     else:
         states = {str(path or "the run"): state_in_updates(path, facts) for path in sources or (None,)}
-    chart = Chart()
+    chart, notes = Chart(), []
     last = max(state.horizon or max(2 * state.step, 1000) for state in states.values())
     for name, state in states.items():
-        updates = _spread(state, state.first_known, last)
+        first = _first_drawn(state, Path(name))
+        updates = _spread(state, first, last)
+        if first:
+            notes.append(f"{_short(name)} does not show the rates before update {first}. --log draws those logged.")
         distinct = {group.rate: index for index, group in reversed(list(enumerate(state.groups)))}
         for index in sorted(distinct.values())[:4]:
             group = f" group {index}" if len(distinct) > 1 else ""
@@ -77,6 +80,26 @@ def plot(
         terminal.say(f"Wrote {output}")
     else:
         terminal.echo("\n".join(line[: terminal.width()] for line in as_text(chart, terminal.width())))
+    terminal.notes(notes)
+
+
+def _first_drawn(state: State, source: Path) -> int:
+    """A checkpoint's own log can show that an earlier launch had another curve."""
+    from lrshim.logs import parse
+
+    first = max(state.first_known, state.history_from)
+    try:
+        log = parse.read(source) if source.is_dir() else None
+    except LrshimError:
+        log = None
+    for point in reversed(log.points[:: 1 + len(log.points) // _POINTS] if log else []):
+        # Loops differ by one in the step that they log, and skipped updates add to that.
+        updates = range(point.step - 1 - state.lead.updates, point.step + 1)
+        if log and first <= updates[0] and point.step <= state.step:
+            rates = (rate for k in updates for rate in state.at(k).next_rates)
+            if all(abs(rate - point.rate) > log.slack(point.rate) for rate in rates):
+                return point.step
+    return first
 
 
 def _short(name: str) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lrshim.errors import CheckpointError, InexactError, MissingFactError, about, missing
+from lrshim.export import data_place
 from lrshim.export.conversion import carrying, export, targets
 from lrshim.formats.plan import Plan
 from lrshim.reading.layouts import open_checkpoint
@@ -28,7 +29,7 @@ def plan_into(
     with about(into):
         checkpoint = open_checkpoint(into, Given())
         choices = _choices(checkpoint, targets(to, superseded=True))
-        batch_size = state.batch_size
+        given_state, batch_size = state, state.batch_size
         state, groups = _received(checkpoint, _on_its_ticks(state, checkpoint, given), choices[0])
 
     def converted(schedulers: Sequence[Scheduler]) -> Export:
@@ -44,6 +45,8 @@ def plan_into(
         exported = converted(choices[1])
     with about(into):
         plan = checkpoint.rewrite(exported)
+    source = given_state if batch_size or "target_ticks" in state.sources else state
+    plan = replace(plan, notes=(*plan.notes, data_place.note(source, plan.data_place)))
     own = checkpoint.launch.get("batch_size")
     if own and is_number(own.value) and batch_size not in (None, own.value):
         note = (

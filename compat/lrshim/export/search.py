@@ -55,6 +55,7 @@ class _Rank(NamedTuple):
 
     cannot_launch: bool
     changes_length: bool
+    moves_the_data: bool
     between_ticks: bool
     not_its_own_settings: bool
     negative_length: bool
@@ -68,6 +69,7 @@ class Search:
         self.releases = {scheduler: release_for(source, scheduler) for scheduler in targets}
         #: The groups' indexes, with the embeddings' last: settings are chosen for a main group.
         self.order = sorted(range(len(source.groups)), key=lambda index: source.groups[index].decoupled)
+        self.data = (source.samples, source.batch_size) if launchable and not fresh else None
         self.count = compare.remaining(source)
         self.to_go = None if source.horizon is None else source.horizon - source.step
         self.rates_only = replace(source, groups=tuple(replace(g, weight_decay=None) for g in source.groups))
@@ -134,6 +136,8 @@ class Search:
         if shape.rise == "linear" and shape.rise_from < shape.peak:
             zero = shape.rise_end * shape.rise_from / (shape.rise_from - shape.peak)
             zeros += [zero, zero + 1, zero - 1]
+            if self.data and shape.floor > shape.rise_from:  # WSD's warm-up starts from its floor
+                zeros.append(shape.rise_end * (shape.floor - shape.rise_from) / (shape.peak - shape.rise_from))
         if shape.fall == "inverse-sqrt":
             zeros.append(shape.pole)
         if shape.fall:
@@ -168,6 +172,10 @@ class Search:
             for start in (max(0, math.ceil(shapes[self.order[0]].fall_start)), math.floor(now)):
                 restarted = {shape: shape.started_at(start) or shape for shape in each.values()}
                 found.append(tuple(restarted[shape] for shape in shapes))
+        if self.data and self.to_go and frame.shifted and frame.clock.unit == "step":
+            # For a launcher that ends the schedule at its own last iteration.
+            loops_last = self.source.step + self.source.lead.updates + self.to_go
+            found.append(tuple(replace(shape, last=loops_last) for shape in found[0]))
         return list(dict.fromkeys(found))
 
     def _offers(self, scheduler: Scheduler, frames: list[tuple[_Frame, list[tuple[Outline, ...]]]]) -> list[_Candidate]:
@@ -220,7 +228,7 @@ class Search:
         step, lead = (0, NO_LEAD) if self.fresh else (self.source.step, self.source.lead)
         complete = {**scheduler.defaults, **settings}
         setup = Setup(scheduler, complete, groups, frame.clock, frame.counter, step, self.to_go, self.fresh, lead)
-        setup = replace(setup, release=self.releases[scheduler])
+        setup = replace(setup, release=self.releases[scheduler], data=self.data)
         try:
             setup = scheduler.adopted(setup, frame.source)
             scheduler.check_values({k: v for k, v in setup.settings.items() if k in scheduler.parameters})
@@ -249,6 +257,7 @@ class Search:
         return _Rank(
             cannot_launch=cannot_launch,
             changes_length=changes_length and not cannot_launch,
+            moves_the_data=scheduler.launcher.moves_the_data(setup),
             between_ticks=setup.clock.unit != "epoch" and not is_whole(setup.counter),
             not_its_own_settings=lead is not None,
             negative_length=negative and not self.fresh,

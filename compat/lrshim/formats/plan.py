@@ -55,6 +55,13 @@ class Derive(NamedTuple):
 Edit = Assign | Replace | WriteText | Derive
 
 
+class DataPlace(NamedTuple):
+    """What a loop's data loader skips."""
+
+    updates: int
+    samples: int | None
+
+
 @dataclass(frozen=True)
 class Plan:
     root: Path
@@ -63,6 +70,8 @@ class Plan:
     left_out: frozenset[Path] = frozenset()
     #: New names for folders directly under the root.
     renamed: Mapping[str, str] = field(default_factory=dict)
+    #: None unless the copy's counters tell its loader where to go on.
+    data_place: DataPlace | None = None
 
     def placed(self, path: Path) -> Path:
         """Where an input's path is in the copy."""

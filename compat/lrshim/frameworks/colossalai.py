@@ -35,8 +35,9 @@ class TutorialAnnealing(annealing.AnnealingV2):
 class OneStage(TorchStyle):
     #: Its attributes, which are also its saved keys, by the setting that each holds.
     attributes: Mapping[str, str] | None = None
-    #: Whether the stock class works out each rate from the last.
+    #: Whether the stock class works out each rate from the last, and whether that is along a cosine.
     recursive: bool = False
+    is_cosine: bool = False
 
     modules = ("colossalai.",)
     fractional_counter = False
@@ -154,7 +155,7 @@ class TwoStage(OneStage):
         settings = self._joined({key: state[key] for key in self.lead_in_keys}, inner.settings)
         # The outer counter stops when the inner one starts.
         counter = outer.counter + (inner.counter if state.get("finished") else 0)
-        if not self.second.recursive:
+        if not self.second.is_cosine:
             return Parsed(counter, settings, outer.groups, outer.rates)
         return self._with_gains(Parsed(counter, settings, outer.groups, outer.rates))
 
@@ -198,7 +199,7 @@ class TwoStage(OneStage):
     def stock_rate(self, setup: Setup, group: Settings) -> Curve:
         lead_in, inner = self.stages(setup.settings)
         require(inner.get("total_steps", 1) > 0, "The stock class divides by zero")
-        if self.second.recursive and (setup.fresh or setup.counter < sum(lead_in.values())):
+        if self.second.is_cosine and (setup.fresh or setup.counter < sum(lead_in.values())):
             group = {**group, "gain": _overshoot(inner)}
         return self.rate(setup.settings, group)
 
@@ -223,6 +224,13 @@ class TwoStage(OneStage):
 
     def advice(self, setup: Setup) -> Iterable[str]:
         yield "The stock class works from each group's current rate, so the groups' `lr` must be set as well."
+
+
+def recursion(held: float, before: float, after: float, floor: float) -> float:
+    """The next rate of a group that holds `held`, where the plain curve goes from `before` to `after`."""
+    if held == before:
+        return after
+    return held + (after - before) if before == floor else floor + (held - floor) * (after - floor) / (before - floor)
 
 
 def _overshoot(inner: Settings) -> float:
@@ -307,6 +315,7 @@ COSINE = OneStage(
     required=_TOTAL,
     defaults={"eta_min": 0},
     recursive=True,
+    is_cosine=True,
     ends_at="total_steps",
     told_by_keys=False,
     attributes={"total_steps": "T_max", "eta_min": "eta_min"},
@@ -333,6 +342,7 @@ MULTI_STEP = OneStage(
     _offer_multi_step,
     required=("milestones",),
     defaults={"gamma": 0.1},
+    recursive=True,
     told_by_keys=False,
 )
 COSINE_WARMUP = _two_stage("CosineAnnealingWarmupLR", COSINE, _offer_cosine_warmup, _TOTAL, warmup_steps=0, eta_min=0.0)

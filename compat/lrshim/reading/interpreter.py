@@ -12,7 +12,7 @@ from lrshim.errors import MissingFactError, SettingsError, missing, missing_sett
 from lrshim.reading import identify, position, releases
 from lrshim.reading.ledger import GIVEN, Ledger, contradiction, same
 from lrshim.reading.saved_rates import Reading, compared, optimizer_rates
-from lrshim.run import ticks
+from lrshim.run import facts, ticks
 from lrshim.run.facts import SETTING, Fact
 from lrshim.run.given import Given
 from lrshim.run.scheduler import Scheduler, Setup, amount
@@ -86,6 +86,7 @@ class Interpreter:
             state,
             from_version=str(release) if release else None,
             known_from=known_from,
+            history_from=self._history_from(step),
             until=position.count(self.run, "until"),
             batch_size=int(clock.size)
             if clock.unit == "sample" and clock.per_update
@@ -103,6 +104,13 @@ class Interpreter:
         if self.assumes_launch_lr:
             self._confirm_bases(reading, setup)
         return replace(reading, state=by_updates(reading.state, *epochs), by_epochs=True) if epochs else reading
+
+    def _history_from(self, step: int) -> int:
+        """A conversion describes only what is to come, and a launch that overrides the curve may have changed it."""
+        launch = facts.known(self.snapshot.launch)
+        if "exported" in self.stamp.get("facts", {}) or launch.get("policy") == "launch":
+            return step
+        return min(step, launch.get("replanned_at") or 0)
 
     def _confirm_bases(self, reading: Reading, setup: Setup) -> None:
         held, rates = optimizer_rates(self.snapshot), reading.state.next_rates

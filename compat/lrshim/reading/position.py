@@ -70,7 +70,7 @@ def step_at(clock: Clock, counter: float, progress: Progress, run: Ledger) -> tu
             f"The scheduler has taken {counter} ticks, which is no multiple of {clock.size} an update. "
             "Check --processes."
         )
-    step = math.floor(updates)
+    step = max(0, math.floor(updates) + progress.offset)
     if given is not None and given != step:
         raise contradiction("step", Fact(given, GIVEN), Fact(step, "the scheduler"))
     return step, []

@@ -44,6 +44,8 @@ def weigh(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) -> Readi
             )
         saved = carrier.parse(native)
         state = replace(carried.at(saved.counter), sources=FrozenMap({"curve": f"carried by {carried.carrier}"}))
+        if carrier.per_process and carried.clock.size > 1:
+            state = replace(state, processes=int(carried.clock.size))
         unused = ", ".join(name for name in OF_THE_CURVE if getattr(given, name))
         notes = [f"The curve is carried, so these facts were not used: {unused}."] if unused else []
         state = with_counts(state, given).noting(*snapshot.notes, *notes)

@@ -70,6 +70,10 @@ class Launcher:
         """The iteration that its loop resumes at."""
         return int(setup.counter // setup.clock.size) + setup.lead.updates
 
+    def moves_the_data(self, setup: Setup) -> bool:
+        """Whether its loop would go on at another place in the data than it could."""
+        return False
+
     def saved_arguments(self, launch: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
         """What a checkpoint's `args` would hold after this launch."""
         return {}

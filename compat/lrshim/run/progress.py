@@ -18,6 +18,8 @@ class Progress:
     #: Adam counts the updates that were really made.
     optimizer_steps: int | None = None
     loss_scaling: bool = False
+    #: By how much a conversion set the loop's iteration ahead of the scheduler, to keep the place in the data.
+    offset: int = 0
     #: Where each counter came from.
     origins: FrozenMap = field(default_factory=FrozenMap)
 

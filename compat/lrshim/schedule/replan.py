@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lrshim.errors import SettingsError, missing
-from lrshim.schedule import phases
+from lrshim.schedule import cooldown, phases
 from lrshim.schedule.curve import Curve, Phase
-from lrshim.schedule.outline import Outline, outline
+from lrshim.schedule.outline import outline
+from lrshim.schedule.peaks import highest
 from lrshim.schedule.state import State
-from lrshim.schedule.values import FrozenMap, is_number, is_whole
+from lrshim.schedule.values import EXACT, FrozenMap, is_number, is_whole
 
 _DECAYS: dict[str, Callable[..., Phase]] = {
     "linear": phases.line,
@@ -19,7 +20,7 @@ _DECAYS: dict[str, Callable[..., Phase]] = {
     "1-sqrt": phases.root,
     "minus_sqrt": phases.root,
 }
-DECAYS = tuple(_DECAYS)
+DECAYS = (*_DECAYS, "wsd")
 
 
 def replanned(
@@ -37,34 +38,49 @@ def replanned(
     rewarm = rewarm or 0
     _check(state, end, decay, floor, rewarm, peak)
     now, last = state.position, state.at(int(end)).position
-    groups = []
-    for group in state.groups:
-        curve, share = group.rate, group.rate.peak / state.peak if state.peak else 1.0
-        whole = outline(curve, 0, state.clock.size, last)
-        lead_in: list[Phase] = []
-        start, top = now, curve.at(now)
+    climbed = state.at(state.step + int(rewarm)).position
+
+    def changed(curve: Curve) -> Curve:
+        own_peak = state.peak_of(curve)
+        share = own_peak / state.peak if state.peak else 1.0
+        start, top, bottom = now, curve.at(now), None if floor is None else floor * share
+        whole, lead_in = outline(curve, 0, state.clock.size, last), []
         if rewarm:
-            start = state.at(state.step + int(rewarm)).position
-            lead_in = [phases.line(now, top, start, curve.peak if peak is None else peak * share).before(start)]
-            top = lead_in[0].formula()(start)
+            start, top = climbed, own_peak if peak is None else peak * share
+            lead_in = [phases.line(now, curve.at(now), start, top).before(start)]
         elif whole.rise and now < whole.rise_end < last:
             start, top = whole.rise_end, curve.at(whole.rise_end)
-        own_floor = whole.floor if whole.fall or whole.levels else 0.0
-        bottom = own_floor if floor is None else floor * share
-        if bottom > top and not math.isclose(bottom, top):
-            raise SettingsError(
-                f"The floor {bottom:g} is above the rate that the decay starts from, {top:g}. "
-                "Give a lower floor, or climb first with rewarm."
-            )
-        fall = _DECAYS[decay or _own_decay(whole)](start, top, last, bottom).before(last)
-        ending = Curve.of(*lead_in, fall, phases.constant(bottom))
-        groups.append(replace(group, rate=curve.then(now if rewarm else start, ending)))
-    new = replace(state, groups=tuple(groups), end=last, until=int(end), settings=FrozenMap())
-    return new.noting(f"Re-planned at update {state.step}, to reach the floor at update {end}.")
+        if decay == "wsd" and own_peak:
+            ending = cooldown.moved(state, curve, start, top if rewarm else None, last, bottom)
+        else:
+            bottom = (whole.floor if whole.fall or whole.levels else 0.0) if bottom is None else bottom
+            fall = _DECAYS.get(decay or whole.fall or "", phases.line)(start, top, last, bottom).before(last)
+            ending = Curve.of(fall, phases.constant(bottom))
+        _check_floor(ending.phases[-1].offset, top)
+        return curve.then(now if rewarm else start, Curve((*lead_in, *ending.phases)))
+
+    curves = {curve: changed(curve) for curve in {group.rate for group in state.groups}}
+    groups = tuple(replace(group, rate=curves[group.rate]) for group in state.groups)
+    new = replace(state, groups=groups, end=last, until=int(end), settings=FrozenMap())
+    if all(highest(curve, state.clock, now, last) <= EXACT * state.peak for curve in curves.values()):
+        raise SettingsError(
+            f"The rate is 0 at update {state.step}, so every update up to {end} would be made at 0. Give --rewarm N "
+            "(in Python, rewarm=N) to climb back to the peak over N updates first."
+        )
+    notes = [f"Re-planned at update {state.step}, to reach the floor at update {end}."]
+    if not rewarm and not any(curve.moves_after(now) for curve in curves.values()):
+        notes.append("The rate is on its floor already, and stays there. --rewarm climbs back first.")
+    elif decay is None and not rewarm and cooldown.is_ahead(state.main.rate, now):
+        notes.append("The decay starts now. To keep the plateau and move its cool-down, give --decay wsd.")
+    return new.noting(*notes)
 
 
-def _own_decay(shape: Outline) -> str:
-    return shape.fall if shape.fall in _DECAYS else "linear"
+def _check_floor(bottom: float, top: float) -> None:
+    if bottom > top and not math.isclose(bottom, top):
+        raise SettingsError(
+            f"The floor {bottom:g} is above the rate that the decay starts from, {top:g}. "
+            "Give a lower floor, or climb first with rewarm."
+        )
 
 
 def _check(state: State, end: int, decay: str | None, floor: float | None, rewarm: int, peak: float | None) -> None:
@@ -72,7 +88,7 @@ def _check(state: State, end: int, decay: str | None, floor: float | None, rewar
         counts = name in ("end", "rewarm")
         if value is not None and not (is_number(value) and value >= 0 and (is_whole(value) or not counts)):
             raise SettingsError(f"{name} is {value!r}. Give a {'whole number' if counts else 'number'} of 0 or more.")
-    if decay is not None and decay not in _DECAYS:
+    if decay is not None and decay not in DECAYS:
         raise SettingsError(f"decay is {decay!r}. Give one of {', '.join(DECAYS)}.")
     if end <= state.step + rewarm:
         raise SettingsError(

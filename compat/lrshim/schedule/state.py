@@ -12,6 +12,7 @@ from lrshim.errors import LrshimError, MissingFactError, missing
 from lrshim.schedule import json_form
 from lrshim.schedule.clock import NO_LEAD, Clock, Lead
 from lrshim.schedule.curve import Curve
+from lrshim.schedule.peaks import highest
 from lrshim.schedule.values import DECOUPLED, FrozenMap, snap
 
 STATE_FORMAT = "lrshim.state"
@@ -62,6 +63,8 @@ class State:
     lead: Lead = field(default=NO_LEAD, compare=False)
     from_version: str | None = field(default=None, compare=False)
     to_version: str | None = field(default=None, compare=False)
+    #: Before this update the run may have been on another curve.
+    history_from: int = field(default=0, compare=False)
 
     @property
     def framework(self) -> str | None:
@@ -116,7 +119,24 @@ class State:
 
     @cached_property
     def peak(self) -> float:
-        return max(group.rate.peak for group in self.groups)
+        """The highest rate that an update uses."""
+        return max(map(self.peak_of, {group.rate for group in self.groups}))
+
+    def peak_of(self, curve: Curve) -> float:
+        if self.clock.per_update is None:
+            return curve.peak
+        # Where the past updates' ticks are not known, they are taken to be as far apart as the next ones.
+        steady = math.isclose(self.clock.advance(0, self.step), self.position, rel_tol=1e-12)
+        start = 0 if steady else self.position % self.clock.legs(0)[0].size
+        last = self.tick_at(max(self.step, self.until - 1)) if self.until else max(self.position, self.end or math.inf)
+        return max(highest(curve, self.clock, start, self.position), highest(curve, self.clock, self.position, last))
+
+    @property
+    def samples(self) -> int | None:
+        """How much data the run has read, if that is known."""
+        if self.clock.unit == "sample":
+            return round(self.position + (self.lead.samples or self.lead.updates * (self.batch_size or 0)))
+        return self.batch_size and (self.step + self.lead.updates) * self.batch_size
 
     @property
     def next_rates(self) -> list[float]:
@@ -172,7 +192,7 @@ class State:
 
     def rebatched(self, batch_size: int) -> State:
         """The same rate for the same amount of data, with updates of another size from now on."""
-        old = self if self.clock.unit == "sample" else self._in_samples()
+        old = self.in_samples()
         clock = Clock("sample", batch_size)
         if old.clock.per_update is None:
             return replace(old, clock=clock, batch_size=batch_size, step=old.step or int(old.position // batch_size))
@@ -182,8 +202,8 @@ class State:
             return new
         return replace(new, until=math.ceil(new.update_at(old.tick_at(old.until))))
 
-    def _in_samples(self) -> State:
-        return self.on_clock(Clock("sample", self.known_batch_size()))
+    def in_samples(self) -> State:
+        return self if self.clock.unit == "sample" else self.on_clock(Clock("sample", self.known_batch_size()))
 
     def on_clock(self, clock: Clock) -> State:
         """The same rate at each update, counted in other ticks. Neither clock may have a ramp ahead."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import files
-from lrshim.formats.plan import Assign, Edit, Place, Plan, WriteText
+from lrshim.formats.plan import Assign, DataPlace, Edit, Place, Plan, WriteText
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
@@ -89,7 +89,11 @@ class DeepSpeed(Checkpoint):
         return state, self.slot.groups
 
     def rewrite(self, export: Export) -> Plan:
-        return self.rewrite_at(export, export.setup.scheduler.launcher.iteration(export.setup), with_state=True)
+        setup, launcher = export.setup, export.setup.scheduler.launcher
+        plan = self.rewrite_at(export, step := launcher.iteration(setup), with_state=True)
+        # The engine leaves the data to the loop around it, and only Megatron's goes by what is saved here.
+        consumed = launcher.saved_arguments(export.conversion.launch, setup).get("consumed_train_samples")
+        return plan if consumed is None else replace(plan, data_place=DataPlace(step, consumed))
 
     def rewrite_at(self, export: Export, step: int, with_state: bool) -> Plan:
         """Without `with_state`, the loop around the engine saves the scheduler."""
@@ -113,7 +117,8 @@ class DeepSpeed(Checkpoint):
         conversion, setup = export.conversion, export.setup
         if adds_state:
             yield Assign(top, {"lr_scheduler": conversion.state_dict}, add=True)
-        counters = {"global_steps": step, "iteration": step, "global_samples": step * self.batch_size}
+        samples = step * self.batch_size if export.source.samples is None else export.source.samples
+        counters = {"global_steps": step, "iteration": step, "global_samples": samples}
         yield Assign(top, {**counters, "skipped_steps": setup.lead.updates})
         yield Assign(
             top.below("ds_config", "optimizer", "params"), {"lr": conversion.base_lrs[0]}, "ds_config optimizer "

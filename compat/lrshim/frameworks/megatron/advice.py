@@ -23,6 +23,8 @@ def on_launching(setup: Setup) -> Iterator[str]:
         )
         return
     yield "With --no-load-optim or --finetune, Megatron skips this state. For weights alone, convert with --fresh."
+    if setup.settings["init_lr"] < 0:
+        yield "The negative --lr-warmup-init starts the warm-up at this checkpoint. Never use it without --load."
     if flags.iteration(setup) != setup.step + setup.lead.updates:
         yield f"The train length is for a checkpoint at iteration {flags.iteration(setup)}, which --into writes."
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import dcp, files
-from lrshim.formats.plan import Assign, Place, Plan, WriteText
+from lrshim.formats.plan import Assign, DataPlace, Place, Plan, WriteText
 from lrshim.formats.scalars import as_count
 from lrshim.frameworks.megatron import distributed, flags, groups, ranks, saved_arguments, sidecars
 from lrshim.frameworks.megatron.param_scheduler import PARAM_SCHEDULER
@@ -114,12 +114,13 @@ class Megatron(Checkpoint):
             keys = saved_arguments.bridge_keys(launch, setup)
             overrides = shlex.join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in keys.items())
             notes.append(f"Megatron-Bridge takes keys in place of the flags: {overrides}")
+        place = DataPlace(iteration, flags.consumed(setup))
         if self.folder == self.root:
-            return Plan(self.root, tuple(edits), tuple(notes))
+            return Plan(self.root, tuple(edits), tuple(notes), data_place=place)
         moved = () if self.folder.name == name else (f"{self.folder.name} -> {name}",)
         edits.append(WriteText(self.root / TRACKER, str(iteration), moved))
         others = {path for path in self.root.iterdir() if _ITERATION.fullmatch(path.name)} - {self.folder}
-        return Plan(self.root, tuple(edits), tuple(notes), frozenset(others), {self.folder.name: name})
+        return Plan(self.root, tuple(edits), tuple(notes), frozenset(others), {self.folder.name: name}, place)
 
 
 def _tracked(root: Path) -> Path | None:

@@ -158,20 +158,25 @@ def _fraction(warmup: float, decay: float) -> Flags:
     near = warmup / decay
     tries = (tidy(near), near, math.nextafter(near, math.inf), math.nextafter(near, -math.inf))
     share = next((share for share in tries if share * decay == warmup), tries[0])
-    # argparse takes -5e-05 for a flag.
-    return {"--lr-warmup-fraction": format(Decimal(repr(share)), "f") if -1e-4 < share < 0 else share}
+    return {"--lr-warmup-fraction": _signed(share)}
+
+
+def _signed(value: float) -> float | str:
+    """argparse takes -5e-05 for a flag."""
+    return format(Decimal(repr(value)), "f") if -1e-4 < value < 0 else value
 
 
 def _rates(setup: Setup) -> Flags:
     s, decoupled = setup.settings, groups.decoupled_bounds(setup)
+    # Stated for a fresh run, it tells `check` that a warm-up from 0 is meant.
+    states_its_start = s["init_lr"] or (setup.fresh and s["lr_warmup_steps"] > 0)
     return {
         "--lr": s["max_lr"],
         "--min-lr": s["min_lr"],
         **({"--decoupled-lr": decoupled[0], "--decoupled-min-lr": decoupled[1]} if decoupled else {}),
         "--lr-decay-style": s["lr_decay_style"],
         **({"--lr-wsd-decay-style": s["lr_wsd_decay_style"]} if s["lr_decay_style"] == "WSD" else {}),
-        # Stated for a fresh run, it tells `check` that a warm-up from 0 is meant.
-        **({"--lr-warmup-init": s["init_lr"]} if s["init_lr"] or (setup.fresh and s["lr_warmup_steps"] > 0) else {}),
+        **({"--lr-warmup-init": _signed(s["init_lr"])} if states_its_start else {}),
     }
 
 

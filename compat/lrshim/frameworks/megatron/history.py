@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from lrshim.run.arguments import Arguments
 from lrshim.run.releases import Release
 
@@ -9,6 +11,8 @@ RELEASES = tuple(Release(0, minor) for minor in (15, 17, 18, 19, 20, 21))
 
 #: The last that flags the embeddings' group with `is_decoupled_lr`.
 FLAGS_DECOUPLED = Release(0, 15)
+#: The last that multiplies a group's rate by its `lr_mult`.
+APPLIES_LR_MULT = Release(0, 15)
 #: The first with --step-batch-size-schedule, which ignores --rampup-batch-size.
 STEPS_THE_BATCH = Release(0, 18)
 #: The first that finds each saved group by its bounds.
@@ -32,6 +36,12 @@ FIRST_WITH = {
 }
 #: Flags that no release with the step schedule has.
 _OF_OLD_FORKS = ("deepspeed", "deepspeed_config", "override_lr_scheduler", "use_checkpoint_lr_scheduler")
+
+
+def running_release_applies_lr_mult() -> bool:
+    """By the megatron.core that this program has imported, if any."""
+    package = sys.modules.get("megatron.core.package_info")
+    return bool(package and Release(package.MAJOR, package.MINOR) <= APPLIES_LR_MULT)
 
 
 def is_saved(args: Arguments) -> bool:

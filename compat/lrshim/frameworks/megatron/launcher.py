@@ -19,6 +19,9 @@ class BySamples(Launcher):
     def iteration(self, setup: Setup) -> int:
         return flags.iteration(setup)
 
+    def moves_the_data(self, setup: Setup) -> bool:
+        return bool(setup.data and setup.data[0] not in (None, flags.consumed(setup)))
+
     def saved_arguments(self, launch: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
         return saved_arguments.after_launch(dict(launch), setup)
 

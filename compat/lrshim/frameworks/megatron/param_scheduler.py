@@ -22,15 +22,17 @@ if TYPE_CHECKING:
 
 WEIGHT_DECAY = ("start_wd", "end_wd", "wd_incr_steps", "wd_incr_style")
 RESCALE = ("step_lr_rescale_schedule", "step_lr_rescale_warmup_samples")
+#: From an init_lr further below 0, in peaks, Megatron's own rounding is too coarse for an exact warm-up.
+_STEEPEST = 1000
 _WSD = ("wsd_decay_steps", "lr_wsd_decay_style")
 
 
 class ParamScheduler(annealing.SavesItsSettings):
     unit = "sample"
     peak_setting = "max_lr"
-    group_keys = ("max_lr", "min_lr", "start_wd", "end_wd", "wd_mult", "lr_mult")
+    group_keys = ("max_lr", "min_lr", "start_wd", "end_wd", "wd_mult", "lr_mult", "lr_scale")
     inert = ("use_checkpoint_opt_param_scheduler", "override_opt_param_scheduler")
-    signed = ("lr_warmup_steps",)
+    signed = ("lr_warmup_steps", "init_lr")
     beside_the_rate = WEIGHT_DECAY
     modules: ClassVar[tuple[str, ...]] = ("megatron.",)
     launcher: ClassVar[Launcher] = Pretrain()
@@ -106,6 +108,8 @@ class ParamScheduler(annealing.SavesItsSettings):
         s, known_from = dict(setup.settings), 0.0
         if s.get("init_lr") is None:
             s["init_lr"], known_from = 0.0, max(0, s["lr_warmup_steps"])
+        if s["init_lr"] < 0:  # the run joined this warm-up on its way
+            known_from = min(setup.counter, s["lr_warmup_steps"])
         if s["lr_decay_style"] == "WSD" and any(s[name] is None for name in _WSD):
             s.update(wsd_decay_steps=0, lr_wsd_decay_style="linear")
             known_from = math.floor(s["lr_decay_steps"]) + 1
@@ -218,6 +222,14 @@ def _own_weight_decay(options: Settings, curve: Curve | None, shared: Settings, 
 
 
 def _offer(o: Outline) -> Offers:
+    offers = list(_offer_from_zero(o))
+    yield from offers
+    if -_STEEPEST * o.peak <= o.rise_from < 0 and o.rise == "linear":
+        # A warm-up that begins later than sample 0, so that the counter can stay with the data.
+        yield from ({**offer, "init_lr": o.rise_from} for offer in offers)
+
+
+def _offer_from_zero(o: Outline) -> Offers:
     def settings(style: str, warmup: float, end: float, **others: Any) -> dict[str, Any]:
         chosen = {"lr_warmup_steps": warmup, "lr_decay_steps": end, "lr_decay_style": style, **others}
         return {"init_lr": max(0.0, o.rise_from), "max_lr": o.peak, "min_lr": _floor(o, chosen), **chosen}

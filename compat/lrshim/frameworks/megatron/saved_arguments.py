@@ -28,6 +28,7 @@ def after_launch(launched: dict[str, Any], setup: Setup) -> dict[str, Any]:
     if setup.to_go is not None:
         values["train_iters"] = flags.iteration(setup) + setup.to_go
     values.update({canonical_key(flag): value for flag, value in launched.items()})
+    values["lr_warmup_init"] = float(values["lr_warmup_init"])
     if "weight_decay" in values:
         values.update(dict.fromkeys(("start_weight_decay", "end_weight_decay"), values["weight_decay"]))
         values["weight_decay_incr_style"] = "constant"

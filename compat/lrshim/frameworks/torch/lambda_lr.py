@@ -61,6 +61,8 @@ class LambdaFactory(TorchStyle):
 
     def _captured(self, function: Any) -> dict[str, Any] | None:
         """The settings inside a function that this factory made."""
+        if getattr(function, "factory", None) is self:  # a drop-in's, put in a stock LambdaLR
+            return plain(function.keywords)  # type: ignore[no-any-return]
         inner = function.func if isinstance(function, partial) else function
         if not isinstance(inner, FunctionType) or not inner.__module__.startswith(self.modules or ""):
             return None

@@ -10,6 +10,7 @@ from typing import Any
 from lrshim.errors import LrshimError, require
 from lrshim.formats.scalars import as_number
 from lrshim.frameworks.torch.style import TorchStyle
+from lrshim.run import stamp
 from lrshim.run.scheduler import Parsed, Settings, amount, amounts, value_of
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
@@ -51,6 +52,11 @@ class Sequential(Torch):
         stages, groups = [], []
         for member in members:
             found = next((s for s in _PLAIN if isinstance(member, Mapping) and s.matches(member)), None)
+            if isinstance(member, Mapping) and stamp.KEY in member:
+                raise LrshimError(
+                    "A stage of this SequentialLR carries a curve, and the whole is read only by loading it. "
+                    "For that stage's curve, give its own state as the source."
+                )
             if found is None:
                 raise _not_closed_form()
             saved = found.parse({**member, "last_epoch": 0})

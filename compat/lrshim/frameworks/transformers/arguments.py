@@ -14,15 +14,32 @@ class TrainerLauncher(Launcher):
     has_one_rate = first_rate_is_saved = checks_at_start = True
     state_file_note = "Trainer loads such a file only beside an optimizer file, so for Trainer use --into."
 
+    def _tied_end(self, setup: Setup) -> float | None:
+        """Most schedules take max_steps for their own end."""
+        return setup.scheduler.end(setup.settings) if "num_training_steps" in setup.scheduler.required else None
+
+    def iteration(self, setup: Setup) -> int:
+        """global_step, by which Trainer both skips data and ends the run. If it cannot suit both, the end counts."""
+        wanted, end = setup.iteration_for_the_data, self._tied_end(setup)
+        suits_the_end = end is None or (setup.to_go is not None and end - wanted == setup.to_go)
+        return wanted if setup.data and suits_the_end else super().iteration(setup)
+
+    def moves_the_data(self, setup: Setup) -> bool:
+        return bool(setup.data) and self.iteration(setup) != setup.iteration_for_the_data
+
+    def _ahead(self, setup: Setup) -> float:
+        """By how many ticks global_step is ahead of the scheduler. It counts skipped updates too."""
+        return (self.iteration(setup) - setup.counter // setup.clock.size) * setup.clock.size
+
     def length(self, setup: Setup) -> float | None:
         if "num_training_steps" not in setup.scheduler.required:
             return setup.last
-        end = setup.scheduler.end(setup.settings)
-        return end and end - setup.lead.updates * setup.clock.size
+        end = self._tied_end(setup)
+        return end and end - self._ahead(setup)
 
     def launch(self, setup: Setup) -> dict[str, Any] | None:
         scheduler, length = setup.scheduler, self.length(setup)
-        length = length and length + setup.lead.updates  # Trainer counts skipped updates too
+        length = length and length + self._ahead(setup)
         kwargs = scheduler.arguments(setup)
         warmup, total = kwargs.pop("num_warmup_steps", 0), kwargs.pop("num_training_steps", None)
         if "num_decay_steps" in kwargs and "num_stable_steps" not in kwargs and total != length:

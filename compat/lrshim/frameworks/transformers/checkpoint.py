@@ -15,12 +15,13 @@ from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.deepspeed.checkpoint import DeepSpeed
-from lrshim.frameworks.transformers import rewriting, saved_launch
+from lrshim.frameworks.transformers import records, rewriting, saved_launch
 from lrshim.frameworks.transformers.rewriting import SAME_IN_DEEPSPEED, SCHEDULER
 from lrshim.frameworks.transformers.saved_launch import ARGUMENTS, STATE
-from lrshim.run import assembly, contents, stamp
+from lrshim.run import assembly, contents, facts, stamp
 from lrshim.run.checkpoint import Checkpoint, Groups, no_scheduler
 from lrshim.run.exported import Export
+from lrshim.run.facts import Fact
 from lrshim.run.given import Given
 from lrshim.run.launcher import Finding
 from lrshim.run.snapshot import Snapshot
@@ -90,6 +91,10 @@ class Trainer(Checkpoint):
         launch, notes = (launch, ()) if engine else saved_launch.doubted(launch, held, arguments)
         progress = replace(held.progress, iteration=None).counting(STATE, iteration=as_count(state.get("global_step")))
         progress = replace(progress, loss_scaling=progress.loss_scaling or arguments.get("fp16") is True)
+        if converted := records.converted(state.get("stateful_callbacks")):
+            offset = converted.get("offset")
+            progress = replace(progress, offset=offset if isinstance(offset, int) else 0)
+            launch = facts.joined(launch, {"replanned_at": Fact(as_count(converted.get("at")), STATE)})
         overridden = _overridden(arguments, engine)
         notes = (*held.notes, *notes, *([overridden] if overridden else ()))
         snapshot = replace(held, launch=launch, progress=progress, own_loop=True, notes=notes)
@@ -99,7 +104,7 @@ class Trainer(Checkpoint):
     @property
     def _record(self) -> Mapping[str, Any]:
         """What lrshim's callback keeps in trainer_state.json."""
-        return view(view(view(self.trainer_state.get("stateful_callbacks")).get(stamp.KEY)).get("attributes"))
+        return records.carried(self.trainer_state.get("stateful_callbacks"))
 
     def _findings(self) -> Iterator[Finding]:
         if not (self.engine or self._record or (self.has_optimizer and self.slot.state)):
@@ -113,6 +118,11 @@ class Trainer(Checkpoint):
             cause = f"DeepSpeed saved no scheduler, nor is there a {SCHEDULER}: the warm-up restarts or the load fails."
             fix = "Run `lrshim convert` on this folder with `--to transformers --into` it, which writes one."
             yield Finding("scheduler-skipped", cause, fix)
+        followed, done = as_count(self._record.get("followed_to")), self.progress.iteration or 0
+        if followed is not None and followed < done:
+            cause = f"A curve was carried up to step {followed}. Since then Trainer has followed its own arguments."
+            fix = "Add lrshim.trainer.CarryCallback() to its callbacks, and resume from a checkpoint before the loss."
+            yield Finding("carry-lost", cause, fix)
         if cause := _overridden(self.arguments, self.engine):
             yield Finding(
                 "config-overrides", cause, "Keep the config's scheduler to stay on the curve, or re-plan the rest."

@@ -36,7 +36,8 @@ def standing_in(
 ) -> Snapshot:
     """With a position and, if neither the arguments nor the user describe it, a schedule."""
     step, log, described = snapshot.progress.iteration or 0, of_rows(rows(trainer_state)), None
-    snapshot = replace(snapshot, counter=step, slot=replace(snapshot.slot, origin="trainer_state.json"))
+    snapshot = replace(snapshot, counter=max(0, step - snapshot.progress.offset))
+    snapshot = replace(snapshot, slot=replace(snapshot.slot, origin="trainer_state.json"))
     if given.config:
         return snapshot
     if given.scheduler or "scheduler" in snapshot.launch:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import files
-from lrshim.formats.plan import Assign, Edit, Place, Plan, Replace, WriteText
+from lrshim.formats.plan import Assign, DataPlace, Edit, Place, Plan, Replace, WriteText
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.nodes import Global, Opaque, view
+from lrshim.frameworks.transformers import records
 from lrshim.frameworks.transformers.saved_launch import ARGUMENTS, STATE
 from lrshim.run import stamp
 from lrshim.run.exported import Conversion, Export
@@ -29,7 +30,7 @@ def plan(trainer: Trainer, export: Export) -> Plan:
     by_trainer, in_engine = "lr_scheduler_type" in conversion.launch, bool(engine and engine.slot.state)
     if not (by_trainer or in_engine):
         raise CheckpointError(f"{root}: Trainer builds only transformers' schedulers here. Give --to transformers.")
-    step = (int(setup.counter) if by_trainer else setup.step) + setup.lead.updates
+    step = setup.scheduler.launcher.iteration(setup) if by_trainer else setup.step + setup.lead.updates
     # Trainer refuses a DeepSpeed schedule whose lengths are not its own.
     params = view(view(conversion.launch.get("scheduler")).get("params"))
     total = conversion.launch.get("max_steps") or params.get("total_num_steps") or (setup.to_go and step + setup.to_go)
@@ -38,7 +39,8 @@ def plan(trainer: Trainer, export: Export) -> Plan:
     edits, state = list(base.edits), trainer.trainer_state or _least_state(trainer.arguments)
     if files.is_there(root / SCHEDULER) or not in_engine:
         edits.append(Replace(Place(root / SCHEDULER), conversion.state_dict, f"the state of {conversion.scheduler}"))
-    edits.append(_progress(trainer, state, {"global_step": step, **({"max_steps": total} if total else {})}))
+    counters = {"global_step": step, **({"max_steps": total} if total else {})}
+    edits.append(_progress(trainer, state, counters, _records(export, step, by_trainer)))
     if trainer.arguments:
         edits.append(Assign(Place(root / ARGUMENTS), _arguments(trainer, conversion, total)))
 
@@ -56,8 +58,15 @@ def plan(trainer: Trainer, export: Export) -> Plan:
         )
     if stamp.KEY in (conversion.state_dict or {}) and by_trainer:
         notes.append("Give Trainer callbacks=[lrshim.trainer.CarryCallback()], or it ignores the carried curve.")
-    notes.append(f"Resume with trainer.train(resume_from_checkpoint=...). Trainer skips {step} updates of data.")
-    return replace(base, edits=tuple(edits), notes=tuple(notes))
+    notes.append("Resume with trainer.train(resume_from_checkpoint=...).")
+    place = DataPlace(step, export.source.batch_size and step * export.source.batch_size)
+    return replace(base, edits=tuple(edits), notes=tuple(notes), data_place=place)
+
+
+def _records(export: Export, step: int, by_trainer: bool) -> dict[str, Any]:
+    setup, curve = export.setup, (export.conversion.state_dict or {}).get(stamp.KEY)
+    carrying = records.of_carrying(curve, step, setup.counter) if curve and by_trainer else {}
+    return {**records.of_converting(step, step - int(setup.counter) - setup.lead.updates), **carrying}
 
 
 def _optimizer(trainer: Trainer, export: Export) -> Iterator[Edit]:
@@ -78,9 +87,10 @@ def _least_state(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {"train_batch_size": batch_size, **{name: count for name, count in intervals.items() if count}}
 
 
-def _progress(trainer: Trainer, old: Mapping[str, Any], counters: dict[str, Any]) -> WriteText:
+def _progress(trainer: Trainer, old: Mapping[str, Any], counters: dict[str, Any], kept: dict[str, Any]) -> WriteText:
     callbacks = {"TrainerControl": {}, **view(old.get("stateful_callbacks"))}
-    callbacks.pop(stamp.KEY, None)
+    callbacks.pop(records.CARRIED, None)
+    callbacks.update(kept)
     new, history = {**old, **counters, "stateful_callbacks": callbacks}, old.get("log_history")
     changes = [f"{key}: {old.get(key)} -> {value}" for key, value in counters.items() if old.get(key) != value]
     if isinstance(history, list) and any("learning_rate" in view(row) for row in history):

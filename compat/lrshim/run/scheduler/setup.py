@@ -33,11 +33,19 @@ class Setup:
     lead: Lead = NO_LEAD
     #: The one of the scheduler's releases that it runs on, if that is known.
     release: Release | None = None
+    #: For a launcher's own loop: the samples that it is to skip and its batch size, each None if not known.
+    data: tuple[int | None, int | None] | None = None
 
     @property
     def last(self) -> float | None:
         """The counter when the run ends."""
         return None if self.to_go is None else self.clock.advance(self.counter, self.to_go)
+
+    @property
+    def iteration_for_the_data(self) -> int:
+        """The iteration at which a loop that skips whole batches goes on with the data, or comes nearest to it."""
+        samples, batch_size = self.data or (None, None)
+        return round(samples / batch_size) if samples is not None and batch_size else self.step + self.lead.updates
 
     @property
     def rates(self) -> list[float]:

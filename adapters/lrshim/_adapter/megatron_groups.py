@@ -1,0 +1,46 @@
+"""What Megatron's scheduler module has for its optimizer's groups, which `lrshim.megatron` exports."""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+from lrshim._adapter.groups import Group
+from lrshim.errors import require
+
+
+class ParamGroupOverride(TypedDict, total=False):
+    """A group's own values, which outrank the scheduler's."""
+
+    max_lr: float
+    min_lr: float
+    start_wd: float
+    end_wd: float
+    wd_mult: float
+    optimizer: str
+
+
+def get_canonical_lr_for_logging(param_groups: list[Group]) -> Any:
+    """The rate of the first group on the default schedule; a sparse attention's indexer comes last."""
+    default = [group for group in param_groups if group.get("default_config")]
+    return min(default, key=lambda group: bool(group.get("is_dsa_indexer")), default={}).get("lr")
+
+
+def get_indexer_lr_for_logging(param_groups: list[Group]) -> Any:
+    """The rate of a sparse attention's indexer, if there is one."""
+    return next((group.get("lr") for group in param_groups if group.get("is_dsa_indexer")), None)
+
+
+def param_group_override_to_tuple(
+    param_group_override: ParamGroupOverride | None,
+) -> tuple[tuple[str, Any], ...] | None:
+    """An override as a dict's key."""
+    return None if param_group_override is None else tuple(sorted(param_group_override.items()))
+
+
+def combine_param_group_overrides(param_group_overrides: list[ParamGroupOverride | None]) -> ParamGroupOverride:
+    """All of several overrides, which must agree where they overlap."""
+    combined: Any = {}
+    for key, value in (item for override in filter(None, param_group_overrides) for item in override.items()):
+        first = combined.setdefault(key, value)
+        require(first == value, f"Conflicting overrides for {key}: {first} and {value}. Give a parameter only one")
+    return combined  # type: ignore[no-any-return]

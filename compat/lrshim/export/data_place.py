@@ -1,0 +1,26 @@
+"""What becomes of the place in the data, in words."""
+
+from __future__ import annotations
+
+from lrshim.formats.plan import DataPlace
+from lrshim.schedule.state import State
+
+
+def note(source: State, reached: DataPlace | None) -> str:
+    """`reached` is where the target's loader goes on, if the conversion sets that."""
+    updates, samples = source.step + source.lead.updates, source.samples
+    used = f"{updates} updates of data" if samples is None else f"{samples} samples"
+    if reached is None:
+        return f"The place in the data is not moved. Start your data loader after the {used} that the source used."
+    if samples is None or reached.samples is None:
+        kept = reached.updates == updates
+        there = f"{reached.updates} updates, at the source's batch size"
+    else:
+        kept = reached.samples == samples
+        there = f"{reached.samples} samples, with a global batch of {source.batch_size}"
+    if kept:
+        return f"The data goes on where the source left it: after {there}."
+    return (
+        f"The place in the data is NOT kept: the source used {used}, and the target goes on after {there}. "
+        "No stock settings keep both it and the curve; --carry does, unless the batch size changes."
+    )

@@ -1,0 +1,38 @@
+"""What lrshim keeps among the callbacks in trainer_state.json, which Trainer saves again as it found them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lrshim.formats.torchfile.nodes import view
+from lrshim.run import stamp
+from lrshim.schedule.versions import FORMAT_VERSION, check_version
+
+#: Not a callback's class name: on finding that, Trainer can replace the callback with one built from the record.
+CARRIED, CONVERTED = stamp.KEY, "lrshim.converted"
+
+
+def carried(callbacks: Any) -> Mapping[str, Any]:
+    return _attributes(callbacks, CARRIED)
+
+
+def converted(callbacks: Any) -> Mapping[str, Any]:
+    stored = _attributes(callbacks, CONVERTED)
+    return stored and check_version(stored, CONVERTED, "The record of the conversion in trainer_state.json")
+
+
+def of_carrying(curve: str, global_step: int, counter: float) -> dict[str, Any]:
+    return _record(CARRIED, {stamp.KEY: curve, "lead": global_step - counter, "followed_to": global_step})
+
+
+def of_converting(global_step: int, offset: int) -> dict[str, Any]:
+    return _record(CONVERTED, {"version": FORMAT_VERSION, "at": global_step, "offset": offset})
+
+
+def _attributes(callbacks: Any, name: str) -> Mapping[str, Any]:
+    return view(view(view(callbacks).get(name)).get("attributes"))
+
+
+def _record(name: str, attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: {"args": {}, "attributes": attributes}}
