@@ -95,7 +95,27 @@ def test_the_rate_that_a_launch_gives(name, text, step, rates, write):
             HF_COSINE,
             lengths(20, 200),
         ),
-        ("a.sh", "llamafactory-cli train f.yaml max_steps=300", {}, HF_COSINE, lengths(0, 300)),
+        (
+            "a.sh",
+            "llamafactory-cli train f.yaml max_steps=300\nllamafactory-cli export f.yaml",
+            {},
+            HF_COSINE,
+            lengths(0, 300),
+        ),
+        (
+            "a.sh",
+            f"cat > b.sh <<'E'\n{TRAINER} --max_steps $N\nE\nsrun --export=ALL,N=300 ./b.sh",
+            {},
+            HF_LINEAR,
+            lengths(40, 300),
+        ),
+        (
+            "a.sh",
+            TRAINER.replace("python", "accelerate launch --config_file runner.yaml"),
+            {},
+            "deepspeed.WarmupDecayLR",
+            DECAY,
+        ),
         ("a.sh", f"{TRAINER} --head_lr 1", {"ignore": ["head_lr"]}, HF_LINEAR, lengths(40, 400)),
         ("a.sh", TRAINER.replace("2e-5", "${LR:-3e-4}"), {"env": {"LR": "2e-5"}}, HF_LINEAR, lengths(40, 400)),
         ("a.sh", TRAINER.replace("2e-5", "${LR:-2e-5}"), {"env": {"LR": ""}}, HF_LINEAR, lengths(40, 400)),
@@ -117,6 +137,8 @@ def test_the_rate_that_a_launch_gives(name, text, step, rates, write):
 )
 def test_the_scheduler_that_a_launch_builds(name, text, facts, scheduler, settings, write):
     write("f.yaml", FACTORY + "max_steps: 400")
+    write("runner.yaml", "deepspeed_config: {deepspeed_config_file: engine.json}")
+    write("engine.json", ENGINE % AUTOMATIC)
     state = lrshim.read(None, config=write(name, text), step=1, **facts)
     assert_same_rates(rates_of(state, 190), Run(scheduler, settings, stock, [2e-5]).take(191)[1:])
 
@@ -139,6 +161,8 @@ def test_the_scheduler_that_a_launch_builds(name, text, facts, scheduler, settin
         ("a.sh", "python a.py --lr 1e-5 --train_iters 1000 --global_batch_size 16", "lr_decay_style is not set"),
         ("a.yml", "learning_rate: 2e-5\nwarmup_steps: 40\nmax_steps: 400", "nothing shows that the launcher"),
         ("a.yml", "learning_rate: 2e-5\nlr_scheduler_type: linear\nnum_epochs: 5", "num_epochs is set"),
+        ("a.sh", f"echo --warmup_steps 9 | xargs {TRAINER}", "xargs"),
+        ("a.yml", AXOLOTL + "jagged_restart_steps: 8", "--ignore jagged_restart_steps"),
         ("a.yml", AXOLOTL + "cosine_constant_lr_ratio: 0.8", "--ignore cosine_constant_lr_ratio"),
         ("a.yml", FACTORY + "max_steps: 9\nlr_scheduler_kwargs: {min_lr:0.0001}", "colon needs a space"),
         ("a.yml", FACTORY + "max_steps: 9\nwarmup_step: 4", "meant to be warmup_steps"),

@@ -129,6 +129,8 @@ def test_a_random_launch(release, seed, tmp_path):
         on(LATEST, {}, PER_RANK, {"--finetune": True}, ["scheduler-skipped"], True, False),
         on(LATEST, {}, PER_RANK, {"--no-load-optim": True}, ["scheduler-skipped"], True, False),
         on(LATEST, {}, PER_RANK, {**STEPPED, **BY_SAMPLES}, ["load-fails"], False, False),
+        on(LATEST, {}, PER_RANK, {"--optimizer": "sgd"}, ["load-fails"], False, False),
+        on(LATEST, {}, PER_RANK, {"--train-iters": 24.0}, ["load-fails"], False, False),
         on(LATEST, WSD, PER_RANK, {"--lr-wsd-decay-style": "cosine"}, ["rate-jump"], True, False),
         on("0.19.2", {}, f"{FP16} {PER_RANK}", {OVERRIDE: True}, [], True, True),
         on("0.20.1", {}, f"{FP16} {PER_RANK}", {OVERRIDE: True}, ["rate-jump"], True, False),

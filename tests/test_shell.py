@@ -125,6 +125,10 @@ torchrun $(basename /a/b.c) $(dirname a/b/c) $(seq 2 4) $(echo "3 * 4" | bc 2>/d
 @@
 printf -v A '%s-%d' x 4; torchrun $A "$(printf '%s,' a b)" "$(echo -n a; echo b)"
 @@
+set -- -l 2 -v x; while getopts l:v o; do R+=$o$OPTARG; done; shift $((OPTIND - 1)); torchrun $R $1
+@@
+export A=1 B=2; echo 'torchrun $A ${B:-unset}' > inner.sh; env -u B A=3 bash inner.sh
+@@
 trap 'echo x' EXIT; set -euo pipefail; A=1; { A=2; }; (A=3); torchrun $A
 """
 
@@ -152,6 +156,10 @@ def test_a_command_gets_the_words_that_bash_gives_it(text, tmp_path):
         "A=1; read A; torchrun $A",
         "echo 1 > f; sed -i s/1/2/ f; torchrun $(cat f)",
         "torchrun $RANDOM",
+        "C=(run/global_step*); torchrun ${#C[@]}",
+        "cp other/README.md .; torchrun $(cat README.md)",
+        "sed -i s/a/b/ *.md; torchrun $(cat README.md)",
+        "python make.py --out README.md; torchrun $(cat README.md)",
     ],
 )
 def test_what_only_running_would_tell_stays_unknown(text):

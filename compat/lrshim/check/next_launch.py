@@ -71,7 +71,7 @@ class NextLaunch:
 
     def refusal(self, scheduler: Scheduler | None) -> Outcome | None:
         """How it ends if it does not get as far as its first update."""
-        cause = self.known.get("refusal") or self._other_ranks()
+        cause = self.known.get("refusal") or self._other_ranks() or self._other_optimizer()
         if not cause and scheduler and scheduler.launcher.checks_at_start:
             cause = self._refused_settings(scheduler)
         return failing(cause) if cause else None
@@ -83,6 +83,12 @@ class NextLaunch:
                 f"it has {ranks} processes, and the optimizer's shards load only on {needed} until the checkpoint is "
                 "made universal"
             )
+        return None
+
+    def _other_optimizer(self) -> str | None:
+        before, now = self.saved.get("optim"), self.known.get("optim")
+        if before and now and before != now and not self.known.get("skips_scheduler"):
+            return f"its optimizer is {now}, which cannot use the saved state of {before}"
         return None
 
     def _refused_settings(self, scheduler: Scheduler) -> str | None:

@@ -23,7 +23,7 @@ SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs")
 #: The flags with which a program is given the rest of its arguments in a file.
 _FILE_FLAGS = ("config", "config_file", "config-file")
 #: Programs that can quote a launch's flags, or name its config, without being one.
-_TOOLS = re.compile("grep|awk|sed|jq|yq|envsubst|head|tail|diff|ls|chmod|scp|git|logger|mail|curl|wandb")
+_TOOLS = re.compile("grep|awk|jq|envsubst|head|tail|diff|ls|chmod|scp|git|logger|mail|curl|wandb")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from lrshim.run.framework import Framework
 from lrshim.run.launch_kind import LaunchKind
 
 _NAMES = {"lr_scheduler_type": "lr_scheduler", "num_train_epochs": "num_epochs"}
-_NAMES |= {"per_device_train_batch_size": "micro_batch_size"}
+_NAMES |= {"per_device_train_batch_size": "micro_batch_size", "optim": "optimizer"}
 _DEFAULTS = {**Reader.defaults, "lr_scheduler_type": "cosine", "num_train_epochs": 1, "per_device_train_batch_size": 1}
 _FLOOR = "cosine_min_lr_ratio"
 

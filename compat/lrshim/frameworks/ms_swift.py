@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from lrshim.frameworks.deepspeed import config as engine
 from lrshim.frameworks.megatron import launch_reader as megatron
 from lrshim.frameworks.transformers.launch_reader import KEYS, Reader
 from lrshim.run.arguments import Arguments, Recipes
@@ -36,7 +35,7 @@ class _Swift(Reader):
         return stated or math.ceil(16 / self.value("per_device_train_batch_size") / ranks)
 
     def engine_config(self) -> Arguments:
-        is_preset = engine.named_by(self.args) and self.args.get("deepspeed") in _PRESETS
+        is_preset = self.args.is_literal("deepspeed") and self.args.get("deepspeed") in _PRESETS
         return Arguments({}) if is_preset else super().engine_config()
 
     def skips_scheduler(self) -> str | None:

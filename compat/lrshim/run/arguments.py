@@ -35,6 +35,7 @@ class Arguments:
         launch: Launch | None = None,
     ) -> None:
         self._values, self._launch = values, launch
+        self._open = launch and launch.open
         #: The facts that the user has given, and those of the checkpoint if this is the launch that loads it.
         self.told, self.saved = told or {}, saved or {}
         self.used_default = False
@@ -63,6 +64,11 @@ class Arguments:
         runner = self._launch and self._launch.runner
         return Arguments(runner.values if runner else {}, launch=runner)
 
+    def runner_config(self) -> Arguments:
+        """The file from which the runner takes what its flags leave out."""
+        runner = self.runner()
+        return runner.opened("config_file") if runner.names_a_file("config_file") else Arguments({})
+
     def require_all_seen(self) -> None:
         if self._launch and self._launch.unseen:
             raise _unread("a flag", self._launch.unseen)
@@ -77,13 +83,18 @@ class Arguments:
     def opened(self, path: str) -> Arguments:
         """The config that a value is, or is the path of."""
         found = self._find(path)
-        if self._launch and not isinstance(found, Mapping):
-            written = {**self._launch.exported, **self._launch.flags}
+        if self._open and not isinstance(found, Mapping):
+            written = {**self._launch.exported, **self._launch.flags} if self._launch else {}
             name = next((text for key, text in written.items() if canonical_key(key) == path), None)
-            found = self._launch.open(name if isinstance(name, str) else str(self.get(path)))
+            found = self._open(name if isinstance(name, str) else str(self.get(path)))
         if isinstance(found, Unresolved):
             raise _unread(path, found)
-        return Arguments(found if isinstance(found, Mapping) else {}, self.told, self.saved)
+        return self._inner(found)
+
+    def _inner(self, found: Any) -> Arguments:
+        inner = Arguments(found if isinstance(found, Mapping) else {}, self.told, self.saved)
+        inner._open = self._open
+        return inner
 
     def unknown(self, cause: str) -> Any:
         """A recipe for what cannot be told."""
@@ -158,8 +169,7 @@ class Arguments:
         return None if value is None else str(value).strip()
 
     def section(self, path: str) -> Arguments:
-        found = self._find(path)
-        return Arguments(found if isinstance(found, Mapping) else {}, self.told, self.saved)
+        return self._inner(self._find(path))
 
     def written_keys(self) -> list[str]:
         return list(map(str, self._values))

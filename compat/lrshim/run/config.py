@@ -15,11 +15,15 @@ from lrshim.formats.launches import Launch
 from lrshim.formats.scalars import Unresolved
 from lrshim.run import facts, rate_keys, registry
 from lrshim.run.arguments import Arguments, asking_for
-from lrshim.run.facts import SETTING, Fact
+from lrshim.run.facts import Fact
 from lrshim.run.given import Given
 from lrshim.run.launch_kind import LaunchKind
 from lrshim.run.launcher import Finding
 
+#: A launcher's commands that take its training's config and train nothing.
+_OTHER_JOBS = re.compile(
+    r"[ .](export|(web)?chat|api|eval(uate)?|infer(ence)?|deploy|preprocess|quantize|merge[\w-]*)$"
+)
 _CONTINUE = "End that line with a backslash and nothing after it, and keep comments and blank lines out of the command."
 
 
@@ -104,6 +108,9 @@ class Config:
             if not saved:
                 raise SettingsError(f"{cause}. Correct that.")
             found["refusal"] = Fact(cause, name)
+        for flag, text in launch.flags.items():
+            if rate_keys.canonical(flag) in kind.whole_numbers and isinstance(launch.values.get(flag), float):
+                found["refusal"] = Fact(f"--{flag} is {text}, and its parser takes only digits there", name)
         if comment := next((word for word in launch.stray if word.lstrip().startswith("#")), None):
             cause = f"A comment inside quotes is no comment, so the program is given {comment!r:.40} and what follows"
             found["refusal"] = Fact(cause, name)
@@ -111,7 +118,7 @@ class Config:
 
 
 def _kind_of(launch: Launch) -> LaunchKind | None:
-    return facts.kind_of(Arguments(launch.values, launch=launch))
+    return None if _OTHER_JOBS.search(launch.program) else facts.kind_of(Arguments(launch.values, launch=launch))
 
 
 def _may_train(launch: Launch) -> bool:
@@ -164,6 +171,6 @@ def _agreed(a: tuple[str, dict[str, Fact]], b: tuple[str, dict[str, Fact]]) -> t
         agreed[name] = next((one for one in pair if one and not one.is_known), fact)
         if agreed[name].is_known and not (pair[0] and pair[1] and repr(pair[0].value) == repr(pair[1].value)):
             places = f"{a[0]} and {b[0]}" if a[0] != b[0] else f"the rounds of the loop around {a[0]}"
-            cause = f"the launches of {places} differ in {name.removeprefix(SETTING)}; give a script with one launch"
+            cause = f"the launches of {places} differ in {name.rpartition('.')[2]}; give a script with one launch"
             agreed[name] = fact._replace(value=MissingFactError(cause, variables=()))
     return a[0], agreed

@@ -23,5 +23,7 @@ class LaunchKind:
     program: str = ""
     #: Whether its parser takes the beginning of a flag for the flag, as argparse does by default.
     abbreviates: bool = True
+    #: Flags that its parser takes only as digits.
+    whole_numbers: tuple[str, ...] = ()
     #: Whether its marks are so common that it is tried after all the others.
     last_resort: bool = False

@@ -12,7 +12,9 @@ from lrshim.formats.scalars import canonical_key
 from lrshim.run.launch_kind import LaunchKind
 
 _RATE = re.compile(r"(?<![a-z])(lrs?|learning_?rates?)(?![a-z])")
-_SHAPE = re.compile(r"warm_?up|cool_?down|scheduler?|decay|anneal(ing)?|wsd|cos(ine)?|stable|restarts?|cycles")
+_SHAPE = re.compile(
+    r"warm_?up|cool_?down|scheduler?|decay|anneal(ing)?|wsd|cos(ine)?|stable|restarts?|cycles|relora|jagged"
+)
 _LENGTH = re.compile(
     r"((max|num|total)_)?(train(ing)?|total)_(num_)?(steps?|iters?|iterations|tokens)|max_(iters|epochs)"
 )

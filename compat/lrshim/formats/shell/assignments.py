@@ -54,7 +54,7 @@ class Variables:
         if not all(keyed) and (is_associative or any(keyed)):
             raise UnreadableError
         pairs = [(found[1], self.expander.text(found[2])) for found in keyed if found]
-        items = [] if pairs else self.expander.words(written)
+        items = [] if pairs else list(self.expander.items(written))
         if not appends:
             self.memory[name] = Associative() if is_associative else Indexed()
         with self.memory.array(name) as array:

@@ -82,12 +82,26 @@ def _cd(shell: Commands, arguments: list[str]) -> Status:
 
 
 def _getopts(shell: Commands, arguments: list[str]) -> Status:
-    given = "".join(shell.memory[ARGUMENTS].values())
-    if given and is_known(given):
-        return input_lines.unfollowed(shell, arguments[1:])
-    value = shell.unknowns.derived(given) if given else ""
-    shell.memory.keep({**dict.fromkeys([*arguments[1:2], "OPTARG"], value), "OPTIND": value or "1"})
-    return value or False
+    """Options are followed as long as they are known, and each is a word of its own."""
+    memory, at = shell.memory, shell.memory["OPTIND"] if "OPTIND" in shell.memory.layers else "1"
+    if isinstance(at, str) and not is_known(at):
+        return at
+    if len(arguments) != 2 or not re.fullmatch(r"[1-9]\d{0,5}", str(at)):
+        return input_lines.unfollowed(shell, [*arguments[1:], "OPTIND"])
+    option, value, *_ = [*list(memory[ARGUMENTS].values())[int(at) - 1 :], "", ""]
+    if not is_known(option):
+        unknown = shell.unknowns.derived(option)
+        memory.keep(dict.fromkeys((arguments[1], "OPTARG", "OPTIND"), unknown))
+        return unknown
+    if not option.startswith("-"):
+        memory["OPTIND"] = at
+        return False
+    if len(option) != 2 or option[1] not in arguments[0].replace(":", ""):
+        return input_lines.unfollowed(shell, [arguments[1], "OPTIND"])
+    takes_a_value = f"{option[1]}:" in arguments[0]
+    memory.keep({arguments[1]: option[1], "OPTARG": value if takes_a_value else None})
+    memory["OPTIND"] = str(int(at) + 1 + takes_a_value)
+    return True
 
 
 def _unset(shell: Commands, arguments: list[str]) -> Status:

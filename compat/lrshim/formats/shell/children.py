@@ -4,23 +4,42 @@ from __future__ import annotations
 
 import re
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from lrshim.formats.shell.flow import Action
-from lrshim.formats.shell.memory import Indexed
+from lrshim.formats.shell.memory import EXPORTED, Indexed
 from lrshim.formats.shell.unknowns import ARGUMENTS, MARK, Status
 
 if TYPE_CHECKING:
     from lrshim.formats.shell.commands import Commands
 
 _SHELLS = ("bash", "sh", "zsh", "dash")
+_STARTERS = ("srun", "mpirun", "env", "nice", "timeout", "singularity", "apptainer")
+_SETTING = re.compile(r"(?:^|,|^--export=|^--env=)([A-Za-z_]\w*)=([^,]*)")
 
 
 def script_in(shell: Commands, words: list[str]) -> Action | None:
     names = [word.rpartition("/")[2] for word in words]
-    at = next((index for index, name in enumerate(names) if name in (*_SHELLS, "sbatch")), None)
-    if names[0].endswith(".sh"):
-        return _script_file(shell, words[0], words[1:])
+    starts = (
+        name in (*_SHELLS, "sbatch") or (name.endswith(".sh") and names[0] in (name, *_STARTERS)) for name in names
+    )
+    at = next((index for index, is_start in enumerate(starts) if is_start), None)
+    action = _script_at(shell, words, names, at)
+    return action and partial(_with_variables, shell, [word for word in words[: at or 0] if word != words[0]], action)
+
+
+def _with_variables(shell: Commands, words: list[str], action: Action) -> Status:
+    """What `env`, `srun --export` and `docker run -e` set for the child."""
+    for before, word in pairwise(["", *words]):
+        for name, value in [(word, None)] if before == "-u" else _SETTING.findall(word):
+            shell.memory.layers.update({name: value, EXPORTED + name: True})
+    return action()
+
+
+def _script_at(shell: Commands, words: list[str], names: list[str], at: int | None) -> Action | None:
+    if at is not None and names[at].endswith(".sh") and not any(name.endswith(".py") for name in names[:at]):
+        return _script_file(shell, words[at], words[at + 1 :])
     if names[0] in ("ssh", "pdsh") or any(word.startswith("--wrap") for word in words):
         text = next((word.removeprefix("--wrap=") for word in words if " --" in word), None)
         return None if text is None else partial(_child, shell, text, shell.place, [])
@@ -43,7 +62,7 @@ def _script_file(shell: Commands, path: str, arguments: list[str]) -> Action | N
 def _child(shell: Commands, text: str, name: str, arguments: list[str], path: str = "bash") -> Status:
     exported = shell.exported()
     for variable in shell.memory.variables():
-        if variable != "PWD" and variable not in exported:
+        if variable != "PWD" and variable not in exported and not shell.memory[EXPORTED + variable]:
             # A variable that came from the environment is exported without being told to.
             value, inherited = shell.memory[variable], shell.memory.inherited(variable)
             stays = variable in shell.memory.environment and variable != "IFS"

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from lrshim.formats.shell import children
@@ -17,7 +18,7 @@ from lrshim.formats.shell.flow import JUMPS, Action, Flow, Jump
 from lrshim.formats.shell.lexing import UnreadableError
 from lrshim.formats.shell.memory import EXPORTED, FUNCTION, Indexed, Memory
 from lrshim.formats.shell.streams import Streams
-from lrshim.formats.shell.unknowns import ARGUMENTS, Status, is_known
+from lrshim.formats.shell.unknowns import ARGUMENTS, Loose, Status, is_known
 from lrshim.formats.shell.utilities import UTILITIES
 
 #: Where the number goes, in the name for a line of some script.
@@ -128,6 +129,8 @@ class Commands:
                 raise UnreadableError
             code = arguments[0] if arguments else self.memory["?"]
             raise Jump(name, code == "0" if is_known(code) else code)
+        if name == "shopt" and {"nocasematch", "lastpipe"} & set(arguments):
+            raise UnreadableError
         if name in _HOUSEKEEPING or name == "false":
             return name != "false"
         if builtin := BUILTINS.get(name):
@@ -171,13 +174,22 @@ class Commands:
                 self.disk.write(path, self.streams.stdin(), append="-a" in words)
             self.streams.print(self.streams.stdin())
             return True
-        if names[0] in _CHANGE_FILES and (
-            names[0] not in ("sed", "perl", "yq") or any(re.match(r"-\w*i|--in-", w) for w in words)
-        ):
-            for path in words[-1:] if names[0] in ("cp", "ln", "rsync") else words[1:]:
-                self.disk.write(path, self._unseen_output(words))
-        elif len(words) > 1 or not is_known(words[0]):
+        changed = _files_changed_by(names[0], words)
+        if names[0] not in _CHANGE_FILES and (len(words) > 1 or not is_known(words[0])):
+            more = (
+                [Loose(self.unknowns.because(f"the words that xargs adds on {self.place}"))] if "xargs" in names else []
+            )
             folder = self.memory.text("PWD") or ""
-            self.started.append(Command(words, self.place, self.exported(), self.disk.written(), folder))
+            self.started.append(Command([*words, *more], self.place, self.exported(), self.disk.written(), folder))
+        for path in changed:
+            self.disk.write(path, self._unseen_output(words))
         self.streams.print(self._unseen_output(words))
         return self._unseen_output(words)
+
+
+def _files_changed_by(program: str, words: list[str]) -> list[str]:
+    if program in ("cp", "ln", "rsync", "mv"):
+        return [words[-1], *(f"{words[-1]}/{word.rpartition('/')[2]}" for word in words[1:-1])]
+    if program in _CHANGE_FILES:
+        return words[1:] if program == "rm" or any(re.match(r"-\w*i|--in-", word) for word in words) else []
+    return [path for flag, path in pairwise(words) if re.fullmatch(r"-o|--out(put)?([-_](file|path|config))?", flag)]

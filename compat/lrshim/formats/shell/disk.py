@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from lrshim.errors import LrshimError
@@ -46,6 +47,10 @@ class Disk:
     def read_at(self, path: str, written: Mapping[str, str]) -> str:
         if FILE + path in written:
             return written[FILE + path]
+        self.memory.spend(len(written) // 10)
+        for key in written:
+            if key.startswith(FILE) and "*" in key and fnmatchcase(FILE + path, key[:400]):
+                return written[key]
         shown = self.unknowns.shown(path.removeprefix(self._start + "/") if not is_known(self._start) else path)
         try:
             texts = {_text_of(Path(place)) for place in self._places(path) if os.path.isfile(place)}

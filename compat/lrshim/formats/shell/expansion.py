@@ -39,6 +39,15 @@ class Expander:
     def words(self, written: Iterable[str]) -> list[str]:
         return [word for one in written for each in self._braces(one) for word in self._split(self._parts(each))]
 
+    def items(self, written: Iterable[str]) -> Iterator[str]:
+        """The words of a list, where a pattern stands for any number of files."""
+        for one in written:
+            bare = "".join(piece.text for piece in lexing.pieces(one) if piece.kind == "plain")
+            for word in self.words([one]):
+                is_pattern = re.search(r"[*?]", word if one.startswith("$") else bare)
+                files = is_pattern and self.unknowns.because(f"the files {self.unknowns.shown(word):.60}")
+                yield Loose(self.unknowns.derived(files, ())) if files and not word.startswith("-") else word
+
     def text(self, written: str, context: str = BARE) -> str:
         """As in an assignment, where nothing is split."""
         return "".join(f" {part.text}" if part.starts_word else part.text for part in self._parts(written, context))

@@ -317,9 +317,7 @@ class Script:
             return self.flow.catching("continue", body)[0]
 
         def each() -> Status:
-            for item in self.expander.words(lexing.words(written)):
-                if re.search(r"[*?]", item):
-                    item = Loose(memory.unknowns.derived(memory.unknowns.because(f"the files {item:.60}"), ()))
+            for item in list(self.expander.items(lexing.words(written))):
                 if isinstance(item, Loose):
                     self.flow.any_number_of(item, partial(once, item))
                 else:

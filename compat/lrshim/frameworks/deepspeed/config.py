@@ -21,7 +21,14 @@ KEYS = ("scheduler.type", "scheduler.params.*", *OPTIMIZER_KEYS, *_SIZES, "flops
 def named_by(args: Arguments) -> tuple[Arguments, str] | None:
     """The arguments and the key that give a config's path, if the launch has one."""
     places = [*((args, flag) for flag in _FLAGS), (args.runner(), _FLAGS[-1]), (args.runner(), _VARIABLE)]
-    return next(((holder, key) for holder, key in places if holder.names_a_file(key)), None)
+    if found := next(((holder, key) for holder, key in places if holder.names_a_file(key)), None):
+        return found
+    section = args.runner_config().section("deepspeed_config")
+    return (section, _FLAGS[-1]) if section.names_a_file(_FLAGS[-1]) else None
+
+
+def is_used_by(args: Arguments) -> bool:
+    return bool(named_by(args)) or args.runner_config().get("distributed_type") == "DEEPSPEED"
 
 
 def opened(args: Arguments) -> Arguments:

@@ -170,6 +170,7 @@ def _recipes(launch: Launch) -> Recipes:
         "megatron_fsdp": lambda: launch.args.is_on("use_megatron_fsdp") or None,
         "data_parallel": lambda: launch.count("data_parallel_size"),
         "assumes_ranks": lambda: launch.assumed_ranks(),
+        "optim": lambda: None if launch.sectioned else launch.args.text("optimizer", "adam").removeprefix("dist_"),
         "leftover": partial(_leftover, launch),
         **{f"asks.{name}": partial(launch.number, f"adam_{name}") for name in ("beta1", "beta2", "eps")},
         **{f"settings.{name}": recipe for name, recipe in settings.items()},
@@ -182,4 +183,5 @@ LAUNCH = LaunchKind(
     _as_megatron_lm,
     (*FLAGS, *(f"{section(name)}.{name}" for name in FLAGS), *_BESIDE_THE_POINT),
     abbreviates=False,
+    whole_numbers=(*_LENGTHS, "global_batch_size", "micro_batch_size", "seq_length"),
 )

@@ -30,9 +30,21 @@ def started(args: Arguments, reads_variables: bool = False) -> int | None:
             if on_a_node[0] == "nproc_per_node" and _TORCHRUN.search(runner.program):
                 runner.require_all_seen()
                 return _count(runner, "nnodes") if runner.has("nnodes") else 1
+        if (config := args.runner_config()).has("num_processes"):
+            return _count(config, "num_processes")
+        if runner.has("include"):
+            return _listed(runner.text("include"))
     except MissingFactError as error:
         raise _asked(str(error), error.variables) from None
     return None
+
+
+def _listed(hosts: str) -> int:
+    """As in `a:0,1@b:0,1`."""
+    slots = [host.partition(":")[2] for host in hosts.split("@")]
+    if not all(slots):
+        raise MissingFactError(f"include is {hosts!r:.40}, which depends on the machines")
+    return sum(len(some.split(",")) for some in slots)
 
 
 def _count(runner: Arguments, name: str) -> int:

@@ -94,6 +94,8 @@ class Reader:
 
     def stated_total(self) -> Any:
         steps = self.args.count("max_steps")
+        if steps == 0 and self.args.saved:
+            self.args.unknown("max_steps is 0, which releases take differently; -1 leaves the length to the epochs")
         return steps if steps and steps > 0 else None
 
     def total_by_epochs(self) -> Any:
@@ -208,9 +210,9 @@ class Reader:
             and not args.told.get("to_version")
         ):
             return "the release that saved the checkpoint has no warmup_ratio; it takes a fraction as warmup_steps"
-        if args.has("optim") and "optim" in saved and optimizer_family(args.text("optim")) != saved["optim"]:
-            return f"optim is {args.text('optim')}, which cannot use the saved state of {saved['optim']}"
-        if engine.named_by(args) and saved.get("engine") is False:
+        if self.is_plain and (kind := args.text("lr_scheduler_type", "").rpartition(".")[2]) != kind.lower():
+            return f"lr_scheduler_type is {kind}, and Trainer takes it only in lower case"
+        if engine.is_used_by(args) and saved.get("engine") is False:
             return "it runs on DeepSpeed, which finds no checkpoint of its own there"
         config = self.engine_config()
         stated = {
@@ -243,6 +245,7 @@ class Reader:
             **recipes,
             **{f"asks.{name}": partial(args.number, key) for name, key in _ASKED.items() if name != "lr"},
             "ranks": self.ranks,
+            "optim": lambda: (name := args.text(self.names.get("optim", "optim"))) and optimizer_family(name),
             "possible_epochs": self.possible_epochs,
             "next_batch": lambda: math.prod(self.batching()[:2]) if "batch_share" in args.saved else None,
             "assumes_ranks": lambda: (
@@ -270,4 +273,5 @@ LAUNCH = LaunchKind(
     ),
     lambda args: Reader(args).recipes(),
     KEYS,
+    whole_numbers=("max_steps", "per_device_train_batch_size", "gradient_accumulation_steps"),
 )
