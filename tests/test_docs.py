@@ -11,7 +11,7 @@ import pytest
 from lrshim.run import registry
 from support.checkpoints import source_rates
 from support.commands import ROOT, as_json, lrshim_cli, run_program
-from support.megatron import saved
+from support.megatron import WSD, saved
 from support.runs import HF_LINEAR, Run, assert_same_rates, in_groups, lengths, stock
 from tools import export_table
 
@@ -20,6 +20,7 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 def test_every_example_runs_and_each_recipe_resumes_on_the_sources_curve(tmp_path):
     saved().copy(tmp_path / "megatron-run")
+    saved({**WSD, "--lr-wsd-decay-iters": 8}).copy(tmp_path / "wsd-run")
     report = run_program("guide_job", tmp_path)
     assert report.pop("commands") > 15
     linear = Run(HF_LINEAR, lengths(2, 20), stock, [5e-4]).take(20)[10:]

@@ -1,6 +1,8 @@
 """Every export that is called exact is proved on the stock target."""
 
+import itertools
 import random
+import re
 
 import pytest
 import torch
@@ -321,3 +323,37 @@ def test_any_chain_of_carries_and_exact_exports_stays_on_the_curve(seed):
             run = zoo.draw(rng.choice(list(zoo.ADAPTED)), 0, uniform=True).run()
             run.done = lrshim.resume(run.scheduler, state).step
     assert_same_rates(used, expected[: len(used)], case.peak)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_cosine_with_restarts_reaches_its_twin(seed):
+    rng, name = random.Random(seed), "get_cosine_with_hard_restarts_schedule_with_warmup"
+    for _ in range(25):
+        end = rng.randint(12, 200)
+        settings = lengths(rng.randrange(end // 3), end, num_cycles=rng.choice([2, 2.5, 3, 5, 10]))
+        step, (source, to) = rng.randrange(end), rng.sample(["transformers", "diffusers"], 2)
+        run = Run(f"{source}.{name}", settings, stock).after(step)
+        out = lrshim.convert(run.scheduler, to, until=rng.choice([end, None]))
+        assert_same_rates(exported(out).take(end - step), run.take(end - step), 1e-3)
+
+
+@pytest.mark.parametrize("target", [name for name in zoo.ADAPTED if not re.search("epoch|restarts|piecewise", name)])
+def test_the_last_updates_of_a_run_divide_by_no_zero(target):
+    proved = 0
+    for source, seed in itertools.product((HF_LINEAR, MEGATRON, "colossalai.FlatAnnealingWarmupLR"), range(2)):
+        case = zoo.draw(source, seed, uniform=True)
+        for step, fresh in itertools.product((0, case.length - 1, case.length), (False, True)):
+            run = case.run().after(step)
+            state = lrshim.read(run.scheduler, until=step + 1, **CLOCKS)
+            if out := exact_export(state, target, fresh=fresh):
+                assert_same_rates(exported(out).take(1), run.take(1), case.peak)
+                proved += 1
+    assert proved
+
+
+@pytest.mark.parametrize("step", [0, 2])
+def test_a_logarithmic_warm_up_that_falls(step):
+    settings = {"warmup_min_lr": 2e-3, "warmup_max_lr": 1e-3, "warmup_num_steps": 5}
+    run = Run("deepspeed.WarmupLR", settings, stock).after(step)
+    assert lrshim.replan(lrshim.read(run.scheduler), end=30).lr(step) == pytest.approx(run.values()[0])
+    assert_same_rates(exported(lrshim.convert(run.scheduler, "deepspeed", until=30)).take(20), run.take(20))

@@ -36,6 +36,14 @@ class TestAccelerate:
     def test_as_a_target(self, done):
         assert_same_rates(done[1]["resumed"], source_rates())
 
+    def test_a_curve_that_is_resumed_before_it_is_prepared(self, done):
+        assert len(done[1]["carried"]) > 20
+        for rates in done[1]["carried"].values():
+            assert_same_rates(rates, source_rates())
+
+    def test_a_requeue_that_ticks_more_often(self, done):
+        assert_same_rates(done[1]["requeued"], source_rates(16))
+
     def test_check(self, done):
         facts = ["--scheduler", "transformers.linear", "--set", "num_warmup_steps=4", "--set", "num_training_steps=40"]
         assert finding_codes(done[0] / "saved", *facts, "--until", 20) == []

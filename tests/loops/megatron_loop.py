@@ -65,6 +65,20 @@ def model_provider(pre_process=True, post_process=True, config=None, **others):
     )
 
 
+def swap_the_import():
+    """As if each of Megatron's own imports from its scheduler's module named lrshim.megatron."""
+    import lrshim.megatron
+
+    original = sys.modules["megatron.core.optimizer_param_scheduler"]
+    own = {
+        name: value for name, value in vars(original).items() if getattr(value, "__module__", "") == original.__name__
+    }
+    for module in [module for name, module in sys.modules.items() if name.startswith("megatron.")]:
+        for name, value in own.items():
+            if vars(module).get(name) is value:
+                setattr(module, name, getattr(lrshim.megatron, name))
+
+
 def run(request, updates):
     losses, train_step, save_checkpoint = [], training.train_step, training.save_checkpoint
 
@@ -99,9 +113,7 @@ def run(request, updates):
     if request["save_at"]:
         training.save_checkpoint = save_once
     if request["drop_in"]:
-        from lrshim.megatron import OptimizerParamScheduler
-
-        training.OptimizerParamScheduler = OptimizerParamScheduler
+        swap_the_import()
     sys.argv = ["pretrain_gpt.py", *MODEL.split(), *request["flags"]]
     if not any("fsdp" in flag for flag in request["flags"]):  # FSDP refuses what tensor parallelism demands
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"

@@ -7,8 +7,15 @@ import torch
 import transformers
 from accelerate import Accelerator
 
+import lrshim
+from support import zoo
 from support.checkpoints import train, watch
 from support.commands import as_json
+from support.runs import adapter
+
+CARRIERS = [
+    name for name in zoo.ADAPTED if isinstance(zoo.draw(name, 2).run().scheduler, torch.optim.lr_scheduler.LRScheduler)
+]
 
 
 def job(factory, settings, lr, updates, load=None, save=None, **options):
@@ -27,6 +34,17 @@ def job(factory, settings, lr, updates, load=None, save=None, **options):
         scheduler.step()
     accelerator.wait_for_everyone()
     return accelerator, used
+
+
+def carrying(name):
+    """A drop-in that is resumed before it is prepared."""
+
+    def build(optimizer):
+        scheduler = adapter(name)(optimizer, **zoo.draw(name, 2).settings)
+        lrshim.resume(scheduler, "source")
+        return scheduler
+
+    return build
 
 
 def samples_in_an_update(folder, **arguments):
@@ -56,6 +74,9 @@ def main():
     _, resumed = job(factory, out["settings"], out["base_lrs"][0], updates=14, load="converted")
     report = {"original": original, "resumed": resumed, "own-batches": samples_in_an_update("own-batches")}
     report["split-batches"] = samples_in_an_update("split-batches", accelerator_config={"split_batches": True})
+    report["carried"] = {name: job(carrying(name), {}, 1e-3, updates=14)[1] for name in CARRIERS}
+    job(carrying(CARRIERS[0]), {}, 1e-3, updates=7, save="carrying", step_scheduler_with_optimizer=False)
+    report["requeued"] = job(carrying(CARRIERS[0]), {}, 1e-3, updates=8, load="carrying")[1]
     if accelerator.is_main_process:
         Path("report.json").write_text(json.dumps(report))
 

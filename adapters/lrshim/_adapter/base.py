@@ -279,8 +279,19 @@ class Adapter:
         source = source if ticks_are_told or not ticks else replace(source, processes=ticks)
         with self._all_or_nothing():
             further = where_it_stands(self, source)
-            self._carry(further or source, self._counter() if further else None, ticks_are_told)
+            if not (further and self._carries(further, ticks_are_told)):
+                self._carry(further or source, self._counter() if further else None, ticks_are_told)
         return further or source
+
+    def _carries(self, state: State, ticks_are_told: bool) -> bool:
+        """Whether it is on that very course already. A wrapper's rates are then left alone."""
+        from lrshim.schedule.regroup import regrouped
+
+        held = self._carried and self._carried.state
+        if not held or (ticks_are_told and held.processes != state.processes):
+            return False
+        rates = [[group.rate for group in regrouped(one, len(held.groups)).groups] for one in (held, state)]
+        return rates[0] == rates[1] and (held.clock, held.batch_size) == (state.clock, state.batch_size)
 
     def _carry(self, state: State, counter: float | None = None, ticks_are_told: bool = False) -> None:
         """Go on from the state, with the counter at a given reading or else where the whole run would have put it."""

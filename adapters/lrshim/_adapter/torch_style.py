@@ -103,7 +103,7 @@ class TorchAdapter(Adapter, LRScheduler):
 
     def _install(self, carried: Carried, counter: float) -> None:
         self.__dict__["_knows_its_ticks"] = False
-        if self._in_sequence and self.last_epoch < 0:
+        if self._in_sequence and self._counter() < 0:
             self.__dict__["_carried"] = carried  # its stage has not begun
         else:
             super()._install(carried, counter)
@@ -156,7 +156,9 @@ class TorchAdapter(Adapter, LRScheduler):
             self.__dict__.update(_carried=self._for_these_groups(carried), _knows_its_ticks=False)
         elif before:
             self._warn_of_dropping(before)
-        if owners and len(rates := vars(owners[-1]).get("_last_lr", ())) == len(self._param_groups()):
+        if carried and carried.origin == self._counter():
+            self._write()  # resumed since the owner's last step
+        elif owners and len(rates := vars(owners[-1]).get("_last_lr", ())) == len(self._param_groups()):
             set_rates(self._param_groups(), list(map(copy_of, rates)))
 
     def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
@@ -101,7 +102,8 @@ def one_of_several(path: Path, given: Given) -> State:
         name: getattr(given, name) for name in ("until", "to_batch_size", "to_version", "groups", "env", "ignore")
     }
     try:
-        return state_in_updates(path, Given.of(shared))
+        state = state_in_updates(path, Given.of(shared))
+        return replace(state, batch_size=state.batch_size or given.batch_size)
     except MissingFactError:
         pass
     try:

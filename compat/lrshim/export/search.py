@@ -234,7 +234,7 @@ class Search:
             scheduler.check_values({k: v for k, v in setup.settings.items() if k in scheduler.parameters})
             scheduler.check(setup.settings)
             state = setup.state(stock=True)
-            usable = all(map(math.isfinite, state.next_rates))
+            usable = scheduler.divides_by(setup.settings) > 0 and all(map(math.isfinite, state.next_rates))
         except (ArithmeticError, SettingsError):
             return None
         # What a named release cannot launch, its scheduler may lack too.

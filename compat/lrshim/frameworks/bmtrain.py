@@ -96,7 +96,13 @@ def _offer_exponential(o: Outline) -> Offers:
 _COMMON: dict[str, Any] = {"required": SAVED_SETTINGS, "ends_at": "end_iter"}
 
 NO_DECAY = Bmtrain("bmtrain.NoDecay", _no_decay, lambda o: _offer(o.peak, o.rise_end, o.last), **_COMMON)
-LINEAR = Bmtrain("bmtrain.Linear", _linear, lambda o: _offer(o.peak, o.warmup, o.reaches(0)), **_COMMON)
+LINEAR = Bmtrain(
+    "bmtrain.Linear",
+    _linear,
+    lambda o: _offer(o.peak, o.warmup, o.reaches(0)),
+    divides_by=lambda s: s["end_iter"] - s["warmup_iter"],
+    **_COMMON,
+)
 COSINE = Bmtrain("bmtrain.Cosine", _cosine, lambda o: _offer(o.peak, o.warmup, o.fall_end), **_COMMON)
 NOAM = Bmtrain("bmtrain.Noam", _noam, _offer_noam, needs_a_warmup=True, **_COMMON)
 EXPONENTIAL = Bmtrain(

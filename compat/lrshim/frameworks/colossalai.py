@@ -17,7 +17,7 @@ from lrshim.run.launcher import Launcher
 from lrshim.run.scheduler import Offers, Parsed, Settings, Setup, amount, value_of, whole
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
-from lrshim.schedule.values import tidy
+from lrshim.schedule.values import is_whole, tidy
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
@@ -61,6 +61,11 @@ class OneStage(TorchStyle):
 
     def settings_of(self, live: Any) -> dict[str, Any]:
         return self.normalised({name: getattr(live, key) for name, key in self._attributes.items()})
+
+    def stock_rate(self, setup: Setup, group: Settings) -> Curve:
+        if self.is_cosine:
+            _require_a_whole_turn(setup.settings["total_steps"], setup.last)
+        return self.rate(setup.settings, group)
 
     def arguments(self, setup: Setup) -> dict[str, Any]:
         return {"total_steps": whole(setup.last or setup.counter), **super().arguments(setup)}
@@ -199,7 +204,10 @@ class TwoStage(OneStage):
     def stock_rate(self, setup: Setup, group: Settings) -> Curve:
         lead_in, inner = self.stages(setup.settings)
         require(inner.get("total_steps", 1) > 0, "The stock class divides by zero")
+        if self.second.is_cosine:
+            _require_a_whole_turn(inner["total_steps"], setup.last and setup.last - sum(lead_in.values()))
         if self.second.is_cosine and (setup.fresh or setup.counter < sum(lead_in.values())):
+            require(inner["total_steps"] > 1, "The stock class starts so short a cosine at twice its height")
             group = {**group, "gain": _overshoot(inner)}
         return self.rate(setup.settings, group)
 
@@ -231,6 +239,11 @@ def recursion(held: float, before: float, after: float, floor: float) -> float:
     if held == before:
         return after
     return held + (after - before) if before == floor else floor + (held - floor) * (after - floor) / (before - floor)
+
+
+def _require_a_whole_turn(length: float, last: float | None) -> None:
+    """The recursion divides by the last height, and steps around a 0 only at a whole length."""
+    require(is_whole(length) or (last is not None and last < length + 1), "The stock class can divide by zero")
 
 
 def _overshoot(inner: Settings) -> float:
@@ -316,6 +329,7 @@ COSINE = OneStage(
     defaults={"eta_min": 0},
     recursive=True,
     is_cosine=True,
+    divides_by=lambda s: s["total_steps"],
     ends_at="total_steps",
     told_by_keys=False,
     attributes={"total_steps": "T_max", "eta_min": "eta_min"},
@@ -326,6 +340,7 @@ LINEAR_WARMUP = LinearWarmup(
     lambda o: [{"total_steps": o.reaches(0), "warmup_steps": o.warmup}],
     required=_TOTAL,
     defaults={"warmup_steps": 0},
+    divides_by=lambda s: s["total_steps"] - s["warmup_steps"],
     ends_at="total_steps",
 )
 POLYNOMIAL = OneStage(
@@ -334,6 +349,7 @@ POLYNOMIAL = OneStage(
     _offer_polynomial,
     required=_TOTAL,
     defaults=_POLYNOMIAL,
+    divides_by=lambda s: s["total_steps"],
     ends_at="total_steps",
 )
 MULTI_STEP = OneStage(

@@ -210,6 +210,7 @@ STABLE_DROP = Cpm(
     _offer_stable_drop,
     defaults={"drop_iter": 0, **_WINDOW},
     unsaved=("drop_iter",),
+    divides_by=lambda s: s["drop_iter"],
     **_TO_AN_END,
 )
 STABLE_EXP = Cpm(
@@ -219,6 +220,7 @@ STABLE_EXP = Cpm(
     required=("start_lr", "warmup_iter"),
     defaults={"drop_begin": -1, "drop_rate": 0.5, "drop_iter": 0, **_WINDOW},
     unsaved=("drop_iter", "drop_rate"),
+    divides_by=lambda s: abs(s["drop_iter"]),
 )
 
 FRAMEWORK = Framework((COSINE, STABLE_DROP, STABLE_EXP), (_LAUNCH,))

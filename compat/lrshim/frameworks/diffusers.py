@@ -35,6 +35,10 @@ class DiffusersWithFloor(RelativeFloor, Diffusers):
     pass
 
 
+class DiffusersWithRestarts(factors.Restarting, Diffusers):
+    pass
+
+
 def _linear(s: Settings) -> Curve:
     end = s["num_training_steps"]
     decay = phases.line(end - factors.decay_length(s), s["f_max"], end, s["f_min"]).before(end)
@@ -96,7 +100,7 @@ POLYNOMIAL = DiffusersWithFloor(
     aliases=("polynomial",),
     **BOUNDED,
 )
-RESTARTS = Diffusers(
+RESTARTS = DiffusersWithRestarts(
     "diffusers.get_cosine_with_hard_restarts_schedule_with_warmup",
     factors.restarts,
     factors.offer_restarts,

@@ -89,7 +89,15 @@ def _recipes(args: Arguments) -> Recipes:
     }
 
 
-LINEAR = Epoch("epoch.LinearScheduler", _linear, _offer, required=SETTINGS, aliases=("linear",), ends_at="epochs")
+LINEAR = Epoch(
+    "epoch.LinearScheduler",
+    _linear,
+    _offer,
+    required=SETTINGS,
+    aliases=("linear",),
+    ends_at="epochs",
+    divides_by=lambda s: s["epochs"] - s["warmup_epochs"],
+)
 
 _LAUNCH = LaunchKind("MAE", lambda args: args.has("warmup_epochs"), _recipes, SETTINGS)
 FRAMEWORK = Framework((LINEAR,), (_LAUNCH,), aliases=("mae",))

@@ -38,7 +38,7 @@ class Outline:
     #: The rise's value at tick 0.
     rise_from: float = 0.0
     rise_end: float = 0
-    #: linear, cosine, power, 1-sqrt, inverse-sqrt or exponential.
+    #: linear, cosine, power, 1-sqrt, inverse-sqrt, exponential or log.
     fall: str | None = None
     power: float = 1.0
     pole: float = 0
@@ -46,6 +46,8 @@ class Outline:
     asymptote: float = 0.0
     #: How many times the fall runs, restarting from the peak.
     cycles: int = 1
+    #: Where the first of those waves began, if some are already over.
+    first_cycle: float | None = None
     #: (tick, value) for each later level of a curve that moves in jumps.
     levels: tuple[tuple[float, float], ...] = ()
 
@@ -97,6 +99,9 @@ def outline(curve: Curve, now: float, size: float, last: float, seen_until: floa
         ahead = ahead[ahead.index(moving[0]) + 1 :]
     fall = next((stretch for stretch in moving if stretch.phase.falls), None)
     shape = _with_fall(shape, ahead[ahead.index(fall) :]) if fall else _with_levels(shape, ahead)
+    if fall and shape.fall == "cosine":
+        first = next((phase for phase in curve.phases if _alike(phase, fall.phase)), fall.phase)
+        shape = replace(shape, first_cycle=snap(first.origin) if first.origin < fall.phase.origin else None)
     rates = ("peak", "bottom", "floor", "rise_from", "asymptote")
     return replace(shape, **{name: tidy(getattr(shape, name)) for name in rates})  # type: ignore[arg-type]
 
@@ -159,11 +164,14 @@ def _stair_starts(phase: Phase, start: float, stop: float, size: float) -> list[
     return list(takewhile(lambda tick: tick < stop, ticks))
 
 
+def _alike(a: Phase, b: Phase) -> bool:
+    return (a.kernel, a.scale, a.offset) == (b.kernel, b.scale, b.offset)
+
+
 def _with_fall(shape: Outline, ahead: list[Stretch]) -> Outline:
     phase = ahead[0].phase
     value = phase.formula()
-    alike = (phase.kernel, phase.scale, phase.offset)
-    falls = list(takewhile(lambda s: (s.phase.kernel, s.phase.scale, s.phase.offset) == alike, ahead))
+    falls = list(takewhile(lambda stretch: _alike(stretch.phase, phase), ahead))
     after = ahead[len(falls)].phase if len(falls) < len(ahead) else None
     held = after.offset if after and not after.scale else None
     floor = phase.clamp if held is None else held
@@ -171,7 +179,10 @@ def _with_fall(shape: Outline, ahead: list[Stretch]) -> Outline:
     start, end = sorted((phase.origin, phase.origin + phase.span))
     shape = replace(shape, floor=floor, held_from=held_from, half_life=(end - start) / 2)
 
-    if phase.kernel == "cos":
+    if phase.kernel == "log":  # a warm-up that starts above its end
+        start, end = phase.origin + phase.span, phase.until
+        shape = replace(shape, fall="log")
+    elif phase.kernel == "cos":
         start, end = phase.origin, phase.origin + abs(phase.span) / phase.param
         shape = replace(shape, fall="cosine", cycles=len(falls), floor=max(floor, phase.offset))
     elif phase.kernel == "exp":

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import takewhile
 
 from lrshim.schedule.clock import Clock
 from lrshim.schedule.curve import Curve
+
+_MOST_TURNS = 64
 
 
 def highest(curve: Curve, clock: Clock, first: float, last: float) -> float:
@@ -27,4 +30,5 @@ def _turning_points(curve: Curve, first: float, last: float) -> Iterator[float]:
         if phase.kernel == "cos" and phase.scale and phase.param:
             half_wave = abs(phase.span / phase.param)
             next_turn = start + (phase.origin - start) % half_wave
-            yield from (tick for tick in (next_turn, next_turn + half_wave) if tick < end)
+            turns = (next_turn + index * half_wave for index in range(_MOST_TURNS))
+            yield from takewhile(float(end).__gt__, turns)

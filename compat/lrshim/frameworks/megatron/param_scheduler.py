@@ -127,7 +127,9 @@ class ParamScheduler(annealing.SavesItsSettings):
         return settings, [{"max_lr": shape.peak, "min_lr": _floor(shape, settings)} for shape in outlines]
 
     def stock_rate(self, setup: Setup, group: Settings) -> Curve:
-        return super().rate(setup.settings, group)
+        curve = super().rate(setup.settings, group)
+        require(setup.settings["init_lr"] >= 0 or curve.phases[0].formula()(setup.counter) >= 0, "It goes negative")
+        return curve
 
     def adopted(self, setup: Setup, source: State) -> Setup:
         setup = groups.adopted(setup, source)
@@ -144,7 +146,7 @@ class ParamScheduler(annealing.SavesItsSettings):
             extras = [{"wd_mult": tidy(value / top)} if len(set(held)) > 1 else {} for value in held]  # type: ignore[operator]
         else:
             settings, extras = dict.fromkeys(WEIGHT_DECAY), [{} for _ in held]
-        if setup.settings["start_wd"] == settings["start_wd"] == settings["end_wd"] is not None:
+        if length and setup.settings["start_wd"] == settings["start_wd"] == settings["end_wd"] is not None:
             settings["wd_incr_style"] = setup.settings["wd_incr_style"]
         decayed = [{**group, **extra} for group, extra in zip(setup.groups, extras, strict=True)]
         return replace(setup, settings={**setup.settings, **settings}, groups=decayed)
@@ -202,7 +204,7 @@ def _floor(o: Outline, settings: Settings) -> float:
 
 
 def _weight_decay_settings(curve: Curve, now: float, length: float) -> dict[str, Any]:
-    if not curve.moves_after(now):
+    if not curve.moves_after(now) or curve.phase_at(now).until <= 0:
         return dict(zip(WEIGHT_DECAY, (curve.at(now), curve.at(now), length, "constant"), strict=True))
     rise = curve.phase_at(now)
     end = rise.until if rise.until < math.inf else length
@@ -253,4 +255,5 @@ PARAM_SCHEDULER = ParamScheduler(
     _offer,
     required=("init_lr", *ParamScheduler.keys),
     defaults={**dict.fromkeys((*WEIGHT_DECAY, *_WSD, RESCALE[0])), RESCALE[1]: 0},
+    divides_by=lambda s: s["wd_incr_steps"] if s["wd_incr_style"] in ("linear", "cosine") else 1,
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import missing_settings, require
@@ -12,7 +13,7 @@ from lrshim.frameworks.torch.lambda_lr import LambdaFactory
 from lrshim.run.scheduler import Offers, Parsed, Settings, Setup
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
-from lrshim.schedule.values import tidy
+from lrshim.schedule.values import is_whole, snap, tidy
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
@@ -72,6 +73,16 @@ def polynomial(s: Settings) -> Curve:
     floor, end = lr_end / lr_init, s["num_training_steps"]
     decay = phases.polynomial(s["num_warmup_steps"], 1, end, floor, s["power"])
     return after_warmup(s, decay.through(end), phases.constant(floor))
+
+
+class Restarting(LambdaFactory):
+    def stock_rate(self, setup: Setup, group: Settings) -> Curve:
+        curve = self.rate(setup.settings, group)
+        if not is_whole(setup.counter):
+            ahead = (stretch.start - setup.counter for stretch in curve.stretches(setup.counter - 1e-5))
+            on_a_step = [ticks for ticks in islice(ahead, 1, None) if abs(ticks - round(ticks)) < 1e-5]
+            require(not on_a_step, "Rounding would decide whether the stock function has restarted")
+        return curve
 
 
 class RelativeFloor(LambdaFactory):
@@ -142,13 +153,13 @@ def offer_cosine(o: Outline, **others: Any) -> Offers:
 
 
 def offer_restarts(o: Outline) -> Offers:
-    if o.cycles > 1:
-        yield lengths(o.warmup, o.held_from or o.last, num_cycles=_cycles_until(o, o.held_from or o.last))
-
-
-def _cycles_until(o: Outline, end: float) -> float:
-    cycles = tidy((end - o.fall_start) / (o.fall_end - o.fall_start))
-    return round(cycles) if abs(cycles - round(cycles)) < 1e-9 else cycles
+    """With the waves that are over, the lengths are the source's own, and so is the rounding at each restart."""
+    end, period = o.held_from or o.last, o.fall_end - o.fall_start
+    for start in [*([] if o.first_cycle is None else [o.first_cycle]), *([o.warmup] if o.cycles > 1 else [])]:
+        cycles = (end - start) / period
+        yield lengths(
+            start, end, num_cycles=snap(round(cycles, 9) if abs(round(cycles, 9) - cycles) < 1e-11 else cycles)
+        )
 
 
 def offer_polynomial(o: Outline) -> Offers:

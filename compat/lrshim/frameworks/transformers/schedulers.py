@@ -41,6 +41,10 @@ class TransformersWithFloor(RelativeFloor, Transformers):
         return (*self.required, *(("min_lr_rate",) if floorless else ()))
 
 
+class TransformersWithRestarts(factors.Restarting, Transformers):
+    pass
+
+
 class Wsd(Transformers):
     def needed(self, settings: Settings, counter: float, saved: Parsed | None) -> Iterable[str]:
         if settings.keys() >= set(self.required) and not settings.keys() & {
@@ -194,7 +198,7 @@ POLYNOMIAL = TransformersWithFloor(
     partial_of="_get_polynomial_decay_schedule_with_warmup_lr_lambda",
     **BOUNDED,
 )
-RESTARTS = Transformers(
+RESTARTS = TransformersWithRestarts(
     "transformers.get_cosine_with_hard_restarts_schedule_with_warmup",
     factors.restarts,
     factors.offer_restarts,

@@ -25,6 +25,8 @@ class Target(SavedForm):
     _: KW_ONLY
     #: An old generation, which an export chooses only if it is named or the target's checkpoint holds it.
     superseded: bool = False
+    #: The length that the stock scheduler divides by, from its settings. An adapter allows 0.
+    divides_by: Callable[[Settings], float] = lambda settings: 1
 
     #: Whether the counter can stand between whole numbers.
     fractional_counter: ClassVar[bool] = True
