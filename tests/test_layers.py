@@ -14,6 +14,7 @@ LAYERS = [
     "errors",
     "schedule",
     "formats",
+    "optimizer",
     "run",
     "dialects",
     "logs",
@@ -26,9 +27,19 @@ LAYERS = [
     "cli",
     "__main__",
 ]
-FRAMEWORKS = {"torch", "transformers", "diffusers", "deepspeed", "megatron", "bmtrain", "colossalai", "accelerate"}
+FRAMEWORKS = {
+    "torch",
+    "transformers",
+    "diffusers",
+    "deepspeed",
+    "megatron",
+    "bmtrain",
+    "colossalai",
+    "accelerate",
+    "peft",
+}
 #: Taking a model's groups from the real model is the one thing that cannot be done without them.
-MAY_IMPORT_FRAMEWORKS = {"new_optimizer.py"}
+MAY_IMPORT_FRAMEWORKS = {"model.py"}
 
 
 def imports(path):

@@ -153,7 +153,7 @@ def test_into_megatron_bridge_prints_its_keys(bridge, tmp_path):
     folder, config = bridge
     source = saved({"--lr": 5e-4, "--weight-decay": 0.01, "--train-iters": 20})
     out = as_json("convert", source.folder, "--to", "megatron", "--into", folder, "-o", tmp_path / "out")
-    for override in shlex.split(out["notes"][-1].partition("flags: ")[2]):
+    for override in shlex.split(out["notes"][-2].partition("flags: ")[2]):
         key, _, value = override.partition("=")
         section, name = key.split(".")
         assert name in config[section]

@@ -8,7 +8,7 @@ from typing import Any
 from lrshim._adapter.base import Adapter
 from lrshim._adapter.groups import set_rate
 from lrshim.errors import require
-from lrshim.frameworks import bmtrain as formulas
+from lrshim.frameworks.bmtrain import schedulers as formulas
 from lrshim.run.scheduler import Parsed, Scheduler
 from lrshim.schedule.curve import Curve
 

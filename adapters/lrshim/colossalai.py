@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lrshim._adapter.annealing import SecondAnnealing
 from lrshim._adapter.forwarding import from_original
-from lrshim.frameworks import colossalai as formulas
+from lrshim.frameworks.colossalai import schedulers as formulas
 
 __all__ = [
     "AnnealingLR",

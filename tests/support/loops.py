@@ -89,6 +89,11 @@ def bmtrain(scheduler, settings, until, ranks=1, **options):
     return _launch("bmtrain", None, request)
 
 
+def whole_run(loop, ranks=1, **options):
+    """One of the loops of tests/loops/moves_loop.py, which all train one model on the same data."""
+    return _launch("moves", None, {"loop": loop, "ranks": ranks, **options})
+
+
 def once(make, *key):
     """The folder that `make(folder)` filled and the run that it returned, shared by all of pytest's workers."""
     folder = Path(os.environ["LRSHIM_TEST_RUNS"], hashlib.sha256(repr(key).encode()).hexdigest()[:16])

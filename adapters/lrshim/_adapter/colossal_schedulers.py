@@ -9,7 +9,7 @@ from lrshim._adapter.colossal import OneStage, TwoStage  # isort: skip - first, 
 
 from torch.optim import lr_scheduler as torch_schedulers
 
-from lrshim.frameworks import colossalai as formulas
+from lrshim.frameworks.colossalai import schedulers as formulas
 
 
 class CosineAnnealingLR(OneStage, torch_schedulers.CosineAnnealingLR):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from lrshim.check import length, logged, next_release, relaunch, saved
+from lrshim.check import length, logged, moments, next_release, relaunch, saved
 from lrshim.check.next_launch import NextLaunch, Outcome
 from lrshim.check.report import Report
 from lrshim.errors import LrshimError, MissingFactError, SettingsError, about, missing
@@ -55,6 +55,7 @@ def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str
             report.notes.append(
                 "The curve is carried: resume with lrshim's scheduler or callback, since a stock one ignores it."
             )
+        moments.examine(snapshot, report, given.ignore)
         if config and read.by_epochs:
             raise LrshimError("No launcher that lrshim knows steps a scheduler once an epoch. Leave out --config.")
         if config:
@@ -108,7 +109,9 @@ def _try_launch(read: Reading, state: State, snapshot: Snapshot, given: Given, c
     if "skips_scheduler" in found and not outcome.findings:
         # Nothing that the checkpoint has, or lacks, is then loaded.
         report.findings = [
-            f for f in report.findings if f.code not in ("scheduler-skipped", "group-bounds", "group-rate")
+            f
+            for f in report.findings
+            if f.code not in ("scheduler-skipped", "group-bounds", "group-rate", moments.MISSING, moments.INCOMPLETE)
         ]
     report.add(outcome)
 

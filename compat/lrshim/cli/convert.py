@@ -21,7 +21,8 @@ from lrshim.export import data_place
 from lrshim.export.conversion import carrying, export, targets
 from lrshim.formats.files import Advance
 from lrshim.reading import sources
-from lrshim.run.exported import Export
+from lrshim.run import registry
+from lrshim.run.exported import Export, optimizer_settings
 from lrshim.schedule.state import State
 
 if TYPE_CHECKING:
@@ -37,6 +38,18 @@ _LONG_COPY = 256 << 20
 @click.option("--to", required=True, metavar="TARGET", help="A framework, or one of its schedulers.")
 @click.option("-o", "--output", type=options.PATH, help="Write the state here; with --into, the whole checkpoint.")
 @click.option("--into", type=options.PATH, help="The target's checkpoint, to copy with the schedule put in.")
+@click.option("--optimizer", is_flag=True, help="With --into: move Adam's state too.")
+@click.option(
+    "--layout",
+    type=click.Choice(registry.LAYOUTS, case_sensitive=False),
+    help="With --into some weights: the checkpoint to make.",
+)
+@click.option("--names", type=options.PATH, help="The trained parameters in the model's order, where nothing shows it.")
+@click.option(
+    "--from-optimizer",
+    type=click.Choice(["adam", "adamw"], case_sensitive=False),
+    help="The source's, where nothing shows it.",
+)
 @click.option("--carry", is_flag=True, help="Write for the target's lrshim adapter, which is always exact.")
 @click.option("--fresh", is_flag=True, help="Give settings for a target that starts at step 0 with no state.")
 @click.option("--tolerance", type=float, help="Accept an error up to this fraction of the peak.")
@@ -56,6 +69,10 @@ def convert(
     to: str,
     output: Path | None,
     into: Path | None,
+    optimizer: bool,
+    layout: str | None,
+    names: Path | None,
+    from_optimizer: str | None,
     carry: bool,
     fresh: bool,
     tolerance: float | None,
@@ -78,15 +95,19 @@ def convert(
         "--fresh gives launch settings and no state. Leave out -o, --into and --carry",
     )
     require(output or not into, "--into never changes its checkpoint. Give -o for the converted copy")
+    require(
+        into or not (optimizer or layout), "--optimizer and --layout write beside the target's weights. Give --into"
+    )
+    require(optimizer or layout or not (names or from_optimizer), "--names and --from-optimizer are for --optimizer")
     changes = [others.pop(name) for name in _REPLAN]
     facts = options.to_facts(others)
     destination = None
     if output:
         # A "#place" at the end of a path picks a scheduler inside the file.
-        inputs = [Path(path) for path in (source, into, facts.config) if path]
+        inputs = [Path(path) for path in (source, into, facts.config, names) if path]
         inputs = [path if os.path.exists(path) else Path(str(path).rpartition("#")[0] or path) for path in inputs]
         destination = Destination.claim(output, inputs, force)
-    state = sources.state_in_updates(source, facts)
+    state, opened = sources.in_updates(source, facts)
     plan = written = None
     with about(sources.label(source)):
         if any(change is not None for change in changes):
@@ -97,7 +118,14 @@ def convert(
             exported = carrying(state, targets(to)) if carry else _exported(state, to, tolerance, fresh)
     with _cleaning_up_if_terminated():
         if into and destination:
-            exported, plan = plan_into(state, to, into, facts, tolerance, carry)
+            if optimizer or layout:
+                from lrshim.export import moving
+
+                store = moving.source_store(opened, sources.label(source)) if optimizer else None
+                move = moving.Move(store, layout or "", names, from_optimizer == "adamw" if from_optimizer else None)
+                exported, plan = moving.plan_move(state, move, to, into, facts, tolerance, carry)
+            else:
+                exported, plan = plan_into(state, to, into, facts, tolerance, carry)
             with _progress(plan) as advance:
                 written = outputs.execute(plan, destination, link, advance)
         elif destination:
@@ -146,6 +174,8 @@ def _report(
         "Result": "exact, by carry" if carry else f"{'exact' if conversion.exact else 'NOT exact'} ({error})",
         "Next rate": terminal.rates(group["lr"] for group in conversion.param_groups),
     }
+    if settings := optimizer_settings(state):
+        rows["Optimizer"] = ", ".join(f"{name} {value:g}" for name, value in settings.items())
     terminal.table({**rows, "Wrote": output} if output else rows)
     for where, items in sorted(changes.items()):
         terminal.say()

@@ -9,7 +9,9 @@ from typing import Any
 import click
 
 from lrshim.cli import options, terminal
-from lrshim.reading.sources import state_in_updates
+from lrshim.reading.sources import in_updates
+from lrshim.run.exported import optimizer_settings
+from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
 
 
@@ -20,9 +22,10 @@ from lrshim.schedule.state import State
 @terminal.refusing
 def inspect(source: Path | None, as_json: bool, **facts: Any) -> None:
     """Show a run's schedule, where it stands, and where each fact came from."""
-    state = state_in_updates(source, options.to_facts(facts))
+    state, snapshot = in_updates(source, options.to_facts(facts))
+    optimizer = _optimizer(state, snapshot)
     if as_json:
-        terminal.print_json(summary(state))
+        terminal.print_json({**summary(state), "optimizer": optimizer})
         return
     rows: dict[str, object] = {
         "Scheduler": state.scheduler,
@@ -32,6 +35,7 @@ def inspect(source: Path | None, as_json: bool, **facts: Any) -> None:
     rows["Peak"] = f"{state.peak:.6g}"
     if state.horizon:
         rows["Last rate"] = terminal.rates(state.at(state.horizon - 1).next_rates)
+    rows["Optimizer"] = _in_words(optimizer) if optimizer else "no state"
     terminal.table(rows)
     terminal.say()
     values = {
@@ -51,6 +55,24 @@ def inspect(source: Path | None, as_json: bool, **facts: Any) -> None:
             terminal.say("Given:" if origin == "given" else f"From {origin}:")
             terminal.say(", ".join(names), "  ")
     terminal.notes(state.notes)
+
+
+def _optimizer(state: State, snapshot: Snapshot | None) -> dict[str, Any] | None:
+    from lrshim.run.store import store_of
+
+    if not (store := store_of(snapshot)):
+        return None
+    held = {"layout": store.layout, "moments": store.has_moments, "masters": store.keeps_masters}
+    return {"kind": store.kind, "step": store.checkpoint.progress.optimizer_steps, **held, **optimizer_settings(state)}
+
+
+def _in_words(optimizer: dict[str, Any]) -> str:
+    held = ("moments and masters" if optimizer["masters"] else "moments") if optimizer["moments"] else "no moments"
+    step = "" if optimizer["step"] is None else f" at step {optimizer['step']}"
+    settings = "".join(
+        f", {name} {optimizer[name]:g}" for name in ("beta1", "beta2", "eps", "weight_decay") if name in optimizer
+    )
+    return f"{optimizer['kind']}{step}{settings}; {held} in {optimizer['layout']}"
 
 
 def place(state: State) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from lrshim.errors import InexactError, LrshimError, SettingsError, require
 from lrshim.export.target import carry
 from lrshim.run import registry
-from lrshim.run.exported import Conversion, Export
+from lrshim.run.exported import Conversion, Export, optimizer_settings
 from lrshim.run.scheduler import Scheduler, Setup
 from lrshim.run.stamp import stamped
 from lrshim.schedule.carried import Carried
@@ -151,6 +151,7 @@ def _conversion(
         exact,
         error,
         (*state.notes, *notes, *advice),
+        scheduler.launcher.optimizer(optimizer_settings(state)),
     )
     return Export(conversion, setup, state)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,15 +22,25 @@ from lrshim.schedule.regroup import fitted
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap, is_number
 
+Receive = Callable[[State], tuple[State, Groups]]
+
 
 def plan_into(
     state: State, to: str, into: Path, given: Given, tolerance: float | None, carry: bool
 ) -> tuple[Export, Plan]:
     with about(into):
         checkpoint = open_checkpoint(into, Given())
+    exported = fitted_to(state, checkpoint, to, given, tolerance, carry, checkpoint.receive)
+    with about(into):
+        return exported, with_notes(checkpoint.rewrite(exported), state, exported, checkpoint)
+
+
+def fitted_to(
+    state: State, checkpoint: Checkpoint, to: str, given: Given, tolerance: float | None, carry: bool, receive: Receive
+) -> Export:
+    with about(checkpoint.root):
         choices = _choices(checkpoint, targets(to, superseded=True))
-        given_state, batch_size = state, state.batch_size
-        state, groups = _received(checkpoint, _on_its_ticks(state, checkpoint, given), choices[0])
+        state, groups = _received(checkpoint, receive, _on_its_ticks(state, checkpoint, given), choices[0])
 
     def converted(schedulers: Sequence[Scheduler]) -> Export:
         if carry:
@@ -38,14 +48,17 @@ def plan_into(
         return export(state, schedulers, tolerance, launchable=checkpoint.launched)
 
     try:
-        exported = converted(choices[0])
+        return converted(choices[0])
     except InexactError:
         if len(choices) == 1:
             raise
-        exported = converted(choices[1])
-    with about(into):
-        plan = checkpoint.rewrite(exported)
-    source = given_state if batch_size or "target_ticks" in state.sources else state
+        return converted(choices[1])
+
+
+def with_notes(plan: Plan, given_state: State, exported: Export, checkpoint: Checkpoint) -> Plan:
+    """On the place in the data, and the batch size."""
+    batch_size = given_state.batch_size
+    source = given_state if batch_size or "target_ticks" in exported.source.sources else exported.source
     plan = replace(plan, notes=(*plan.notes, data_place.note(source, plan.data_place)))
     own = checkpoint.launch.get("batch_size")
     if own and is_number(own.value) and batch_size not in (None, own.value):
@@ -54,7 +67,15 @@ def plan_into(
             "Launch with the first, or convert again with --to-batch-size."
         )
         plan = replace(plan, notes=(note, *plan.notes))
-    return exported, plan
+    return plan
+
+
+def takes(checkpoint: Checkpoint, wanted: Sequence[Scheduler]) -> bool:
+    """Whether one of these can stand where the checkpoint's scheduler does."""
+    try:
+        return bool(_choices(checkpoint, list(wanted)))
+    except CheckpointError:
+        return False
 
 
 def _choices(checkpoint: Checkpoint, wanted: list[Scheduler]) -> list[list[Scheduler]]:
@@ -110,9 +131,11 @@ def _in_updates(state: State) -> State:
     return state.noting("The target's loop steps its scheduler by 1 an update, so the lengths are in updates.")
 
 
-def _received(checkpoint: Checkpoint, state: State, schedulers: Sequence[Scheduler]) -> tuple[State, Groups]:
+def _received(
+    checkpoint: Checkpoint, receive: Receive, state: State, schedulers: Sequence[Scheduler]
+) -> tuple[State, Groups]:
     try:
-        state, groups = checkpoint.receive(state)
+        state, groups = receive(state)
     except SkipsSchedulerError as error:
         raise CheckpointError(f"{error} {_fresh_advice(error.source, schedulers)} call {error.carry}.") from None
     if state.decouples and not checkpoint.knows_its_embeddings and "groups" not in state.sources:

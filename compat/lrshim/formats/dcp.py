@@ -40,7 +40,7 @@ class Index:
         self._replaced: dict[str, bytes] = {}
         self._check_files(view(metadata.get("storage_data")))
 
-    def _place(self, info: Any) -> tuple[Path, int, int]:
+    def place(self, info: Any) -> tuple[Path, int, int]:
         match view(info):
             case {"relative_path": str(name), "offset": int(offset), "length": int(length)} if name.isprintable():
                 if Path(name).name == name and min(offset, length) >= 0:
@@ -49,7 +49,7 @@ class Index:
 
     def _check_files(self, storage: Mapping[Any, Any]) -> None:
         ends: dict[Path, int] = {}
-        for path, offset, length in map(self._place, storage.values()):
+        for path, offset, length in map(self.place, storage.values()):
             ends[path] = max(ends.get(path, 0), offset + length)
         for path, end in ends.items():
             if is_placeholder(path):
@@ -60,10 +60,10 @@ class Index:
                 TorchFile(path, 0, end)  # refuses, and says whether it is empty or truncated
 
     def is_at_hand(self, name: str) -> bool:
-        return not is_placeholder(self._place(self.places[name])[0])
+        return not is_placeholder(self.place(self.places[name])[0])
 
     def item(self, name: str) -> TorchFile:
-        return TorchFile(*self._place(self.places[name]))
+        return TorchFile(*self.place(self.places[name]))
 
     def editing(self, name: str) -> TorchFile:
         """An item that is written anew, with whatever is set in it."""
@@ -78,13 +78,22 @@ class Index:
         write_new(out, value)
         self._replaced[name] = out.getvalue()
 
+    def unused_path(self, kind: str = "") -> Path:
+        names = (self.folder / f"__lrshim_{kind}{number}.distcp" for number in count())
+        return next(path for path in names if not is_there(path))
+
+    def add(self, entries: Mapping[str, Mapping[Any, Any]]) -> None:
+        """Put entries in the index's tables. Of two for one item, the later counts."""
+        for table, added in entries.items():
+            for key, value in added.items() if isinstance(held := view(self.file.root).get(table), dict) else ():
+                self.file.set(held, key, value)
+
     def commit(self) -> tuple[Path, bytes] | None:
         """Changed items go in a new file, so that the files with the tensors are copied untouched."""
         for name, item in self._edited.items():
             item.write(out := io.BytesIO())
             self._replaced[name] = out.getvalue()
-        names = (self.folder / f"__lrshim_{number}.distcp" for number in count())
-        path, offset = next(path for path in names if not is_there(path)), 0
+        path, offset = self.unused_path(), 0
         for name, data in self._replaced.items():
             for key, value in {"relative_path": path.name, "offset": offset, "length": len(data)}.items():
                 self.file.set(self.places[name], key, value)

@@ -15,6 +15,7 @@ from lrshim.errors import CheckpointError, about
 
 #: Told how many more bytes have been written.
 Advance = Callable[[int], None]
+Writer = Callable[[BinaryIO, Advance], None]
 
 MOST_CONFIG_MIB = 4
 _LFS_POINTER = b"version https://git-lfs"
@@ -150,8 +151,12 @@ def copy_range(source: BinaryIO, out: BinaryIO, offset: int, size: int, advance:
         advance(done)
 
 
-def write_all(out: BinaryIO, data: bytes) -> None:
+def write_bytes(data: bytes, out: BinaryIO, advance: Advance) -> None:
+    write_all(out, data)
+
+
+def write_all(out: BinaryIO, data: Any) -> None:
     """An unbuffered write may take only a part."""
-    rest = memoryview(data)
+    rest = memoryview(data).cast("B")
     while rest:
         rest = rest[out.write(rest) :]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import stat
 import sys
 from collections.abc import Iterator
@@ -10,10 +11,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from lrshim.errors import LrshimError
 from lrshim.formats import edits, files, receipt
 from lrshim.formats.destination import Destination
-from lrshim.formats.edits import Writer
-from lrshim.formats.plan import Derive, Plan
+from lrshim.formats.files import Writer
+from lrshim.formats.plan import Derive, Make, Plan, Replace
 
 _FICLONE = 0x40049409
 
@@ -25,7 +27,23 @@ class Written(NamedTuple):
 
 
 def size_of(plan: Plan) -> int:
-    return sum(path.stat().st_size for path in _copied(plan) if path.is_file())
+    """About how many bytes the copy takes."""
+    remade = {edit.path for edit in plan.edits if isinstance(edit, Make)}
+    remade |= {edit.place.path for edit in plan.edits if isinstance(edit, Replace) and not edit.place.keys}
+    copied = sum(path.stat().st_size for path in _copied(plan) if path.is_file() and path not in remade)
+    return copied + sum(map(edits.added_bytes, plan.edits))
+
+
+def require_room(plan: Plan, out: Destination, link: bool) -> None:
+    """Only for a plan that writes tensors, since a plain copy may be a reflink that takes no room."""
+    added = sum(map(edits.added_bytes, plan.edits))
+    folder = next(folder for folder in out.path.parents if folder.exists())
+    needed, free = (added if link else size_of(plan)), shutil.disk_usage(folder).free
+    if added and needed > free:
+        raise LrshimError(
+            f"{out.label}: It needs {needed / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free. Make room, "
+            "or write it elsewhere. With --link, the files that do not change take none."
+        )
 
 
 def _copied(plan: Plan) -> list[Path]:
@@ -47,6 +65,7 @@ def write_file(out: Destination, writer: Writer) -> None:
 
 
 def execute(plan: Plan, out: Destination, link: bool, advance: files.Advance) -> Written:
+    require_room(plan, out, link)
     changes: dict[str, list[Path]] = {}
     writers = edits.writers(plan.edits, lambda path, change: changes.setdefault(change, []).append(path))
     derived = {edit.path: edit for edit in plan.edits if isinstance(edit, Derive)}
@@ -67,6 +86,7 @@ def execute(plan: Plan, out: Destination, link: bool, advance: files.Advance) ->
                 if path.is_dir():
                     target.mkdir()
                 else:
+                    target.parent.mkdir(parents=True, exist_ok=True)
                     jobs[target] = pool.submit(_make, path, target, writers.get(path), link, advancing)
             for job in wait(jobs.values(), return_when=FIRST_EXCEPTION).done:
                 job.result()

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lrshim.formats.files import Writer
+
 
 class Place(NamedTuple):
     """Where a value is: in a torch file, in one item of a distributed checkpoint, or among all of its items."""
@@ -31,7 +33,7 @@ class Assign(NamedTuple):
 
 
 class Replace(NamedTuple):
-    """Put plain data in a place; with no keys, in a whole file, which may be new."""
+    """Put plain data and tensors in a place; with no keys, in a whole file, which may be new."""
 
     place: Place
     value: Any
@@ -52,7 +54,24 @@ class Derive(NamedTuple):
     change: str
 
 
-Edit = Assign | Replace | WriteText | Derive
+class Make(NamedTuple):
+    """A file that is written from scratch, and about how many bytes it takes."""
+
+    path: Path
+    write: Writer
+    size: int
+    change: str
+
+
+class PutItems(NamedTuple):
+    """Whole items of a distributed checkpoint, by their keys, in place of any that it has."""
+
+    path: Path
+    items: Mapping[tuple[Any, ...], Any]
+    change: str
+
+
+Edit = Assign | Replace | WriteText | Derive | Make | PutItems
 
 
 class DataPlace(NamedTuple):

@@ -18,6 +18,10 @@ _LAST = re.compile(r"([\w-]+[-_])?(last|latest)\.(pt|pth|ckpt|bin)")
 _BELOW = ("*/", "*/*/")
 
 
+class NoCheckpointError(CheckpointError):
+    pass
+
+
 @cache
 def _layouts(last_resort: bool | None = None) -> list[type[Checkpoint]]:
     every = sorted(
@@ -56,7 +60,7 @@ def _in_folder(folder: Path, given: Given) -> Checkpoint:
         return own
     if found := _marked_below(folder, given) or own:
         return found
-    raise CheckpointError(
+    raise NoCheckpointError(
         f"{folder}: There is no checkpoint in it. Give a run's folder, one checkpoint in it, or a state file."
     )
 

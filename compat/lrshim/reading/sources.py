@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lrshim.errors import CheckpointError, LrshimError, MissingFactError, about
 from lrshim.formats.plan import Place
@@ -67,7 +67,17 @@ def config_facts(given: Given) -> dict[str, Fact]:
     return Config.at(Path(given.config), given).facts(given.told())
 
 
+class Read(NamedTuple):
+    state: State
+    #: What it was weighed from.
+    snapshot: Snapshot | None = None
+
+
 def state_of(source: Any, given: Given) -> State:
+    return _read(source, given).state
+
+
+def _read(source: Any, given: Given) -> Read:
     config = config_facts(given)
     with about(label(given.config if source is None else source)), naming_variables(config):
         try:
@@ -75,12 +85,12 @@ def state_of(source: Any, given: Given) -> State:
         except CheckpointError:
             if not _is_a_launch(source, given):
                 raise
-            return state_of(None, replace(given, config=source))
+            return _read(None, replace(given, config=source))
         if isinstance(snapshot, State):
-            return adjust.from_here_on(adjust.confirmed(snapshot, given, config), given)
+            return Read(adjust.from_here_on(adjust.confirmed(snapshot, given, config), given))
         if not (snapshot.slot.state or snapshot.slot.groups or snapshot.launch) and _is_a_launch(source, given):
-            return state_of(None, replace(given, config=source))
-        return weigh.read(snapshot, given, config)
+            return _read(None, replace(given, config=source))
+        return Read(weigh.read(snapshot, given, config), snapshot)
 
 
 def _is_a_launch(source: Any, given: Given) -> bool:
@@ -110,9 +120,13 @@ def naming_variables(config: Mapping[str, Fact]) -> Iterator[None]:
         raise
 
 
-def state_in_updates(source: Any, given: Given) -> State:
-    """A State that can be counted in updates. Carry alone can do without, from samples to samples."""
-    state = state_of(source, given)
+def in_updates(source: Any, given: Given) -> Read:
+    """With a State that can be counted in updates. Carry alone can do without, from samples to samples."""
+    read = _read(source, given)
     with about(label(source)):
-        state.clock.require_size()
-    return state
+        read.state.clock.require_size()
+    return read
+
+
+def state_in_updates(source: Any, given: Given) -> State:
+    return in_updates(source, given).state

@@ -37,7 +37,8 @@ def of_ranks(label: str, files: Iterable[Contents]) -> Snapshot:
 
 
 def _assembled(label: str, pair: Pair, parts: Sequence[Contents]) -> Snapshot:
-    slot, progress = _slot(pair), Progress.joined(part.progress for part in parts)
+    slot = replace(_slot(pair), holdings=tuple(optimizer.holding for optimizer in pair.optimizers if optimizer.groups))
+    progress = Progress.joined(part.progress for part in parts)
     if counted := next((optimizer for optimizer in pair.optimizers if optimizer.steps is not None), None):
         progress = progress.counting("the optimizer's step", optimizer_steps=counted.steps)
     progress = progress.counting("the export's metadata", skipped=as_count(slot.stamp.get("facts", {}).get("skipped")))
@@ -57,7 +58,7 @@ def joined(outer: Snapshot, inner: Snapshot) -> Snapshot:
     a, b = outer.slot, inner.slot
     if a.state is not None and b.state is not None:
         _agree(outer.label, inner.label, a.state, b.state, "the scheduler's")
-    slot = b if a.state is None else replace(a, groups=b.groups, groups_at=b.groups_at)
+    slot = b if a.state is None else replace(a, groups=b.groups, groups_at=b.groups_at, holdings=b.holdings)
     progress, launch = outer.progress.completed_by(inner.progress), facts.joined(outer.launch, inner.launch)
     return replace(outer, slot=slot, progress=progress, launch=launch, notes=outer.notes + inner.notes)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -40,6 +40,15 @@ class Checkpoint(Snapshot):
     launched: ClassVar[bool] = False
     #: Whether `receive` can tell which group has the embeddings.
     knows_its_embeddings: ClassVar[bool] = False
+
+    @property
+    def layout_name(self) -> str:
+        """As --layout has it."""
+        return ""
+
+    def training_files(self) -> Iterable[Path]:
+        """Those beside its slot's that a checkpoint of another layout has no use for."""
+        return ()
 
     @classmethod
     def at(cls, folder: Path, given: Given) -> Checkpoint | None:

@@ -17,6 +17,7 @@ from lrshim.formats.plan import Place
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
+from lrshim.optimizer.kinds import Holding, kind_of
 from lrshim.run import facts, registry, stamp
 from lrshim.run.groups import GROUP_KEYS, options_of
 from lrshim.run.progress import Progress
@@ -72,6 +73,7 @@ class SavedOptimizer(NamedTuple):
     label: str
     groups: tuple[SavedGroup, ...]
     steps: int | None
+    holding: Holding
 
 
 @dataclass(frozen=True)
@@ -201,7 +203,14 @@ def _optimizer(document: Document, place: Place, keys: Keys, node: Any) -> Saved
 
     groups: list[SavedGroup] = []
     counts: list[Any] = []
+    state_keys = frozenset(next(filter(None, map(view, view(view(node).get("state")).values())), ()))
+    kind = ""
     for group, entries in _groups(place.below(*keys), node):
+        prefix = group.place.prefix
+        kind = kind or kind_of(
+            state_keys,
+            {k[len(prefix) :]: v for k, v in entries.items() if str(k).startswith(prefix) and type(k) is str},
+        )
         groups.append(group._replace(options=FrozenMap(options_of(values(entries, group.place.prefix, GROUP_KEYS)))))
         counts += values(entries, group.place.prefix, ["step"]).values()  # where fused Adams keep it
     # A parameter can miss some updates, so several are asked.
@@ -209,7 +218,13 @@ def _optimizer(document: Document, place: Place, keys: Keys, node: Any) -> Saved
     flat = (value for key, value in view(node).items() if re.fullmatch(r"state\..+\.step", str(key)))
     counts += map(document.plain, islice(flat, 8))
     steps = max((count for count in map(as_count, counts) if count is not None), default=None)
-    return SavedOptimizer(_name(keys), document.label, tuple(groups), steps)
+    return SavedOptimizer(
+        _name(keys),
+        document.label,
+        tuple(groups),
+        steps,
+        Holding(kind, frozenset(islice(view(node), _MOST_LISTED)), state_keys),
+    )
 
 
 def _groups(place: Place, holder: Any) -> Iterator[tuple[SavedGroup, Mapping[Any, Any]]]:

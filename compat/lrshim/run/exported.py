@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lrshim.run.scheduler import Setup
@@ -28,6 +28,8 @@ class Conversion:
     #: The largest error up to the horizon, as a fraction of the peak.
     max_error: float
     notes: tuple[str, ...]
+    #: The source's betas, epsilon and weight decay, as far as it records them, in the target's spelling.
+    optimizer: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -36,3 +38,12 @@ class Export:
     #: The stock scheduler that takes over, and the source as it was exported.
     setup: Setup
     source: State
+
+
+def optimizer_settings(state: State) -> dict[str, float]:
+    """Those of the most decayed group, which are the ones that a launch states."""
+    decayed = max(state.groups, key=lambda group: group.options.get("weight_decay", 0))
+    known = {
+        name: decayed.options[name] for name in ("beta1", "beta2", "eps", "weight_decay") if name in decayed.options
+    }
+    return {**known, "weight_decay": decayed.weight_decay.at(state.position)} if decayed.weight_decay else known

@@ -7,9 +7,14 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from lrshim.optimizer.naming import Model
     from lrshim.run.checkpoint import Checkpoint
     from lrshim.run.launch_kind import LaunchKind
+    from lrshim.run.receiver import Maker, Receiver
     from lrshim.run.scheduler import Scheduler
+    from lrshim.run.store import Store
 
 #: A logged step and its rate as printed, with the samples consumed and the updates skipped where the log says.
 LogRow = tuple[int, str, int | None, int | None]
@@ -28,6 +33,14 @@ class Framework:
     refused_keys: Mapping[str, str] = field(default_factory=dict)
     #: Imports its layouts, which a drop-in has no need of.
     layouts: Callable[[], Iterable[type[Checkpoint]]] = tuple
+    #: How its checkpoints keep Adam's state.
+    stores: Callable[[], Iterable[type[Store]]] = tuple
+    #: What puts another state in a checkpoint of its own, for a framework's scheduler; None for any other.
+    receiver: Callable[[Checkpoint, Store | None, str], Receiver | None] = lambda checkpoint, store, to: None
+    #: What makes a new checkpoint beside some weights, by the layout's name; "" is its own.
+    makers: Callable[[], Mapping[str, Maker]] = dict
+    #: The model that a folder describes.
+    model_at: Callable[[Path], Model | None] = lambda folder: None
     #: The rows of a log that it wrote, or None for another's; and the log's name in a checkpoint's folder.
     read_log: Callable[[str], Iterable[LogRow] | None] = lambda text: None
     log_file: str = ""

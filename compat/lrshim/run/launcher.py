@@ -62,6 +62,11 @@ class Launcher:
         """Its settings: empty if it takes none, None if it cannot express these."""
         return {}
 
+    def optimizer(self, settings: Settings) -> dict[str, Any]:
+        """Its spelling of those that are known of beta1, beta2, eps and weight_decay."""
+        betas = {"betas": [settings["beta1"], settings["beta2"]]} if "beta2" in settings else {}
+        return {**betas, **{name: settings[name] for name in ("eps", "weight_decay") if name in settings}}
+
     def length(self, setup: Setup) -> float | None:
         """The counter at which it would end the run."""
         return setup.last

@@ -30,6 +30,8 @@ NAMES = (
     "torch",
     "accelerate",
 )
+#: What --layout takes.
+LAYOUTS = ("deepspeed", "fsdp", "accelerate")
 
 
 @cache

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lrshim.formats.plan import Place
+from lrshim.optimizer.kinds import Holding
 from lrshim.run.facts import Facts
 from lrshim.run.launcher import Finding
 from lrshim.run.progress import Progress
@@ -37,6 +38,8 @@ class Slot:
     shares_its_file: bool = False
     #: Why it is not certain which optimizer the scheduler drives; "" if it is.
     doubt: str = ""
+    #: What stands beside each list of groups.
+    holdings: tuple[Holding, ...] = ()
 
 
 class Live(NamedTuple):

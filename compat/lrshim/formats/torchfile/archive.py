@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 from lrshim.errors import CheckpointError
 from lrshim.formats.files import Advance, copy_range, write_all
+from lrshim.formats.tensors import Tensor
 
 MAGIC = b"PK\x03\x04"
 _LOCAL = struct.Struct("<4s5H3I2H")
@@ -23,6 +24,8 @@ _LOCATOR = struct.Struct("<4sIQI")
 _MAX32 = 0xFFFFFFFF
 _HAS_DESCRIPTOR, _UTF8 = 0x8, 0x800
 _MOST_DIRECTORY_BYTES = 512 << 20
+
+Contents = Mapping[bytes, bytes | Tensor]
 
 
 class Record(NamedTuple):
@@ -183,11 +186,42 @@ def _directory(records: list[Record], offset: int) -> bytes:
     return listing + end64 + locator + _END.pack(b"PK\x05\x06", 0, 0, *sizes, 0)
 
 
+def _for_new(record: Record, data: bytes | Tensor) -> Record:
+    """A tensor's checksum is known only once it is written."""
+    if isinstance(data, Tensor):
+        size = data.size * data.width
+        return record._replace(flags=record.flags | _HAS_DESCRIPTOR, method=0, stored_size=size, size=size)
+    return record._replace(method=0, crc=zlib.crc32(data), stored_size=len(data), size=len(data))
+
+
+def _streamed(tensor: Tensor, out: BinaryIO, advance: Advance) -> int:
+    checksum = 0
+    for block in tensor.blocks():
+        checksum = zlib.crc32(block.data, checksum)
+        write_all(out, block)
+        advance(block.nbytes)
+    return checksum
+
+
+def length(contents: Contents) -> int:
+    """Of what `write` makes of these alone."""
+    records, offset = [], 0
+    for name, data in contents.items():
+        records.append(_for_new(Record(name, offset=offset), data))
+        offset += records[-1].size + sum(map(len, _framing(records[-1], 64)))
+    return offset + len(_directory(records, offset))
+
+
 def write(
-    out: BinaryIO, contents: Mapping[bytes, bytes], source: Archive | None = None, advance: Advance = lambda size: None
+    out: BinaryIO, contents: Contents, source: Archive | None = None, advance: Advance = lambda size: None
 ) -> None:
-    """Write an archive as torch lays it out: the source's records with `contents` in place of some, or only those."""
-    old_records = source.records() if source else [Record(name) for name in contents]
+    """Write an archive as torch lays it out: the source's records with `contents` in place of some, then the rest."""
+    old_records = source.records() if source else []
+    if added := [Record(name) for name in contents.keys() - {record.name for record in old_records}]:
+        # With that record, torch may work the offsets out from the order in which the pickle names the storages.
+        old_records = [record for record in old_records if not record.name.endswith(b"/.format_version")]
+        places = {name: index for index, name in enumerate(contents)}
+        old_records += sorted(added, key=lambda record: places[record.name])
     alignment = source.alignment() if source else 64
     records: list[Record] = []
     offset = run_start = run_stop = 0
@@ -199,12 +233,12 @@ def write(
     for old, following in zip(old_records, [*old_records[1:], None], strict=True):
         record, data = Record(*old[:-1], offset), contents.get(old.name)
         if data is not None:
-            record = record._replace(method=0, crc=zlib.crc32(data), stored_size=len(data), size=len(data))
+            record = _for_new(record, data)
         header, descriptor = _framing(record, alignment)
-        length = len(header) + record.stored_size + len(descriptor)
+        taken = len(header) + record.stored_size + len(descriptor)
         # Once the padding has absorbed an edit, records are only moved, headers and all, in one long copy.
         moved = (offset - old.offset) % alignment == 0 and max(offset, old.offset) < _MAX32
-        if source and data is None and moved and following and old.offset + length == following.offset <= source.length:
+        if source and data is None and moved and following and old.offset + taken == following.offset <= source.length:
             if old.offset != run_stop:
                 copy(run_start, run_stop)
                 run_start = old.offset
@@ -212,10 +246,13 @@ def write(
         else:
             copy(run_start, run_stop)
             run_start = run_stop = 0
-            write_all(out, header + (data or b""))
-            if source and data is None:
+            write_all(out, header + (data if isinstance(data, bytes) else b""))
+            if isinstance(data, Tensor):
+                record = record._replace(crc=_streamed(data, out, advance))
+                descriptor = _framing(record, alignment)[1]
+            elif source and data is None:
                 copy(start := source.data_offset(old), start + old.stored_size)
             write_all(out, descriptor)
         records.append(record)
-        offset += length
+        offset += taken
     write_all(out, _directory(records, offset))

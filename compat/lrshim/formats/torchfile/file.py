@@ -7,14 +7,16 @@ import mmap
 import pickle
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from lrshim.errors import CheckpointError, about
-from lrshim.formats import files
-from lrshim.formats.torchfile import archive, pickler, unpickler, values
+from lrshim.formats import files, tensors
+from lrshim.formats.tensors import Tensor
+from lrshim.formats.torchfile import archive, pickler, storages, unpickler, values
 from lrshim.formats.torchfile.archive import Archive, Record
 from lrshim.formats.torchfile.nodes import Global, at, view
 
@@ -29,8 +31,9 @@ _MOST_SCALAR_STORAGE = 1 << 20
 class TorchFile:
     """Holds the pickle's contents, never a tensor's. `start` and `length` pick out an embedded file."""
 
-    def __init__(self, path: Path, start: int = 0, length: int | None = None) -> None:
-        self.path, self.label, self._start = path, str(path), start
+    def __init__(self, path: Path, start: int = 0, length: int | None = None, with_tensors: bool = False) -> None:
+        self.path, self.label, self._start, self._with_tensors = path, str(path), start, with_tensors
+        self._new_storages: dict[str, Tensor] = {}
         self._changes: dict[int, dict[Any, Any]] = {}
         self._lists: dict[int, list[Any]] = {}
         self._scalars: dict[values.Scalar, Any] = {}
@@ -60,7 +63,7 @@ class TorchFile:
         self._data = zipped.read(record)
         if record.crc not in (0, zlib.crc32(self._data)):
             raise CheckpointError("Its pickle does not match its checksum. Copy the file again.")
-        return unpickler.load(self._data, skip_tensors=True)
+        return unpickler.load(self._data, skip_tensors=not self._with_tensors)
 
     def _load_bare(self, file: BinaryIO) -> unpickler.Pickle:
         stop = self._start + min(self._length, unpickler.MOST_BYTES)
@@ -86,6 +89,32 @@ class TorchFile:
     def plain(self, node: Any) -> Any:
         with about(self.label):
             return values.to_plain(node, self._read_scalar)
+
+    def tensor(self, node: Any) -> Tensor | None:
+        """What a node is, if it is a tensor and the file was opened `with_tensors`."""
+        if (found := storages.view_of(node)) is None:
+            return None
+        with self._opened():
+            whole = tensors.stored(self.path, 0, found.dtype, (found.stored,))
+            start, room = self._storage_span(found.key)
+            if room < whole.size * whole.width:
+                raise CheckpointError("A tensor in it is truncated. Copy the file again.")
+        whole = tensors.stored(self.path, start, found.dtype, whole.shape)
+        return tensors.strided(whole, found.offset, found.shape, found.strides)
+
+    @cached_property
+    def _records(self) -> dict[bytes, Record]:
+        return {record.name: record for record in self._archive.records()} if self._archive else {}
+
+    def _storage_span(self, key: str) -> tuple[int, int]:
+        """Where a storage's bytes begin in the file, and how many there can be."""
+        if not self._archive:
+            start = self._legacy_offset(key)
+            return start, self._start + self._length - start
+        record = self._records.get(self._archive.prefix + f"data/{key}".encode(errors="replace"))
+        if record is None or record.method:
+            raise CheckpointError("A tensor in it is missing or compressed. Load it with torch, and save it again.")
+        return self._start + self._archive.data_offset(record), record.stored_size
 
     def _read_scalar(self, scalar: values.Scalar) -> Any:
         key, code, index = scalar
@@ -139,9 +168,21 @@ class TorchFile:
         scalar = values.scalar_of(entries.get(key)) if self._archive else None
         if scalar and isinstance(value, (int, float)) and self._scalars.setdefault(scalar, value) == value:
             return  # a tensor stays a tensor
+        value = _with_calls(value, entries.get(key), self._key_for) if any(tensors.inside(value)) else value
         if id(entries) not in self._pickle.filled_at:
             raise CheckpointError(f"{self.label}: {key} is in an object that lrshim cannot rewrite. Save it in a dict.")
         self._changes.setdefault(self._pickle.filled_at[id(entries)], {})[key] = value
+
+    def _key_for(self, tensor: Tensor, old: Any) -> str:
+        """A tensor takes the place of the old one's bytes where it can, so that they do not stay in the file."""
+        if not self._archive:
+            raise CheckpointError(f"{self.label}: It is in torch's legacy format. Save it again with a current torch.")
+        held = storages.view_of(old)
+        fits = held and held.is_whole and (held.dtype, held.stored) == (tensor.dtype, tensor.size)
+        is_free = held and self._new_storages.get(held.key, tensor) is tensor
+        key = held.key if held and fits and is_free else f"lrshim{len(self._records)}-{len(self._new_storages)}"
+        self._new_storages[key] = tensor
+        return key
 
     def write(self, out: BinaryIO, advance: files.Advance = lambda size: None) -> None:
         """Write the file with its changes to an unbuffered stream."""
@@ -160,7 +201,8 @@ class TorchFile:
                 files.write_all(out, data[self._start :])
                 files.copy_range(file, out, len(self._data), stop - len(self._data), advance)
             else:
-                contents = {zipped.prefix + b"data.pkl": data, **self._changed_storages()}
+                new = {zipped.prefix + f"data/{key}".encode(): tensor for key, tensor in self._new_storages.items()}
+                contents: archive.Contents = {zipped.prefix + b"data.pkl": data, **self._changed_storages(), **new}
                 archive.write(out, contents, zipped, advance)
 
     def _changed_storages(self) -> dict[bytes, bytes]:
@@ -184,11 +226,26 @@ def _is_legacy(data: Any, start: int) -> bool:
     return _LEGACY_MAGIC.to_bytes(10, "little") in data[start : start + 32]
 
 
-def write_new(out: BinaryIO, value: Any) -> None:
-    """Write plain data as `torch.save` would, so that it loads with `weights_only` too."""
-    names = {
-        b"archive/data.pkl": pickler.dumps(value),
-        b"archive/byteorder": b"little",
-        b"archive/version": b"3\n",
-    }
-    archive.write(out, names)
+def _with_calls(value: Any, old: Any, key_for: Callable[[Tensor, Any], str]) -> Any:
+    """With each tensor as the call that loads it. `old` is what stood in its place."""
+    if isinstance(value, Tensor):
+        return storages.call_for(value, key_for(value, old))
+    if type(value) is dict:
+        return {key: _with_calls(item, view(old).get(key), key_for) for key, item in value.items()}
+    return [_with_calls(item, None, key_for) for item in value] if type(value) is list else value
+
+
+def _contents(value: Any) -> archive.Contents:
+    keys: dict[Tensor, str] = {}
+    data = pickler.dumps(_with_calls(value, None, lambda tensor, old: keys.setdefault(tensor, str(len(keys)))))
+    stored = {f"archive/data/{key}".encode(): tensor for tensor, key in keys.items()}
+    return {b"archive/data.pkl": data, b"archive/byteorder": b"little", **stored, b"archive/version": b"3\n"}
+
+
+def write_new(out: BinaryIO, value: Any, advance: files.Advance = lambda size: None) -> None:
+    """Write plain data and tensors as `torch.save` would, so that they load with `weights_only` too."""
+    archive.write(out, _contents(value), advance=advance)
+
+
+def length_of(value: Any) -> int:
+    return archive.length(_contents(value))

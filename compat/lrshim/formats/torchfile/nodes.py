@@ -29,6 +29,13 @@ class Opaque:
         return f"<{self.name or 'object'}>"
 
 
+class Instance:
+    """An object to write, which is made without its constructor and then given a state."""
+
+    def __init__(self, kind: Global, state: Any) -> None:
+        self.kind, self.state = kind, state
+
+
 #: The callee of a persistent id, by which torch refers to a tensor's storage.
 STORAGE = Global("", "storage")
 

@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lrshim.formats.torchfile.nodes import Global, Opaque
+from lrshim.formats.torchfile.nodes import STORAGE, Global, Instance, Opaque
 
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
 _FRAME_BYTES = 9
@@ -30,6 +30,11 @@ def encode(value: Any) -> bytes:
         return pickle.BINUNICODE + struct.pack("<I", len(raw)) + raw
     if isinstance(value, Global):
         return pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
+    if isinstance(value, Instance):
+        made = encode(value.kind) + pickle.EMPTY_TUPLE + pickle.NEWOBJ
+        return made + encode(value.state) + pickle.BUILD if value.state else made
+    if isinstance(value, Opaque) and value.callee is STORAGE:
+        return encode(value.args) + pickle.BINPERSID
     if isinstance(value, Opaque):
         return encode(value.callee) + encode(value.args) + pickle.REDUCE
     if isinstance(value, (list, tuple)):

@@ -9,12 +9,19 @@ from lrshim.run.framework import Framework
 
 if TYPE_CHECKING:
     from lrshim.run.checkpoint import Checkpoint
+    from lrshim.run.receiver import Maker
 
 
 def _layouts() -> tuple[type[Checkpoint], ...]:
     from lrshim.frameworks.accelerate.checkpoint import Accelerate
 
     return (Accelerate,)
+
+
+def _makers() -> dict[str, Maker]:
+    from lrshim.frameworks.accelerate.receiver import SavedState
+
+    return {"": SavedState.beside}
 
 
 def _ticks_of_wrapper(wrapper: Any) -> int | None:
@@ -26,4 +33,4 @@ def _ticks_of_wrapper(wrapper: Any) -> int | None:
     return int(sys.modules["accelerate.state"].PartialState().num_processes) if each else 1
 
 
-FRAMEWORK = Framework((), layouts=_layouts, ticks_of_wrapper=_ticks_of_wrapper)
+FRAMEWORK = Framework((), layouts=_layouts, makers=_makers, ticks_of_wrapper=_ticks_of_wrapper)

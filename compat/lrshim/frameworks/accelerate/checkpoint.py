@@ -18,6 +18,10 @@ from lrshim.run.snapshot import Snapshot
 class Accelerate(Checkpoint):
     precedence = 20
 
+    @property
+    def layout_name(self) -> str:
+        return "accelerate"
+
     @classmethod
     def at(cls, folder: Path, given: Given) -> Checkpoint | None:
         if not files.is_there(folder / "scheduler.bin"):

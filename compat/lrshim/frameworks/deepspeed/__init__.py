@@ -10,6 +10,8 @@ from lrshim.run.framework import Framework
 
 if TYPE_CHECKING:
     from lrshim.run.checkpoint import Checkpoint
+    from lrshim.run.receiver import Maker, Receiver
+    from lrshim.run.store import Store
 
 
 def _layouts() -> tuple[type[Checkpoint], ...]:
@@ -18,10 +20,33 @@ def _layouts() -> tuple[type[Checkpoint], ...]:
     return (DeepSpeed,)
 
 
+def _stores() -> tuple[type[Store], ...]:
+    from lrshim.frameworks.deepspeed.zero import Engine
+
+    return (Engine,)
+
+
+def _receiver(checkpoint: Checkpoint, store: Store | None, to: str) -> Receiver | None:
+    from lrshim.frameworks.deepspeed import universal, zero
+
+    if not isinstance(store, zero.Engine) or checkpoint.launched:
+        return None
+    return universal.Universal(checkpoint, universal.weights_of(store), store)
+
+
+def _makers() -> dict[str, Maker]:
+    from lrshim.frameworks.deepspeed.universal import Universal
+
+    return {"": Universal.beside}
+
+
 FRAMEWORK = Framework(
     (WARMUP, WARMUP_DECAY, WARMUP_COSINE),
     LAUNCHES,
     aliases=("ds",),
     refused_names={"onecycle": "OneCycle, a one-cycle policy", "lrrangetest": "LRRangeTest, a range test"},
     layouts=_layouts,
+    stores=_stores,
+    receiver=_receiver,
+    makers=_makers,
 )

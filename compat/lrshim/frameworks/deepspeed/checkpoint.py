@@ -28,9 +28,9 @@ from lrshim.schedule.state import State
 
 _MODEL = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
 _OPTIMIZER = re.compile(r"(?:(?:\w+_)?zero_pp_rank_(\d+)|expp_rank_\d+)_mp_rank_(\d+)_optim_states\.pt")
-_UNIVERSAL = "zero/optimizer_state.pt"
+UNIVERSAL = "zero/optimizer_state.pt"
 #: The engine's config says which of them it reads.
-_TRACKERS = ("latest", "latest_universal")
+TRACKERS = ("latest", "latest_universal")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,18 +47,21 @@ class DeepSpeed(Checkpoint):
         tags, notes = _latest(_tags(folder))
         if not tags:
             return None
-        first = TorchFile(_model_files(main := next(iter(tags.values())))[0])
+        first = TorchFile(model_files(main := next(iter(tags.values())))[0])
         keys = ("ds_config", "dp_world_size", "mp_world_size", "global_steps", "global_samples")
         config, *counts = (first.plain(view(first.root).get(key)) for key in keys)
         data_parallel, model_parallel, steps, samples = map(as_count, counts)
         for tag in tags.values():
             # A universal checkpoint loads on any number of ranks, from the first one's file.
-            _check_ranks(tag, 1 if files.is_there(tag / _UNIVERSAL) else data_parallel or 1, model_parallel or 1)
+            _check_ranks(tag, 1 if files.is_there(tag / UNIVERSAL) else data_parallel or 1, model_parallel or 1)
         paths = [path for tag in tags.values() for path in _files(tag) if path != first.path]
         held = [contents.scan(first, Place(first.path), given.steps_per_epoch)]
         snapshot = assembly.of_ranks(str(folder), [*held, *(contents.of_file(p, given.steps_per_epoch) for p in paths)])
-        is_universal = any(files.is_there(tag / _UNIVERSAL) for tag in tags.values())
-        sizes = saved_ranks({} if is_universal else view(config), data_parallel or 1, model_parallel or 1)
+        is_universal = any(files.is_there(tag / UNIVERSAL) for tag in tags.values())
+        sizes: dict[str, Any] = saved_ranks(
+            {} if is_universal else view(config), data_parallel or 1, model_parallel or 1
+        )
+        sizes["engine_forms"] = tuple(form_of(tag) for tag in tags.values())
         beside = {**_beside(main / "configs", given), **{name: Fact(n, first.path.name) for name, n in sizes.items()}}
         scales = snapshot.progress.loss_scaling or view(view(config).get("fp16")).get("enabled") is True
         snapshot = replace(
@@ -72,6 +75,13 @@ class DeepSpeed(Checkpoint):
         batch_size = samples // steps if steps and samples else as_count(view(config).get("train_batch_size")) or 0
         details = {"tags": MappingProxyType(tags), "config": MappingProxyType(dict(view(config)))}
         return cls(**vars(snapshot), **details, root=folder, batch_size=batch_size)  # type: ignore[arg-type]
+
+    @property
+    def layout_name(self) -> str:
+        return "deepspeed"
+
+    def training_files(self) -> list[Path]:
+        return engine_paths(self.root)
 
     def as_source(self, given: Given, weigh: Callable[[Snapshot], State]) -> Snapshot:
         if self.slot.state is None and given.step is None:
@@ -99,17 +109,20 @@ class DeepSpeed(Checkpoint):
         """Without `with_state`, the loop around the engine saves the scheduler."""
         edits = list(schedule_edits(self.slot, export))
         for tag in self.tags.values():
-            for path in _model_files(tag):
+            for path in model_files(tag):
                 edits += self._model_edits(Place(path), export, step, adds_state=with_state and not self.slot.state)
+            if files.is_there(tag / UNIVERSAL):  # stage 3 reads a copy of the first group
+                copy = Place(tag / UNIVERSAL, keys=("optimizer_state_dict", "param_groups", 0))
+                edits.append(Assign(copy, export.conversion.param_groups[0], "group 0 "))
         if self.root in self.tags.values():
             return Plan(self.root, tuple(edits))
         left_out = {path for path in self.root.iterdir() if _is_tag(path) and path not in self.tags.values()}
-        left_out |= {self.root / tracker for tracker in _TRACKERS if tracker not in self.tags}
+        left_out |= {self.root / tracker for tracker in TRACKERS if tracker not in self.tags}
         renamed = {}
         for tracker, tag in self.tags.items():
             if (name := re.sub(r"^global_step\d+", f"global_step{step}", tag.name)) != tag.name:
                 renamed[tag.name] = name
-                tracker = tracker or _TRACKERS[files.is_there(tag / _UNIVERSAL)]
+                tracker = tracker or TRACKERS[files.is_there(tag / UNIVERSAL)]
                 edits.append(WriteText(self.root / tracker, name, (f"{tag.name} -> {name}",)))
         return Plan(self.root, tuple(edits), (), frozenset(left_out), renamed)
 
@@ -145,6 +158,25 @@ def engine_files(folder: Path) -> list[Path]:
     return [path for tag in _latest(_tags(folder))[0].values() for path in _files(tag)]
 
 
+def engine_paths(folder: Path) -> list[Path]:
+    """Every tag and tracker in a folder; or its files, if it is a tag itself."""
+    tags = [*_files(folder), folder / "zero"] if _is_tag(folder) else filter(_is_tag, folder.iterdir())
+    return [*tags, *(folder / name for name in (*TRACKERS, "zero_to_fp32.py"))]
+
+
+def is_engine_file(path: Path) -> bool:
+    return bool(_MODEL.fullmatch(path.name) or _OPTIMIZER.fullmatch(path.name)) or path.match(UNIVERSAL)
+
+
+def form_of(tag: Path) -> str:
+    """Which kind of engine loads it."""
+    if files.is_there(tag / UNIVERSAL):
+        return "universal"
+    if any(path.name.startswith("zero_pp") for path in model_files(tag)):
+        return "stage 3"
+    return "stage 1 or 2" if any(tag.glob("*zero_pp*_optim_states.pt")) else "stage 0"
+
+
 def _findings(snapshot: Snapshot) -> Iterator[Finding]:
     if "last_batch_iteration" in (snapshot.slot.state or {}) and not snapshot.slot.groups:
         cause = "There is no optimizer state, and DeepSpeed's schedulers do not set the rate when they load."
@@ -156,7 +188,7 @@ def _tags(folder: Path) -> dict[str, Path]:
     if _is_tag(folder):
         return {"": folder}
     tags = {}
-    for tracker in (folder / name for name in _TRACKERS):
+    for tracker in (folder / name for name in TRACKERS):
         if tracker.is_file() or files.is_dangling(tracker):
             name = files.read_text(tracker, most_mib=1).strip()
             tags[tracker.name] = next((p for p in folder.iterdir() if p.name == name and _is_tag(p)), None)
@@ -169,21 +201,21 @@ def _tags(folder: Path) -> dict[str, Path]:
 def _latest(tags: dict[str, Path]) -> tuple[dict[str, Path], tuple[str, ...]]:
     if len(tags) < 2:
         return tags, ()
-    steps = {name: contents.of_file(_model_files(tag)[0]).progress.iteration or 0 for name, tag in tags.items()}
+    steps = {name: contents.of_file(model_files(tag)[0]).progress.iteration or 0 for name, tag in tags.items()}
     if len(set(steps.values())) == 1:
         return tags, ()
     later = max(steps, key=steps.__getitem__)
     return {later: tags[later]}, (f"The two trackers name different updates. This is the later, from `{later}`.",)
 
 
-def _model_files(tag: Path) -> list[Path]:
+def model_files(tag: Path) -> list[Path]:
     if not (paths := _matching(tag, _MODEL)):
         raise assembly.missing_rank(tag / "mp_rank_00_model_states.pt", 1)
     return paths
 
 
 def _files(tag: Path) -> list[Path]:
-    return [*_matching(tag, _MODEL), *_matching(tag, _OPTIMIZER), *filter(files.is_there, [tag / _UNIVERSAL])]
+    return [*_matching(tag, _MODEL), *_matching(tag, _OPTIMIZER), *filter(files.is_there, [tag / UNIVERSAL])]
 
 
 def _check_ranks(tag: Path, data_parallel: int, model_parallel: int) -> None:

@@ -88,6 +88,24 @@ def _ranks(args: Arguments, config: Arguments) -> int | None:
     return processes.started(args) or (implied and implied * args.saved.get("model_parallel", 1))
 
 
+def unloadable(args: Arguments, config: Arguments) -> str | None:
+    """Why an engine with this config does not load the optimizer's state."""
+    forms, stage = args.saved.get("engine_forms"), "zero_optimization.stage"
+    if not forms or not (config.is_literal(stage) or config.is_on("checkpoint.load_universal") or config.has(*_SIZES)):
+        return None
+    number = config.count(stage) if config.is_literal(stage) else None if config.has("zero_optimization") else 0
+    if config.is_on("checkpoint.load_universal"):
+        if "universal" not in forms:
+            return "it has checkpoint.load_universal, and the checkpoint is not universal"
+        return "a universal checkpoint needs ZeRO stage 1, 2 or 3" if number == 0 else None
+    if set(forms) == {"universal"}:
+        return "the checkpoint is universal, and the config lacks checkpoint.load_universal"
+    wanted = {0: "stage 0", 1: "stage 1 or 2", 2: "stage 1 or 2", 3: "stage 3"}.get(number)  # type: ignore[arg-type]
+    if wanted and wanted not in forms and config.is_literal(stage):
+        return f"it is at ZeRO stage {number}, and the state loads only at {forms[0]} until it is made universal"
+    return None
+
+
 def _refusal(config: Arguments) -> str | None:
     whole, micro, accumulated = _sizes(config)
     if whole and whole % ((micro or 1) * (accumulated or 1)):
@@ -110,7 +128,7 @@ def _recipes(args: Arguments) -> Recipes:
         "lr": lambda: config.number("optimizer.params.lr"),
         "batch_size": lambda: config.count("train_batch_size"),
         "ranks": partial(_ranks, args, config),
-        "refusal": partial(_refusal, config),
+        "refusal": lambda: _refusal(config) or unloadable(args, config),
     }
 
 

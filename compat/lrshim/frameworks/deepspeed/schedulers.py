@@ -30,6 +30,9 @@ class _Engine(Launcher):
     def launch(self, setup: Setup) -> dict[str, Any]:
         return {"scheduler": {"type": setup.scheduler.class_name, "params": setup.scheduler.arguments(setup)}}
 
+    def optimizer(self, settings: Settings) -> dict[str, Any]:
+        return {"optimizer": {"params": super().optimizer(settings)}} if settings else {}
+
 
 class DeepSpeed(Scheduler):
     launcher = _Engine()

@@ -46,7 +46,12 @@ def read(folder: Path) -> tuple[Snapshot, Place]:
         # Expert and dense parameters have optimizers of their own, so these are not ranks that must agree.
         own, slot = assembly.of_one(_sharded_object(index, name)), snapshot.slot
         added = () if all(group in slot.groups for group in own.slot.groups) else own.slot.groups
-        slot = replace(slot, groups=slot.groups + added, groups_at=slot.groups_at + own.slot.groups_at)
+        slot = replace(
+            slot,
+            groups=slot.groups + added,
+            groups_at=slot.groups_at + own.slot.groups_at,
+            holdings=slot.holdings + own.slot.holdings,
+        )
         snapshot = replace(snapshot, slot=slot, progress=snapshot.progress.completed_by(own.progress))
     return snapshot, top
 

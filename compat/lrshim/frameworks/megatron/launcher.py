@@ -25,6 +25,9 @@ class BySamples(Launcher):
     def saved_arguments(self, launch: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
         return saved_arguments.after_launch(dict(launch), setup)
 
+    def optimizer(self, settings: Settings) -> dict[str, Any]:
+        return {"--weight-decay" if name == "weight_decay" else f"--adam-{name}": v for name, v in settings.items()}
+
     def ramped(self, spelled: Any, steady: Clock) -> Clock:
         return ramps.read_ramp(spelled, steady)
 

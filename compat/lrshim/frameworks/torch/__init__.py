@@ -9,6 +9,8 @@ from lrshim.run.framework import Framework
 
 if TYPE_CHECKING:
     from lrshim.run.checkpoint import Checkpoint
+    from lrshim.run.receiver import Maker
+    from lrshim.run.store import Store
 
 #: For each scheduler with no fixed curve: a key that only its state has, and what it is.
 _REFUSED = {
@@ -25,6 +27,18 @@ def _layouts() -> tuple[type[Checkpoint], ...]:
     return OwnFile, OwnFolder
 
 
+def _stores() -> tuple[type[Store], ...]:
+    from lrshim.frameworks.torch.stores import Distributed, InFile
+
+    return Distributed, InFile
+
+
+def _makers() -> dict[str, Maker]:
+    from lrshim.frameworks.torch.receivers import Fsdp, OwnFiles
+
+    return {"": OwnFiles.beside, "fsdp": Fsdp.beside}
+
+
 FRAMEWORK = Framework(
     SCHEDULERS,
     aliases=("pytorch",),
@@ -35,4 +49,6 @@ FRAMEWORK = Framework(
     },
     refused_keys=dict(_REFUSED.values()),
     layouts=_layouts,
+    stores=_stores,
+    makers=_makers,
 )

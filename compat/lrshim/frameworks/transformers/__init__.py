@@ -10,7 +10,12 @@ from lrshim.frameworks.transformers.schedulers import SCHEDULERS
 from lrshim.run.framework import Framework, LogRow
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from lrshim.optimizer.naming import Model
     from lrshim.run.checkpoint import Checkpoint
+    from lrshim.run.receiver import Maker, Receiver
+    from lrshim.run.store import Store
 
 _GREEDY = "GreedyLR, driven by a metric"
 
@@ -19,6 +24,24 @@ def _layouts() -> tuple[type[Checkpoint], ...]:
     from lrshim.frameworks.transformers.checkpoint import Pretrained, Trainer
 
     return Trainer, Pretrained
+
+
+def _receiver(checkpoint: Checkpoint, store: Store | None, to: str) -> Receiver | None:
+    from lrshim.frameworks.transformers.receiver import in_place
+
+    return in_place(checkpoint, store, to)
+
+
+def _makers() -> dict[str, Maker]:
+    from lrshim.frameworks.transformers.receiver import Plain, WithEngine, WithFsdp
+
+    return {"": Plain.beside, "fsdp": WithFsdp.beside, "deepspeed": WithEngine.beside}
+
+
+def _model_at(folder: Path) -> Model | None:
+    from lrshim.frameworks.transformers import model
+
+    return model.at(folder)
 
 
 def _read_log(text: str) -> Iterable[LogRow] | None:
@@ -41,6 +64,9 @@ FRAMEWORK = Framework(
     },
     refused_keys={"num_good_epochs": _GREEDY},
     layouts=_layouts,
+    receiver=_receiver,
+    makers=_makers,
+    model_at=_model_at,
     read_log=_read_log,
     log_file="trainer_state.json",
 )

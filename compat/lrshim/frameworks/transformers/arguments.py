@@ -9,6 +9,8 @@ from lrshim.run.launcher import Launcher
 from lrshim.run.scheduler import Setup
 from lrshim.schedule.values import is_whole
 
+ADAM_ARGUMENTS = {"beta1": "adam_beta1", "beta2": "adam_beta2", "eps": "adam_epsilon", "weight_decay": "weight_decay"}
+
 
 class TrainerLauncher(Launcher):
     has_one_rate = first_rate_is_saved = checks_at_start = True
@@ -54,6 +56,9 @@ class TrainerLauncher(Launcher):
             **({"max_steps": int(length)} if length else {}),
             "lr_scheduler_kwargs": kwargs,
         }
+
+    def optimizer(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {ADAM_ARGUMENTS[name]: value for name, value in settings.items()}
 
     def advice(self, setup: Setup) -> Iterable[str]:
         if setup.clock.size != 1:

@@ -47,7 +47,7 @@ class Trainer(Checkpoint):
         whole = files.is_there(folder / SCHEDULER) and files.is_there(folder / ARGUMENTS)
         # A finished run leaves a trainer_state.json beside its checkpoints, which hold more.
         if whole or (files.is_there(folder / STATE) and not any(folder.glob("checkpoint-[0-9]*/"))):
-            return cls._in_folder(folder, given)
+            return cls.in_folder(folder, given)
         return None
 
     @classmethod
@@ -60,10 +60,11 @@ class Trainer(Checkpoint):
         return cls._of(path, Snapshot(label=str(path)), state, {})
 
     @classmethod
-    def _in_folder(cls, folder: Path, given: Given) -> Trainer:
+    def in_folder(cls, folder: Path, given: Given) -> Trainer:
         engine = DeepSpeed.at(folder, given)
-        optimizer = None if engine else next(filter(files.is_there, (folder / name for name in _OPTIMIZERS)), None)
-        parts = [contents.of_file(path) for path in (folder / SCHEDULER, optimizer) if path and files.is_there(path)]
+        optimizer = [] if engine else [folder / name for name in _OPTIMIZERS if files.is_there(folder / name)]
+        optimizer = optimizer[:1] if folder / _OPTIMIZERS[0] in optimizer else optimizer
+        parts = [contents.of_file(path) for path in (folder / SCHEDULER, *optimizer) if files.is_there(path)]
         if files.is_there(folder / SCHEDULER) and not parts[0].schedulers:
             raise no_scheduler(folder / SCHEDULER, "Use another copy of the checkpoint.")
         held = assembly.of_ranks(str(folder), parts)
@@ -100,6 +101,14 @@ class Trainer(Checkpoint):
         snapshot = replace(held, launch=launch, progress=progress, own_loop=True, notes=notes)
         details = {"trainer_state": MappingProxyType(state), "arguments": MappingProxyType(arguments)}
         return cls(**vars(snapshot), **details, root=root, engine=engine)  # type: ignore[arg-type]
+
+    @property
+    def layout_name(self) -> str:
+        is_fsdp = self.has_optimizer and not files.is_there(self.root / _OPTIMIZERS[0])
+        return "deepspeed" if self.engine else "fsdp" if is_fsdp else ""
+
+    def training_files(self) -> list[Path]:
+        return [self.root / "scaler.pt", *(self.engine.training_files() if self.engine else ())]
 
     @property
     def _record(self) -> Mapping[str, Any]:
@@ -169,7 +178,7 @@ class Pretrained(Trainer):
         weights = any(folder.glob("*.safetensors")) or any(folder.glob("*model*.bin"))
         described = (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
         trained = any(any(folder.glob(pattern)) for pattern in ("*sched*", "*/*sched*.pt", "*/*sched*.bin"))
-        return cls._in_folder(folder, given) if weights and described and not trained else None
+        return cls.in_folder(folder, given) if weights and described and not trained else None
 
 
 def _overridden(arguments: Mapping[str, Any], engine: DeepSpeed | None) -> str:

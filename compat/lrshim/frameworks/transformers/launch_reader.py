@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from lrshim.errors import MissingFactError, SettingsError, missing
 from lrshim.frameworks.deepspeed import config as engine
 from lrshim.frameworks.torch import processes
+from lrshim.frameworks.transformers.arguments import ADAM_ARGUMENTS
 from lrshim.frameworks.transformers.epochs import Batching
 from lrshim.run.arguments import Arguments, Recipes
 from lrshim.run.launch_kind import LaunchKind
@@ -32,8 +33,7 @@ KEYS = (
 #: Few scripts have one of these unless they parse TrainingArguments.
 _MARKS = ("lr_scheduler_type", "per_device_train_batch_size", "num_train_epochs")
 _LESSER_MARKS = ("do_train", "model_name_or_path", "warmup_ratio", "save_steps", "logging_steps", "output_dir")
-_ASKED = {"lr": "learning_rate", "weight_decay": "weight_decay", "eps": "adam_epsilon"}
-_ASKED |= {"beta1": "adam_beta1", "beta2": "adam_beta2"}
+_ASKED = {"lr": "learning_rate", **ADAM_ARGUMENTS}
 _PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_hf")
 _EPOCHS = re.compile(r"([a-z]+[-_]){0,2}epochs?")
 _TAKE_NO_KWARGS = ("constant", "constant_with_warmup")
@@ -215,6 +215,8 @@ class Reader:
         if engine.is_used_by(args) and saved.get("engine") is False:
             return "it runs on DeepSpeed, which finds no checkpoint of its own there"
         config = self.engine_config()
+        if cause := engine.unloadable(args, config):
+            return cause
         stated = {
             f"scheduler.params.{name}": recipe for name, recipe in self._filled().items() if name != "warmup_min_lr"
         }

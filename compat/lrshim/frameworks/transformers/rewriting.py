@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,8 @@ SCHEDULER = "scheduler.pt"
 SAME_IN_DEEPSPEED = {"linear": "WarmupDecayLR", "cosine": "WarmupCosineLR", "constant_with_warmup": "WarmupLR"}
 
 
-def plan(trainer: Trainer, export: Export) -> Plan:
+def plan(trainer: Trainer, export: Export, optimizer: Callable[[int], Plan] | None = None) -> Plan:
+    """`optimizer` plans that one's files, for a global_step."""
     conversion, setup, root, engine = export.conversion, export.setup, trainer.root, trainer.engine
     by_trainer, in_engine = "lr_scheduler_type" in conversion.launch, bool(engine and engine.slot.state)
     if not (by_trainer or in_engine):
@@ -35,7 +36,10 @@ def plan(trainer: Trainer, export: Export) -> Plan:
     params = view(view(conversion.launch.get("scheduler")).get("params"))
     total = conversion.launch.get("max_steps") or params.get("total_num_steps") or (setup.to_go and step + setup.to_go)
 
-    base = engine.rewrite_at(export, step, in_engine) if engine else Plan(root, tuple(_optimizer(trainer, export)))
+    if optimizer:
+        base = optimizer(step)
+    else:
+        base = engine.rewrite_at(export, step, in_engine) if engine else Plan(root, tuple(_optimizer(trainer, export)))
     edits, state = list(base.edits), trainer.trainer_state or _least_state(trainer.arguments)
     if files.is_there(root / SCHEDULER) or not in_engine:
         edits.append(Replace(Place(root / SCHEDULER), conversion.state_dict, f"the state of {conversion.scheduler}"))
@@ -44,7 +48,7 @@ def plan(trainer: Trainer, export: Export) -> Plan:
     if trainer.arguments:
         edits.append(Assign(Place(root / ARGUMENTS), _arguments(trainer, conversion, total)))
 
-    notes = []
+    notes = list(base.notes)
     if params:
         notes.append(
             f"Give Trainer learning_rate={conversion.base_lrs[0]!r}, warmup_steps={params['warmup_num_steps']} and "

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import require
-from lrshim.run.framework import Framework
 from lrshim.run.scheduler import Offers, Parsed, Scheduler, Settings, Setup, amount, value_of
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
@@ -115,5 +114,3 @@ EXPONENTIAL = Bmtrain(
     also_built_with={"num_iter": 0},  # it requires that, and crashes if it is past the warm-up
     **_COMMON,
 )
-
-FRAMEWORK = Framework((NO_DECAY, LINEAR, COSINE, NOAM, EXPONENTIAL), aliases=("bmt",))

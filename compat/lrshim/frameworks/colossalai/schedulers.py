@@ -12,7 +12,6 @@ from lrshim.errors import require
 from lrshim.frameworks.megatron import annealing
 from lrshim.frameworks.torch import schedulers as torch
 from lrshim.frameworks.torch.style import TorchStyle, progress
-from lrshim.run.framework import Framework
 from lrshim.run.launcher import Launcher
 from lrshim.run.scheduler import Offers, Parsed, Settings, Setup, amount, value_of, whole
 from lrshim.schedule import phases
@@ -383,19 +382,15 @@ MULTI_STEP_WARMUP = _two_stage(
     gamma=0.1,
 )
 
-FRAMEWORK = Framework(
-    (
-        ANNEALING,
-        COSINE,
-        LINEAR_WARMUP,
-        POLYNOMIAL,
-        MULTI_STEP,
-        COSINE_WARMUP,
-        POLYNOMIAL_WARMUP,
-        MULTI_STEP_WARMUP,
-        FLAT,
-        FLAT_WARMUP,
-    ),
-    refused_names={"onecyclelr": "OneCycleLR, a one-cycle policy"},
-    aliases=("colossal",),
+SCHEDULERS = (
+    ANNEALING,
+    COSINE,
+    LINEAR_WARMUP,
+    POLYNOMIAL,
+    MULTI_STEP,
+    COSINE_WARMUP,
+    POLYNOMIAL_WARMUP,
+    MULTI_STEP_WARMUP,
+    FLAT,
+    FLAT_WARMUP,
 )

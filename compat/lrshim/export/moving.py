@@ -1,0 +1,188 @@
+"""Plans a copy of a target's checkpoint, or of its weights, with the source's schedule and Adam's state in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from lrshim.errors import CheckpointError, ContradictionError, LrshimError, about
+from lrshim.export import into
+from lrshim.export.conversion import targets
+from lrshim.formats import weights
+from lrshim.formats.plan import Plan
+from lrshim.formats.weights import Weights
+from lrshim.optimizer import matching, naming
+from lrshim.optimizer.adam import Adam, Group, Parameter, Settings
+from lrshim.optimizer.matching import Matched
+from lrshim.optimizer.naming import Model
+from lrshim.reading.layouts import NoCheckpointError, open_checkpoint
+from lrshim.run import registry
+from lrshim.run.checkpoint import Checkpoint
+from lrshim.run.exported import Export, optimizer_settings
+from lrshim.run.given import Given
+from lrshim.run.receiver import InPlace, Models, Receiver
+from lrshim.run.scheduler import Scheduler
+from lrshim.run.store import Store, models_of, store_of
+from lrshim.schedule.regroup import regrouped
+from lrshim.schedule.state import State
+from lrshim.schedule.values import FrozenMap
+
+_TORCH_DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
+
+
+@dataclass(frozen=True)
+class Move:
+    #: The source's, if its Adam is to move.
+    store: Store | None
+    layout: str = ""
+    names: Path | None = None
+    #: What the user says of the source's weight decay.
+    is_decoupled: bool | None = None
+
+
+def source_store(opened: object, label: str) -> Store:
+    store = store_of(opened)
+    if store is None:
+        raise CheckpointError(
+            f"{label}: There is no optimizer state in it. Give the whole checkpoint's folder, or leave out --optimizer."
+        )
+    return store
+
+
+def plan_move(
+    state: State, move: Move, to: str, path: Path, given: Given, tolerance: float | None, carry: bool
+) -> tuple[Export, Plan]:
+    wanted = targets(to, superseded=True)
+    adam = move.store and _source(move.store, move.is_decoupled)
+    with about(path):
+        receiver, stale = _receiver(path, wanted, move.layout)
+    sides = [(receiver.weights, path), *([(move.store.weights, move.store.checkpoint.root)] if move.store else [])]
+    stated = [naming.listed_in(move.names)] if move.names else []
+
+    def models() -> Iterator[Model]:
+        yield from stated
+        yield from models_of(*sides)
+
+    if adam and move.store:
+        adam = naming.named(adam, chain(stated, models_of(*reversed(sides))), move.store.weights)
+        _require_the_same_decay(adam, receiver)
+        matched = matching.matched(adam, move.store.weights, receiver.weights, models)
+    else:
+        matched = _fresh(state, receiver.weights, models)
+    sources = len(matched.adam.groups)
+    matched = matched._replace(adam=receiver.grouped(matched.adam, models))
+    state = _in_groups(state, matched.adam, sources)
+    exported = into.fitted_to(
+        state, receiver.checkpoint, to, given, tolerance, carry, lambda s: receiver.receive(s, matched.adam)
+    )
+    settings = exported.conversion.optimizer if move.store else {}
+    launch = exported.conversion.launch
+    launch = _merged({**launch, **(settings if launch else {}), **launch}, receiver.launch(exported, matched.adam))
+    exported = replace(exported, conversion=replace(exported.conversion, launch=launch))
+    with about(path):
+        plan = receiver.plan(exported, matched, models)
+    notes = (*matched.notes, *_notes(matched.adam, receiver, bool(move.store)), *plan.notes)
+    plan = replace(plan, notes=notes, left_out=plan.left_out | stale)
+    return exported, into.with_notes(plan, state, exported, receiver.checkpoint)
+
+
+def _merged(base: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:
+    both = {key: _merged(base[key], added[key]) for key in base.keys() & added.keys() if isinstance(base[key], dict)}
+    return {**base, **added, **both}
+
+
+def _source(store: Store, is_decoupled: bool | None) -> Adam:
+    adam = store.adam
+    if not any(parameter.first for parameter in adam.parameters):
+        raise CheckpointError(f"{adam.label}: Its optimizer has no moments yet. Leave out --optimizer.")
+    if is_decoupled is not None and adam.is_decoupled not in (None, is_decoupled):
+        raise ContradictionError(f"{adam.label}: It shows another optimizer than --from-optimizer. Leave that out.")
+    if is_decoupled is None and adam.is_decoupled is None and adam.decays:
+        raise CheckpointError(
+            f"{adam.label}: It does not show whether weight decay is AdamW's or is added to the gradient. "
+            "Give --from-optimizer adamw or --from-optimizer adam. Fused and hybrid Adams are AdamW by default."
+        )
+    groups = tuple(replace(group, origins=(index,)) for index, group in enumerate(adam.groups))
+    return replace(adam, groups=groups, is_decoupled=adam.is_decoupled if is_decoupled is None else is_decoupled)
+
+
+def _receiver(path: Path, wanted: Sequence[Scheduler], layout: str) -> tuple[Receiver, frozenset[Path]]:
+    """And the files of another layout that are left behind."""
+    try:
+        checkpoint = open_checkpoint(path, Given())
+    except NoCheckpointError:
+        checkpoint = Checkpoint(label=str(path), root=path)
+    store = store_of(checkpoint)
+    if layout in ("", checkpoint.layout_name) and into.takes(checkpoint, wanted):
+        own = (entry.receiver(checkpoint, store, wanted[0].framework) for entry in registry.frameworks())
+        if found := next(filter(None, own), store and InPlace(checkpoint, store.weights, store)):
+            return _with_weights(found), frozenset()
+    held = weights.at(path)
+    entries = [wanted[0].framework, *([layout] if layout in registry.NAMES else []), "torch"]
+    makers = (registry.framework(name).makers().get(layout if name != layout else "") for name in entries)
+    made = next(filter(None, makers))(Checkpoint(label=str(path), root=path), held)
+    old = {place.path for place in (*checkpoint.slot.state_at, *(store.holders if store else ()))}
+    return _with_weights(made), frozenset(old | set(checkpoint.training_files())) - {
+        p.path for p in held.places.values()
+    }
+
+
+def _with_weights(receiver: Receiver) -> Receiver:
+    if not receiver.weights.tensors:
+        raise CheckpointError(
+            "There are no weights in it. Give --into the folder that has the source's weights in the target's format."
+        )
+    return receiver
+
+
+def _require_the_same_decay(adam: Adam, receiver: Receiver) -> None:
+    if adam.decays and receiver.is_decoupled not in (None, adam.is_decoupled):
+        ways = ("adds its weight decay to the gradient (Adam, coupled)", "decays the weights apart (AdamW, decoupled)")
+        raise CheckpointError(
+            f"{adam.label}: It {ways[bool(adam.is_decoupled)]}, and the target {ways[not adam.is_decoupled]}, so the "
+            "same moments would give other updates. Give a target with the source's optimizer, or drop --optimizer."
+        )
+
+
+def _fresh(state: State, held: Weights, models: Models) -> Matched:
+    """Adam before its first step, on a target's weights."""
+    settings = Settings(**{**_TORCH_DEFAULTS, **optimizer_settings(state)})
+    known = list(models())
+    model = next((model for model in known if model.groups), known[0] if known else Model.of(held))
+    parameters = [tuple(map(Parameter, names)) for names in model.groups or [list(model.shapes)]]
+    groups = (
+        Group(settings._replace(weight_decay=0.0) if index else settings, own) for index, own in enumerate(parameters)
+    )
+    adam = matching.with_masters(Adam(held.label, tuple(groups), is_decoupled=True), held)
+    listed = ", ".join(f"{name} {value:g}" for name, value in settings._asdict().items())
+    return Matched(adam, {}, (f"Adam's moments restart, with {listed}. To move them, give --optimizer.",))
+
+
+def _in_groups(state: State, adam: Adam, sources: int) -> State:
+    """Each of the target's groups follows the curve of the source's group that had its parameters."""
+    origins = [group.origins for group in adam.groups]
+    if len(state.groups) == sources and any(origins) and "groups" not in state.sources:
+        for index, own in enumerate(origins):
+            if len({state.groups[origin].rate for origin in own}) > 1:
+                raise LrshimError(
+                    f"The target's group {index} has parameters that the source trains at different rates. "
+                    "Give a target whose optimizer has the source's groups."
+                )
+        state = regrouped(state, [own[0] if own else 0 for own in origins])
+    state = regrouped(state, len(adam.groups))
+    groups = (
+        replace(group, options=FrozenMap({**group.options, **own.settings._asdict()}))
+        for group, own in zip(state.groups, adam.groups, strict=True)
+    )
+    return replace(state, groups=tuple(groups), sources=FrozenMap({**state.sources, "groups": "the parameters"}))
+
+
+def _notes(adam: Adam, receiver: Receiver, is_moved: bool) -> Iterator[str]:
+    if is_moved and (idle := [parameter.key for parameter in adam.parameters if not parameter.first]):
+        yield f"The source has no moments for {len(idle)} parameters, from {idle[0]}, as when they get no gradient."
+    if receiver.store and receiver.is_decoupled is None and adam.decays:
+        kind = "AdamW" if adam.is_decoupled else "Adam with L2 decay"
+        yield f"Nothing shows the target's kind of Adam. It has to be {kind}."

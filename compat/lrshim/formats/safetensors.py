@@ -1,0 +1,60 @@
+"""The safetensors format: a header's length, the header in JSON, and the tensors' bytes.
+
+Its own library gives neither a tensor's offset nor, without torch, a bfloat16.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from lrshim.errors import CheckpointError
+from lrshim.formats import files, tensors
+from lrshim.formats.tensors import Tensor
+
+SUFFIX = ".safetensors"
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool", "U8": "uint8"}
+_DTYPES |= {"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8"}
+_METADATA, _MOST_HEADER = "__metadata__", 100 << 20
+
+
+def read(path: Path) -> tuple[dict[str, Tensor], Any]:
+    """Its tensors, and its metadata."""
+    with files.opened(path) as file:
+        length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
+        if length > min(_MOST_HEADER, size - 8):
+            raise CheckpointError("It is truncated, or is not a safetensors file. Copy it again.")
+        header = files.parse_json(files.decoded(file.read(length)))
+        metadata = header.pop(_METADATA, None)
+        return {name: _tensor(path, name, entry, 8 + length, size) for name, entry in header.items()}, metadata
+
+
+def _tensor(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:
+    match entry:
+        case {"dtype": str(code), "shape": lengths, "data_offsets": [int(first), int(last)]} if code in _DTYPES:
+            if (shape := tensors.as_shape(lengths)) is not None:
+                tensor = tensors.stored(path, start + first, _DTYPES[code], shape)
+                if first >= 0 and last - first == tensor.size * tensor.width and start + last <= size:
+                    return tensor
+        case {"dtype": str(code)} if code not in _DTYPES:
+            raise CheckpointError(
+                f"{name:.200} is in {code:.20}, which lrshim does not read. Give unquantised weights."
+            )
+    raise CheckpointError(f"It is truncated or damaged at {name:.200}. Copy the file again.")
+
+
+def write(held: Mapping[str, Tensor], metadata: Any, out: BinaryIO, advance: files.Advance) -> None:
+    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    ordered = sorted(held.items(), key=lambda item: -item[1].width)  # so that each is aligned
+    header, offset = {_METADATA: metadata or {"format": "pt"}}, 0
+    for name, tensor in ordered:
+        span = [offset, offset := offset + tensor.size * tensor.width]
+        header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    files.write_all(out, len(text).to_bytes(8, "little") + text)
+    for block in (block for _, tensor in ordered for block in tensor.blocks()):
+        files.write_all(out, block)
+        advance(block.nbytes)

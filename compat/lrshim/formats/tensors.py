@@ -1,0 +1,228 @@
+"""Tensors that stay on the disk, and are read a block at a time."""
+
+from __future__ import annotations
+
+import math
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lrshim.errors import CheckpointError
+from lrshim.formats import files
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Values = NDArray[Any]
+else:
+    Values = Any
+
+Shape = tuple[int, ...]
+#: numpy's code for each of torch's types. It has no bfloat16, whose bits are kept as integers.
+CODES = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2", "bool": "|b1", "uint8": "|u1"}
+CODES |= {"int64": "<i8", "int32": "<i4", "int16": "<i2", "int8": "|i1"}
+#: In values.
+BLOCK = 1 << 19
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    dtype: str
+    shape: Shape
+    #: The values from one flat index up to another.
+    read: Callable[[int, int], Values] = field(repr=False)
+    #: Where its bytes begin, if they are one range of a file. Tied weights have the same.
+    origin: tuple[Path, int] | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def width(self) -> int:
+        """In bytes a value."""
+        return int(CODES[self.dtype][2:])
+
+    @property
+    def is_floating(self) -> bool:
+        return "float" in self.dtype
+
+    def blocks(self) -> Iterator[Values]:
+        for start in range(0, self.size, BLOCK):
+            yield self.read(start, min(self.size, start + BLOCK))
+
+    def shaped(self, shape: Shape) -> Tensor:
+        assert math.prod(shape) == self.size
+        return replace(self, shape=shape)
+
+    def part(self, first: int, shape: Shape) -> Tensor:
+        """Some of its values, from a flat index on."""
+        assert 0 <= first <= self.size - math.prod(shape)
+        origin = self.origin and (self.origin[0], self.origin[1] + first * self.width)
+        return Tensor(self.dtype, shape, lambda start, stop: self.read(first + start, first + stop), origin)
+
+    def cast(self, dtype: str, factor: float = 1) -> Tensor:
+        if (dtype, factor) == (self.dtype, 1):
+            return self
+        return Tensor(dtype, self.shape, lambda *span: encoded(decoded(self.read(*span), self.dtype) * factor, dtype))
+
+
+def decoded(raw: Values, dtype: str) -> Values:
+    """As floats of at least 32 bits."""
+    if dtype == "bfloat16":
+        return (raw.astype("<u4") << 16).view("<f4")  # type: ignore[no-any-return]
+    return raw.astype("<f4") if dtype == "float16" else raw
+
+
+def encoded(values: Values, dtype: str) -> Values:
+    """Rounded to the nearest, and on a tie to the even, as torch does."""
+    import numpy as np
+
+    if dtype != "bfloat16":
+        with np.errstate(over="ignore"):
+            return values.astype(CODES[dtype], copy=False)
+    bits = values.astype("<f4", copy=False).view("<u4")
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2")  # type: ignore[no-any-return]
+
+
+def stored(path: Path, offset: int, dtype: str, shape: Shape) -> Tensor:
+    def read(start: int, stop: int) -> Values:
+        import numpy as np
+
+        values = np.empty(stop - start, CODES[dtype])
+        with files.reading(path), path.open("rb", buffering=0) as file:
+            count = os.preadv(file.fileno(), [values.view("u1").data], offset + start * values.itemsize)
+        if count != values.nbytes:
+            raise CheckpointError(f"{path}: It ends inside a tensor. Copy the file again.")
+        return values
+
+    return Tensor(dtype, shape, read, (path, offset))
+
+
+def filled(shape: Shape, value: float = 0, dtype: str = "float32") -> Tensor:
+    def read(start: int, stop: int) -> Values:
+        import numpy as np
+
+        return encoded(np.full(stop - start, value, "<f8"), dtype)
+
+    return Tensor(dtype, shape, read)
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """One after the other, as a flat tensor."""
+    if len(parts) == 1:
+        return parts[0].shaped((parts[0].size,))
+    starts = [0, *accumulate(part.size for part in parts)]
+    dtype = next((part.dtype for part in parts if part.size), parts[0].dtype)
+
+    def read(start: int, stop: int) -> Values:
+        import numpy as np
+
+        pieces = [np.empty(0, CODES[dtype])]
+        for index in range(bisect_right(starts, start) - 1, len(parts)):
+            if starts[index] >= stop:
+                break
+            span = (max(start, starts[index]) - starts[index], min(stop, starts[index + 1]) - starts[index])
+            pieces += [parts[index].cast(dtype).read(*span)] if span[1] else []
+        return pieces[1] if len(pieces) == 2 else np.concatenate(pieces)
+
+    return Tensor(dtype, (starts[-1],), read)
+
+
+def of_rows(dtype: str, shape: Shape, width: int, rows: Callable[[int, int], Values]) -> Tensor:
+    """A tensor that is put together a row of `width` values at a time."""
+
+    def read(start: int, stop: int) -> Values:
+        first = start // width
+        return rows(first, -(-stop // width)).reshape(-1)[start - first * width : stop - first * width]
+
+    return Tensor(dtype, shape, read)
+
+
+def tiled(shape: Shape, tiles: Sequence[tuple[Shape, Tensor]]) -> Tensor:
+    """From tiles that cover it, each with the index of its corner."""
+    tiles = sorted((tile for tile in tiles if tile[1].size), key=lambda tile: tile[0])
+    if all(tile.shape[1:] == shape[1:] for _, tile in tiles):
+        return joined([tile for _, tile in tiles]).shaped(shape)
+    if len(shape) > 2:
+        slabs = (
+            [
+                (corner[1:], tile.part((index - corner[0]) * (tile.size // tile.shape[0]), tile.shape[1:]))
+                for corner, tile in tiles
+                if corner[0] <= index < corner[0] + tile.shape[0]
+            ]
+            for index in range(shape[0])
+        )
+        return joined([tiled(shape[1:], slab) for slab in slabs]).shaped(shape)
+    dtype = tiles[0][1].dtype
+
+    def rows(first: int, last: int) -> Values:
+        import numpy as np
+
+        values = np.empty((last - first, shape[1]), CODES[dtype])
+        for (top, left), tile in tiles:
+            low, high, width = max(first, top), min(last, top + tile.shape[0]), tile.shape[1]
+            if low < high:
+                piece = tile.read((low - top) * width, (high - top) * width).reshape(-1, width)
+                values[low - first : high - first, left : left + width] = piece
+        return values
+
+    return of_rows(dtype, shape, shape[1], rows)
+
+
+def picked(source: Tensor, shape: Shape, indexes: Callable[[int, int], Values]) -> Tensor:
+    """Values from anywhere in another. `indexes` gives their flat places there, for a range of its own."""
+
+    def read(start: int, stop: int) -> Values:
+        import numpy as np
+
+        wanted, values = indexes(start, stop), np.empty(stop - start, CODES[source.dtype])
+        order = np.argsort(wanted, kind="stable")
+        wanted, done = wanted[order], 0
+        while done < len(wanted):
+            low = int(wanted[done])
+            until = int(np.searchsorted(wanted, low + 4 * BLOCK))
+            values[order[done:until]] = source.read(low, int(wanted[until - 1]) + 1)[wanted[done:until] - low]
+            done = until
+        return values
+
+    return Tensor(source.dtype, shape, read)
+
+
+def strided(storage: Tensor, offset: int, shape: Shape, strides: Shape) -> Tensor:
+    def indexes(start: int, stop: int) -> Values:
+        import numpy as np
+
+        along = np.unravel_index(np.arange(start, stop), shape)
+        return sum((index * stride for index, stride in zip(along, strides, strict=True)), np.asarray(offset))
+
+    steps = zip(shape, strides, contiguous_strides(shape), strict=True)
+    if all(length == 1 or stride == usual for length, stride, usual in steps) or not math.prod(shape):
+        return storage.part(offset if math.prod(shape) else 0, shape)
+    return picked(storage, shape, indexes)
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def as_shape(value: Any) -> Shape | None:
+    is_valid = type(value) in (tuple, list) and len(value) <= 16
+    return tuple(value) if is_valid and all(type(n) is int and 0 <= n < 1 << 48 for n in value) else None
+
+
+def inside(value: Any) -> Iterator[Tensor]:
+    """Those in nested dicts and lists."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (dict, list, tuple)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from inside(item)
+
+
+def bytes_in(value: Any) -> int:
+    return sum(tensor.size * tensor.width for tensor in set(inside(value)))

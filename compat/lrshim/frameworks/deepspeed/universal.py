@@ -1,0 +1,203 @@
+"""Writes a universal checkpoint, which loads at ZeRO stages 1 to 3 on any number of ranks."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lrshim.errors import CheckpointError
+from lrshim.formats import tensors, weights
+from lrshim.formats.plan import Edit, Place, Plan, Replace, WriteText
+from lrshim.formats.torchfile.nodes import Global, Instance, view
+from lrshim.formats.torchfile.storages import as_size
+from lrshim.formats.weights import Weights
+from lrshim.frameworks.deepspeed.checkpoint import TRACKERS, UNIVERSAL, engine_paths
+from lrshim.frameworks.deepspeed.zero import INNER, MASTER, Engine
+from lrshim.frameworks.torch import receivers
+from lrshim.optimizer import naming, state_dict
+from lrshim.optimizer.adam import Adam, key_of, unwrapped
+from lrshim.optimizer.kinds import FIRST, SECOND
+from lrshim.optimizer.matching import Matched
+from lrshim.run.exported import Export
+from lrshim.run.receiver import Models, Receiver
+from lrshim.run.stamp import is_plain_data
+
+#: The loader only asks that it is later than 0.3.17.
+_VERSION = "0.14.3"
+#: Stage 3 looks for the second.
+_STUBS = ("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
+_LARGEST_BUFFER = 1 << 20
+_OF_THE_ENGINE = (
+    "module",
+    "optimizer",
+    "buffer_names",
+    "param_shapes",
+    "shared_params",
+    "frozen_param",
+    "ds_",
+    "universal",
+    "checkpoint_parallel",
+    "sparse_",
+)
+_LATER = "Take checkpoint.load_universal out of the config again once the run has saved a checkpoint of its own."
+
+
+def grouped(adam: Adam, own: Engine | None, models: Models) -> Adam:
+    """It loads by name, and the engine drops an empty group."""
+    if own:
+        return adam.in_place_of(naming.named(own.adam, models(), own.weights))
+    return naming.as_in(replace(adam, groups=tuple(group for group in adam.groups if group.parameters)), models())
+
+
+def loading(adam: Adam, own: Engine | None) -> dict[str, Any]:
+    """The sections of a config that make the engine load it."""
+    is_unsharded = own and not view(own.config.get("zero_optimization")).get("stage")
+    return {
+        "checkpoint": {"load_universal": True},
+        **({"zero_optimization": {"stage": 1}} if is_unsharded else {}),
+        **({"fp16": {"enabled": True}} if adam.loss_scale and not own else {}),
+    }
+
+
+def plan(target: Receiver, export: Export, matched: Matched, step: int, config: Mapping[str, Any]) -> Plan:
+    root, adam = receivers.folder_of(target), matched.adam
+    own = target.store if isinstance(target.store, Engine) else None
+    for parameter in adam.parameters:
+        if parameter.first and parameter.step != adam.step:
+            raise CheckpointError(
+                f"{adam.label}: {parameter.name} has had {parameter.step} of its {adam.step} updates, and ZeRO keeps "
+                "one count for all. Choose another layout."
+            )
+    tag, frozen = root / f"global_step{step}", _untrained(own.weights if own else target.weights, matched)
+    scales = adam.loss_scale and (not own or view(own.config.get("fp16")).get("enabled") is True)
+    groups = state_dict.new(adam, receivers.rates_for(export), None)["param_groups"]
+    stub = {
+        **_client_state(own, step),
+        "module": {name: tensor for name, tensor in frozen.items() if own or tensor.size <= _LARGEST_BUFFER},
+        "param_shapes": [OrderedDict((p.name, as_size(p.whole[2].shape)) for p in g.parameters) for g in adam.groups],
+        "lr_scheduler": export.conversion.state_dict,
+        "global_steps": step,
+        "skipped_steps": export.setup.lead.updates,
+        **({} if export.source.samples is None else {"global_samples": export.source.samples}),
+        "dp_world_size": 1,
+        "mp_world_size": 1,
+        "ds_config": dict(config),
+        "ds_version": _VERSION,
+    }
+    edits = (
+        *_parameter_files(tag / "zero", adam),
+        Replace(
+            Place(tag / UNIVERSAL),
+            _optimizer_file(adam, groups, adam.loss_scale if scales else None),
+            "new, with the groups",
+        ),
+        *(Replace(Place(tag / name), stub, "new, with the counters and the scheduler") for name in _STUBS),
+        WriteText(root / TRACKERS[1], tag.name, (tag.name,)),
+    )
+    return Plan(root, edits, (*_notes(groups, frozen), _LATER), frozenset(engine_paths(root)))
+
+
+def _untrained(held: Weights, matched: Matched) -> dict[str, tensors.Tensor]:
+    trained = {parameter.key for parameter in matched.adam.parameters}
+    origins = {tensor.origin for name, tensor in held.tensors.items() if key_of(name) in trained}
+    rest = {unwrapped(name): t for name, t in held.tensors.items() if key_of(name) not in trained and t.size}
+    return {name: tensor for name, tensor in rest.items() if not tensor.origin or tensor.origin not in origins}
+
+
+def _client_state(own: Engine | None, step: int) -> dict[str, Any]:
+    top = view(own.model.root) if own else {}
+    kept = {key: own.model.plain(node) for key, node in top.items() if own and not str(key).startswith(_OF_THE_ENGINE)}
+    kept.pop("global_samples", None)
+    if odd := next((key for key, value in kept.items() if not is_plain_data(value)), None):
+        assert own
+        raise CheckpointError(
+            f"{own.model.label}: Its {odd} is not plain data, and would be lost. Give --into a folder of its weights."
+        )
+    return {**kept, **({"iteration": step} if "iteration" in kept else {})}
+
+
+def _parameter_files(zero: Path, adam: Adam) -> Iterator[Edit]:
+    change = "new, with Adam's state and the master weights"
+    for parameter in adam.parameters:
+        folder = zero / weights.as_file_name(str(parameter.name))
+        for key, tensor in zip((FIRST, SECOND, MASTER), parameter.whole, strict=True):
+            yield Replace(Place(folder / f"{key}.pt"), {"param": tensor.cast("float32")}, change)
+        yield Replace(Place(folder / "step.pt"), tensors.filled((), adam.step), change)
+
+
+def _optimizer_file(adam: Adam, groups: list[dict[str, Any]], scale: float | None) -> dict[str, Any]:
+    """A group's keys are laid over the live one's, so those that choose an implementation stay out."""
+    switches = ("foreach", "fused", "capturable", "differentiable", "params")
+    groups = [{key: value for key, value in group.items() if key not in switches} for group in groups]
+    # Stage 3 gives the first group's settings to all, and one step to all. Only with `fused` does it copy that.
+    shared = {key: value for key, value in groups[0].items() if all(group.get(key) == value for group in groups)}
+    return {
+        "param_groups": [{**group, "params": [index]} for index, group in enumerate(groups)],
+        INNER: {"state": {0: {"step": adam.step}}, "param_groups": [{**shared, "fused": True, "params": [0]}]},
+        "ds_version": _VERSION,
+        **({"loss_scaler": _scaler(scale), "dynamic_loss_scale": True} if scale else {}),
+    }
+
+
+def _scaler(scale: float) -> Instance:
+    state = {"cur_scale": scale, "cur_iter": 0, "last_overflow_iter": -1, "scale_factor": 2.0, "scale_window": 1000}
+    state |= {"min_scale": 1, "delayed_shift": 2, "cur_hysteresis": 2, "consecutive_hysteresis": False}
+    rest = {"raise_error_at_min_scale": True, "dynamic": True, "dtype": Global("torch", "float16")}
+    return Instance(Global("deepspeed.runtime.fp16.loss_scaler", "DynamicLossScaler"), {**state, **rest})
+
+
+def _notes(groups: list[dict[str, Any]], frozen: Mapping[str, tensors.Tensor]) -> Iterator[str]:
+    if len({group["lr"] for group in groups}) > 1:
+        yield "The groups have different rates, which only stages 1 and 2 load. At stage 3 the first update is off."
+    if named := next((name for name, tensor in frozen.items() if tensor.is_floating), None):
+        yield f"A universal checkpoint loads no frozen weights. If {named} is one, build the model with them."
+
+
+@dataclass(frozen=True)
+class Universal(Receiver):
+    """For a script's own loop around the engine."""
+
+    @property
+    def _own(self) -> Engine | None:
+        return self.store if isinstance(self.store, Engine) else None
+
+    def grouped(self, adam: Adam, models: Models) -> Adam:
+        return grouped(adam, self._own, models)
+
+    def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+        is_coupled = adam.is_decoupled is False and adam.decays
+        saved = view(self._own.config.get("optimizer")) if self._own else {}
+        new = {
+            "type": "Adam" if is_coupled else "AdamW",
+            "params": {"torch_adam": True, **({"adam_w_mode": False} if is_coupled else {})},
+        }
+        section = saved or new
+        params = {**view(section.get("params")), **state_dict.options(adam.main), "lr": export.conversion.base_lrs[0]}
+        built = (
+            {}
+            if self._own and not saved
+            else {"optimizer": {**section, "params": {**params, "betas": list(params["betas"])}}}
+        )
+        return {**built, **loading(adam, self._own)}
+
+    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
+        setup, own = export.setup, self._own
+        saved = {key: value for key, value in own.config.items() if key != "scheduler"} if own else {}
+        launch = {key: value for key, value in export.conversion.launch.items() if isinstance(value, dict)}
+        made = plan(self, export, matched, setup.scheduler.launcher.iteration(setup), {**saved, **launch})
+        if own:
+            return made
+        return replace(
+            made, notes=(receivers.how_to_build(matched.adam, "the engine's optimizer", by_name=True), *made.notes)
+        )
+
+
+def weights_of(store: Engine) -> Weights:
+    """The masters are what the engine goes on from, and at stage 3 there are no others."""
+    masters = {str(p.name): p.master for p in store.adam.parameters if p.master and p.name}
+    held = {unwrapped(name): tensor for name, tensor in store.weights.tensors.items()}
+    empty = {name: master for name, master in masters.items() if name not in held or not held[name].size}
+    return replace(store.weights, tensors={**held, **empty}, is_ordered=masters.keys() <= held.keys())

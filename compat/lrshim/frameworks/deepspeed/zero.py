@@ -1,0 +1,240 @@
+"""Reads Adam's state from an engine's checkpoint: at any ZeRO stage, or universal."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lrshim.errors import CheckpointError
+from lrshim.formats import tensors, weights
+from lrshim.formats.scalars import as_count
+from lrshim.formats.tensors import Shape, Tensor
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import Opaque, at, view
+from lrshim.formats.torchfile.storages import size_of
+from lrshim.formats.weights import Weights
+from lrshim.frameworks.deepspeed.checkpoint import UNIVERSAL, is_engine_file, model_files
+from lrshim.optimizer import kinds, naming, state_dict
+from lrshim.optimizer.adam import Adam, Parameter, unwrapped
+from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError, as_incomplete
+from lrshim.run.checkpoint import Checkpoint
+from lrshim.run.store import Store
+from lrshim.schedule.values import is_number
+
+INNER, MASTER = "optimizer_state_dict", "fp32"
+Shapes = dict[str, Shape]
+
+
+class _Shard(NamedTuple):
+    """One rank's file, with a flat slice for each group; at stage 3, for each part of a group."""
+
+    file: TorchFile
+    top: Mapping[Any, Any]
+    adam: Adam
+    masters: list[Tensor | None]
+
+
+class Engine(Store):
+    precedence = 30
+
+    @classmethod
+    def holds(cls, checkpoint: Checkpoint) -> bool:
+        return is_engine_file(checkpoint.slot.groups_at[0][0].place.path)
+
+    @cached_property
+    def _paths(self) -> list[Path]:
+        """Of two forms of one update, the first."""
+        paths = list(dict.fromkeys(place.path for place in self.holders))
+        own = (path for path in paths if path.parent == paths[0].parent)
+        return sorted(own, key=lambda path: [int(number) for number in re.findall(r"\d{1,9}", path.name)])
+
+    @property
+    def _is_universal(self) -> bool:
+        return self._paths[0].match(UNIVERSAL)
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self._paths[0].name.endswith("_optim_states.pt")
+
+    @property
+    def tag(self) -> Path:
+        return self._paths[0].parents[self._is_universal]
+
+    @property
+    def layout(self) -> str:
+        if self._is_sharded:
+            return f"ZeRO's shards, for {len(self._paths)} rank{'s' * (len(self._paths) > 1)}"
+        return "a universal checkpoint" if self._is_universal else "the engine's model file"
+
+    @property
+    def has_moments(self) -> bool:
+        return any(self.tag.glob(f"zero/*/{FIRST}.pt")) if self._is_universal else super().has_moments
+
+    @property
+    def keeps_masters(self) -> bool:
+        return self._is_universal or self._is_sharded or INNER in self.holders[0].keys
+
+    @cached_property
+    def model(self) -> TorchFile:
+        return TorchFile(model_files(self.tag)[0], with_tensors=True)
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return view(self.model.plain(at(self.model.root, ["ds_config"])))
+
+    @cached_property
+    def weights(self) -> Weights:
+        """At stage 3 they are empty, and show only the model's order."""
+        module = view(at(self.model.root, ["module"]))
+        held = {str(name): tensor for name, node in module.items() if (tensor := self.model.tensor(node))}
+        return Weights(self.model.label, held, is_ordered=True)
+
+    def read(self) -> Adam:
+        is_split = len({re.sub(r".*mp_rank_", "", path.name) for path in model_files(self.tag)}) > 1
+        if is_split or any(self.tag.glob("layer_*")) or any(self.tag.glob("expp_rank_*")):
+            raise CheckpointError(
+                f"{self.tag}: Its model is split by tensor, pipeline or expert parallelism, and lrshim joins only "
+                "ZeRO's shards. Convert without --optimizer."
+            )
+        named = view(self.config.get("optimizer"))
+        if named and str(named.get("type")).lower() not in ("adam", "adamw", "fusedadam"):
+            raise kinds.not_adam(str(named.get("type")), self.tag)
+        adam = self._universal() if self._is_universal else self._sharded() if self._is_sharded else self._unsharded()
+        if adam.is_decoupled is None and named:
+            is_adamw = str(named["type"]).lower() == "adamw" or view(named.get("params")).get("adam_w_mode", True)
+            return replace(adam, is_decoupled=bool(is_adamw))
+        return adam
+
+    def _scale(self, file: TorchFile, top: Mapping[Any, Any]) -> float | None:
+        scale = file.plain(view(top.get("loss_scaler")).get("cur_scale", top.get("cur_scale")))
+        return float(scale) if is_number(scale) and (top.get("dynamic_loss_scale") is True or scale != 1) else None
+
+    @cached_property
+    def _shapes(self) -> list[Shapes]:
+        listed = at(self.model.root, ["param_shapes"])
+        shapes = (
+            [{str(k): size_of(v) for k, v in view(part).items()} for part in listed] if type(listed) is list else []
+        )
+        if not shapes or any(None in part.values() for part in shapes):
+            raise CheckpointError(
+                f"{self.model.label}: It does not list its parameters. Save it with a later DeepSpeed."
+            )
+        return shapes  # type: ignore[return-value]
+
+    def _by_groups(self, parts: Sequence[Sequence[Parameter]], counts: Sequence[int]) -> list[list[Parameter]]:
+        if sum(counts) != len(parts):
+            raise IncompleteError(
+                f"{self.model.label}: It is not of the same run as {self._paths[0].name}. Copy both again."
+            )
+        each = iter(parts)
+        return [[parameter for _ in range(count) for parameter in next(each)] for count in counts]
+
+    def _unsharded(self) -> Adam:
+        keys = self.holders[0].keys
+        adam, outer = state_dict.read(self.model, at(self.model.root, keys)), view(at(self.model.root, keys[:-1]))
+        if listed := outer.get("fp32_groups") or [[node] for node in outer.get("fp32_groups_flat", ())]:
+            masters = (self.model.tensor(node) for nodes in listed for node in nodes)
+            adam = adam.with_each(replace(p, master=next(masters, None)) for p in adam.parameters)
+        adam = naming.cut_up(adam, self.weights) if "fp32_groups_flat" in outer else adam
+        return replace(adam, loss_scale=self._scale(self.model, outer))
+
+    def _sharded(self) -> Adam:
+        shards = [_shard(path) for path in self._paths]
+        lead = shards[0]
+        for file, top, adam, masters in shards:
+            counts = file.plain(top.get("partition_count"))
+            is_alike = adam.step == lead.adam.step and len(masters) == len(self._shapes) == len(list(adam.parameters))
+            if not (is_alike and all(masters) and set(counts if type(counts) is list else [counts]) == {len(shards)}):
+                raise _mismatched(file)
+        split = _interleaved if "fp32_flat_groups" in lead.top else _by_mappings
+        parts = [list(split(shards, index, shapes)) for index, shapes in enumerate(self._shapes)]
+        own = self._by_groups(parts, [len(group.parameters) for group in lead.adam.groups])
+        groups = tuple(replace(g, parameters=tuple(named)) for g, named in zip(lead.adam.groups, own, strict=True))
+        return replace(lead.adam, label=str(self.tag), groups=groups, loss_scale=self._scale(lead.file, lead.top))
+
+    def _universal(self) -> Adam:
+        file = TorchFile(self._paths[0])
+        groups = state_dict.groups_in(file, file.root)
+        step = as_count(file.plain(at(file.root, (INNER, "state", 0, "step"))))
+        parts = [[_whole(self.tag / "zero", *item, step) for item in shapes.items()] for shapes in self._shapes]
+        own = self._by_groups(parts, [len(state_dict.members(group, file.label)) for group in groups])
+        return replace(state_dict.assembled(str(self.tag), groups, own), loss_scale=self._scale(file, view(file.root)))
+
+
+def _mismatched(file: TorchFile) -> IncompleteError:
+    return IncompleteError(f"{file.label}: This shard is not of the same run and update as the rest. Copy them again.")
+
+
+def _shard(path: Path) -> _Shard:
+    file = TorchFile(path, with_tensors=True)
+    top = view(at(file.root, [INNER]))
+    listed = top.get("fp32_flat_groups", top.get("single_partition_of_fp32_groups"))
+    adam = state_dict.read(file, top.get("base_optimizer_state", top.get(INNER)))
+    return _Shard(file, top, adam, [file.tensor(node) for node in listed] if type(listed) is list else [])
+
+
+def _piece(shard: _Shard, index: int, start: int, count: int) -> list[Tensor | None]:
+    flat = list(shard.adam.parameters)[index]
+    held = (flat.first, flat.second, shard.masters[index])
+    if any(tensor and start + count > tensor.size for tensor in held):
+        raise _mismatched(shard.file)
+    return [tensor and tensor.part(start, (count,)) for tensor in held]
+
+
+def _joined(name: str, shape: Shape, pieces: Sequence[list[Tensor | None]], step: int) -> Parameter:
+    wholes = (tensors.joined(parts).part(0, shape) if all(parts) else None for parts in zip(*pieces, strict=True))
+    first, second, master = wholes if pieces else (None, None, tensors.filled(shape))
+    return Parameter(unwrapped(name), first, second, master, step)
+
+
+def _by_mappings(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterator[Parameter]:
+    """Stages 1 and 2. Padding makes sums of sizes wrong, so each rank's own record of its pieces counts."""
+    records = [view(at(shard.top, ("param_slice_mappings", index))) for shard in shards]
+    if not any(records):
+        raise CheckpointError(f"{shards[0].file.label}: It has no slice mappings. Save it with DeepSpeed 0.7 or later.")
+    for name, shape in shapes.items():
+        spans = [(shard, _span(record[name])) for shard, record in zip(shards, records, strict=True) if name in record]
+        if sum(count for _, (_, count) in spans) != math.prod(shape):
+            raise _mismatched((spans[-1][0] if spans else shards[-1]).file)
+        yield _joined(name, shape, [_piece(shard, index, *span) for shard, span in spans], shards[0].adam.step)
+
+
+def _span(address: Any) -> tuple[int, int]:
+    fields = view(address) or dict(
+        zip(("numel", "start"), address.args if type(address) is Opaque else (), strict=False)
+    )
+    return as_count(fields.get("start")) or 0, as_count(fields.get("numel")) or 0
+
+
+def _interleaved(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterator[Parameter]:
+    """Stage 3. Each rank has an equal share of every parameter."""
+    counts = [-(-math.prod(shape) // len(shards)) for shape in shapes.values()]
+    for shard in shards:
+        if (master := shard.masters[index]) and master.size != sum(counts):
+            raise _mismatched(shard.file)
+    start = 0
+    for (name, shape), count in zip(shapes.items(), counts, strict=True):
+        yield _joined(name, shape, [_piece(shard, index, start, count) for shard in shards], shards[0].adam.step)
+        start += count
+
+
+def _whole(zero: Path, name: str, shape: Shape, step: int | None) -> Parameter:
+    folder = zero / weights.as_file_name(name)
+
+    def tensor(key: str) -> Tensor:
+        file = TorchFile(folder / f"{key}.pt", with_tensors=True)
+        held = file.tensor(view(file.root).get("param", file.root))
+        if not held or held.size != math.prod(shape):
+            raise _mismatched(file)
+        return held.shaped(shape)
+
+    with as_incomplete():
+        if step is None or (folder / "step.pt").exists():
+            file = TorchFile(folder / "step.pt")
+            step = as_count(file.plain(file.root)) or 0
+        return Parameter(unwrapped(name), tensor(FIRST), tensor(SECOND), tensor(MASTER), step)

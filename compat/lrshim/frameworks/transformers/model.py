@@ -1,0 +1,132 @@
+"""The model that a folder's config describes, built by transformers with no memory for its weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from lrshim.errors import CheckpointError
+from lrshim.formats import files
+from lrshim.optimizer import naming
+from lrshim.optimizer.adam import Adam, key_of
+from lrshim.optimizer.naming import Model
+
+CONFIG, ADAPTER = "config.json", "adapter_config.json"
+_NOT_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)")
+_LAYER_NORM = re.compile(r"(^|\.)ln_\w+\.weight$")
+
+
+def at(folder: Path) -> Model | None:
+    """None where it cannot be built."""
+    try:
+        return described(folder) if (folder / CONFIG).is_file() or (folder / ADAPTER).is_file() else None
+    except CheckpointError:
+        return None
+
+
+def described(folder: Path) -> Model:
+    stamps = tuple(path.stat().st_mtime_ns for path in (folder / CONFIG, folder / ADAPTER) if path.exists())
+    return _described(folder.resolve(), stamps)
+
+
+@lru_cache(4)
+def _described(folder: Path, stamps: tuple[int, ...]) -> Model:
+    model = _with_adapter(folder) if (folder / ADAPTER).exists() else _built(folder / CONFIG)
+    import transformers
+
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    decaying = set(transformers.Trainer.get_decay_parameter_names(None, model))
+    firsts = {id(parameter): name for name, parameter in trained.items()}
+    every = model.named_parameters(remove_duplicate=False)
+    return Model(
+        {name: tuple(parameter.shape) for name, parameter in trained.items()},
+        [[name for name in trained if (name in decaying) == decays] for decays in (True, False)],
+        {name: firsts[id(p)] for name, p in every if firsts.get(id(p), name) != name},
+    )
+
+
+def class_in(path: Path) -> tuple[Any, Any]:
+    """The class that a config names, and the config as its object."""
+    config = files.read_json(path)
+    architectures = config.get("architectures")
+    try:
+        import torch  # noqa: F401
+        import transformers
+    except ImportError as error:
+        raise CheckpointError(
+            f"{path.parent}: Building the model's groups needs {error.name}. Install torch and transformers."
+        ) from None
+    name = architectures[0] if isinstance(architectures, list) and architectures else None
+    kind: Any = getattr(transformers, name, None) if isinstance(name, str) else None
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        raise CheckpointError(
+            f"{path}: Its architecture, {name}, is not part of transformers, and lrshim runs no code from a checkpoint."
+        )
+    # These two can name code to fetch.
+    plain = {key: value for key, value in config.items() if "attn_impl" not in key and "experts_impl" not in key}
+    try:
+        return kind, getattr(transformers, str(name)).config_class.from_dict(plain)
+    except Exception as error:
+        raise CheckpointError(f"{path}: transformers cannot build {name} from it ({error}).") from None
+
+
+def _built(path: Path) -> Any:
+    kind, config = class_in(path)
+    import torch
+
+    try:
+        with torch.device("meta"):
+            return kind(config)
+    except Exception as error:
+        raise CheckpointError(f"{path}: transformers cannot build {kind.__name__} from it ({error}).") from None
+
+
+def _with_adapter(folder: Path) -> Any:
+    """The base model's config is beside the adapter's, in the folder that it names, or in the hub's local cache."""
+    settings = files.read_json(folder / ADAPTER)
+    base = str(settings.get("base_model_name_or_path") or folder)
+    path = next((p for p in (folder / CONFIG, Path(base, CONFIG), _cached(base)) if p and p.is_file()), None)
+    if path is None or settings.get("peft_type") != "LORA" or settings.get("megatron_config"):
+        raise CheckpointError(f"{folder}: Only a LoRA adapter with its base model's {CONFIG} beside it can be built.")
+    model = _built(path)
+    try:
+        import peft
+        import torch
+
+        config = peft.LoraConfig.from_peft_type(**{**settings, "inference_mode": False, "init_lora_weights": False})
+        with torch.device("meta"):
+            return peft.get_peft_model(model, config)
+    except Exception as error:
+        raise CheckpointError(f"{folder / ADAPTER}: peft cannot build it ({error}).") from None
+
+
+def _cached(name: str) -> Path | None:
+    try:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(name, CONFIG)
+    except (ImportError, ValueError):
+        return None
+    return Path(found) if isinstance(found, str) else None
+
+
+def trainers_groups(adam: Adam, models: Iterable[Model], folder: Path) -> list[list[str]]:
+    """Trainer's two groups. Where the names alone show which vectors are norms, nothing has to be built."""
+    shapes = {parameter.key: parameter.whole[2].shape for parameter in adam.parameters}
+    exempt = {key for key in shapes if _NOT_DECAYED.search(key.lower()) or _LAYER_NORM.search(key)}
+    is_plain = all(key in exempt for key, shape in shapes.items() if len(shape) < 2)
+    model = naming.having(shapes, models)
+    if model is None or not (model.groups or is_plain):
+        model = at(folder) or model
+    if model is None:
+        try:
+            cause = f"{described(folder) and folder / CONFIG}: Its model does not have the source's parameters."
+        except CheckpointError as error:
+            cause = str(error)
+        raise CheckpointError(f"{cause} Trainer's groups follow the model's order. {naming.SETTLE}")
+    exempt = set(map(key_of, model.groups[1])) if model.groups else exempt
+    order = [key for key in map(key_of, model.shapes) if key in shapes]
+    return [[key for key in order if (key in exempt) == is_exempt] for is_exempt in (False, True)]

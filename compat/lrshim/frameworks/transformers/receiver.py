@@ -1,0 +1,142 @@
+"""Trainer's checkpoint as what takes Adam's state: plain, with FSDP, or with DeepSpeed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lrshim.errors import CheckpointError
+from lrshim.formats import files
+from lrshim.formats.plan import Edit, Place, Plan, Replace, WriteText
+from lrshim.formats.torchfile.nodes import view
+from lrshim.formats.weights import Weights
+from lrshim.frameworks.deepspeed import universal
+from lrshim.frameworks.deepspeed.zero import Engine
+from lrshim.frameworks.torch import receivers, scaler
+from lrshim.frameworks.transformers import model, new_optimizer, rewriting
+from lrshim.frameworks.transformers.checkpoint import Trainer
+from lrshim.optimizer import naming, state_dict
+from lrshim.optimizer.adam import Adam
+from lrshim.optimizer.matching import Matched
+from lrshim.run.checkpoint import Checkpoint, Groups
+from lrshim.run.exported import Export
+from lrshim.run.given import Given
+from lrshim.run.receiver import Models, Receiver
+from lrshim.run.rewriting import schedule_edits
+from lrshim.run.snapshot import Slot
+from lrshim.run.store import Store
+from lrshim.schedule.state import State
+
+_AUTO = "auto"
+_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+@dataclass(frozen=True)
+class Plain(Receiver):
+    checkpoint: Trainer
+
+    @classmethod
+    def beside(cls, folder: Checkpoint, weights: Weights) -> Receiver:
+        if not folder.root.is_dir():
+            raise CheckpointError(f"{folder.root}: Trainer resumes from a folder. Give --into the one with this file.")
+        trainer = Trainer.in_folder(folder.root, Given())
+        return cls(replace(trainer, slot=Slot(), engine=None, has_optimizer=False), weights)
+
+    @property
+    def is_decoupled(self) -> bool | None:
+        return super().is_decoupled if self.store else True
+
+    def grouped(self, adam: Adam, models: Models) -> Adam:
+        if self.store:
+            return super().grouped(adam, models)
+        new_optimizer.require_adamw(self.checkpoint.root, self.checkpoint.arguments)
+        return adam.regrouped(model.trainers_groups(adam, models(), self.checkpoint.root))
+
+    def receive(self, state: State, adam: Adam) -> tuple[State, Groups]:
+        return super().receive(replace(state, processes=1), adam)
+
+    def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+        return {"fp16": True} if adam.loss_scale and not self.store else {}
+
+    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
+        return rewriting.plan(self.checkpoint, export, lambda step: self._files(export, matched, models, step))
+
+    def _files(self, export: Export, matched: Matched, models: Models, step: int) -> Plan:
+        trainer, adam = self.checkpoint, matched.adam
+        if self.store:
+            edits = [*self.store.edits(adam), *schedule_edits(replace(trainer.slot, state_at=()), export)]
+        else:
+            optimizer = state_dict.new(adam, receivers.rates_for(export), new_optimizer.is_fused(trainer.arguments))
+            edits = [Replace(Place(trainer.root / "optimizer.pt"), optimizer, receivers.NEW), *self._scaler(adam)]
+        return Plan(trainer.root, (*edits, *self.with_masters(matched), *self._config(matched)), self._notes(matched))
+
+    def _scaler(self, adam: Adam) -> list[Edit]:
+        return [scaler.new(self.checkpoint.root, adam.loss_scale)] if adam.loss_scale else []
+
+    def _config(self, matched: Matched) -> Iterator[Edit]:
+        """from_pretrained would round the masters to the type that the config names."""
+        path = self.checkpoint.root / model.CONFIG
+        config = files.read_json(path) if matched.rounded and path.is_file() else {}
+        if narrow := [key for key in ("dtype", "torch_dtype") if config.get(key) in ("bfloat16", "float16")]:
+            text = json.dumps({**config, **dict.fromkeys(narrow, "float32")}, indent=2) + "\n"
+            yield WriteText(path, text, (f"{narrow[0]}: {config[narrow[0]]} -> float32",))
+
+    def _notes(self, matched: Matched) -> tuple[str, ...]:
+        note = "The weights are now the source's masters. Build the model in float32, and give Trainer bf16 or fp16."
+        return (note,) if matched.rounded else ()
+
+
+class WithFsdp(Plain):
+    def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+        return {**super().launch(export, adam), **({} if self.store else {"fsdp": True})}
+
+    def _files(self, export: Export, matched: Matched, models: Models, step: int) -> Plan:
+        root, fused = self.checkpoint.root, new_optimizer.is_fused(self.checkpoint.arguments)
+        edits = (*receivers.fsdp_edits(root, self.weights, export, matched, models, fused), *self._scaler(matched.adam))
+        return Plan(root, edits, self._notes(matched), receivers.fsdp_files(root))
+
+
+class WithEngine(Plain):
+    @property
+    def _own(self) -> Engine | None:
+        return self.store if isinstance(self.store, Engine) else None
+
+    def grouped(self, adam: Adam, models: Models) -> Adam:
+        """The order within a group does not count here, so Trainer's groups need no more than the names."""
+        if not self._own:
+            listed = naming.Model({parameter.key: None for parameter in adam.parameters})
+            adam = adam.regrouped(model.trainers_groups(adam, [listed], self.checkpoint.root))
+        return universal.grouped(adam, self._own, models)
+
+    def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+        if self._own and "lr_scheduler_type" not in export.conversion.launch:
+            return universal.Universal(self.checkpoint, self.weights, self.store).launch(export, adam)
+        return {**super().launch(export, adam), "deepspeed": self._engine_config(adam)}
+
+    def _engine_config(self, adam: Adam) -> dict[str, Any]:
+        automatic = {"gradient_clipping": _AUTO, "bf16": {"enabled": _AUTO}, "fp16": {"enabled": _AUTO}}
+        config = dict(self._own.config) if self._own else {"zero_optimization": {"stage": 2}, **automatic}
+        config = {key: value for key, value in config.items() if key not in ("scheduler", "steps_per_print")}
+        if section := view(config.get("optimizer")):
+            filled = dict.fromkeys(("lr", "betas", "eps", "weight_decay"), _AUTO)
+            config["optimizer"] = {**section, "params": {**view(section.get("params")), **filled}}
+        return {**config, **dict.fromkeys(_SIZES, _AUTO), **universal.loading(adam, self._own)}
+
+    def _files(self, export: Export, matched: Matched, models: Models, step: int) -> Plan:
+        launch, saved = export.conversion.launch, self._own.config if self._own else {}
+        plan = universal.plan(self, export, matched, step, launch.get("deepspeed") or {**saved, **launch})
+        decays = [group.settings.weight_decay for group in matched.adam.groups]
+        if len(set(decays)) > 1 and decays[1]:
+            note = "Use ZeRO stage 1 or 2. At stage 3, Trainer's second group would get no weight decay."
+            return replace(plan, notes=(*plan.notes, note))
+        return plan
+
+
+def in_place(checkpoint: Checkpoint, store: Store | None, to: str) -> Receiver | None:
+    if not (isinstance(checkpoint, Trainer) and store):
+        return None
+    if isinstance(store, Engine):
+        return WithEngine(checkpoint, universal.weights_of(store), store)
+    return (WithFsdp if checkpoint.layout_name else Plain)(checkpoint, store.weights, store)

@@ -1,0 +1,1 @@
+"""Adam's state by parameter, whichever framework saved it."""

@@ -1,0 +1,139 @@
+"""The one form of Adam's state. Each framework has a reader for it and a writer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from lrshim.errors import CheckpointError
+from lrshim.formats import tensors
+from lrshim.formats.tensors import Shape, Tensor
+
+_WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_ADAPTERS = re.compile(r"\.(modules_to_save\.)?default(?![^.])")
+
+
+def unwrapped(name: str) -> str:
+    """A parameter's name in the bare model."""
+    return _WRAPPERS.sub("", name)
+
+
+def key_of(name: str) -> str:
+    """What a parameter's name and its weight's have in common. An adapter's file leaves the adapter's name out."""
+    return _ADAPTERS.sub("", unwrapped(name))
+
+
+class Settings(NamedTuple):
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+
+
+@dataclass(frozen=True)
+class Parameter:
+    #: None until its owner is settled, in a layout that has only indexes.
+    name: str | None = None
+    #: The two moments. None for a parameter that has had no gradient.
+    first: Tensor | None = None
+    second: Tensor | None = None
+    #: The weights in the precision that the optimizer updates.
+    master: Tensor | None = None
+    step: int = 0
+    #: Whether the layout has lost its shape.
+    is_flat: bool = False
+
+    @property
+    def key(self) -> str:
+        assert self.name is not None
+        return key_of(self.name)
+
+    @property
+    def whole(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Its moments and its master, for a layout that needs all three."""
+        assert self.master
+        nothing = tensors.filled(self.master.shape)
+        return self.first or nothing, self.second or nothing, self.master
+
+    def shaped(self, shape: Shape) -> Parameter:
+        first, second, master = (held and held.shaped(shape) for held in (self.first, self.second, self.master))
+        return replace(self, first=first, second=second, master=master, is_flat=False)
+
+
+@dataclass(frozen=True)
+class Group:
+    settings: Settings
+    parameters: tuple[Parameter, ...]
+    #: The source's groups that its parameters come from.
+    origins: tuple[int, ...] = ()
+
+    @property
+    def keys(self) -> list[str]:
+        return [parameter.key for parameter in self.parameters]
+
+
+@dataclass(frozen=True)
+class Adam:
+    label: str
+    groups: tuple[Group, ...]
+    #: Whether weight decay is AdamW's or is added to the gradient. None if nothing shows it.
+    is_decoupled: bool | None = None
+    loss_scale: float | None = None
+
+    @property
+    def parameters(self) -> Iterator[Parameter]:
+        return (parameter for group in self.groups for parameter in group.parameters)
+
+    @property
+    def step(self) -> int:
+        return max((parameter.step for parameter in self.parameters), default=0)
+
+    @property
+    def decays(self) -> bool:
+        return any(group.settings.weight_decay for group in self.groups if group.parameters)
+
+    @property
+    def main(self) -> Settings:
+        """Those of the most decayed group, which are the ones that a launch states."""
+        return max((g.settings for g in self.groups if g.parameters), key=lambda settings: settings.weight_decay)
+
+    def with_each(self, parameters: Iterable[Parameter]) -> Adam:
+        """With others in the places of its parameters."""
+        each = iter(parameters)
+        groups = tuple(replace(g, parameters=tuple(next(each) for _ in g.parameters)) for g in self.groups)
+        return replace(self, groups=groups)
+
+    def regrouped(self, members: Sequence[Sequence[str]]) -> Adam:
+        """In a target's groups, by their keys. Each parameter keeps its settings."""
+        held = {p.key: (index, p) for index, group in enumerate(self.groups) for p in group.parameters}
+        if odd := held.keys() ^ {key for keys in members for key in keys}:
+            trains = (
+                "the source trains and the target's optimizer does not"
+                if min(odd) in held
+                else "only the target trains"
+            )
+            raise CheckpointError(f"{min(odd)} is a parameter that {trains}. Train the same ones on both sides.")
+        groups = []
+        for index, keys in enumerate(members):
+            by_settings = {self.groups[held[key][0]].settings: key for key in keys}
+            if len(by_settings) > 1:
+                (one, first), (other, second), *_ = by_settings.items()
+                raise CheckpointError(
+                    f"The target's group {index} has both {first} and {second}, which the source trains with "
+                    f"{_differences(one, other)}. Give a target whose optimizer has the source's groups."
+                )
+            settings = next(iter(by_settings), self.main._replace(weight_decay=0.0))
+            origins = tuple(dict.fromkeys(origin for key in keys for origin in self.groups[held[key][0]].origins))
+            groups.append(Group(settings, tuple(held[key][1] for key in keys), origins))
+        return replace(self, groups=tuple(groups))
+
+    def in_place_of(self, own: Adam) -> Adam:
+        """In the groups of a target's own state, and under its names."""
+        moved = self.regrouped([group.keys for group in own.groups])
+        return moved.with_each(replace(p, name=q.name) for p, q in zip(moved.parameters, own.parameters, strict=True))
+
+
+def _differences(a: Settings, b: Settings) -> str:
+    return ", ".join(f"{name} {x:g} and {y:g}" for name, x, y in zip(a._fields, a, b, strict=True) if x != y)

@@ -1,0 +1,81 @@
+"""A checkpoint as what takes Adam's state: what each framework's writer implements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lrshim.errors import CheckpointError
+from lrshim.formats.plan import Edit, Plan
+from lrshim.formats.weights import Weights
+from lrshim.optimizer import naming
+from lrshim.optimizer.adam import Adam, key_of
+from lrshim.optimizer.matching import Matched
+from lrshim.optimizer.naming import Model
+from lrshim.run.checkpoint import Checkpoint, Groups
+from lrshim.run.exported import Export
+from lrshim.run.store import Store
+from lrshim.schedule.state import State
+
+#: Gives what is known of the model, each time afresh.
+Models = Callable[[], Iterable[Model]]
+
+
+@dataclass(frozen=True)
+class Receiver:
+    """As it is, one that makes a new checkpoint beside some weights, with the source's groups."""
+
+    #: What the schedule is fitted to.
+    checkpoint: Checkpoint
+    weights: Weights
+    #: The state that it has now, if the new one takes its place.
+    store: Store | None = None
+
+    @classmethod
+    def beside(cls, folder: Checkpoint, weights: Weights) -> Receiver:
+        return cls(folder, weights)
+
+    @property
+    def is_decoupled(self) -> bool | None:
+        """None if its optimizer can be built as the source's was, or if nothing shows it."""
+        return self.store.adam.is_decoupled if self.store else None
+
+    def grouped(self, adam: Adam, models: Models) -> Adam:
+        """In the target's groups and order, and under its names."""
+        if self.store:
+            return adam.in_place_of(naming.named(self.store.adam, models(), self.weights))
+        model = naming.having((parameter.key for parameter in adam.parameters), models())
+        if model is None:
+            raise CheckpointError(f"{self.weights.label}: Nothing gives the order of its parameters. {naming.SETTLE}")
+        places = {key_of(name): index for index, name in enumerate(model.shapes)}
+        return adam.regrouped([sorted(group.keys, key=places.__getitem__) for group in adam.groups])
+
+    def receive(self, state: State, adam: Adam) -> tuple[State, Groups]:
+        if self.store:
+            state = self.checkpoint.receive(state)[0]
+        return state, [{"weight_decay": group.settings.weight_decay} for group in adam.groups]
+
+    def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+        """What the target needs in order to load it, besides the schedule's and the optimizer's settings."""
+        return {}
+
+    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
+        raise NotImplementedError
+
+    def with_masters(self, matched: Matched) -> Iterable[Edit]:
+        """For an optimizer that updates the weights themselves."""
+        return self.weights.replacing(matched.rounded, "the source's master weights, in place of their rounding")
+
+
+Maker = Callable[[Checkpoint, Weights], Receiver]
+
+
+class InPlace(Receiver):
+    """A checkpoint that keeps its files and its groups."""
+
+    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
+        assert self.store
+        plan = self.checkpoint.rewrite(export)
+        masters = () if self.store.keeps_masters else self.with_masters(matched)
+        return replace(plan, edits=(*self.store.edits(matched.adam), *masters, *plan.edits))

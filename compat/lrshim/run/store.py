@@ -1,0 +1,101 @@
+"""How a checkpoint keeps Adam's state: what each framework's reader implements."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+from lrshim.formats import weights
+from lrshim.formats.plan import Edit, Place
+from lrshim.formats.weights import Weights
+from lrshim.optimizer import kinds
+from lrshim.optimizer.adam import Adam
+from lrshim.optimizer.kinds import Holding
+from lrshim.optimizer.naming import Model
+from lrshim.run import facts, registry
+from lrshim.run.checkpoint import Checkpoint
+
+_ANY_ADAMW = re.compile(r"adamw(_\w*fused)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Store:
+    checkpoint: Checkpoint
+
+    #: Stores are tried from the lowest.
+    precedence: ClassVar[int]
+
+    @classmethod
+    def holds(cls, checkpoint: Checkpoint) -> bool:
+        """Whether a checkpoint with an optimizer's groups is of this kind. It opens no file."""
+        raise NotImplementedError
+
+    @property
+    def layout(self) -> str:
+        """In a few words."""
+        raise NotImplementedError
+
+    @property
+    def holding(self) -> Holding:
+        return self.checkpoint.slot.holdings[0]
+
+    @property
+    def kind(self) -> str:
+        return self.holding.kind
+
+    @property
+    def has_moments(self) -> bool:
+        return any(holding.state_keys for holding in self.checkpoint.slot.holdings)
+
+    @property
+    def keeps_masters(self) -> bool:
+        return False
+
+    @property
+    def holders(self) -> list[Place]:
+        """Each place that has a list of groups."""
+        places = (group.place for groups in self.checkpoint.slot.groups_at for group in groups)
+        return list(dict.fromkeys(p._replace(prefix="", keys=p.keys if p.prefix else p.keys[:-2]) for p in places))
+
+    def read(self) -> Adam:
+        raise NotImplementedError
+
+    @cached_property
+    def adam(self) -> Adam:
+        """With what the saved launch says of it."""
+        stated = facts.known(self.checkpoint.launch).get("optim")
+        found = self.read()
+        if stated and found.is_decoupled is None:
+            if not _ANY_ADAMW.fullmatch(stated):
+                raise kinds.not_adam(stated, found.label)
+            return replace(found, is_decoupled=True)
+        return found
+
+    @cached_property
+    def weights(self) -> Weights:
+        """Those that were saved with it."""
+        root = self.checkpoint.root
+        own = weights.at(root)
+        return own if own.tensors or root.is_dir() else weights.at(root.parent)
+
+    def edits(self, adam: Adam) -> Iterable[Edit]:
+        """Put another state in the place of its own. That has the same parameters, in the same places."""
+        raise NotImplementedError
+
+
+def store_of(checkpoint: object) -> Store | None:
+    if not (isinstance(checkpoint, Checkpoint) and checkpoint.slot.groups_at):
+        return None
+    every = sorted((kind for entry in registry.frameworks() for kind in entry.stores()), key=lambda k: k.precedence)
+    return next(kind(checkpoint) for kind in every if kind.holds(checkpoint))
+
+
+def models_of(*sides: tuple[Weights, Path]) -> Iterator[Model]:
+    """What shows the order of a model's parameters. The weights come first, since they need no framework."""
+    yield from (Model.of(held) for held, _ in sides if held.is_ordered)
+    for _, folder in sides:
+        yield from filter(None, (entry.model_at(folder) for entry in registry.frameworks()))

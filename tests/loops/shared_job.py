@@ -1,0 +1,66 @@
+"""The model and the data that every loop of a move has in common."""
+
+import torch
+import torch.distributed as dist
+import transformers
+
+BATCH, LENGTH, VOCABULARY, UPDATES = 12, 6, 37, 14
+ADAM = {"betas": (0.8, 0.95), "eps": 1e-6}
+PEAK, DECAY = 2e-2, 0.1
+_COMMON = {"vocab_size": VOCABULARY, "hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3}
+_COMMON |= {"intermediate_size": 23, "max_position_embeddings": 8, "bos_token_id": 0, "eos_token_id": 0}
+#: The sizes are odd, so that ZeRO pads.
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**_COMMON, num_key_value_heads=1, tie_word_embeddings=False),
+    "tied": lambda: transformers.LlamaConfig(**_COMMON, num_key_value_heads=1, tie_word_embeddings=True),
+    "neox": lambda: transformers.GPTNeoXConfig(**_COMMON, rotary_pct=0.5),
+    "experts": lambda: transformers.MixtralConfig(**_COMMON, num_key_value_heads=1, num_local_experts=2),
+}
+
+
+def model_for(request):
+    """A resumed run starts from other weights, so that it has to load them. A frozen base stays the same."""
+    kind = request.get("model", "llama")
+    torch.manual_seed(1 if request.get("load") and kind != "lora" else 0)
+    if "config" in request:
+        config = transformers.AutoConfig.from_pretrained(request["config"])
+    else:
+        config = CONFIGS.get(kind, CONFIGS["llama"])()
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    if request.get("weights"):
+        model = type(model).from_pretrained(request["weights"], dtype=torch.float32).train()
+    if kind == "lora":
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj", "o_proj"]))
+    return model
+
+
+def groups_of(model, request):
+    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    decay = request.get("decay", DECAY)
+    if request.get("one_group"):
+        return [{"params": [p for _, p in named], "weight_decay": decay}]
+    exempt = [p for name, p in named if "norm" in name or "bias" in name]
+    decayed = [p for name, p in named if not ("norm" in name or "bias" in name)]
+    return [{"params": decayed, "weight_decay": decay}, {"params": exempt, "weight_decay": 0.0}]
+
+
+def sample(index):
+    return (7 * index + (1 + index % 5) * torch.arange(LENGTH)) % VOCABULARY
+
+
+def batch(update, request):
+    indexes = range(update * BATCH + request["rank"], (update + 1) * BATCH, request["ranks"])
+    return torch.stack([sample(index) for index in indexes])
+
+
+def loss_of(logits, tokens):
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+
+def record(updates, loss, optimizer):
+    total = loss.detach().clone()
+    dist.all_reduce(total)
+    used = {key: [float(group[key]) for group in optimizer.param_groups] for key in ("lr", "weight_decay")}
+    updates.append({**used, "loss": total.item() / dist.get_world_size(), "samples": BATCH})
