@@ -7,15 +7,16 @@ import sys
 
 import torch
 
-from loops import megatron_patch, no_gpu
+from loops import converter, megatron_patch, no_gpu
 
 megatron_patch.install()
 
 import megatron.core.tokenizers.text  # noqa: E402, F401 - slow, so it is imported before any fork
-from megatron.core import package_info  # noqa: E402
+from megatron.core import package_info, parallel_state  # noqa: E402
 from megatron.core.enums import ModelType  # noqa: E402
 from megatron.core.models.gpt import GPTModel  # noqa: E402
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec  # noqa: E402
+from megatron.core.utils import unwrap_model  # noqa: E402
 from megatron.training import argument_utils, arguments, get_args, global_vars, pretrain, training  # noqa: E402
 
 RELEASE = (package_info.MAJOR, package_info.MINOR)
@@ -37,11 +38,13 @@ arguments.add_megatron_arguments(argparse.ArgumentParser())
 class Tokens(torch.utils.data.Dataset):
     """Each sample is an arithmetic sequence of its own, so the loss shows the place in the data."""
 
+    modulus = 97
+
     def __len__(self):
         return 100_000
 
     def __getitem__(self, index):
-        return (7 * index + (1 + index % 5) * torch.arange(get_args().seq_length + 1)) % 97
+        return (7 * index + (1 + index % 5) * torch.arange(get_args().seq_length + 1)) % self.modulus
 
 
 def datasets(sizes, vp_stage=None):
@@ -55,9 +58,10 @@ def model_provider(pre_process=True, post_process=True, config=None, **others):
     args = get_args()
     return GPTModel(
         config or arguments.core_transformer_config_from_args(args),
-        get_gpt_layer_local_spec(args.num_experts),
+        get_gpt_layer_local_spec(args.num_experts, normalization=args.normalization),
         args.padded_vocab_size,
         args.max_position_embeddings,
+        position_embedding_type=args.position_embedding_type,
         pre_process=pre_process,
         post_process=post_process,
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
@@ -101,15 +105,28 @@ def run(request, updates):
         losses.clear()
         result = train_step(forward, batches, model, optimizer, scheduler, *others, **named)
         # `samples` is 0 for an update that the loss scaler skipped.
-        updates.append({**used, "loss": sum(losses) / max(1, len(losses)), "samples": scheduler.num_steps - position})
+        loss = torch.tensor(sum(losses) / max(1, len(losses)), dtype=torch.float64).cuda()
+        torch.distributed.all_reduce(loss, group=parallel_state.get_data_parallel_group())
+        loss = loss.item() / parallel_state.get_data_parallel_world_size()
+        updates.append({**used, "loss": loss, "samples": scheduler.num_steps - position})
         return result
 
     def save_once(iteration, *others, **named):
         # The folder stays as a job that was killed later would leave it, and the run goes on to its end.
         if iteration == request["save_at"]:
+            model = unwrap_model(others[0] if others else named["model"])[0]
+            if request.get("takes"):
+                converter.into_megatron(model, request["takes"])
+            if request.get("gives"):
+                place = (
+                    parallel_state.get_pipeline_model_parallel_rank(),
+                    parallel_state.get_tensor_model_parallel_rank(),
+                )
+                if not parallel_state.get_data_parallel_rank():
+                    torch.save(dict(model.named_parameters()), "{}.{}-{}".format(request["gives"], *place))
             save_checkpoint(iteration, *others, **named)
 
-    training.train_step = recorded_step
+    training.train_step, Tokens.modulus = recorded_step, request["tokens"]
     if request["save_at"]:
         training.save_checkpoint = save_once
     if request["drop_in"]:

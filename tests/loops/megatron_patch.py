@@ -63,6 +63,10 @@ def install():
 
         filesystem_async.get_write_results_queue = partial(filesystem_async.get_write_results_queue, "fork")
     yaml.safe_load = partial(yaml.load, Loader=yaml.CSafeLoader)  # a quarter of a resumed launch otherwise
+    if not no_gpu.HAS_GPU:
+        from megatron.core.models.common.embeddings import rotary_pos_embedding
+
+        rotary_pos_embedding.torch = no_gpu.torch_with_devices_on_the_cpu()
     utils.compile_helpers = no_gpu.nothing  # it runs make, and the wheel has no Makefile
     if optimizer.USING_PYTORCH_OPTIMIZER:
         optimizer.Adam = optimizer.distrib_optimizer.Adam = FusedAdam

@@ -1,6 +1,7 @@
 """Stand-ins for the parts of CUDA that both frameworks use. They change torch for the whole process."""
 
 import contextlib
+import types
 
 import torch
 
@@ -50,3 +51,8 @@ def install():
     cuda.set_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
     torch.Tensor.cuda = torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
     _OnCpu().__enter__()
+
+
+def torch_with_devices_on_the_cpu():
+    """For one module's `torch`: device("cuda", "cpu") fails before any function mode sees it."""
+    return types.SimpleNamespace(**{**vars(torch), "device": lambda *args: torch.device("cpu")})

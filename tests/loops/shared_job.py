@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from loops import converter
+
 BATCH, LENGTH, VOCABULARY, UPDATES = 12, 6, 37, 14
 ADAM = {"betas": (0.8, 0.95), "eps": 1e-6}
 PEAK, DECAY = 2e-2, 0.1
@@ -13,8 +15,10 @@ _COMMON |= {"intermediate_size": 23, "max_position_embeddings": 8, "bos_token_id
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**_COMMON, num_key_value_heads=1, tie_word_embeddings=False),
     "tied": lambda: transformers.LlamaConfig(**_COMMON, num_key_value_heads=1, tie_word_embeddings=True),
+    "as megatron's llama": lambda: transformers.LlamaConfig(**converter.LLAMA),
+    "as megatron's gpt2": lambda: transformers.GPT2Config(**converter.GPT2),
     "neox": lambda: transformers.GPTNeoXConfig(**_COMMON, rotary_pct=0.5),
-    "experts": lambda: transformers.MixtralConfig(**_COMMON, num_key_value_heads=1, num_local_experts=2),
+    "experts": lambda: transformers.MixtralConfig(**{**_COMMON, "intermediate_size": 8}, num_key_value_heads=1, num_local_experts=3),
 }
 
 
@@ -22,10 +26,7 @@ def model_for(request):
     """A resumed run starts from other weights, so that it has to load them. A frozen base stays the same."""
     kind = request.get("model", "llama")
     torch.manual_seed(1 if request.get("load") and kind != "lora" else 0)
-    if "config" in request:
-        config = transformers.AutoConfig.from_pretrained(request["config"])
-    else:
-        config = CONFIGS.get(kind, CONFIGS["llama"])()
+    config = CONFIGS.get(kind, CONFIGS["llama"])()
     model = transformers.AutoModelForCausalLM.from_config(config)
     if request.get("weights"):
         model = type(model).from_pretrained(request["weights"], dtype=torch.float32).train()
@@ -41,8 +42,8 @@ def groups_of(model, request):
     decay = request.get("decay", DECAY)
     if request.get("one_group"):
         return [{"params": [p for _, p in named], "weight_decay": decay}]
-    exempt = [p for name, p in named if "norm" in name or "bias" in name]
-    decayed = [p for name, p in named if not ("norm" in name or "bias" in name)]
+    exempt = [p for _, p in named if p.ndim == 1]
+    decayed = [p for _, p in named if p.ndim > 1]
     return [{"params": decayed, "weight_decay": decay}, {"params": exempt, "weight_decay": 0.0}]
 
 

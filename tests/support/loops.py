@@ -79,9 +79,9 @@ def words(*parts):
     return found
 
 
-def megatron(*flags, release=LATEST, ranks=1, save_at=None, drop_in=False):
-    request = {"flags": words(*flags), "ranks": ranks, "save_at": save_at, "drop_in": drop_in}
-    return _launch("megatron", release, request)
+def megatron(*flags, release=LATEST, ranks=1, save_at=None, drop_in=False, tokens=97, **others):
+    request = {"flags": words(*flags), "ranks": ranks, "save_at": save_at, "drop_in": drop_in, "tokens": tokens}
+    return _launch("megatron", release, {**request, **others})
 
 
 def bmtrain(scheduler, settings, until, ranks=1, **options):

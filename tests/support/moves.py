@@ -23,7 +23,7 @@ class Saved:
 
     def convert(self, to, into, out, *flags):
         facts = ["--scheduler", "bmtrain.Cosine"] if (self.folder / "model.pt").exists() else []
-        is_plain = (self.folder / "trainer_state.json").exists() or facts or (self.folder / "latest").exists()
+        is_plain = facts or any(self.folder.glob("trainer_state.json")) or any(self.folder.glob("latest*"))
         facts += [] if is_plain or "--scheduler" in flags else ["--scheduler", "transformers.cosine", *_lengths(self)]
         return as_json("convert", self.folder, "--to", to, "--into", into, "-o", out, *facts, *flags)
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from lrshim.check.report import Report
 from lrshim.errors import CheckpointError
-from lrshim.optimizer.kinds import ADAM, ADAMW, EITHER, IncompleteError
+from lrshim.optimizer.kinds import ADAMS, IncompleteError
 from lrshim.run.launcher import Finding
 from lrshim.run.snapshot import Snapshot
 from lrshim.run.store import store_of
@@ -16,10 +16,10 @@ MISSING, INCOMPLETE = "optimizer-missing", "optimizer-incomplete"
 
 def examine(snapshot: Snapshot, report: Report, ignored: Collection[str]) -> None:
     store = store_of(snapshot)
-    if not (store and store.kind in (ADAM, ADAMW, EITHER) and report.state and report.state.step):
+    if not (store and store.kind in ADAMS and report.state and report.state.step):
         return
     try:
-        adam = store.adam
+        adam = store.examined()
     except IncompleteError as error:
         cause, _, fix = str(error).rpartition(". ")
         report.findings.append(Finding(INCOMPLETE, cause + ".", fix))
@@ -27,8 +27,8 @@ def examine(snapshot: Snapshot, report: Report, ignored: Collection[str]) -> Non
     except CheckpointError as error:
         report.notes.append(f"Adam's moments were not examined. {str(error).rpartition('. ')[0]}.")
         return
-    idle = [p.name or f"number {index}" for index, p in enumerate(adam.parameters) if not p.first]
-    if not idle:
+    idle = [p.name or f"number {index}" for index, p in enumerate(adam.parameters) if not p.first] if adam else []
+    if not (adam and idle):
         return
     if adam.step:
         code, cause = INCOMPLETE, f"Adam has no moments for {len(idle)} of its parameters, from {idle[0]}."

@@ -15,7 +15,7 @@ from lrshim.formats import weights
 from lrshim.formats.plan import Plan
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import matching, naming
-from lrshim.optimizer.adam import Adam, Group, Parameter, Settings
+from lrshim.optimizer.adam import Adam, Group, Parameter, Settings, key_of
 from lrshim.optimizer.matching import Matched
 from lrshim.optimizer.naming import Model
 from lrshim.reading.layouts import NoCheckpointError, open_checkpoint
@@ -25,7 +25,7 @@ from lrshim.run.exported import Export, optimizer_settings
 from lrshim.run.given import Given
 from lrshim.run.receiver import InPlace, Models, Receiver
 from lrshim.run.scheduler import Scheduler
-from lrshim.run.store import Store, models_of, store_of
+from lrshim.run.store import Store, model_at, models_of, store_of
 from lrshim.schedule.regroup import regrouped
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap
@@ -69,8 +69,9 @@ def plan_move(
     if adam and move.store:
         adam = naming.named(adam, chain(stated, models_of(*reversed(sides))), move.store.weights)
         _require_the_same_decay(adam, receiver)
-        matched = matching.matched(adam, move.store.weights, receiver.weights, models)
+        receiver, matched = _matched(adam, move.store, receiver)
     else:
+        receiver = replace(receiver, weights=_as_parameters(receiver.weights, model_at(path)))
         matched = _fresh(state, receiver.weights, models)
     sources = len(matched.adam.groups)
     matched = matched._replace(adam=receiver.grouped(matched.adam, models))
@@ -145,6 +146,38 @@ def _require_the_same_decay(adam: Adam, receiver: Receiver) -> None:
             f"{adam.label}: It {ways[bool(adam.is_decoupled)]}, and the target {ways[not adam.is_decoupled]}, so the "
             "same moments would give other updates. Give a target with the source's optimizer, or drop --optimizer."
         )
+
+
+def _matched(adam: Adam, store: Store, receiver: Receiver) -> tuple[Receiver, Matched]:
+    """By the parameters' names if those fit, and otherwise by the weights' values."""
+    own = store.weights
+    if matching.lacks_masters(adam, own):
+        own = _as_parameters(own, model_at(store.checkpoint.root))
+    adam = matching.with_masters(adam, own)
+    if not matching.has_the_same_parameters(adam, receiver.weights):
+        receiver = replace(receiver, weights=_as_parameters(receiver.weights, model_at(receiver.checkpoint.root)))
+    target, refusal = receiver.weights, None
+    if matching.has_the_same_parameters(adam, target):
+        matching.require_the_same_frozen(adam, own, target)
+        try:
+            return receiver, matching.by_name(adam, target)
+        except CheckpointError as error:
+            refusal = error  # unless a converter has only reordered some rows
+    from lrshim.optimizer import mapping
+
+    try:
+        matched = mapping.by_values(adam, own, target, model_at(receiver.checkpoint.root) or Model.of(target))
+    except CheckpointError as error:
+        raise refusal or error from None
+    advice = (store.on_padding or receiver.on_padding) if matched.is_padded else ""
+    return receiver, matched._replace(notes=(*matched.notes, *filter(None, [advice])))
+
+
+def _as_parameters(held: Weights, model: Model | None) -> Weights:
+    if not (model and model.load):
+        return held
+    keys = {key_of(model.ties.get(name, name)) for name in held.tensors}
+    return held if keys >= set(map(key_of, model.shapes)) else model.load()
 
 
 def _fresh(state: State, held: Weights, models: Models) -> Matched:

@@ -206,6 +206,13 @@ def strided(storage: Tensor, offset: int, shape: Shape, strides: Shape) -> Tenso
     return picked(storage, shape, indexes)
 
 
+def are_equal(one: Tensor, other: Tensor) -> bool:
+    """Bit for bit."""
+    if (one.dtype, one.size) != (other.dtype, other.size):
+        return False
+    return all(a.tobytes() == b.tobytes() for a, b in zip(one.blocks(), other.blocks(), strict=True))
+
+
 def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

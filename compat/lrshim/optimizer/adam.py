@@ -99,6 +99,13 @@ class Adam:
         """Those of the most decayed group, which are the ones that a launch states."""
         return max((g.settings for g in self.groups if g.parameters), key=lambda settings: settings.weight_decay)
 
+    def require_one_step(self) -> None:
+        if behind := next((p for p in self.parameters if p.first and p.step != self.step), None):
+            raise CheckpointError(
+                f"{self.label}: {behind.name} has had {behind.step} of its {self.step} updates, and the target keeps "
+                "one count for all. Choose another target."
+            )
+
     def with_each(self, parameters: Iterable[Parameter]) -> Adam:
         """With others in the places of its parameters."""
         each = iter(parameters)

@@ -10,6 +10,7 @@ from lrshim.errors import CheckpointError
 
 FIRST, SECOND = "exp_avg", "exp_avg_sq"
 ADAM, ADAMW, EITHER = "Adam", "AdamW", "Adam or AdamW"
+ADAMS = (ADAM, ADAMW, EITHER)
 #: A key that only another optimizer has, in a parameter's state or in a group.
 _BY_STATE = {
     "max_exp_avg_sq": "AMSGrad",
@@ -76,7 +77,7 @@ def kind_of(state_keys: Collection[Any], group: Mapping[str, Any]) -> str:
 
 
 def require_adam(state_keys: Collection[Any], group: Mapping[str, Any], label: str) -> None:
-    if (kind := kind_of(state_keys, group)) not in (ADAM, ADAMW, EITHER):
+    if (kind := kind_of(state_keys, group)) not in ADAMS:
         raise not_adam(kind, label)
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
@@ -22,6 +22,8 @@ class Matched(NamedTuple):
     #: The target's weights that are only a rounding of their master, with that master.
     rounded: dict[str, Tensor]
     notes: tuple[str, ...] = ()
+    #: Whether one side has rows of padding that the other lacks.
+    is_padded: bool = False
 
 
 def precision_of(master: Tensor, weight: Tensor) -> str | None:
@@ -88,30 +90,45 @@ def has_the_same_parameters(adam: Adam, target: Weights) -> bool:
     return all(p.key in names and target.tensors[names[p.key]].shape == p.whole[2].shape for p in adam.parameters)
 
 
-def matched(adam: Adam, own: Weights, target: Weights, models: Callable[[], Iterable[Any]]) -> Matched:
-    return by_name(with_masters(adam, own), own, target)
+def distinct_weights(adam: Adam, weights: Weights) -> dict[str, Tensor]:
+    """By the keys of the parameters and of whatever is frozen. A tied weight's second copy is left out."""
+    names = _weights_names(adam, weights)
+    held = {key: weights.tensors[name] for key, name in names.items()}
+    trained, shapes = set(names.values()), {tensor.shape for tensor in held.values()}
+    for name, tensor in weights.tensors.items():
+        if name not in trained and tensor.size and tensor.is_floating:
+            alike = (other for other in held.values() if other.shape == tensor.shape) if tensor.shape in shapes else ()
+            if len(tensor.shape) < 2 or not any(
+                begin_alike(other, tensor) and precision_of(other, tensor) for other in alike
+            ):
+                held[key_of(name)] = tensor
+    return held
 
 
-def by_name(adam: Adam, own: Weights, target: Weights) -> Matched:
+def lacks_masters(adam: Adam, own: Weights) -> bool:
+    names = _weights_names(adam, own)
+    return any(not parameter.master and parameter.key not in names for parameter in adam.parameters)
+
+
+def require_the_same_frozen(adam: Adam, own: Weights, target: Weights) -> None:
+    trained = {key_of(name) for side in (own, target) for name in _weights_names(adam, side).values()}
+    untrained = {key_of(name): tensor for name, tensor in own.tensors.items() if tensor.size and tensor.is_floating}
+    for name, tensor in target.tensors.items():
+        frozen = None if key_of(name) in trained or not tensor.size else untrained.get(key_of(name))
+        if frozen and not (precision_of(frozen, tensor) or precision_of(tensor, frozen)):
+            raise other_weights(target, name)
+
+
+def by_name(adam: Adam, target: Weights) -> Matched:
     names = _weights_names(adam, target)
     rounded: dict[str, Tensor] = {}
     for parameter in adam.parameters:
-        name, master = names.get(parameter.key), parameter.whole[2]
-        if name is None or target.tensors[name].shape != master.shape:
-            raise CheckpointError(
-                f"{target.label}: It has no weight {parameter.key} of the shape {list(master.shape)}, which the source "
-                "trains. Give the source's own weights, under their own names."
-            )
+        name, master = names[parameter.key], parameter.whole[2]
         precision = precision_of(master, target.tensors[name])
         if precision is None:
             raise other_weights(target, name)
         rounded |= {name: master} if precision != master.dtype else {}
     trained = set(names.values())
-    untrained = {key_of(name): tensor for name, tensor in own.tensors.items() if tensor.size and tensor.is_floating}
-    for name, tensor in target.tensors.items():
-        frozen = None if name in trained else untrained.get(key_of(name))
-        if frozen and not (precision_of(frozen, tensor) or precision_of(tensor, frozen)):
-            raise other_weights(target, name)
     # A tied weight's other copy would undo the master, if it were loaded second.
     for master in list(rounded.values()):
         twins = (other for other, t in target.tensors.items() if other not in trained and t.shape == master.shape)
@@ -122,5 +139,5 @@ def by_name(adam: Adam, own: Weights, target: Weights) -> Matched:
 def other_weights(target: Weights, name: str) -> CheckpointError:
     return CheckpointError(
         f"{target.label}: Its {name} is not the source's. The weights are from another update, or a converter has "
-        "changed them. Convert the weights of this very checkpoint, and give those to --into."
+        "scaled or folded them. Convert the weights of this very checkpoint, and give those to --into."
     )

@@ -41,6 +41,8 @@ class Model:
     ties: Mapping[str, str] = field(default_factory=dict)
     #: Whether the user has said that the optimizer lists them in this order.
     is_stated: bool = False
+    #: Gives its parameters' values, for a file whose keys are not their names. It holds them all in memory.
+    load: Callable[[], Weights] | None = None
 
     @classmethod
     def of(cls, weights: Weights) -> Model:

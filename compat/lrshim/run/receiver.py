@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from lrshim.errors import CheckpointError
 from lrshim.formats.plan import Edit, Plan
@@ -31,6 +31,9 @@ class Receiver:
     weights: Weights
     #: The state that it has now, if the new one takes its place.
     store: Store | None = None
+
+    #: What it does to the loss if a move adds or drops rows of padding.
+    on_padding: ClassVar[str] = ""
 
     @classmethod
     def beside(cls, folder: Checkpoint, weights: Weights) -> Receiver:

@@ -28,6 +28,8 @@ class Store:
 
     #: Stores are tried from the lowest.
     precedence: ClassVar[int]
+    #: What it does to the loss if a move adds or drops rows of padding.
+    on_padding: ClassVar[str] = ""
 
     @classmethod
     def holds(cls, checkpoint: Checkpoint) -> bool:
@@ -64,6 +66,10 @@ class Store:
     def read(self) -> Adam:
         raise NotImplementedError
 
+    def examined(self) -> Adam | None:
+        """As far as that takes no pass over the values. It refuses what is incomplete."""
+        return self.adam
+
     @cached_property
     def adam(self) -> Adam:
         """With what the saved launch says of it."""
@@ -97,5 +103,8 @@ def store_of(checkpoint: object) -> Store | None:
 def models_of(*sides: tuple[Weights, Path]) -> Iterator[Model]:
     """What shows the order of a model's parameters. The weights come first, since they need no framework."""
     yield from (Model.of(held) for held, _ in sides if held.is_ordered)
-    for _, folder in sides:
-        yield from filter(None, (entry.model_at(folder) for entry in registry.frameworks()))
+    yield from filter(None, (model_at(folder) for _, folder in sides))
+
+
+def model_at(folder: Path) -> Model | None:
+    return next(filter(None, (entry.model_at(folder) for entry in registry.frameworks())), None)

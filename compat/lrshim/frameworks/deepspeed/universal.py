@@ -65,12 +65,7 @@ def loading(adam: Adam, own: Engine | None) -> dict[str, Any]:
 def plan(target: Receiver, export: Export, matched: Matched, step: int, config: Mapping[str, Any]) -> Plan:
     root, adam = receivers.folder_of(target), matched.adam
     own = target.store if isinstance(target.store, Engine) else None
-    for parameter in adam.parameters:
-        if parameter.first and parameter.step != adam.step:
-            raise CheckpointError(
-                f"{adam.label}: {parameter.name} has had {parameter.step} of its {adam.step} updates, and ZeRO keeps "
-                "one count for all. Choose another layout."
-            )
+    adam.require_one_step()
     tag, frozen = root / f"global_step{step}", _untrained(own.weights if own else target.weights, matched)
     scales = adam.loss_scale and (not own or view(own.config.get("fp16")).get("enabled") is True)
     groups = state_dict.new(adam, receivers.rates_for(export), None)["param_groups"]

@@ -13,6 +13,8 @@ from lrshim.run.framework import Framework
 
 if TYPE_CHECKING:
     from lrshim.run.checkpoint import Checkpoint
+    from lrshim.run.receiver import Maker, Receiver
+    from lrshim.run.store import Store
 
 
 def _layouts() -> tuple[type[Checkpoint], ...]:
@@ -21,10 +23,32 @@ def _layouts() -> tuple[type[Checkpoint], ...]:
     return (Megatron,)
 
 
+def _stores() -> tuple[type[Store], ...]:
+    from lrshim.frameworks.megatron.optimizer import Saved
+
+    return (Saved,)
+
+
+def _receiver(checkpoint: Checkpoint, store: Store | None, to: str) -> Receiver | None:
+    from lrshim.frameworks.megatron import receiver
+    from lrshim.frameworks.megatron.checkpoint import Megatron
+
+    return receiver.of(checkpoint) if isinstance(checkpoint, Megatron) and to == "megatron" else None
+
+
+def _makers() -> dict[str, Maker]:
+    from lrshim.frameworks.megatron.receiver import beside
+
+    return {"": beside}
+
+
 FRAMEWORK = Framework(
     (PARAM_SCHEDULER, V2, V1, BIGSCIENCE, MEGATRON_DEEPSPEED),
     (LAUNCH,),
     aliases=("mcore", "megatron_core"),
     layouts=_layouts,
+    stores=_stores,
+    receiver=_receiver,
+    makers=_makers,
     read_log=read_log,
 )

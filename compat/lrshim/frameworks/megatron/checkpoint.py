@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import dcp, files
@@ -92,9 +93,10 @@ class Megatron(Checkpoint):
             state = with_weight_decay(state, old["end_wd"])
         return state, saved
 
-    def rewrite(self, export: Export) -> Plan:
+    def rewrite(self, export: Export, also: Mapping[str, Any] = FrozenMap()) -> Plan:
+        """`also` has more of the saved arguments to set."""
         setup, launch = export.setup, export.conversion.launch
-        iteration, arguments = flags.iteration(setup), saved_arguments.after_launch(launch, setup)
+        iteration, arguments = flags.iteration(setup), {**saved_arguments.after_launch(launch, setup), **also}
         # A release that lacks one of these gains it only if it is set.
         stated = {name: value for name, value in arguments.items() if value and name != "iteration"}
         unset = {name: value for name, value in arguments.items() if name not in stated}

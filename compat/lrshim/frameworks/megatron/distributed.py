@@ -41,7 +41,8 @@ def read(folder: Path) -> tuple[Snapshot, Place]:
     else:
         top, common = Place(folder), contents.scan(dcp.Flattened(index), Place(folder))
     snapshot = assembly.of_one(common)
-    for name in filter(_OPTIMIZER.fullmatch, index.places if index else ()):
+    # With groups in the common state, any such items are left from before a conversion.
+    for name in filter(_OPTIMIZER.fullmatch, index.places if index and not snapshot.slot.groups else ()):
         assert index
         # Expert and dense parameters have optimizers of their own, so these are not ranks that must agree.
         own, slot = assembly.of_one(_sharded_object(index, name)), snapshot.slot

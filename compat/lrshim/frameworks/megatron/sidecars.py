@@ -56,7 +56,7 @@ def read(folder: Path, snapshot: Snapshot) -> Snapshot:
 def edits(root: Path, folder: Path, setup: Setup, arguments: dict[str, Any]) -> Iterator[Edit]:
     counters = {"step": arguments["iteration"], "consumed_train_samples": arguments["consumed_train_samples"]}
     for path in filter(files.is_there, (folder / _TRAIN_STATE, root / _LATEST)):
-        yield Assign(Place(path), counters)
+        yield Assign(Place(path), {**counters, "release": False})
     if files.is_there(path := folder / _RUN_CONFIG):
         from lrshim.formats import yaml_text
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import files
+from lrshim.formats.tensors import CODES, Tensor
+from lrshim.formats.weights import Weights
 from lrshim.optimizer import naming
 from lrshim.optimizer.adam import Adam, key_of
 from lrshim.optimizer.naming import Model
@@ -45,6 +47,7 @@ def _described(folder: Path, stamps: tuple[int, ...]) -> Model:
         {name: tuple(parameter.shape) for name, parameter in trained.items()},
         [[name for name in trained if (name in decaying) == decays] for decays in (True, False)],
         {name: firsts[id(p)] for name, p in every if firsts.get(id(p), name) != name},
+        load=None if (folder / ADAPTER).exists() else partial(_loaded, folder),
     )
 
 
@@ -82,6 +85,34 @@ def _built(path: Path) -> Any:
             return kind(config)
     except Exception as error:
         raise CheckpointError(f"{path}: transformers cannot build {kind.__name__} from it ({error}).") from None
+
+
+def _loaded(folder: Path) -> Weights:
+    """transformers alone knows how a file's keys become parameters, as when it fuses experts."""
+    kind, config = class_in(folder / CONFIG)
+    import torch
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        model, found = kind.from_pretrained(
+            folder, config=config, dtype="auto", use_safetensors=True, local_files_only=True, output_loading_info=True
+        )
+    except Exception as error:
+        raise CheckpointError(
+            f"{folder}: transformers cannot load it ({error!s:.300}). Give whole safetensors files."
+        ) from None
+    if found["missing_keys"]:
+        raise CheckpointError(f"{folder}: It lacks {min(found['missing_keys'])}. Give all of the model's weights.")
+
+    def lazy(values: Any) -> Tensor:
+        dtype = str(values.dtype).removeprefix("torch.")
+        flat = values.detach().reshape(-1).view(torch.uint8).numpy().view(CODES[dtype])
+        return Tensor(dtype, tuple(values.shape), lambda start, stop: flat[start:stop])
+
+    aliases = described(folder).ties
+    held = {name: lazy(values) for name, values in model.state_dict().items() if name not in aliases}
+    return Weights(str(folder), held, is_ordered=True, home=folder / "model.safetensors")
 
 
 def _with_adapter(folder: Path) -> Any:

@@ -1,0 +1,131 @@
+"""Adam's state in Megatron's `torch` format, joined over the ranks. The order of a tensor's rows is left to the map."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lrshim.errors import CheckpointError
+from lrshim.formats import tensors
+from lrshim.formats.tensors import Tensor
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import at, view
+from lrshim.formats.weights import Weights
+from lrshim.frameworks.megatron import ranks, stacks
+from lrshim.optimizer import flat, naming, state_dict
+from lrshim.optimizer.adam import Parameter
+from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError, as_incomplete
+
+FLAT, ALIGNMENT = "distrib_optim.pt", 64
+_ROW_PARALLEL = re.compile(r".*\.(linear_proj|linear_fc2|out_proj|dense|dense_4h_to_h)\.weight\d*")
+
+
+class Joined(NamedTuple):
+    weights: Weights
+    parameters: list[Parameter]
+
+
+class _Rank(NamedTuple):
+    label: str
+    weights: dict[str, Tensor]
+    parameters: dict[str, Parameter]
+
+
+def joined(iteration: Path) -> Joined:
+    stages: dict[str, list[_Rank]] = {}
+    for folder in ranks.folders(iteration):
+        stages.setdefault(folder.name[len("mp_rank_00_") :], []).append(_rank(folder))
+    weights: dict[str, Tensor] = {}
+    parameters: list[Parameter] = []
+    for stage, own in stages.items():
+        for rank in own:
+            if (rank.weights.keys(), rank.parameters.keys()) != (own[0].weights.keys(), own[0].parameters.keys()):
+                raise IncompleteError(f"{rank.label}: It is not of the same run as {own[0].label}. Copy both again.")
+        for name in own[0].weights:
+            weight, parameter = _whole(name, own)
+            # The last stage has a copy of a tied embedding.
+            if stacks.is_embedding(name) and any(
+                stacks.is_embedding(k) and tensors.are_equal(t, weight) for k, t in weights.items()
+            ):
+                continue
+            weights[full := f"stage{stage}.{name}" if stage else name] = weight
+            parameters += [replace(parameter, name=full)] if parameter else []
+    return Joined(Weights(str(iteration), weights), parameters)
+
+
+def _whole(name: str, own: Sequence[_Rank]) -> tuple[Tensor, Parameter | None]:
+    weights, pieces = (
+        [rank.weights[name] for rank in own],
+        [rank.parameters[name] for rank in own if name in rank.parameters],
+    )
+    is_replicated = all(tensors.are_equal(weights[0], other) for other in weights[1:])
+    if is_replicated and all(tensors.are_equal(pieces[0].whole[2], other.whole[2]) for other in pieces[1:]):
+        return weights[0], next(iter(pieces), None)
+    axis = 1 if _ROW_PARALLEL.fullmatch(name) else 0
+    held = [_side_by_side(parts, axis) for parts in zip(*(piece.whole for piece in pieces), strict=True)]
+    return _side_by_side(weights, axis), Parameter(name, *held) if held else None  # type: ignore[arg-type]
+
+
+def _side_by_side(parts: Sequence[Tensor], axis: int) -> Tensor:
+    shape, starts = parts[0].shape, [0, *accumulate(part.shape[axis] for part in parts)]
+    corners = (tuple(start * (index == axis) for index in range(len(shape))) for start in starts)
+    return tensors.tiled((*shape[:axis], starts[-1], *shape[axis + 1 :]), list(zip(corners, parts, strict=False)))
+
+
+def _rank(folder: Path) -> _Rank:
+    file = TorchFile(folder / "model_optim_rng.pt", with_tensors=True)
+    models = ((key, node) for key, node in view(file.root).items() if re.fullmatch(r"model\d*", str(key)))
+    weights = {
+        name.removeprefix("model."): tensor
+        for key, node in models
+        for name, tensor in _tensors(file, node, key)
+        if tensor.is_floating and tensor.size and "_extra_state" not in name
+    }
+    outer = at(file.root, ["optimizer"])
+    if type(outer) is list and len(outer) > 1:
+        raise CheckpointError(f"{file.label}: It has several optimizers. Save it as torch_dist.")
+    inner = view(outer).get("optimizer", outer)
+    trainable = {name: tensor for name, tensor in weights.items() if not stacks.is_buffer(name)}
+    found = _indexed(file, outer, inner, trainable) if "state" in view(inner) else _flat(folder / FLAT, trainable)
+    return _Rank(file.label, weights, {str(parameter.name): parameter for parameter in found})
+
+
+def _tensors(file: TorchFile, node: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    """The legacy models nest their state."""
+    if tensor := file.tensor(node):
+        yield name, tensor
+    for key, inner in node.items() if isinstance(node, dict) and name.count(".") < 32 else ():
+        yield from _tensors(file, inner, f"{name}.{key}")
+
+
+def _indexed(file: TorchFile, outer: Any, inner: Any, weights: dict[str, Tensor]) -> Iterator[Parameter]:
+    held = Weights(file.label, weights)
+    adam = naming.named(state_dict.read(file, inner), [replace(naming.Model.of(held), is_stated=True)], held)
+    for index, group in enumerate(adam.groups):
+        masters = iter(at(outer, ("fp32_from_fp16_params", index)) or ())
+        for parameter in group.parameters:
+            weight = weights[str(parameter.name)]
+            master = weight if weight.dtype == "float32" else file.tensor(next(masters, None))
+            if not master or master.shape != weight.shape:
+                raise IncompleteError(f"{file.label}: It lacks the master of {parameter.name}. Copy it again.")
+            yield replace(parameter, master=master)
+
+
+def flats_in(path: Path) -> list[Parameter]:
+    """Empty for a form that lrshim does not read."""
+    with as_incomplete():
+        file = TorchFile(path, with_tensors=True)
+        buffers = [view(own) for by_type in view(file.root).values() for own in view(by_type).values()]
+        held = [[file.tensor(buffer.get(key)) for key in (FIRST, SECOND, "param")] for buffer in buffers]
+    return (
+        [Parameter(str(path), first, second, master) for first, second, master in held] if all(map(all, held)) else []
+    )
+
+
+def _flat(path: Path, weights: dict[str, Tensor]) -> list[Parameter]:
+    parts = {(name, 0): tensor for name, tensor in weights.items()}
+    return list(flat.found_in(flats_in(path), parts, ALIGNMENT, is_padded_with_zeros=True).values())

@@ -1,0 +1,143 @@
+"""Puts Adam's state in a torch_dist checkpoint, in the form that loads at any parallelism."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from lrshim.errors import CheckpointError
+from lrshim.formats import dcp, tensors
+from lrshim.formats.dcp_items import Items
+from lrshim.formats.plan import Assign, Edit, Place, Plan, PutItems, Replace
+from lrshim.formats.tensors import Tensor
+from lrshim.formats.torchfile.nodes import view
+from lrshim.formats.weights import Weights
+from lrshim.frameworks.megatron import flags, groups, optimizer, stacks
+from lrshim.frameworks.megatron.checkpoint import Megatron
+from lrshim.frameworks.megatron.distributed import COMMON_FILE
+from lrshim.optimizer import state_dict
+from lrshim.optimizer.adam import Adam
+from lrshim.optimizer.kinds import FIRST, SECOND
+from lrshim.optimizer.matching import Matched
+from lrshim.run.checkpoint import Checkpoint, Groups
+from lrshim.run.exported import Export
+from lrshim.run.receiver import Models, Receiver
+from lrshim.run.snapshot import Slot
+from lrshim.schedule.state import State
+from lrshim.schedule.values import FrozenMap
+
+_FORM = "fully_reshardable"
+#: A load finds each group by these keys and its bounds.
+_GROUPS = tuple(FrozenMap({"wd_mult": share, "lr_mult": 1.0}) for share in (1.0, 0.0))
+_FLAGS = {"is_expert_parallel": False, "is_decoupled_lr": False, "default_config": True, "bias_correction": True}
+_WAY = "Give --into a torch_dist checkpoint of the weights, as converters write it, or as --no-save-optim does"
+
+
+def beside(folder: Checkpoint, weights: Weights) -> Receiver:
+    raise CheckpointError(f"It is not a checkpoint of Megatron's. {_WAY}.")
+
+
+def of(checkpoint: Megatron) -> Receiver:
+    if not dcp.is_distributed(checkpoint.folder):
+        raise CheckpointError(f"It is in the torch format, which loads only at the parallelism that saved it. {_WAY}.")
+    blank = replace(checkpoint, slot=Slot(groups=_GROUPS), findings=())
+    return Reshardable(blank, stacks.weights_in(checkpoint.folder, Items(checkpoint.folder)))
+
+
+@dataclass(frozen=True)
+class Reshardable(Receiver):
+    checkpoint: Megatron
+
+    on_padding = optimizer.PADDING
+
+    @property
+    def is_decoupled(self) -> bool:
+        return True
+
+    def grouped(self, adam: Adam, models: Models) -> Adam:
+        shapes = {
+            name: t.shape for name, t in self.weights.tensors.items() if t.is_floating and not stacks.is_buffer(name)
+        }
+        exempt = [name for name, shape in shapes.items() if stacks.is_exempt_from_decay(name, shape, False)]
+        adam = adam.regrouped([[name for name in shapes if name not in set(exempt)], exempt])
+        if adam.groups[1].settings.weight_decay and exempt:
+            raise CheckpointError(
+                f"{adam.label}: It decays {exempt[0]}, and Megatron decays no bias and no vector. The updates would "
+                "differ, so choose another target or leave out --optimizer."
+            )
+        adam.require_one_step()
+        return adam
+
+    def receive(self, state: State, adam: Adam) -> tuple[State, Groups]:
+        return self.checkpoint.receive(state)
+
+    def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+        types = {tensor.dtype for tensor in self.weights.tensors.values()}
+        precision = {"--bf16": True} if "bfloat16" in types else {"--fp16": True} if "float16" in types else {}
+        return {"--use-distributed-optimizer": True, "--ckpt-format": "torch_dist", "--no-load-rng": True, **precision}
+
+    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
+        folder, adam = self.checkpoint.folder, matched.adam
+        items = dict(self._stacked(adam))
+        top = self.checkpoint.tops[0]
+        is_new = top.path.is_dir() and not top.item
+        target = replace(self.checkpoint, tops=()) if is_new else self.checkpoint
+        plan = target.rewrite(export, {"no_save_optim": None, "save_optim": True})
+        edits = (
+            PutItems(folder, items, "Adam's moments and the master weights"),
+            *self._common(export, adam, is_new),
+            *plan.edits,
+        )
+        notes = ["Leave --no-load-rng out again once the run has saved a checkpoint of its own."]
+        if any(".experts." in name for name in self.weights.tensors):
+            notes.append(
+                "It loads with --expert-model-parallel-size 1. Any other size needs a second optimizer's groups."
+            )
+        return replace(plan, edits=edits, notes=(*plan.notes, *notes))
+
+    @cached_property
+    def _items(self) -> Items:
+        return Items(self.checkpoint.folder)
+
+    def _stacked(self, adam: Adam) -> Iterator[tuple[tuple[str], Tensor]]:
+        held = {parameter.key: parameter.whole for parameter in adam.parameters}
+        for name in stacks.weight_names(self._items):
+            shape = self._items.tensor(name).shape
+            layers = [held[own] for own in stacks.layer_names(name, shape) or [name] if own in held]
+            for key, parts in zip((FIRST, SECOND, "param"), zip(*layers, strict=True), strict=False):
+                yield (f"optimizer.state.{key}.{name}",), tensors.joined(parts).cast("float32").shaped(shape)
+
+    def _common(self, export: Export, adam: Adam, is_new: bool) -> Iterator[Edit]:
+        setup, built = export.setup, []
+        for group, own, update in zip(_GROUPS, adam.groups, export.conversion.param_groups, strict=True):
+            bounds = dict(zip(groups.BOUNDS, groups.bounds(update, setup.settings), strict=True))
+            rates = setup.scheduler.onto_group(setup, update, group)
+            built.append({**_FLAGS, **group, **bounds, **state_dict.options(own.settings), **rates, "step": adam.step})
+        state: dict[str, Any] = {"optimizer": {"param_groups": built}, "param_state_sharding_type": _FORM}
+        if adam.loss_scale:
+            state["grad_scaler"] = {
+                "scale": tensors.filled((1,), adam.loss_scale),
+                "growth_tracker": 0,
+                "hysteresis_tracker": 2,
+            }
+        top = self.checkpoint.tops[0]
+        old = (
+            {}
+            if is_new
+            else view(optimizer.opened(top)[0].plain(view(optimizer.opened(top)[1]).get("content_metadata")))
+        )
+        form = {
+            "singleton_local_shards": False,
+            **old,
+            "chained_optim_avoid_prefix": True,
+            "distrib_optim_sharding_type": _FORM,
+        }
+        common = {"optimizer": state, "opt_param_scheduler": export.conversion.state_dict, "content_metadata": form}
+        counter = {"iteration": flags.iteration(setup)}
+        if is_new:
+            yield Replace(Place(top.path / COMMON_FILE), {**common, **counter, "checkpoint_version": 3.0}, "new")
+            return
+        yield from (Replace(top.below(key), value, f"{key}: new") for key, value in common.items())
+        yield Assign(top, counter, add=True)

@@ -1,0 +1,55 @@
+"""The weights of a torch_dist checkpoint, which stacks the layers, and what a parameter's name says of it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from lrshim.formats.dcp_items import Items
+from lrshim.formats.tensors import Shape, Tensor
+from lrshim.formats.weights import Weights
+
+_STACKED = re.compile(r"(?<![^.])layers\.(?!\d)")
+_NOT_OF_THE_MODEL = re.compile(r"(chained_\d+\.)*optimizer\.|rng_state|rerun_state|.*_extra_state")
+_BUFFERS = re.compile(r".*(expert_bias|tokens_per_expert|inv_freq)")
+
+
+def weight_names(items: Items) -> list[str]:
+    return [name for name in items.names if items.is_tensor(name) and not _NOT_OF_THE_MODEL.match(name)]
+
+
+def layer_names(name: str, shape: Shape) -> list[str]:
+    """Empty for a tensor that is no stack."""
+    return (
+        [_STACKED.sub(f"layers.{index}.", name, 1) for index in range(shape[0])]
+        if _STACKED.search(name) and shape
+        else []
+    )
+
+
+def layers(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    if not (names := layer_names(name, tensor.shape)):
+        yield name, tensor
+    for index, own in enumerate(names):
+        yield own, tensor.part(index * (tensor.size // len(names)), tensor.shape[1:])
+
+
+def weights_in(folder: Path, items: Items) -> Weights:
+    return Weights(
+        str(folder), {own: layer for name in weight_names(items) for own, layer in layers(name, items.tensor(name))}
+    )
+
+
+def is_buffer(name: str) -> bool:
+    return bool(_BUFFERS.fullmatch(name))
+
+
+def is_exempt_from_decay(name: str, shape: Shape, decays_qk_norms: bool) -> bool:
+    if decays_qk_norms and re.search(r"[qk]_layernorm\.", name) and not name.endswith(".bias"):
+        return False
+    return name.endswith("bias") or len(shape) - (".experts.experts." in name) <= 1
+
+
+def is_embedding(name: str) -> bool:
+    return name.endswith(("word_embeddings.weight", "output_layer.weight"))

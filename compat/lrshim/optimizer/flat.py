@@ -1,0 +1,69 @@
+"""Finds whole weights in a flat buffer of masters, whose order nothing records."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from lrshim.errors import CheckpointError
+from lrshim.formats import tensors
+from lrshim.formats.tensors import Tensor
+from lrshim.optimizer import matching
+from lrshim.optimizer.adam import Parameter
+from lrshim.optimizer.kinds import IncompleteError
+
+#: A weight's name, and which part of it this is.
+Part = TypeVar("Part", bound=tuple[str, Hashable])
+_HEAD = 4
+
+
+def found_in(
+    flats: Iterable[Parameter], parts: Mapping[Part, Tensor], alignment: int, is_padded_with_zeros: bool
+) -> dict[Part, Parameter]:
+    """Each weight starts at a multiple of `alignment`, and its parts follow each other. One may be in several flats."""
+    by_head: dict[tuple[str, int], dict[bytes, list[Part]]] = {}
+    for key, tensor in parts.items():
+        count = min(_HEAD, tensor.size)
+        by_head.setdefault((tensor.dtype, count), {}).setdefault(tensor.read(0, count).tobytes(), []).append(key)
+
+    def at(master: Tensor, start: int) -> Iterator[Part]:
+        for (dtype, count), heads in by_head.items():
+            head = master.cast(dtype).read(start, min(master.size, start + count)).tobytes()
+            for key in (key for key in heads.get(head, ()) if start + parts[key].size <= master.size):
+                if matching.precision_of(master.part(start, parts[key].shape), parts[key]):
+                    yield key
+
+    found: dict[Part, Parameter] = {}
+    for flat in flats:
+        master, start, base, last = flat.whole[2], 0, 0, ""
+        while start < master.size:
+            is_aligned = (start - base) % alignment == 0
+            # Padding that was never set can hold anything, a stale copy of a weight too.
+            keys = [key for key in at(master, start) if is_aligned or is_padded_with_zeros or key[0] == last]
+            if not keys:
+                stop = min(master.size, start + alignment - (start - base) % alignment)
+                if is_aligned and master.read(start, stop).any():
+                    raise IncompleteError(
+                        f"{flat.name}: Its masters from {start} on are not the weights beside them. "
+                        "Copy the checkpoint again."
+                    )
+                start, last = stop, ""
+                continue
+            keys = [key for key in keys if parts[key].size == max(parts[other].size for other in keys)]
+            for key in keys:
+                first, second, own = (tensor.part(start, parts[key].shape) for tensor in flat.whole)
+                piece = replace(flat, name=key[0], first=first, second=second, master=own)
+                if len(keys) > 1 and key in found and not are_equal(found[key], piece):
+                    raise CheckpointError(
+                        f"{flat.name}: {keys[0][0]} and {keys[1][0]} have the same values, so nothing shows whose "
+                        "moments are whose. Convert a later checkpoint, or one that has them by name."
+                    )
+                found.setdefault(key, piece)
+            base = start if not is_aligned and keys[0][0] != last else base
+            start, last = start + parts[keys[0]].size, keys[0][0]
+    return found
+
+
+def are_equal(one: Parameter, other: Parameter) -> bool:
+    return all(map(tensors.are_equal, one.whole, other.whole))
