@@ -194,6 +194,7 @@ def test_a_model_whose_file_has_other_keys_than_its_parameters(model, tmp_path):
     source = moves.saved("engine", 2, stage=2, model=model)
     out = source.convert("transformers", source.weights, tmp_path / "there", "--optimizer")
     source.assert_goes_on(resumed("trainer", tmp_path / "there", out, model=model))
+    source.assert_goes_on(resumed("trainer", tmp_path / "there", out, model=model, weights=tmp_path / "there"))
     source = moves.saved("trainer", model=model)
     out = source.convert("deepspeed", source.weights, tmp_path / "out", "--optimizer")
     source.assert_goes_on(resumed("engine", tmp_path / "out", out, stage=1, model=model))

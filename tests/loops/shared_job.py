@@ -18,7 +18,9 @@ CONFIGS = {
     "as megatron's llama": lambda: transformers.LlamaConfig(**converter.LLAMA),
     "as megatron's gpt2": lambda: transformers.GPT2Config(**converter.GPT2),
     "neox": lambda: transformers.GPTNeoXConfig(**_COMMON, rotary_pct=0.5),
-    "experts": lambda: transformers.MixtralConfig(**{**_COMMON, "intermediate_size": 8}, num_key_value_heads=1, num_local_experts=3),
+    "experts": lambda: transformers.MixtralConfig(
+        **{**_COMMON, "intermediate_size": 8}, num_key_value_heads=1, num_local_experts=3
+    ),
 }
 
 

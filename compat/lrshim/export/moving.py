@@ -151,10 +151,10 @@ def _require_the_same_decay(adam: Adam, receiver: Receiver) -> None:
 def _matched(adam: Adam, store: Store, receiver: Receiver) -> tuple[Receiver, Matched]:
     """By the parameters' names if those fit, and otherwise by the weights' values."""
     own = store.weights
-    if matching.lacks_masters(adam, own):
+    if not matching.are_all_named_in(own, (parameter for parameter in adam.parameters if not parameter.master)):
         own = _as_parameters(own, model_at(store.checkpoint.root))
     adam = matching.with_masters(adam, own)
-    if not matching.has_the_same_parameters(adam, receiver.weights):
+    if not matching.are_all_named_in(receiver.weights, adam.parameters):
         receiver = replace(receiver, weights=_as_parameters(receiver.weights, model_at(receiver.checkpoint.root)))
     target, refusal = receiver.weights, None
     if matching.has_the_same_parameters(adam, target):

@@ -36,12 +36,15 @@ class Weights:
     is_ordered: bool = False
     #: Where each is, if it can be replaced.
     places: Mapping[str, Place] = field(default_factory=dict)
-    #: For weights that no file has as they are: the one to write them to, if any changes.
+    #: For weights that no file has as they are: the one to write them to.
     home: Path | None = None
 
     def replacing(self, new: Mapping[str, Tensor], change: str) -> Iterator[Edit]:
-        if self.home and new:
-            whole = {**self.tensors, **new}
+        if self.home:
+            whole, change = (
+                {**self.tensors, **new},
+                "under the parameters' own names, which are all that a resume loads",
+            )
             yield Make(self.home, partial(safetensors.write, whole, None), tensors.bytes_in(whole), change)
             return
         by_file: dict[Path, dict[Any, Tensor]] = {}

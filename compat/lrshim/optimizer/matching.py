@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -105,9 +105,8 @@ def distinct_weights(adam: Adam, weights: Weights) -> dict[str, Tensor]:
     return held
 
 
-def lacks_masters(adam: Adam, own: Weights) -> bool:
-    names = _weights_names(adam, own)
-    return any(not parameter.master and parameter.key not in names for parameter in adam.parameters)
+def are_all_named_in(weights: Weights, parameters: Iterable[Parameter]) -> bool:
+    return {parameter.key for parameter in parameters} <= set(map(key_of, weights.tensors))
 
 
 def require_the_same_frozen(adam: Adam, own: Weights, target: Weights) -> None:
