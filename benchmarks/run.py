@@ -9,9 +9,17 @@ import checkpoints
 import curves
 import imports
 import launches
+import moves
 import steps
 
-PARTS = {"steps": steps, "imports": imports, "checkpoints": checkpoints, "curves": curves, "launches": launches}
+PARTS = {
+    "steps": steps,
+    "imports": imports,
+    "checkpoints": checkpoints,
+    "moves": moves,
+    "curves": curves,
+    "launches": launches,
+}
 
 if __name__ == "__main__":
     # An installed package has its bytecode, and so have the peers.

@@ -29,6 +29,8 @@ def model_for(request):
     kind = request.get("model", "llama")
     torch.manual_seed(1 if request.get("load") and kind != "lora" else 0)
     config = CONFIGS.get(kind, CONFIGS["llama"])()
+    if "sizes" in request:
+        config = transformers.LlamaConfig(**{**_COMMON, **request["sizes"]})
     model = transformers.AutoModelForCausalLM.from_config(config)
     if request.get("weights"):
         model = type(model).from_pretrained(request["weights"], dtype=torch.float32).train()
