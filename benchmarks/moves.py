@@ -31,6 +31,8 @@ def fused(weights, folder):
     for name in [name for name in held if "gate_proj" in name]:
         held[name.replace("gate_proj", "fc1")] = torch.cat([held.pop(name), held.pop(name.replace("gate_", "up_"))])
     embedding = held["model.embed_tokens.weight"]
+    if torch.equal(held.get("lm_head.weight", embedding), embedding):
+        held.pop("lm_head.weight", None)
     held["model.embed_tokens.weight"] = torch.nn.functional.pad(embedding, (0, 0, 0, 128 - len(embedding) % 128))
     folder.mkdir()
     save_file({f"fused.{name}": tensor for name, tensor in held.items()}, folder / "model.safetensors")

@@ -20,7 +20,7 @@ Writer = Callable[[BinaryIO, Advance], None]
 MOST_CONFIG_MIB = 4
 _LFS_POINTER = b"version https://git-lfs"
 _MOST_POINTER_BYTES = 1024
-_CHUNK = 64 << 20
+_CHUNK = 16 << 20
 _NO_FAST_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EBADF, errno.EPERM)
 
 

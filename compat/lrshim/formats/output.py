@@ -18,6 +18,7 @@ from lrshim.formats.files import Writer
 from lrshim.formats.plan import Derive, Make, Plan, Replace
 
 _FICLONE = 0x40049409
+_WORTH_FLUSHING = 1 << 17
 
 
 class Written(NamedTuple):
@@ -107,7 +108,7 @@ def execute(plan: Plan, out: Destination, link: bool, advance: files.Advance) ->
 def _make(path: Path, target: Path, writer: Writer | None, link: bool, advance: files.Advance) -> None:
     if writer:
         with target.open("xb", buffering=0) as out:
-            writer(out, advance)
+            writer(out, _flushing(out, advance))
     elif files.is_dangling(path):
         target.symlink_to(os.readlink(path))
     else:
@@ -116,9 +117,22 @@ def _make(path: Path, target: Path, writer: Writer | None, link: bool, advance: 
             if link and _linked(path, target):
                 return advance(size)
             with target.open("xb", buffering=0) as out:
-                advance(size) if _cloned(source, out) else files.copy_range(source, out, 0, size, advance)
+                advance(size) if _cloned(source, out) else files.copy_range(
+                    source, out, 0, size, _flushing(out, advance)
+                )
     if path.exists():
         target.chmod(stat.S_IMODE(path.stat().st_mode) & 0o777 | stat.S_IWUSR | stat.S_IRUSR)
+
+
+def _flushing(out: BinaryIO, advance: files.Advance) -> files.Advance:
+    """Has the disk start on what is written, so that the sync at the end does not find all of it still to do."""
+
+    def advancing(size: int) -> None:
+        if size >= _WORTH_FLUSHING and sys.platform == "linux":
+            os.posix_fadvise(out.fileno(), max(0, out.tell() - size), size, os.POSIX_FADV_DONTNEED)
+        advance(size)
+
+    return advancing
 
 
 def _linked(path: Path, target: Path) -> bool:
