@@ -82,8 +82,8 @@ def test_the_schedules_modules_have_no_cycle():
 
 #: A fork builds on what it forked, a loop on the engine that it can run, and any entry on torch's.
 BUILDS_ON = {
-    **dict.fromkeys(("colossalai", "neox"), ("megatron",)),
-    **dict.fromkeys(("diffusers", "llm_studio", "pixart", "axolotl", "llama_factory"), ("transformers",)),
+    **dict.fromkeys(("colossalai", "neox", "automodel"), ("megatron",)),
+    **dict.fromkeys(("diffusers", "llm_studio", "pixart", "axolotl", "llama_factory", "verl"), ("transformers",)),
     **dict.fromkeys(("accelerate", "transformers"), ("deepspeed",)),
     "ms_swift": ("transformers", "megatron", "deepspeed"),
 }

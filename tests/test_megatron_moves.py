@@ -60,7 +60,9 @@ def converted(model, weights, folder, flags="", release=loops.LATEST):
 
 
 def in_megatron(model, folder, out, flags="", **options):
-    return loops.megatron(SETUP, MODELS[model], flags, out["launch"], "--load", folder, tokens=37, **options)
+    """With Megatron's own padding of the vocabulary, unless the launch says otherwise."""
+    setup = SETUP.replace("--make-vocab-size-divisible-by 1", "")
+    return loops.megatron(setup, MODELS[model], flags, out["launch"], "--load", folder, tokens=37, **options)
 
 
 @pytest.mark.parametrize(
@@ -198,3 +200,16 @@ def test_a_model_whose_file_has_other_keys_than_its_parameters(model, tmp_path):
     source = moves.saved("trainer", model=model)
     out = source.convert("deepspeed", source.weights, tmp_path / "out", "--optimizer")
     source.assert_goes_on(resumed("engine", tmp_path / "out", out, stage=1, model=model))
+
+
+def test_from_lightning_and_back(tmp_path):
+    built = {"model": "as megatron's llama"}
+    source = moves.saved("lit", **built)
+    into = converted("llama", source.weights, tmp_path / "in")
+    out = source.convert("megatron", into, tmp_path / "out", "--optimizer", "--batch-size", 12)
+    source.assert_goes_on(in_megatron("llama", tmp_path / "out", out, "--clip-grad 0"))
+
+    source, target = saved("llama"), tmp_path / "target"
+    loops.whole_run("lit", weights=source.weights, save=target, save_at=1, until=1, **built)
+    out = source.convert("lightning", target / "last.ckpt", tmp_path / "out.ckpt", "--optimizer")
+    source.assert_goes_on(resumed("lit", tmp_path / "out.ckpt", out, **built))

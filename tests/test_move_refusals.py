@@ -71,7 +71,9 @@ def test_another_optimizer_is_refused_by_name(optimizer, settings, name, tmp_pat
 def test_an_owner_is_never_guessed(layout, spell, tmp_path):
     file, weights, named, built = own_file(tmp_path, **layout)
     assert "--names" in refused(file, weights, tmp_path, to="deepspeed")
-    (tmp_path / "names.txt").write_text(spell(sorted(named) if "grouped" in layout else list(named)), "utf-16")
+    (tmp_path / "names.txt").write_text(
+        spell(sorted(sorted(named), key=lambda name: "bias" in name) if "grouped" in layout else list(named)), "utf-16"
+    )
     into = ["--into", weights, "-o", tmp_path / "out", "--names", tmp_path / "names.txt"]
     as_json("convert", file, "--to", "deepspeed", "--optimizer", *into)
     for name, parameter in named.items():
@@ -209,3 +211,36 @@ def test_check_reports_a_state_that_the_launch_will_not_load(tmp_path):
         assert finding_codes(folder, "--config", config) == codes
     next(tmp_path.glob("out/*/zero/lm_head.weight/exp_avg_sq.pt")).unlink()
     assert finding_codes(tmp_path / "out") == ["optimizer-incomplete"]
+
+
+def test_a_list_of_names_settles_any_order_of_groups(tmp_path):
+    file, weights, named, built = own_file(tmp_path)
+    state, order = torch.load(file), [4, 5, 2, 3, 0, 1]
+    group = state["optimizer"]["param_groups"][0]
+    state["optimizer"]["param_groups"] = [{**group, "params": order[at : at + 2]} for at in (0, 2, 4)]
+    state["scheduler"].update({key: state["scheduler"][key] * 3 for key in ("base_lrs", "_last_lr")})
+    torch.save(state, file)
+    assert "--names" in refused(file, weights, tmp_path, to="deepspeed")
+    (tmp_path / "names").write_text("\n".join(list(named)[index] for index in order))
+    as_json(
+        "convert",
+        file,
+        "--to",
+        "deepspeed",
+        "--optimizer",
+        "--into",
+        weights,
+        "-o",
+        tmp_path / "out",
+        "--names",
+        tmp_path / "names",
+    )
+    for name, parameter in named.items():
+        held = torch.load(next(tmp_path.glob(f"out/*/zero/{name}/exp_avg.pt")))["param"]
+        assert torch.equal(held, built.state[parameter]["exp_avg"])
+
+
+def test_a_layout_that_its_loop_cannot_load(tmp_path):
+    source, lora = saved("trainer", 2, model="llama").folder, saved("trainer", 2, model="lora").folder
+    assert "does not load that layout" in refused(source, source, tmp_path, "--layout", "fsdp", to="deepspeed")
+    assert "save_state" in refused(lora, lora, tmp_path, "--layout", "accelerate")

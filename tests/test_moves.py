@@ -239,3 +239,41 @@ def test_the_loss_scale_goes_there_and_back(tmp_path):
     )
     assert resumed("engine", tmp_path / "back", out, stage=1, until=0) == [{"loss_scale": 2**7}]
     source.assert_goes_on(resumed("engine", tmp_path / "back", out, stage=1))
+
+
+@pytest.mark.parametrize(("flags", "loop"), [(["deepspeed"], "engine"), (["hf", "--layout", "deepspeed"], "trainer")])
+def test_gradient_clipping_is_in_the_launch(flags, loop, tmp_path):
+    source = saved("trainer", launch={"max_grad_norm": 0.3})
+    out = source.convert(flags[0], source.weights, tmp_path / "out", "--optimizer", *flags[1:])
+    source.assert_goes_on(resumed(loop, tmp_path / "out", out, stage=2))
+
+
+def test_trainer_on_deepspeed_in_bf16_into_its_own_checkpoint(tmp_path):
+    source = saved("trainer", 2, launch={"bf16": True, "deepspeed": {**ZERO, "bf16": {"enabled": "auto"}}})
+    out = source.convert("transformers", source.folder, tmp_path / "out", "--optimizer")
+    source.assert_goes_on(resumed("trainer", tmp_path / "out", out, 2))
+
+
+def test_frozen_weights_at_stage_3_are_kept_and_named(tmp_path):
+    source, name = saved("engine", 3, stage=3, model="frozen"), "model.layers.0.mlp.up_proj.weight"
+    out = source.convert("deepspeed", source.folder, tmp_path / "out", "--optimizer")
+    assert "frozen" in " ".join(out["notes"])
+    module = torch.load(tmp_path / f"out/global_step{AT}/mp_rank_00_model_states.pt", weights_only=False)["module"]
+    assert torch.equal(module[name], load_file(source.weights / "model.safetensors")[name])
+    source.assert_goes_on(resumed("engine", tmp_path / "out", out, 2, stage=2, model="frozen"))
+
+
+def test_a_layout_that_the_target_has_already_keeps_its_moments(tmp_path):
+    source, _ = source_of("zero 1")
+    out = source.convert("deepspeed", source.folder, tmp_path / "out", "--layout", "deepspeed")
+    launch = {**out["launch"], "optimizer": {"type": "AdamW", "params": {"lr": out["base_lrs"][0], "torch_adam": True}}}
+    source.assert_goes_on(resumed("engine", tmp_path / "out", out, 3, stage=1, launch=launch))
+
+
+def test_a_tag_of_the_scripts_own_keeps_its_name(tmp_path):
+    copy = shutil.copytree(source_of("zero 1")[0].folder, tmp_path / "copy")
+    (copy / f"global_step{AT}").rename(copy / "pytorch_model")
+    (copy / "latest").write_text("pytorch_model")
+    as_json("convert", copy, "--to", "deepspeed", "--optimizer", "--into", copy, "-o", tmp_path / "out")
+    assert (tmp_path / "out/latest_universal").read_text() == "pytorch_model"
+    assert (tmp_path / "out/pytorch_model/zero").is_dir()

@@ -3,6 +3,7 @@
 import io
 import json
 import lzma
+import math
 import pickle
 
 import pytest
@@ -11,7 +12,19 @@ import torch
 import lrshim
 from lrshim.schedule import versions
 from support import zoo
-from support.runs import DATA, HF_LINEAR, MEGATRON, Run, assert_same_rates, lengths, megatron_settings, rates_of, stock
+from support.runs import (
+    DATA,
+    HF_LINEAR,
+    MEGATRON,
+    Run,
+    assert_same_rates,
+    lengths,
+    megatron_settings,
+    optimizer_with,
+    quietly,
+    rates_of,
+    stock,
+)
 from tools import pin
 
 STORED = DATA / "stored"
@@ -94,8 +107,8 @@ def test_each_stored_form_goes_through_the_migrations(name, monkeypatch):
 
 
 def test_a_later_version_is_refused():
-    with pytest.raises(lrshim.CheckpointError, match=r"version 2.*Upgrade"):
-        lrshim.read({**json.loads((STORED / "state-1.json").read_text()), "version": 2})
+    with pytest.raises(lrshim.CheckpointError, match=r"version 3.*Upgrade"):
+        lrshim.read({**json.loads((STORED / "state-1.json").read_text()), "version": 3})
 
 
 @pytest.mark.parametrize("label", [*zoo.ADAPTED, MEGATRON + "+0.21"])
@@ -103,3 +116,23 @@ def test_the_json_form_loses_nothing(label):
     state = lrshim.read(zoo.draw(label, 1).run().after(3).scheduler, batch_size=8, steps_per_epoch=4, to_batch_size=3)
     again = lrshim.State.from_json(state.to_json())
     assert (again, hash(again)) == (state, hash(state))
+
+
+def test_a_stored_sample_of_version_2_opens_whole():
+    state = lrshim.read(STORED / "state-2.json")
+    scheduler = torch.optim.lr_scheduler.CyclicLR(
+        optimizer_with([1e-3], momentum=0.9), 1e-4, 1e-3, 5, mode="triangular2"
+    )
+    for k in range(40):
+        (group,) = scheduler.optimizer.param_groups
+        wanted = (group["lr"], group["momentum"], 1e-3 / math.log(k + 3))
+        assert (state.lr(k), state.momentum(k), state.lr(k, 1)) == pytest.approx(wanted, rel=1e-12)
+        quietly(scheduler.step)
+    with pytest.raises(lrshim.LrshimError, match="past the end"):
+        state.lr(41)
+
+
+def test_a_stored_record_of_a_conversion_opens_whole():
+    described = {"scheduler": "transformers.cosine", "settings": lengths(4, 24), "lr": 1e-3}
+    state = lrshim.read(STORED / "trainer-converted-1", **described)
+    assert (state.step, state.position, state.history_from) == (12, 10, 12)

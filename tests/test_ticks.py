@@ -50,11 +50,10 @@ def test_lightning_by_epochs(job, every, steps, tmp_path):
     used = fit(tmp_path, *job, every=every)
     for step in steps:
         path = tmp_path / f"step={step}.ckpt"
-        assert "--steps-per-epoch" in refusal("inspect", path)
-        state = lrshim.read(path, steps_per_epoch=job[1])
-        assert state.step == step
+        state = lrshim.read(path)
+        assert state.step == step and state == lrshim.read(path, steps_per_epoch=job[1])
         assert_same_rates(rates_of(state, len(used) - step), used[step:])
-    assert "fits neither" in refusal("inspect", path, "--steps-per-epoch", 3)
+    assert "its loop's counters" in refusal("inspect", path, "--steps-per-epoch", 3)
 
 
 def test_lightning_by_updates_needs_no_epoch_and_is_not_misled_by_one(tmp_path):

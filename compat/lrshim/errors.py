@@ -46,6 +46,10 @@ class SettingsError(LrshimError, ValueError, AssertionError):
     """A value is invalid; the stock schedulers raise ValueError or fail an assertion for that."""
 
 
+class OwnCodeError(LrshimError):
+    """Only running the scheduler can show its curve."""
+
+
 class ContradictionError(LrshimError):
     """A fact disagrees with the checkpoint."""
 

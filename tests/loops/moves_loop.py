@@ -9,6 +9,7 @@ from pathlib import Path
 import accelerate
 import bmtrain
 import deepspeed
+import lightning
 import peft  # noqa: F401 - slow, so it is imported before any fork
 import torch
 import torch._dynamo
@@ -25,6 +26,7 @@ from transformers import LlamaForCausalLM, Trainer  # noqa: F401
 
 from loops import bmtrain_patch, no_gpu, shared_job
 from loops.shared_job import ADAM, BATCH, DECAY, PEAK, UPDATES, batch, groups_of, loss_of, model_for, record
+from support.runs import combined
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles for minutes
 deepspeed.get_accelerator().is_fp16_supported = lambda: True
@@ -39,6 +41,8 @@ COSINE = "transformers.get_cosine_schedule_with_warmup"
 
 def scheduler_for(optimizer, request, ticks=1):
     own = {"num_warmup_steps": 3 * ticks, "num_training_steps": UPDATES * ticks}
+    if request.get("scheduler", "").startswith("torch."):
+        return combined(request["scheduler"], request["settings"], optimizer)
     framework, _, name = request.get("scheduler", COSINE).partition(".")
     return getattr(importlib.import_module(PACKAGES[framework]), name)(optimizer, **request.get("settings", own))
 
@@ -78,8 +82,8 @@ def trainer(request, updates):
         "adam_beta2": ADAM["betas"][1],
         "adam_epsilon": ADAM["eps"],
     }
-    arguments = {**({} if request.get("load") else own), **request.get("launch", {})}
-    fixed = {"per_device_train_batch_size": BATCH // request["ranks"], "max_grad_norm": 0.0, "disable_tqdm": True}
+    arguments = {"max_grad_norm": 0.0, **({} if request.get("load") else own), **request.get("launch", {})}
+    fixed = {"per_device_train_batch_size": BATCH // request["ranks"], "disable_tqdm": True}
     saving = {"save_steps": request["save_at"]} if "save_at" in request else {"save_strategy": "no"}
     folder = request.get("save", request["store"] + ".out")
     args = transformers.TrainingArguments(folder, use_cpu=True, report_to=[], **fixed, **saving, **arguments)
@@ -266,6 +270,40 @@ def _dump(model, optimizer, folder):
     }
     if not dist.get_rank():
         torch.save(held, f"{folder}.state")
+
+
+def lit(request, updates):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = model_for(request)
+
+        def training_step(self, _):
+            tokens = batch(self.global_step, request)
+            loss = loss_of(self.net(tokens).logits, tokens)
+            record(updates, loss, self.trainer.optimizers[0])
+            return loss
+
+        def configure_optimizers(self):
+            optimizer = optimizer_for(self.net, request)
+            for group, base in zip(optimizer.param_groups, request.get("base_lrs", ()), strict=False):
+                group["lr"] = base
+            scheduler = scheduler_for(optimizer, request)
+            return [optimizer], [{"scheduler": scheduler, "interval": request.get("interval", "step")}]
+
+    class Save(lightning.pytorch.callbacks.ModelCheckpoint):
+        def _save_checkpoint(self, trainer, path):
+            if trainer.global_step == request.get("save_at"):
+                super()._save_checkpoint(trainer, f"{request['save']}/last.ckpt")
+                net = trainer.lightning_module.net
+                export(net, net.state_dict(), request["save"])
+
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    saver = Save(request["store"] + ".out", every_n_train_steps=request.get("every", 1), save_top_k=-1)
+    length = {"max_epochs": request["epochs"]} if "epochs" in request else {"max_steps": request.get("until", UPDATES)}
+    fitting = lightning.Trainer(accelerator="cpu", callbacks=[saver], **length, **quiet)
+    data = torch.utils.data.DataLoader(range(request.get("per_epoch", 100)))
+    fitting.fit(Module(), data, ckpt_path=request.get("load"))
 
 
 def to_universal(request, updates):

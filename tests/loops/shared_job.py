@@ -27,13 +27,15 @@ CONFIGS = {
 def model_for(request):
     """A resumed run starts from other weights, so that it has to load them. A frozen base stays the same."""
     kind = request.get("model", "llama")
-    torch.manual_seed(1 if request.get("load") and kind != "lora" else 0)
+    torch.manual_seed(1 if request.get("load") and kind not in ("lora", "frozen") else 0)
     config = CONFIGS.get(kind, CONFIGS["llama"])()
     if "sizes" in request:
         config = transformers.LlamaConfig(**{**_COMMON, **request["sizes"]})
     model = transformers.AutoModelForCausalLM.from_config(config)
     if request.get("weights"):
         model = type(model).from_pretrained(request["weights"], dtype=torch.float32).train()
+    if kind == "frozen":
+        model.model.layers[0].requires_grad_(False)
     if kind == "lora":
         import peft
 
@@ -41,13 +43,17 @@ def model_for(request):
     return model
 
 
+def _is_a_vector(parameter):
+    return len(getattr(parameter, "_original_shape", parameter.shape)) == 1  # bmtrain's are flat
+
+
 def groups_of(model, request):
     named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     decay = request.get("decay", DECAY)
     if request.get("one_group"):
         return [{"params": [p for _, p in named], "weight_decay": decay}]
-    exempt = [p for _, p in named if p.ndim == 1]
-    decayed = [p for _, p in named if p.ndim > 1]
+    exempt = [p for _, p in named if _is_a_vector(p)]
+    decayed = [p for _, p in named if not _is_a_vector(p)]
     return [{"params": decayed, "weight_decay": decay}, {"params": exempt, "weight_decay": 0.0}]
 
 

@@ -55,6 +55,14 @@ def optimizer_with(rates, **defaults):
     return torch.optim.SGD(groups, lr=rates[0], **defaults)
 
 
+def combined(name, settings, optimizer):
+    """One of torch's, with any members that its settings describe."""
+    if "schedulers" in settings:
+        members = [{**member} for member in settings["schedulers"]]
+        settings = {**settings, "schedulers": [combined(own.pop("scheduler"), own, optimizer) for own in members]}
+    return stock(name)(optimizer=optimizer, **settings)
+
+
 class Run:
     """A scheduler on an optimizer, stepped as its framework steps it."""
 
@@ -66,6 +74,8 @@ class Run:
         if name.startswith("epoch."):
             self.scheduler = make(name)(settings.get("args") or SimpleNamespace(**settings))
             self.go_to_epoch(0)
+        elif "schedulers" in settings:
+            self.scheduler = combined(name, settings, self.optimizer)
         else:
             self.scheduler = make(name)(self.optimizer, **settings)
 

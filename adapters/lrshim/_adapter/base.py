@@ -329,6 +329,10 @@ class Adapter:
     def _carried_rates(self, counter: float) -> list[float]:
         assert self._carried
         tick, groups = self._carried.tick(counter), self._carried.state.groups
+        state = self._carried.state
+        # A loop steps once more after its last update, and that rate is never used.
+        if state.known_until is not None and state.update_at(tick) > state.update_at(state.known_until) + 1:
+            raise state.past_its_end(round(state.update_at(tick)))
         wanted = len(self._param_groups()) or len(groups)
         if wanted != len(groups):
             self.__dict__["_carried"] = self._for_these_groups(self._carried)
@@ -348,4 +352,7 @@ class Adapter:
                 if group.weight_decay:
                     share = target.get("wd_mult", group.options.get("wd_mult", 1.0))
                     put(target, "weight_decay", group.weight_decay.at(tick) * share)
+        for target, group in zip(targets, state.groups, strict=False) if state.moves_momentum else ():
+            if group.momentum:
+                optimizer_groups.set_momentum(target, group.momentum.at(self._carried.tick(counter)))
         return rates

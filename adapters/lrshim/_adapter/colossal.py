@@ -10,7 +10,7 @@ from lrshim._adapter.groups import copy_of, one_for_each, set_rates
 from lrshim._adapter.torch_style import LRScheduler, TorchAdapter  # type: ignore[attr-defined]
 from lrshim.errors import LrshimError, warn
 from lrshim.frameworks.colossalai import schedulers as formulas
-from lrshim.frameworks.torch.schedulers import listed
+from lrshim.frameworks.torch.style import listed
 from lrshim.run import stamp
 from lrshim.run.scheduler import Parsed
 from lrshim.schedule.values import plain

@@ -40,6 +40,13 @@ def set_rates(groups: list[Group], rates: list[Any]) -> list[Any]:
     return held or [group["lr"] for group in groups]
 
 
+def set_momentum(group: Group, value: float) -> None:
+    if "betas" in group:
+        group["betas"] = (value, *group["betas"][1:])
+    elif "momentum" in group:
+        put(group, "momentum", value)
+
+
 def scaled(bases: list[Any], factor: float) -> list[Any]:
     if bases and bases.count(bases[0]) == len(bases):
         return [bases[0] * factor] * len(bases)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from lrshim.cli import options, terminal
-from lrshim.cli.inspect import place
+from lrshim.cli.inspect import name_of, place
 
 
 @click.command()
@@ -44,7 +44,7 @@ def check(checkpoint: Path, command: tuple[str, ...], log: Path | None, as_json:
         if state:
             terminal.table(
                 {
-                    "Scheduler": state.scheduler,
+                    "Scheduler": name_of(state),
                     "Next update": place(state),
                     "Next rate": terminal.rates(state.next_rates),
                 }

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lrshim.cli import launch_text, options, terminal
-from lrshim.cli.inspect import place
+from lrshim.cli.inspect import name_of, place
 from lrshim.errors import about, require
 from lrshim.export import data_place
 from lrshim.export.conversion import carrying, export, targets
@@ -44,7 +44,7 @@ _LONG_COPY = 256 << 20
     type=click.Choice(registry.LAYOUTS, case_sensitive=False),
     help="With --into some weights: the checkpoint to make.",
 )
-@click.option("--names", type=options.PATH, help="The trained parameters in the model's order, where nothing shows it.")
+@click.option("--names", type=options.PATH, help="The optimizer's parameters in its order, where nothing shows that.")
 @click.option(
     "--from-optimizer",
     type=click.Choice(["adam", "adamw"], case_sensitive=False),
@@ -169,7 +169,7 @@ def _report(
         return
     error = f"largest error {conversion.max_error:.2g} of the peak"
     rows: dict[str, object] = {
-        "From": f"{state.scheduler}, at update {place(state)}",
+        "From": f"{name_of(state)}, at update {place(state)}",
         "To": ("lrshim." if carry else "") + conversion.scheduler,
         "Result": "exact, by carry" if carry else f"{'exact' if conversion.exact else 'NOT exact'} ({error})",
         "Next rate": terminal.rates(group["lr"] for group in conversion.param_groups),

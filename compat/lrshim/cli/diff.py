@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from lrshim.cli import options, terminal
-from lrshim.cli.inspect import place
+from lrshim.cli.inspect import name_of, place
 from lrshim.errors import missing
 
 
@@ -61,7 +61,7 @@ def diff(
         compared = {"compared": [start, start + count], "by": found.by}
         terminal.print_json({"same": gap.exact, **where, **compared, **sides, "notes": notes})
         return 0 if gap.exact else terminal.FINDING
-    terminal.table({name: f"{s.scheduler}, at update {place(s)}" for name, s in (("A", first), ("B", second))})
+    terminal.table({name: f"{name_of(s)}, at update {place(s)}" for name, s in (("A", first), ("B", second))})
     terminal.say()
     if gap.exact or gap.update is None:
         terminal.say(f"The curves are the same, from update {start} through {start + count - 1}.")

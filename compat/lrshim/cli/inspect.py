@@ -28,7 +28,7 @@ def inspect(source: Path | None, as_json: bool, **facts: Any) -> None:
         terminal.print_json({**summary(state), "optimizer": optimizer})
         return
     rows: dict[str, object] = {
-        "Scheduler": state.scheduler,
+        "Scheduler": name_of(state),
         "Next update": place(state),
         "Next rate": terminal.rates(state.next_rates),
     }
@@ -73,6 +73,10 @@ def _in_words(optimizer: dict[str, Any]) -> str:
         f", {name} {optimizer[name]:g}" for name in ("beta1", "beta2", "eps", "weight_decay") if name in optimizer
     )
     return f"{optimizer['kind']}{step}{settings}; {held} in {optimizer['layout']}"
+
+
+def name_of(state: State) -> str:
+    return state.scheduler or "a curve of your own"
 
 
 def place(state: State) -> str:

@@ -25,7 +25,11 @@ def show(exported: Export, carried: bool, state_file: Path | None, complete: boo
 def _python(conversion: Conversion, carried: bool, state_file: Path | None) -> list[str]:
     framework, _, name = conversion.scheduler.partition(".")
     bases = conversion.base_lrs[0] if len(set(conversion.base_lrs)) == 1 else conversion.base_lrs
-    first = [] if "args" in conversion.settings else [f"{_INDENT}optimizer,"]
+    first = (
+        []
+        if "args" in conversion.settings
+        else [f"{_INDENT}optimizer{'=optimizer' * ('schedulers' in conversion.settings)},"]
+    )
     lines = [f"from lrshim.{framework} import {name}"] if carried else []
     lines += [f"# Build the optimizer with lr={bases!r}, and then:", f"scheduler = {name}(", *first]
     lines += [*keywords(conversion.settings, _INDENT), ")"]

@@ -95,7 +95,7 @@ def _without_decoupling(
 
 def carrying(state: State, to: Sequence[Scheduler], groups: Sequence[Mapping[str, Any]] | None = None) -> Export:
     """A state for the target's adapter. Its native keys hold the nearest stock settings."""
-    setup = export(state, to, math.inf, launchable=True).setup
+    setup = export(state, _carriers(to), math.inf, launchable=True).setup
     carried = replace(carry(state, setup.scheduler, groups), clock=setup.clock, origin=setup.counter)
     note = f"Only lrshim.{setup.scheduler.framework} follows this state; the stock scheduler would ignore its curve."
     return _conversion(state, setup, True, 0.0, [note], carried)
@@ -173,7 +173,16 @@ def _horizon_notes(state: State, setup: Setup, count: int) -> list[str]:
     return notes
 
 
+def _carriers(to: Sequence[Scheduler]) -> list[Scheduler]:
+    if not (able := [scheduler for scheduler in to if scheduler.has_a_drop_in]):
+        raise SettingsError(f"lrshim has no drop-ins for {to[0].framework}'s own schedulers. {_carry_advice(to[0])}")
+    return able
+
+
 def _carry_advice(scheduler: Scheduler) -> str:
+    if not scheduler.has_a_drop_in:
+        other = next(s for s in registry.schedulers() if s.per_process and s.has_a_drop_in and not s.parameters)
+        return f"To carry the curve exactly, build lrshim.{other.name} and call lrshim.resume(scheduler, source)."
     return (
         f"To carry the curve exactly, build lrshim.{scheduler.name} and call lrshim.resume(scheduler, source), "
         "or give --carry."

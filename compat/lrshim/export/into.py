@@ -12,7 +12,7 @@ from lrshim.export import data_place
 from lrshim.export.conversion import carrying, export, targets
 from lrshim.formats.plan import Plan
 from lrshim.reading.layouts import open_checkpoint
-from lrshim.run import registry, ticks
+from lrshim.run import facts, registry, ticks
 from lrshim.run.checkpoint import Checkpoint, Groups, SkipsSchedulerError
 from lrshim.run.exported import Export
 from lrshim.run.given import Given
@@ -58,7 +58,11 @@ def fitted_to(
 def with_notes(plan: Plan, given_state: State, exported: Export, checkpoint: Checkpoint) -> Plan:
     """On the place in the data, and the batch size."""
     batch_size = given_state.batch_size
-    source = given_state if batch_size or "target_ticks" in exported.source.sources else exported.source
+    source = (
+        given_state
+        if batch_size or exported.source.sources.keys() & {"target_ticks", "target_updates"}
+        else exported.source
+    )
     plan = replace(plan, notes=(*plan.notes, data_place.note(source, plan.data_place)))
     own = checkpoint.launch.get("batch_size")
     if own and is_number(own.value) and batch_size not in (None, own.value):
@@ -113,6 +117,11 @@ def _on_its_ticks(state: State, checkpoint: Checkpoint, given: Given) -> State:
     if units == {"sample"} and ticks.is_stepped_by_one(checkpoint, counter, None):
         return _in_updates(state)
     count = counter / ((state.processes or 1) if makers[0].per_process else 1)
+    length = facts.known(checkpoint.launch).get("steps_per_epoch") if checkpoint.counts_its_epochs else None
+    if length:
+        from lrshim.export import by_epochs
+
+        return by_epochs.state_for(state, length)
     if units == {"step"} and ticks.by_epochs(checkpoint, count, given.steps_per_epoch, None):
         raise CheckpointError(
             "Its loop steps the scheduler once an epoch, which cannot follow a rate for each update. Make the script "

@@ -59,12 +59,14 @@ def plan_move(
     adam = move.store and _source(move.store, move.is_decoupled)
     with about(path):
         receiver, stale = _receiver(path, wanted, move.layout)
+    if receiver.store and not move.store:  # it has that layout already, and keeps its own moments
+        return into.plan_into(state, to, path, given, tolerance, carry)
     sides = [(receiver.weights, path), *([(move.store.weights, move.store.checkpoint.root)] if move.store else [])]
     stated = [naming.listed_in(move.names)] if move.names else []
 
     def models() -> Iterator[Model]:
-        yield from stated
         yield from models_of(*sides)
+        yield from stated
 
     if adam and move.store:
         adam = naming.named(adam, chain(stated, models_of(*reversed(sides))), move.store.weights)
@@ -72,7 +74,7 @@ def plan_move(
         receiver, matched = _matched(adam, move.store, receiver)
     else:
         receiver = replace(receiver, weights=_as_parameters(receiver.weights, model_at(path)))
-        matched = _fresh(state, receiver.weights, models)
+        matched = _fresh(state, receiver.weights, models, stated)
     sources = len(matched.adam.groups)
     matched = matched._replace(adam=receiver.grouped(matched.adam, models))
     state = _in_groups(state, matched.adam, sources)
@@ -134,7 +136,7 @@ def _receiver(path: Path, wanted: Sequence[Scheduler], layout: str) -> tuple[Rec
 def _with_weights(receiver: Receiver) -> Receiver:
     if not receiver.weights.tensors:
         raise CheckpointError(
-            "There are no weights in it. Give --into the folder that has the source's weights in the target's format."
+            "It has no weights that the target loads. Give --into the source's weights in the target's format."
         )
     return receiver
 
@@ -153,7 +155,8 @@ def _matched(adam: Adam, store: Store, receiver: Receiver) -> tuple[Receiver, Ma
     own = store.weights
     if not matching.are_all_named_in(own, (parameter for parameter in adam.parameters if not parameter.master)):
         own = _as_parameters(own, model_at(store.checkpoint.root))
-    adam = matching.with_masters(adam, own)
+    is_bf16 = adam.is_bf16 or any(tensor.dtype == "bfloat16" for tensor in own.tensors.values())
+    adam = matching.with_masters(replace(adam, is_bf16=is_bf16), own)
     if not matching.are_all_named_in(receiver.weights, adam.parameters):
         receiver = replace(receiver, weights=_as_parameters(receiver.weights, model_at(receiver.checkpoint.root)))
     target, refusal = receiver.weights, None
@@ -180,12 +183,14 @@ def _as_parameters(held: Weights, model: Model | None) -> Weights:
     return held if keys >= set(map(key_of, model.shapes)) else model.load()
 
 
-def _fresh(state: State, held: Weights, models: Models) -> Matched:
+def _fresh(state: State, held: Weights, models: Models, stated: Sequence[Model]) -> Matched:
     """Adam before its first step, on a target's weights."""
     settings = Settings(**{**_TORCH_DEFAULTS, **optimizer_settings(state)})
     known = list(models())
     model = next((model for model in known if model.groups), known[0] if known else Model.of(held))
-    parameters = [tuple(map(Parameter, names)) for names in model.groups or [list(model.shapes)]]
+    trained = set(map(key_of, (stated[0] if stated else model).shapes))
+    listed_groups = model.groups or [list(model.shapes)]
+    parameters = [tuple(Parameter(name) for name in names if key_of(name) in trained) for names in listed_groups]
     groups = (
         Group(settings._replace(weight_decay=0.0) if index else settings, own) for index, own in enumerate(parameters)
     )
@@ -202,7 +207,7 @@ def _in_groups(state: State, adam: Adam, sources: int) -> State:
             if len({state.groups[origin].rate for origin in own}) > 1:
                 raise LrshimError(
                     f"The target's group {index} has parameters that the source trains at different rates. "
-                    "Give a target whose optimizer has the source's groups."
+                    "Give a checkpoint of torch's or ZeRO's that has the source's groups, or leave out --optimizer."
                 )
         state = regrouped(state, [own[0] if own else 0 for own in origins])
     state = regrouped(state, len(adam.groups))
@@ -214,8 +219,14 @@ def _in_groups(state: State, adam: Adam, sources: int) -> State:
 
 
 def _notes(adam: Adam, receiver: Receiver, is_moved: bool) -> Iterator[str]:
+    yield from adam.notes
+    if is_moved and adam.clipping is None and receiver.checkpoint.launched:
+        yield "The source does not record its gradient clipping. Launch with the same, whatever the default is."
     if is_moved and (idle := [parameter.key for parameter in adam.parameters if not parameter.first]):
-        yield f"The source has no moments for {len(idle)} parameters, from {idle[0]}, as when they get no gradient."
+        yield (
+            f"The source has no moments for {len(idle)} parameters, from {idle[0]}, which stay in the groups. "
+            "If the target's optimizer leaves them out as frozen, give --names without them."
+        )
     if receiver.store and receiver.is_decoupled is None and adam.decays:
         kind = "AdamW" if adam.is_decoupled else "Adam with L2 decay"
         yield f"Nothing shows the target's kind of Adam. It has to be {kind}."

@@ -23,7 +23,7 @@ from lrshim.schedule.clock import NO_LEAD, Clock
 from lrshim.schedule.compare import Gap
 from lrshim.schedule.curve import Floats
 from lrshim.schedule.outline import Outline, outline
-from lrshim.schedule.state import State
+from lrshim.schedule.state import Group, State
 from lrshim.schedule.values import EXACT, is_number, is_whole, plain, snap, tidy
 
 _TUNED = 3
@@ -72,7 +72,7 @@ class Search:
         self.data = (source.samples, source.batch_size) if launchable and not fresh else None
         self.count = compare.remaining(source)
         self.to_go = None if source.horizon is None else source.horizon - source.step
-        self.rates_only = replace(source, groups=tuple(replace(g, weight_decay=None) for g in source.groups))
+        self.rates_only = replace(source, groups=tuple(Group(g.rate) for g in source.groups))
         self.probes = compare.probes([source], 0, self.count)
         frames: dict[tuple[Clock, float], list[tuple[_Frame, list[tuple[Outline, ...]]]]] = {}
         self.candidates: list[_Candidate] = []
@@ -117,7 +117,7 @@ class Search:
         return compare.gap(self.source, candidate.state, self.count)
 
     def _rate_error(self, candidate: _Candidate) -> float:
-        rates_only = tuple(replace(group, weight_decay=None) for group in candidate.state.groups)
+        rates_only = tuple(Group(group.rate) for group in candidate.state.groups)
         return compare.gap_at(self.rates_only, replace(candidate.state, groups=rates_only), [self.probes]).error
 
     # Where the target's counter may stand

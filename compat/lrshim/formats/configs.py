@@ -13,8 +13,8 @@ from lrshim.formats import files
 from lrshim.formats.scalars import MOST_LEVELS, MOST_VALUES, too_many_values
 
 YAML_SUFFIXES = (".yaml", ".yml")
-SUFFIXES = (*YAML_SUFFIXES, ".json", ".hjson")
-#: Hjson's parser is slow, and people write it by hand.
+SUFFIXES = (*YAML_SUFFIXES, ".json", ".hjson", ".toml")
+#: The parsers of Hjson and TOML are slow, and people write those by hand.
 _MOST_HJSON_KIB = 256
 
 
@@ -30,6 +30,8 @@ def is_braced(text: str) -> bool:
 
 
 def parse(text: str, suffix: str = "") -> dict[Any, Any]:
+    if suffix == ".toml":
+        return _toml(text)
     if suffix in YAML_SUFFIXES or not (suffix in SUFFIXES or is_braced(text)):
         from lrshim.formats import yaml_text
 
@@ -41,6 +43,17 @@ def parse(text: str, suffix: str = "") -> dict[Any, Any]:
     except (ValueError, RecursionError) as error:
         data = _hjson(text, error)
     return data if isinstance(data, dict) else {}
+
+
+def _toml(text: str) -> dict[str, Any]:
+    import tomli
+
+    if len(text) > _MOST_HJSON_KIB << 10:
+        raise CheckpointError(f"TOML is read only up to {_MOST_HJSON_KIB} KiB. Cut it down to the part that matters.")
+    try:
+        return tomli.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"It is not valid TOML ({error}). Correct that place.") from None
 
 
 def _hjson(text: str, as_json: Exception) -> Any:

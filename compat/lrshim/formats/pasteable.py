@@ -25,9 +25,19 @@ def keywords(values: Mapping[str, Any], indent: str = "") -> list[str]:
     for key, value in values.items():
         if isinstance(value, dict) and value:
             lines += [f"{indent}{key}={{", *(f"{indent}    {k!r}: {v!r}," for k, v in value.items()), f"{indent}}},"]
+        elif (
+            isinstance(value, list) and value and all(isinstance(item, dict) and "scheduler" in item for item in value)
+        ):
+            lines += [f"{indent}{key}=[", *(f"{indent}    {_call(item)}," for item in value), f"{indent}],"]
         else:
             lines.append(f"{indent}{key}={value!r},".replace("=namespace(", "=types.SimpleNamespace("))
     return lines
+
+
+def _call(member: Mapping[str, Any]) -> str:
+    """A scheduler inside another."""
+    settings = "".join(f", {name}={value!r}" for name, value in member.items() if name != "scheduler")
+    return f"{member['scheduler'].rpartition('.')[2]}(optimizer{settings})"
 
 
 def config(values: Mapping[str, Any]) -> list[str]:

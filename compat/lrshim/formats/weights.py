@@ -21,10 +21,12 @@ from lrshim.formats.torchfile.nodes import view
 _USUAL_FILES = (
     *("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0", "model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.safetensors", "adapter_model.bin"),
+    "consolidated",
 )
 _USUAL_KEYS = ("model", "state_dict", "module", "model_state_dict", "weights")
 _SUFFIXES = ("", ".pt", ".pth", ".bin", ".ckpt", ".tar", safetensors.SUFFIX)
-_NOT_WEIGHTS = re.compile(r"optim|sched|rng|random|scaler|args|^\.|^[A-Z]+$")
+_NOT_WEIGHTS = re.compile(r"(?<!model_and_)optim|sched|rng|random|scaler|args|^\.|^[A-Z]+$")
+_OF_THE_LOOP = re.compile(r"^(optim|ema|dataloader|train_state)|sched|(^|\.)state\.|param_groups\.")
 _OF_A_MODEL = re.compile(r"(?:.*?\.)??(?:model|state_dict|module)\.(.+)")
 
 
@@ -66,7 +68,7 @@ def at(path: Path) -> Weights:
     if not path.is_dir() or dcp.is_distributed(path):
         return _in_one(path)
     if usual := next(filter(files.is_there, (path / name for name in _USUAL_FILES)), None):
-        return _in_one(usual)
+        return at(usual)
     others = (one for one in sorted(path.iterdir()) if not _NOT_WEIGHTS.search(one.name) and _may_hold_them(one))
     found = [weights for weights in map(at, others) if weights.tensors]
     if len(found) > 1:
@@ -91,6 +93,9 @@ def _in_one(path: Path) -> Weights:
         items = dcp_items.Items(path)
         named = ((_OF_A_MODEL.fullmatch(name), name) for name in items.names if ".state." not in f".{name}")
         names = {found[1]: name for found, name in named if found and items.is_tensor(name)}
+        # Some trainers put the model's own keys at the top.
+        bare = (name for name in items.names if items.is_tensor(name) and not _OF_THE_LOOP.search(name))
+        names = names or {name: name for name in bare}
         places = {own: Place(path, keys=items.index.paths.get(name) or (name,)) for own, name in names.items()}
         return Weights(str(path), {own: items.tensor(name) for own, name in names.items()}, places=places)
     if path.suffix == ".json":

@@ -13,8 +13,9 @@ from lrshim.run.framework import LogRow
 from lrshim.schedule.values import is_number
 
 #: The names of the column of steps, best first. Weights & Biases' own Step counts calls of `log`.
-_STEP_COLUMNS = ("globalstep", "iteration", "trainstep", "step", "steps")
+_STEP_COLUMNS = ("globalstep", "iteration", "trainstep", "step", "steps", "update", "updates", "iter", "k")
 _TOTALS = re.compile(r"\s*(grand |sub)?(totals?|sum|average|mean|count|max|min)\b[^=/_-]*$", re.IGNORECASE)
+_PLAIN = re.compile(r"\d\.\d+(e-\d+)?", re.ASCII)
 _GROUPED = re.compile(r"\d{1,3}([.,' \u202f\u2019]\d{3}){1,5}")
 
 
@@ -53,7 +54,7 @@ def _columns(header: list[str]) -> tuple[int, list[int]] | None:
         for i, name in enumerate(cleaned)
         if re.search(r"learning[ _-]?rate|(?<![a-z])lr$", name) and "__" not in name[-7:]
     ]
-    rates = named or [index for index, word in enumerate(words) if word == "value"]
+    rates = named or [index for index, word in enumerate(words) if word in ("value", "rate", "rates")]
     return (step, rates) if step is not None and rates else None
 
 
@@ -63,6 +64,9 @@ def _cells(rows: list[list[str]], step_column: int, rate_columns: list[int], fir
 
     decimal_comma = any("," in cell(row, column) for row in rows for column in rate_columns)
     for line, row in enumerate(rows, first_line):
+        if len(row) == 2 and rate_columns == [1] and row[0].isdecimal() and _PLAIN.fullmatch(row[1]):
+            yield int(row[0][:19]), row[1], None, None  # most rows, and a table may have millions
+            continue
         step = cell(row, step_column)
         rates = {text.replace(",", ".") for column in rate_columns if (text := cell(row, column))}
         rates = {text for text in rates if text.lower() not in ("nan", "null", "none", "n/a", "na", "-", "#n/a")}

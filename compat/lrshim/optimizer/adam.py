@@ -81,6 +81,11 @@ class Adam:
     #: Whether weight decay is AdamW's or is added to the gradient. None if nothing shows it.
     is_decoupled: bool | None = None
     loss_scale: float | None = None
+    #: The norm that gradients are clipped to, which is 0 for none. None if nothing shows it.
+    clipping: float | None = None
+    #: Whether the run computes in bf16.
+    is_bf16: bool = False
+    notes: tuple[str, ...] = ()
 
     @property
     def parameters(self) -> Iterator[Parameter]:
@@ -89,6 +94,11 @@ class Adam:
     @property
     def step(self) -> int:
         return max((parameter.step for parameter in self.parameters), default=0)
+
+    @property
+    def half_precision(self) -> list[str]:
+        """The name of the one that the run computes in, if any."""
+        return ["fp16"] if self.loss_scale else ["bf16"] if self.is_bf16 else []
 
     @property
     def decays(self) -> bool:

@@ -56,7 +56,7 @@ def found_in(
                 piece = replace(flat, name=key[0], first=first, second=second, master=own)
                 if len(keys) > 1 and key in found and not are_equal(found[key], piece):
                     raise CheckpointError(
-                        f"{flat.name}: {keys[0][0]} and {keys[1][0]} have the same values, so nothing shows whose "
+                        f"{flat.name}: {keys[0][0]} has the same values as another weight, so nothing shows whose "
                         "moments are whose. Convert a later checkpoint, or one that has them by name."
                     )
                 found.setdefault(key, piece)

@@ -24,8 +24,9 @@ _BUFFERS = (".running_mean", ".running_var", ".inv_freq")
 _MOST_WAYS_OPEN = 20_000
 #: For each group, the names of its parameters.
 Solution = list[list[str]]
+_ASSUMED = "Each group is taken to list its parameters in the model's order. If the script has another, give --names."
 SETTLE = (
-    "Give --names with a file of the model's trained parameters, one a line, as `named_parameters()` lists them. "
+    "Give --names with a file of the parameters' names, one a line, as the optimizer has them, group after group. "
     "For a model of the hub's, the config.json beside its weights and the library that builds it will do."
 )
 
@@ -76,17 +77,32 @@ def named(adam: Adam, models: Iterable[Model], weights: Weights) -> Adam:
 
     doubt = "nothing gives the order of the model's parameters"
     for model in models:
+        if model.is_stated and (listed := _as_listed(adam, model, fits)):
+            return listed
         found = _solutions(adam, model, fits, by_its_groups=True) or _solutions(adam, model, fits, by_its_groups=False)
         if len(found) == 1 and not (model.groups or model.is_stated):
             # Many scripts sort each group by name.
             by_name = _solutions(adam, replace(model, shapes=dict(sorted(model.shapes.items()))), fits, False)
             found += [solution for solution in by_name if solution != found[0] and len(adam.groups) > 1]
         if len(found) == 1:
-            return _with_names(adam, found[0])
+            shapes = [p.first.shape for p in adam.parameters if p.first and not p.master]
+            is_assumed = not (model.groups or model.is_stated) and len(set(shapes)) < len(shapes)
+            return replace(_with_names(adam, found[0]), notes=(_ASSUMED,) * is_assumed)
         doubt = _doubt(found) if found else "their shapes do not follow the order of the model's parameters"
     if only := _without_an_order(adam, Model.of(weights), fits):
         return _with_names(adam, only)
     raise CheckpointError(f"{adam.label}: Its moments have no names, and {doubt}. {SETTLE}")
+
+
+def _as_listed(adam: Adam, model: Model, fits: Fits) -> Adam | None:
+    """A list that leaves out those with no moments says that they are frozen."""
+    if len(model.shapes) < len(list(adam.parameters)):
+        trained = (replace(g, parameters=tuple(p for p in g.parameters if p.first)) for g in adam.groups)
+        adam = replace(adam, groups=tuple(trained))
+    parameters = list(adam.parameters)
+    if len(parameters) != len(model.shapes) or not all(map(fits, parameters, model.shapes, model.shapes.values())):
+        return None
+    return _with_names(adam, [list(model.shapes)])
 
 
 def _with_names(adam: Adam, solution: Solution) -> Adam:

@@ -77,6 +77,8 @@ def from_here_on(state: State, given: Given) -> State:
         state = replace(state, until=None if given.until else state.until).rebatched(given.to_batch_size)
     if given.until is not None and given.until < state.step:
         raise SettingsError(f"until is {given.until}, but the run is at update {state.step}. Count it from the start.")
+    if given.until and state.known_until is not None and given.until > state.update_at(state.known_until) + 1:
+        raise state.past_its_end(given.until - 1)
     if given.weight_decay is not None:
         state = with_weight_decay(state, given.weight_decay)
     state = replace(

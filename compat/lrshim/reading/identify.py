@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from lrshim.errors import FormatError, LrshimError, MissingFactError, missing
+from lrshim.errors import FormatError, LrshimError, MissingFactError, OwnCodeError, missing
 from lrshim.reading.ledger import GIVEN, contradiction
 from lrshim.run import registry
 from lrshim.run.facts import Fact
@@ -55,10 +55,9 @@ def _by_keys(snapshot: Snapshot) -> list[Scheduler]:
 
 
 def not_convertible(name: str) -> LrshimError:
-    return LrshimError(
-        f"The schedule comes from {name}, which is the run's own code, so lrshim cannot tell its curve. It keeps "
-        "working as it is. If a supported scheduler has the same curve, describe that one instead, with "
-        "scheduler, settings, step and lr and no source."
+    return OwnCodeError(
+        f"The schedule comes from {name}, which is the run's own code, so its state does not show the curve. Give the "
+        "live scheduler with until=N, or a CSV table of its rates."
     )
 
 

@@ -47,7 +47,11 @@ def _first(layouts: Iterable[type[Checkpoint]], folder: Path, given: Given) -> C
 def _in_folder(folder: Path, given: Given) -> Checkpoint:
     if marked := _first(_layouts(last_resort=False), folder, given):
         return marked
-    below = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
+    below = next(
+        filter(
+            Path.is_dir, (folder / "checkpoints", *(step.parent for step in folder.glob("checkpoint/step-*")), folder)
+        )
+    )
     numbered = [path for path in below.iterdir() if _NUMBERED.fullmatch(path.name if path.is_dir() else path.stem)]
     if numbered and not any(path.is_file() for path in folder.glob("*sched*")):
         latest = max(numbered, key=lambda path: [int(number) for number in re.findall(r"\d{1,18}", path.name)])

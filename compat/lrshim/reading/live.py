@@ -25,18 +25,24 @@ def unwrapped(live: Any) -> tuple[Any, int | None]:
     return inner, next(filter(None, (entry.ticks_of_wrapper(live) for entry in registry.frameworks())), None)
 
 
-def snapshot_of(outer: Any) -> Snapshot:
+def surroundings(outer: Any) -> Snapshot:
+    """Its state and its optimizer, whatever scheduler it is."""
     live, processes = unwrapped(outer)
-    kind, optimizer = type(live), getattr(live, "optimizer", None) or getattr(outer, "optim", None)
+    optimizer = getattr(live, "optimizer", None) or getattr(outer, "optim", None)
     state = stamp.plain_state(live.state_dict()) if hasattr(live, "state_dict") else None
     groups = tuple(FrozenMap(options_of(group)) for group in getattr(optimizer, "param_groups", []))
-    snapshot = Snapshot(
-        label=kind.__name__,
+    return Snapshot(
+        label=type(live).__name__,
         slot=Slot(state, stamp.stamp_of(state), "the live scheduler", groups),
         progress=Progress().counting("the optimizer's step", optimizer_steps=_steps(optimizer)),
         launch={"processes": Fact(processes, "its wrapper")} if processes else {},
         rates_trail=state is None,
     )
+
+
+def snapshot_of(outer: Any) -> Snapshot:
+    live, snapshot = unwrapped(outer)[0], surroundings(outer)
+    kind, state = type(live), snapshot.slot.state
     if snapshot.slot.stamp:
         return snapshot
     possible = registry.schedulers() if state is None else registry.matching(state)
@@ -47,7 +53,7 @@ def snapshot_of(outer: Any) -> Snapshot:
             candidates[scheduler.name] = Live(plain(settings), tuple(plain(scheduler.groups_of(live))))
     if candidates:
         return replace(snapshot, live=candidates)
-    if state is None and not hasattr(live, "lr_schedule"):
+    if state is None and not (hasattr(live, "lr_schedule") or hasattr(live, "step")):
         raise FormatError(f"{kind.__name__} is not a source. Pass a path, a state dict, a scheduler or a State.")
     function = live.lr_lambdas[0] if kind.__name__ == "LambdaLR" else None
     raise not_convertible(_name_of(getattr(function, "func", function) or kind))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lrshim.errors import CheckpointError, LrshimError, MissingFactError, about
+from lrshim.errors import CheckpointError, LrshimError, MissingFactError, OwnCodeError, about
 from lrshim.formats.plan import Place
 from lrshim.reading import adjust, live, weigh
 from lrshim.run import assembly, contents, stamp
@@ -37,6 +37,10 @@ def snapshot_of(source: Any, given: Given) -> Snapshot | State:
         return Snapshot(label=label(source))
     if isinstance(source, Mapping):
         snapshot = _in_memory(source, given)
+    elif isinstance(source, (str, os.PathLike)) and Path(source).suffix.lower() in (".csv", ".tsv"):
+        from lrshim.reading import tables
+
+        return tables.of_file(Path(source), given)
     elif isinstance(source, (str, os.PathLike)):
         from lrshim.reading import layouts
 
@@ -78,6 +82,18 @@ def state_of(source: Any, given: Given) -> State:
 
 
 def _read(source: Any, given: Given) -> Read:
+    try:
+        return _as_saved(source, given)
+    except OwnCodeError:
+        from lrshim.reading import sampling
+
+        if given.until is None or not sampling.can_be_sampled(source):
+            raise
+    with about(label(source)):
+        return Read(adjust.from_here_on(adjust.with_counts(sampling.state_of(source, given), given), given))
+
+
+def _as_saved(source: Any, given: Given) -> Read:
     config = config_facts(given)
     with about(label(given.config if source is None else source)), naming_variables(config):
         try:

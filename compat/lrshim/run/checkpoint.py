@@ -40,6 +40,8 @@ class Checkpoint(Snapshot):
     launched: ClassVar[bool] = False
     #: Whether `receive` can tell which group has the embeddings.
     knows_its_embeddings: ClassVar[bool] = False
+    #: Whether `rewrite` sets the loop's epoch, so that a scheduler that is stepped by epochs can go on.
+    counts_its_epochs: ClassVar[bool] = False
 
     @property
     def layout_name(self) -> str:

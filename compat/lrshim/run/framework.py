@@ -28,6 +28,8 @@ class Framework:
     _: KW_ONLY
     #: Other spellings of its name.
     aliases: tuple[str, ...] = ()
+    #: For a loop with no schedulers of its own: the frameworks whose schedulers it is given.
+    takes_schedulers_of: tuple[str, ...] = ()
     #: Schedulers that have no fixed curve: by their short names, and by a key that only their state has.
     refused_names: Mapping[str, str] = field(default_factory=dict)
     refused_keys: Mapping[str, str] = field(default_factory=dict)

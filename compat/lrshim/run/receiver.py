@@ -74,6 +74,10 @@ class Receiver:
 Maker = Callable[[Checkpoint, Weights], Receiver]
 
 
+def only_its_own_layout(folder: Checkpoint, weights: Weights) -> Receiver:
+    raise CheckpointError("The loop that --to names does not load that layout. Leave out --layout, or change --to.")
+
+
 class InPlace(Receiver):
     """A checkpoint that keeps its files and its groups."""
 

@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 
-from lrshim.errors import LrshimError, SettingsError
+from lrshim.errors import LrshimError, OwnCodeError, SettingsError
 from lrshim.run.framework import Framework
 from lrshim.run.launch_kind import LaunchKind
 from lrshim.run.scheduler import Scheduler, Settings
 
 #: Each is a module of lrshim.frameworks. Launch arguments are offered in this order: the most distinctive first.
 NAMES = (
+    "olmo_core",
+    "torchtitan",
+    "automodel",
+    "verl",
     "neox",
     "ms_swift",
     "llama_factory",
@@ -29,6 +33,8 @@ NAMES = (
     "pixart",
     "torch",
     "accelerate",
+    "lightning",
+    "nemo",
 )
 #: What --layout takes.
 LAYOUTS = ("deepspeed", "fsdp", "accelerate")
@@ -68,21 +74,22 @@ def named(name: str) -> list[Scheduler]:
     parts = name.strip().lower().removeprefix("lrshim.").split(".")
     first, short = parts[0].replace("-", "_"), parts[-1]
     known = framework(first) if first in NAMES else None
-    if not (known and known.schedulers):
+    if not (known and (known.schedulers or known.takes_schedulers_of)):
         known = next((entry for entry in frameworks() if first in entry.aliases), None)
     if known is None:
         raise SettingsError(
             f"{name!r:.80} is not a scheduler that lrshim knows. Name it as FRAMEWORK.NAME, such as "
             f"bmtrain.Cosine; the frameworks are {with_schedulers()}."
         )
+    usable = known.schedulers or tuple(s for other in known.takes_schedulers_of for s in framework(other).schedulers)
     if len(parts) == 1:
-        return list(known.schedulers)
+        return list(usable)
     if short in known.refused_names:
         raise no_fixed_curve(known.refused_names[short])
-    found = [s for s in known.schedulers if short == s.class_name.lower()]
-    found += [s for s in known.schedulers if short in map(str.lower, s.aliases) and s not in found]
+    found = [s for s in usable if short == s.class_name.lower()]
+    found += [s for s in usable if short in map(str.lower, s.aliases) and s not in found]
     if not found:
-        names = ", ".join(scheduler.name for scheduler in known.schedulers)
+        names = ", ".join(scheduler.name for scheduler in usable)
         raise SettingsError(f"{name!r:.80} is not a scheduler that lrshim knows. Choose from {names}.")
     return found
 
@@ -104,7 +111,9 @@ def matching(state: Settings) -> list[Scheduler]:
 
 
 def no_fixed_curve(what: str) -> LrshimError:
-    return LrshimError(
-        f"The scheduler is {what}, which lrshim cannot express as a curve. Keep running it as it is, or "
-        "describe a supported one with scheduler, settings, step and lr."
+    if "metric" in what:
+        return LrshimError(f"The scheduler is {what}, so it has no fixed curve. Keep running it as it is.")
+    return OwnCodeError(
+        f"The scheduler is {what}, whose curve is not in its state. Give the live scheduler with until=N, or a CSV "
+        "table of its rates."
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import CheckpointError
 from lrshim.schedule.values import plain
-from lrshim.schedule.versions import FORMAT_VERSION, check_version
+from lrshim.schedule.versions import FIRST_VERSION, check_version
 
 if TYPE_CHECKING:
     from lrshim.schedule.carried import Carried
@@ -23,7 +23,7 @@ def stamped(state: Mapping[str, Any], carried: Carried | None = None, **stamp: A
         # One string, because torch.distributed.checkpoint would split a dict into many keys.
         result[KEY] = carried.to_json()
     content = {name: plain(value) for name, value in stamp.items() if value}
-    result._metadata = {KEY: {"version": FORMAT_VERSION, **content}}  # type: ignore[attr-defined]
+    result._metadata = {KEY: {"version": FIRST_VERSION, **content}}  # type: ignore[attr-defined]
     return result
 
 

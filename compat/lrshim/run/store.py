@@ -73,8 +73,9 @@ class Store:
     @cached_property
     def adam(self) -> Adam:
         """With what the saved launch says of it."""
-        stated = facts.known(self.checkpoint.launch).get("optim")
-        found = self.read()
+        launch, found = facts.known(self.checkpoint.launch), self.read()
+        stated, clipping = launch.get("optim"), launch.get("clipping") if found.clipping is None else found.clipping
+        found = replace(found, clipping=clipping, is_bf16=found.is_bf16 or launch.get("bf16") is True)
         if stated and found.is_decoupled is None:
             if not _ANY_ADAMW.fullmatch(stated):
                 raise kinds.not_adam(stated, found.label)

@@ -40,7 +40,7 @@ def remaining(state: State) -> int:
         return state.until - state.step
     if state.end is not None and state.end > state.position:
         return math.floor(state.update_at(state.end)) - state.step + 1
-    bends = [s.start for group in state.groups for s in group.rate.stretches(state.position)]
+    bends = [s.start for curve in {group.rate for group in state.groups} for s in curve.stretches(state.position)]
     return max(100_000, 10 * math.ceil(state.update_at(max(bends))))
 
 
@@ -53,7 +53,7 @@ def probes(states: Iterable[State], start: int, stop: int, spread: int = 200) ->
     """Some offsets in a range that stand for all of it."""
     picks = [np.linspace(start, stop - 1, spread).round(), start + np.arange(3.0)]
     for state in states:
-        curves = {curve for group in state.groups for curve in (group.rate, group.weight_decay) if curve}
+        curves = {curve for group in state.groups for curve in group.curves if curve}
         ticks = {stretch.start for curve in curves for stretch in curve.stretches(state.position)}
         bends = np.floor([state.clock.updates_between(state.position, tick) for tick in ticks])
         picks += [bends - 1, bends, bends + 1]
@@ -62,7 +62,7 @@ def probes(states: Iterable[State], start: int, stop: int, spread: int = 200) ->
 
 
 def gap_at(a: State, b: State, chunks: Iterable[Floats]) -> Gap:
-    """Compare the rates, and any weight decay that moves, at the given offsets."""
+    """Compare the rates, and any weight decay or momentum that moves, at the given offsets."""
     pairs = _pairs(a, b)
     worst, parts_at = Gap(), None
     for offsets in chunks:
@@ -115,10 +115,10 @@ def _pairs(a: State, b: State) -> dict[tuple[Curve, Curve], tuple[int, str, floa
     for index in range(max(len(a.groups), len(b.groups))):
         one, other = a.groups[index % len(a.groups)], b.groups[index % len(b.groups)]
         pairs.setdefault((one.rate, other.rate), (index, "rate", peak))
-        scheduled = one.weight_decay or other.weight_decay
-        if moving and scheduled:
-            # A side with no schedule of its own keeps the value that the other starts from.
-            held = Curve.of(constant(scheduled.at((a if one.weight_decay else b).position)))
-            pair = (one.weight_decay or held, other.weight_decay or held)
-            pairs.setdefault(pair, (index, "weight decay", scheduled.peak or 1.0))
+        others = [("weight decay", one.weight_decay, other.weight_decay)] * moving
+        for quantity, ours, theirs in (*others, ("momentum", one.momentum, other.momentum)):
+            if scheduled := ours or theirs:
+                # A side with no schedule of its own keeps the value that the other starts from.
+                held = Curve.of(constant(scheduled.at((a if ours else b).position)))
+                pairs.setdefault((ours or held, theirs or held), (index, quantity, scheduled.peak or 1.0))
     return pairs

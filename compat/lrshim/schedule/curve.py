@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lrshim.schedule.values import rounding_of, snap
@@ -16,11 +16,16 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from lrshim.schedule.table import Table
+
     Floats = NDArray[np.float64]
 else:
     Floats = Any
 
 KERNELS = ("power", "cos", "exp", "log", "stairs")
+#: Those that the first stored version does not have.
+LATER_KERNELS = ("saw", "triangle", "product", "table")
+_MOST_TURNS = 64
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,8 @@ class Phase:
     """value = gain(t) * max(clamp, offset + scale * kernel(x)), where x = (t - origin) / span.
 
     The kernels are  power: x ** param,  cos: (1 + cos(pi * param * x)) / 2,  exp: param ** x,
-    log: ln x,  and stairs: param ** floor(x).
+    log: ln x,  stairs: param ** floor(x),  saw: cos's half wave, begun `param` times in each unit of x,
+    triangle: up for the share `param` of each unit and down again,  product: of `factors`,  and table: its entry x.
     The phase applies while t < until, or t <= until if it is inclusive.
     """
 
@@ -43,6 +49,8 @@ class Phase:
     gain: tuple[float, float, float] | None = None
     until: float = math.inf
     inclusive: bool = False
+    factors: tuple[Phase, ...] = ()
+    table: Table | None = None
     #: Lets an adapter's hook find its part of the curve.
     name: str = field(default="", compare=False)
 
@@ -61,9 +69,54 @@ class Phase:
             return lambda t: offset + scale * param ** ((t - origin + rounding_of(t)) // span)
         if self.kernel == "log":
             return lambda t: offset + scale * xp.log((t - origin) / span)
+        if self.kernel in LATER_KERNELS:
+            kernel = self._later_kernel(xp)
+            return lambda t: offset + scale * kernel(t)
         if param == 1:
             return lambda t: offset + scale * ((t - origin) / span)
         return lambda t: offset + scale * abs((t - origin) / span) ** param
+
+    def _later_kernel(self, xp: Any) -> Callable[[Any], Any]:
+        param, origin, span = self.param, self.origin, self.span
+        if self.kernel == "product":
+            factors = [factor.evaluator(xp) for factor in self.factors]
+            return lambda t: math.prod(factor(t) for factor in factors)
+        if self.table:
+            values, last = self.table.values, len(self.table) - 1
+            if xp is math:
+                return lambda t: values[min(last, max(0, int((t - origin + rounding_of(t)) // span)))]
+            return lambda t: xp.frombuffer(values)[((t - origin + rounding_of(t)) // span).clip(0, last).astype(int)]
+        if self.kernel == "triangle":
+            # Rounded as torch rounds it, which shows after many cycles.
+            lowest = min if xp is math else xp.minimum
+
+            def triangle(t: Any) -> Any:
+                x = 1.0 + (t - origin) / span
+                x = x - xp.floor(x)
+                return lowest(x / param, (x - 1) / (param - 1)) if param < 1 else x
+
+            return triangle
+        if param == 1:
+            return lambda t: (
+                (1.0 + xp.cos(math.pi * ((t - origin + rounding_of(t)) % span - rounding_of(t)) / span)) / 2
+            )
+        return lambda t: (1.0 + xp.cos(math.pi * (param * ((t - origin) / span) % 1.0))) / 2
+
+    def turns(self, start: float, stop: float) -> Iterator[float]:
+        """Ticks between two others at or beside which it may be at its highest. Of a wave's, only the first."""
+        if self.table:
+            first, last = (math.floor(min(len(self.table), (tick - self.origin) / self.span)) for tick in (start, stop))
+            yield max(start, self.origin + self.span * self.table.highest(first, last))
+        elif self.factors:
+            yield from (tick for factor in self.factors for tick in factor.turns(start, stop))
+            reach = min(stop, start + 1e4 * max(abs(factor.span) for factor in self.factors)) - start
+            yield from (start + round(reach * share / 512) for share in range(512))
+        elif self.kernel in ("cos", "saw", "triangle") and self.scale and self.param:
+            apart = abs(self.span if self.kernel == "triangle" else self.span / self.param)
+            turn = self.origin + (self.param * self.span if self.kernel == "triangle" else 0)
+            for crest in (turn, self.origin) if self.kernel == "triangle" else (turn,):
+                ahead = (start + (crest - start) % apart + index * apart for index in range(_MOST_TURNS))
+                yield from takewhile(float(stop).__gt__, ahead)
 
     def evaluator(self, xp: Any = math) -> Callable[[Any], Any]:
         formula, clamp = self.formula(xp), self.clamp
@@ -83,14 +136,16 @@ class Phase:
     @property
     def falls(self) -> bool:
         """Whether the phase is a decay. A cosine is one even where it has begun to climb again."""
-        if self.kernel == "cos":
+        if self.kernel in ("cos", *LATER_KERNELS):
             return self.scale > 0
         growth = {"exp": self.param - 1, "stairs": self.param - 1, "log": 1}.get(self.kernel, self.param)
         return self.scale * growth * self.span < 0
 
     def rests_from(self, tick: float) -> bool:
         """Whether it is a constant, or a decay that has reached its clamp for good."""
-        return not self.scale or (self.falls and self.kernel != "cos" and self.formula()(tick) <= self.clamp)
+        return not self.scale or (
+            self.falls and self.kernel not in ("cos", *LATER_KERNELS) and self.formula()(tick) <= self.clamp
+        )
 
     def before(self, tick: float) -> Phase:
         return replace(self, until=tick, inclusive=False)
@@ -122,6 +177,13 @@ class Curve:
     @classmethod
     def of(cls, *phases: Phase) -> Curve:
         return cls((*phases[:-1], phases[-1].before(math.inf)))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.phases)
 
     def __getstate__(self) -> dict[str, Any]:
         # The cached evaluators are closures, which cannot be pickled.
@@ -169,8 +231,11 @@ class Curve:
 
     @cached_property
     def peak(self) -> float:
-        """The highest value at either end of any phase."""
-        ends = ((s.phase, t) for s in self.stretches() for t in (s.start, max(s.start, s.phase.until)))
+        """The highest value at either end of any phase, or inside one that goes up and down."""
+        ends = [(s.phase, t) for s in self.stretches() for t in (s.start, max(s.start, s.phase.until))]
+        ends += [
+            (p, t) for start, stop, p in self.stretches() if p.kernel in LATER_KERNELS for t in p.turns(start, stop)
+        ]
         return float(max(phase.evaluator()(tick) for phase, tick in ends if tick < math.inf))
 
     def moves_after(self, tick: float) -> bool:
@@ -191,7 +256,14 @@ class Curve:
         def move(p: Phase) -> Phase:
             gain = p.gain and (place(p.gain[0]), p.gain[1], p.gain[2] / stretch)
             span = snap(p.span * stretch) or p.span * stretch
-            return replace(p, origin=place(p.origin), span=span, until=place(p.until), gain=gain)
+            return replace(
+                p,
+                origin=place(p.origin),
+                span=span,
+                until=place(p.until),
+                gain=gain,
+                factors=tuple(map(move, p.factors)),
+            )
 
         return Curve(tuple(move(phase) for phase in self.phases))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from lrshim.schedule import phases
 from lrshim.schedule.clock import Clock
@@ -27,10 +28,11 @@ def by_updates(state: State, steps_per_epoch: int, step: int) -> State:
         cut_short |= not _has_closed_form(in_epochs.phases[-1], reach)
         return Curve.of(*_stairs(in_epochs, steps_per_epoch, reach))
 
-    curves = {curve: held(curve) for curve in {group.rate for group in state.groups}}
+    each = cache(held)
     stepped = replace(
         state,
-        groups=tuple(replace(group, rate=curves[group.rate]) for group in state.groups),
+        groups=tuple(group.with_each(each) for group in state.groups),
+        known_until=None if state.known_until is None else (state.known_until / size + 1) * steps_per_epoch - 1,
         clock=Clock(),
         position=step,
         step=step,
@@ -46,7 +48,12 @@ def by_updates(state: State, steps_per_epoch: int, step: int) -> State:
 
 def _has_closed_form(phase: Phase, first: float) -> bool:
     on_whole_epochs = phase.kernel == "stairs" and is_whole(phase.origin) and is_whole(phase.span)
-    return not phase.gain and (phase.rests_from(first) or phase.kernel == "exp" or on_whole_epochs)
+    return not phase.gain and (
+        phase.rests_from(first)
+        or (phase.table is not None and phase.span == 1)
+        or phase.kernel == "exp"
+        or on_whole_epochs
+    )
 
 
 def _stairs(curve: Curve, length: int, reach: int) -> Iterator[Phase]:

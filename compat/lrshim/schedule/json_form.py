@@ -4,31 +4,50 @@ from __future__ import annotations
 
 import json
 import math
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any, TypeVar
 
 from lrshim.errors import CheckpointError
 from lrshim.schedule.clock import UNITS, Clock
-from lrshim.schedule.curve import KERNELS, Curve, Phase
+from lrshim.schedule.curve import KERNELS, LATER_KERNELS, Curve, Phase
+from lrshim.schedule.table import Table
 from lrshim.schedule.values import FrozenMap, is_number, plain
-from lrshim.schedule.versions import FORMAT_VERSION, check_version
+from lrshim.schedule.versions import FIRST_VERSION, FORMAT_VERSION, check_version
 
 _T = TypeVar("_T")
 Reader = Callable[[Any], Any]
 
 
+#: Fields that the first version does not have.
+_LATER_FIELDS = {"momentum", "known_until", "factors", "table"}
+#: Those of the form that is being read. Groups share a table, so it is stored once and a phase has its index.
+_TABLES: ContextVar[tuple[Table, ...]] = ContextVar("tables")
+
+
 def dumps(value: object, form: str) -> str:
-    return json.dumps({"format": form, "version": FORMAT_VERSION, **_encode(value)}, allow_nan=False)
+    tables: dict[Table, int] = {}
+    version = FIRST_VERSION
 
-
-def _encode(value: Any) -> Any:
-    if isinstance(value, Curve):
-        return [_encode(phase) for phase in value.phases]
-    if is_dataclass(value):
+    def encode(value: Any) -> Any:
+        nonlocal version
+        if isinstance(value, Table):
+            return tables.setdefault(value, len(tables))
+        if isinstance(value, Curve):
+            return [encode(phase) for phase in value.phases]
+        if not is_dataclass(value):
+            return [encode(item) for item in value] if isinstance(value, tuple) else plain(value)
         stored = ((item, getattr(value, item.name)) for item in fields(value) if item.compare)
-        return {item.name: _encode(v) for item, v in stored if item.default is MISSING or v != item.default}
-    return [_encode(item) for item in value] if isinstance(value, tuple) else plain(value)
+        encoded = {item.name: encode(v) for item, v in stored if item.default is MISSING or v != item.default}
+        if encoded.keys() & _LATER_FIELDS or encoded.get("kernel") in LATER_KERNELS:
+            version = FORMAT_VERSION
+        return encoded
+
+    content = encode(value)
+    content |= {"tables": [b64encode(table.values.tobytes()).decode() for table in tables]} if tables else {}
+    return json.dumps({"format": form, "version": version, **content}, allow_nan=False)
 
 
 def loads(stored: Any, name: str, read: Callable[[Any], _T]) -> _T:
@@ -36,9 +55,21 @@ def loads(stored: Any, name: str, read: Callable[[Any], _T]) -> _T:
         data = dict(json.loads(stored) if isinstance(stored, str) else stored)
         if data.pop("format", None) != name:
             raise ValueError(f"its format is not {name}")
-        return read(check_version(data, name, "The stored curve"))
-    except (ArithmeticError, AttributeError, RecursionError, TypeError, ValueError) as error:
+        data = check_version(data, name, "The stored curve")
+        token = _TABLES.set(tuple(map(_table, data.pop("tables", ()))))
+        try:
+            return read(data)
+        finally:
+            _TABLES.reset(token)
+    except (ArithmeticError, AttributeError, IndexError, RecursionError, TypeError, ValueError) as error:
         raise CheckpointError(f"The stored curve is damaged ({error}). Use an intact copy.") from None
+
+
+def _table(text: str) -> Table:
+    table = Table(b64decode(text, validate=True))
+    if not (math.isfinite(sum(table.values)) and min(table.values) >= 0):
+        raise ValueError("a table has a value that is no rate")
+    return table
 
 
 def build(kind: Callable[..., _T], data: Any, readers: Mapping[str, Reader]) -> _T:
@@ -73,17 +104,33 @@ count = _where(lambda v: type(v) is int and amount(v) is v, "a whole number")
 text = _where(lambda v: isinstance(v, str), "text")
 
 
-def curve(data: Any) -> Curve:
+def _phase(data: Any) -> Phase:
     readers = {
         **dict.fromkeys(("offset", "scale", "param", "origin", "until"), number),
         "span": _where(lambda v: is_number(v) and v != 0, "a span"),
         "clamp": amount,
-        "kernel": _where(lambda v: v in KERNELS, "a kernel"),
+        "kernel": _where(lambda v: v in (*KERNELS, *LATER_KERNELS), "a kernel"),
         "gain": optional(several(number, 3)),
         "inclusive": bool,
+        "factors": several(_phase),
+        "table": lambda index: _TABLES.get()[count(index)],
     }
-    found = Curve(several(lambda phase: build(Phase, phase, readers))(data))
-    if any(p.kernel in ("exp", "stairs") and p.param < 0 for p in found.phases) or not math.isfinite(found.peak):
+    phase: Phase = build(Phase, data, readers)
+    lacks_its_part = (phase.kernel == "table") != bool(phase.table) or (phase.kernel == "product") != bool(
+        phase.factors
+    )
+    if (
+        lacks_its_part
+        or (phase.kernel in ("exp", "stairs") and phase.param < 0)
+        or (phase.kernel in LATER_KERNELS and min(phase.param, phase.span) <= 0)
+    ):
+        raise ValueError("a phase has no finite value")
+    return phase
+
+
+def curve(data: Any) -> Curve:
+    found = Curve(several(_phase)(data))
+    if not math.isfinite(found.peak):
         raise ValueError("a phase has no finite value")
     return found
 

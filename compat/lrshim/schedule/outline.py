@@ -90,7 +90,7 @@ class Outline:
 
 def outline(curve: Curve, now: float, size: float, last: float, seen_until: float = math.inf) -> Outline:
     """Describe a curve from `now` on, ignoring phases that begin at `seen_until` or later."""
-    ahead = _ahead(curve, now, size, seen_until)
+    ahead = _ahead(_roughly(curve, now, last), now, size, seen_until)
     moving = [stretch for stretch in ahead if stretch.phase.scale and stretch.phase.kernel != "stairs"]
     level = curve.at(now)
     shape = Outline(now, size, last, level, 0, last, level, level)
@@ -99,11 +99,25 @@ def outline(curve: Curve, now: float, size: float, last: float, seen_until: floa
         ahead = ahead[ahead.index(moving[0]) + 1 :]
     fall = next((stretch for stretch in moving if stretch.phase.falls), None)
     shape = _with_fall(shape, ahead[ahead.index(fall) :]) if fall else _with_levels(shape, ahead)
-    if fall and shape.fall == "cosine":
+    if fall and fall.phase.kernel == "cos":
         first = next((phase for phase in curve.phases if _alike(phase, fall.phase)), fall.phase)
         shape = replace(shape, first_cycle=snap(first.origin) if first.origin < fall.phase.origin else None)
     rates = ("peak", "bottom", "floor", "rise_from", "asymptote")
     return replace(shape, **{name: tidy(getattr(shape, name)) for name in rates})  # type: ignore[arg-type]
+
+
+def _roughly(curve: Curve, now: float, last: float) -> Curve:
+    """What no scheduler is configured in, as a line up to its highest value and a line down from there."""
+    odd = next((s.start for s in curve.stretches(now) if s.phase.kernel in ("triangle", "product", "table")), None)
+    if odd is None or odd >= last:
+        return curve if odd is None else curve.then(odd, Curve.of(phases.constant(curve.at(odd))))
+    turns = (
+        t for start, stop, p in curve.stretches(odd) for t in (start, *p.turns(start, min(stop, last))) if t < last
+    )
+    top = snap(max(turns, key=curve.at))
+    rise = phases.line(odd, curve.at(odd), top, curve.at(top)).before(top)
+    fall = phases.line(top, curve.at(top), last, curve.at(last)).before(last)
+    return curve.then(odd, Curve.of(rise, fall, phases.constant(curve.at(last))))
 
 
 def _ahead(curve: Curve, now: float, size: float, seen_until: float) -> list[Stretch]:
@@ -185,6 +199,17 @@ def _with_fall(shape: Outline, ahead: list[Stretch]) -> Outline:
     elif phase.kernel == "cos":
         start, end = phase.origin, phase.origin + abs(phase.span) / phase.param
         shape = replace(shape, fall="cosine", cycles=len(falls), floor=max(floor, phase.offset))
+    elif phase.kernel == "saw":
+        wave = phase.span / phase.param
+        start = phase.origin + max(0, math.floor((shape.now - phase.origin) / wave)) * wave
+        shape = replace(shape, fall="cosine", cycles=2, floor=max(floor, phase.offset), first_cycle=phase.origin)
+        return replace(
+            shape,
+            fall_start=snap(start),
+            fall_end=snap(start + wave),
+            peak=phase.offset + phase.scale,
+            bottom=phase.offset,
+        )
     elif phase.kernel == "exp":
         half_life = -phase.span / math.log2(phase.param) if phase.param else shape.size / 64
         start, end = phase.origin, held_from or shape.last

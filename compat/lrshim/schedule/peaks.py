@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from itertools import takewhile
 
 from lrshim.schedule.clock import Clock
 from lrshim.schedule.curve import Curve
-
-_MOST_TURNS = 64
 
 
 def highest(curve: Curve, clock: Clock, first: float, last: float) -> float:
@@ -27,8 +24,4 @@ def _turning_points(curve: Curve, first: float, last: float) -> Iterator[float]:
         yield start
         if (end := min(stop, last)) < math.inf:
             yield end
-        if phase.kernel == "cos" and phase.scale and phase.param:
-            half_wave = abs(phase.span / phase.param)
-            next_turn = start + (phase.origin - start) % half_wave
-            turns = (next_turn + index * half_wave for index in range(_MOST_TURNS))
-            yield from takewhile(float(end).__gt__, turns)
+        yield from phase.turns(start, end)

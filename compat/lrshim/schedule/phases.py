@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 
-from lrshim.schedule.curve import Phase
+from lrshim.schedule.curve import Curve, Phase
 
 
 def constant(value: float) -> Phase:
@@ -59,3 +60,30 @@ def stairs(v0: float, ratio: float, every: float) -> Phase:
 def logarithm(v0: float, t1: float, v1: float) -> Phase:
     """v0 + (v1 - v0) * ln t / ln t1."""
     return Phase(float(v0), (v1 - v0) / math.log(t1), "log")
+
+
+def restarting(t0: float, v0: float, t1: float, v1: float, cycles: float = 1) -> Phase:
+    """A cosine from v0 to v1 that begins `cycles` times between t0 and t1, and goes on so."""
+    return Phase(float(v1), v0 - v1, "saw", cycles, t0, t1 - t0)
+
+
+def triangles(period: float, rising: float) -> Phase:
+    """From 0 up to 1 for the share `rising` of each period, and down again."""
+    return Phase(0.0, 1.0, "triangle", rising, 0, period)
+
+
+def product(factors: Iterable[Phase]) -> Phase:
+    held = [factor.before(math.inf) for factor in factors]
+    level = math.prod(factor.offset for factor in held if not factor.scale)
+    moving = tuple(factor for factor in held if factor.scale)
+    if len(moving) > 1:
+        return Phase(0.0, level, "product", factors=moving)
+    return moving[0].scaled(level) if moving else constant(level)
+
+
+def product_of(curves: Sequence[Curve]) -> Curve:
+    starts = sorted({stretch.start for curve in curves for stretch in curve.stretches()})
+    stops = [*starts[1:], math.inf]
+    return Curve.of(
+        *(product(c.phase_at(start) for c in curves).before(stop) for start, stop in zip(starts, stops, strict=True))
+    )

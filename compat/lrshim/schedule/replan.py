@@ -61,7 +61,7 @@ def replanned(
 
     curves = {curve: changed(curve) for curve in {group.rate for group in state.groups}}
     groups = tuple(replace(group, rate=curves[group.rate]) for group in state.groups)
-    new = replace(state, groups=groups, end=last, until=int(end), settings=FrozenMap())
+    new = replace(state, groups=groups, end=last, until=int(end), settings=FrozenMap(), known_until=None)
     if all(highest(curve, state.clock, now, last) <= EXACT * state.peak for curve in curves.values()):
         raise SettingsError(
             f"The rate is 0 at update {state.step}, so every update up to {end} would be made at 0. Give --rewarm N "

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from lrshim.errors import LrshimError, MissingFactError, missing
@@ -13,7 +13,7 @@ from lrshim.schedule import json_form
 from lrshim.schedule.clock import NO_LEAD, Clock, Lead
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.peaks import highest
-from lrshim.schedule.values import DECOUPLED, FrozenMap, snap
+from lrshim.schedule.values import DECOUPLED, FrozenMap, rounding_of, snap
 
 STATE_FORMAT = "lrshim.state"
 
@@ -27,6 +27,16 @@ class Group:
     weight_decay: Curve | None = None
     #: What is known of the optimizer's group: `initial_lr`, `max_lr`, `wd_mult` and the like.
     options: FrozenMap = field(default_factory=FrozenMap)
+    #: SGD's momentum or Adam's beta1, where the scheduler sets it.
+    momentum: Curve | None = None
+
+    @property
+    def curves(self) -> tuple[Curve | None, ...]:
+        return self.rate, self.weight_decay, self.momentum
+
+    def with_each(self, change: Callable[[Curve], Curve]) -> Group:
+        weight_decay, momentum = (curve and change(curve) for curve in self.curves[1:])
+        return Group(change(self.rate), weight_decay, self.options, momentum)
 
     @property
     def decoupled(self) -> bool:
@@ -65,6 +75,8 @@ class State:
     to_version: str | None = field(default=None, compare=False)
     #: Before this update the run may have been on another curve.
     history_from: int = field(default=0, compare=False)
+    #: The last tick whose rate is known, for a table.
+    known_until: float | None = None
 
     @property
     def framework(self) -> str | None:
@@ -73,7 +85,7 @@ class State:
     def lr(self, k: int, group: int = 0) -> float:
         """The rate that update k uses."""
         try:
-            return self._group(group).rate.at(self.tick_at(k))
+            return self._group(group).rate.at(self._known_tick(k))
         except OverflowError:
             raise LrshimError(f"The rate at update {k} overflows. Check the schedule's settings.") from None
 
@@ -82,7 +94,25 @@ class State:
         chosen = self._group(group)
         if chosen.weight_decay is None:
             return None
-        return chosen.weight_decay.at(self.tick_at(k)) * float(chosen.options.get("wd_mult", 1))
+        return chosen.weight_decay.at(self._known_tick(k)) * float(chosen.options.get("wd_mult", 1))
+
+    def momentum(self, k: int, group: int = 0) -> float | None:
+        """The momentum or beta1 that update k uses, or None if the schedule does not set it."""
+        curve = self._group(group).momentum
+        return curve.at(self._known_tick(k)) if curve else None
+
+    def _known_tick(self, k: int) -> float:
+        tick = self.tick_at(k)
+        if self.known_until is not None and tick > self.known_until + rounding_of(tick):
+            raise self.past_its_end(k)
+        return tick
+
+    def past_its_end(self, k: int) -> LrshimError:
+        assert self.known_until is not None
+        return LrshimError(
+            f"Update {k} is past the end of the table of rates, whose last is for update "
+            f"{math.floor(self.update_at(self.known_until))}. Read the source again with a later `until`, or re-plan."
+        )
 
     def to_json(self) -> str:
         """The versioned JSON form, which `from_json` and `lrshim.read` open."""
@@ -145,7 +175,7 @@ class State:
     @cached_property
     def shares_one_curve(self) -> bool:
         first = self.groups[0]
-        return all((g.rate, g.weight_decay) == (first.rate, first.weight_decay) for g in self.groups)
+        return all(g.curves == first.curves for g in self.groups)
 
     @cached_property
     def main(self) -> Group:
@@ -160,6 +190,10 @@ class State:
     @cached_property
     def moves_weight_decay(self) -> bool:
         return any(g.weight_decay and g.weight_decay.moves_after(self.position) for g in self.groups)
+
+    @cached_property
+    def moves_momentum(self) -> bool:
+        return any(group.momentum for group in self.groups)
 
     def update_at(self, tick: float) -> float:
         """The index, perhaps fractional, of the update that uses a tick."""
@@ -208,18 +242,15 @@ class State:
     def on_clock(self, clock: Clock) -> State:
         """The same rate at each update, counted in other ticks. Neither clock may have a ramp ahead."""
         stretch = clock.size / self.clock.size
-
-        def move(group: Group) -> Group:
-            weight_decay = group.weight_decay and group.weight_decay.moved(0, 0, stretch)
-            return Group(group.rate.moved(0, 0, stretch), weight_decay, group.options)
-
+        move = cache(lambda curve: curve.moved(0, 0, stretch))
         return replace(
             self,
-            groups=tuple(move(group) for group in self.groups),
+            groups=tuple(group.with_each(move) for group in self.groups),
             clock=clock,
             position=snap(self.position * stretch),
             end=None if self.end is None else snap(self.end * stretch),
             known_from=self.known_from * stretch,
+            known_until=None if self.known_until is None else snap(self.known_until * stretch),
             settings=FrozenMap(),
         )
 
@@ -227,7 +258,7 @@ class State:
 def _read_group(data: Any) -> Group:
     readers: dict[str, json_form.Reader] = {
         "rate": json_form.curve,
-        "weight_decay": json_form.optional(json_form.curve),
+        **dict.fromkeys(("weight_decay", "momentum"), json_form.optional(json_form.curve)),
         "options": lambda options: FrozenMap({name: json_form.number(value) for name, value in options.items()}),
     }
     return json_form.build(Group, data, readers)
@@ -240,7 +271,7 @@ def read_state(data: Any) -> State:
         "clock": json_form.clock,
         "position": json_form.amount,
         "step": json_form.count,
-        "end": json_form.optional(json_form.number),
+        **dict.fromkeys(("end", "known_until"), json_form.optional(json_form.number)),
         "until": json_form.optional(json_form.count),
         "known_from": json_form.amount,
         **dict.fromkeys(("batch_size", "processes", "steps_per_epoch"), size),

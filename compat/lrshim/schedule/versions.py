@@ -7,9 +7,11 @@ from typing import Any
 
 from lrshim.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+#: What needs nothing of a later version is written in this one, so that the first release reads it.
+FIRST_VERSION = 1
 #: For each earlier version, what turns its fields into the next one's. It is told which form they are of.
-MIGRATIONS: dict[int, Callable[[str, dict[str, Any]], dict[str, Any]]] = {}
+MIGRATIONS: dict[int, Callable[[str, dict[str, Any]], dict[str, Any]]] = {1: lambda form, fields: fields}
 
 
 def check_version(stored: Mapping[str, Any], form: str, what: str) -> dict[str, Any]:

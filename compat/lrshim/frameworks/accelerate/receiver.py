@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from lrshim.errors import CheckpointError
 from lrshim.formats import safetensors, tensors
 from lrshim.formats.plan import Edit, Make, Place, Plan, Replace
 from lrshim.frameworks.torch import receivers, scaler
@@ -18,6 +19,11 @@ _WEIGHTS = "model.safetensors"
 class SavedState(Receiver):
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         root, adam = receivers.folder_of(self), matched.adam
+        if (root / "adapter_config.json").exists():
+            raise CheckpointError(
+                "It holds an adapter, and load_state needs the whole model. Give --into a folder that save_state has "
+                "written with these weights."
+            )
         edits: list[Edit] = [
             Replace(
                 Place(root / "optimizer.bin"), state_dict.new(adam, receivers.rates_for(export), None), receivers.NEW

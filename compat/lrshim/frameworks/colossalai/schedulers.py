@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from lrshim.errors import require
 from lrshim.frameworks.megatron import annealing
 from lrshim.frameworks.torch import schedulers as torch
-from lrshim.frameworks.torch.style import TorchStyle, progress
+from lrshim.frameworks.torch.style import MILESTONES, TorchStyle, progress
 from lrshim.run.launcher import Launcher
 from lrshim.run.scheduler import Offers, Parsed, Settings, Setup, amount, value_of, whole
 from lrshim.schedule import phases
@@ -41,7 +41,7 @@ class OneStage(TorchStyle):
     modules = ("colossalai.",)
     fractional_counter = False
     inert = ("total_steps",)
-    free_form = torch.MILESTONES
+    free_form = MILESTONES
 
     @property
     def _attributes(self) -> Mapping[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from lrshim.frameworks.deepspeed.config import LAUNCHES
+from lrshim.frameworks.deepspeed.one_cycle import ONE_CYCLE
 from lrshim.frameworks.deepspeed.schedulers import WARMUP, WARMUP_COSINE, WARMUP_DECAY
 from lrshim.run.framework import Framework
 
@@ -36,15 +37,16 @@ def _receiver(checkpoint: Checkpoint, store: Store | None, to: str) -> Receiver 
 
 def _makers() -> dict[str, Maker]:
     from lrshim.frameworks.deepspeed.universal import Universal
+    from lrshim.run.receiver import only_its_own_layout
 
-    return {"": Universal.beside}
+    return {"": Universal.beside, **dict.fromkeys(("fsdp", "accelerate"), only_its_own_layout)}
 
 
 FRAMEWORK = Framework(
-    (WARMUP, WARMUP_DECAY, WARMUP_COSINE),
+    (WARMUP, WARMUP_DECAY, WARMUP_COSINE, ONE_CYCLE),
     LAUNCHES,
     aliases=("ds",),
-    refused_names={"onecycle": "OneCycle, a one-cycle policy", "lrrangetest": "LRRangeTest, a range test"},
+    refused_names={"lrrangetest": "LRRangeTest, a range test"},
     layouts=_layouts,
     stores=_stores,
     receiver=_receiver,

@@ -14,7 +14,7 @@ from lrshim.formats.plan import Edit, Place, Plan, Replace, WriteText
 from lrshim.formats.torchfile.nodes import Global, Instance, view
 from lrshim.formats.torchfile.storages import as_size
 from lrshim.formats.weights import Weights
-from lrshim.frameworks.deepspeed.checkpoint import TRACKERS, UNIVERSAL, engine_paths
+from lrshim.frameworks.deepspeed.checkpoint import TRACKERS, UNIVERSAL, engine_paths, is_engine_file
 from lrshim.frameworks.deepspeed.zero import INNER, MASTER, Engine
 from lrshim.frameworks.torch import receivers
 from lrshim.optimizer import naming, state_dict
@@ -23,6 +23,7 @@ from lrshim.optimizer.kinds import FIRST, SECOND
 from lrshim.optimizer.matching import Matched
 from lrshim.run.exported import Export
 from lrshim.run.receiver import Models, Receiver
+from lrshim.run.rewriting import schedule_edits
 from lrshim.run.stamp import is_plain_data
 
 #: The loader only asks that it is later than 0.3.17.
@@ -58,7 +59,8 @@ def loading(adam: Adam, own: Engine | None) -> dict[str, Any]:
     return {
         "checkpoint": {"load_universal": True},
         **({"zero_optimization": {"stage": 1}} if is_unsharded else {}),
-        **({"fp16": {"enabled": True}} if adam.loss_scale and not own else {}),
+        **({} if own else {name: {"enabled": True} for name in adam.half_precision}),
+        **({} if adam.clipping is None else {"gradient_clipping": adam.clipping}),
     }
 
 
@@ -66,7 +68,10 @@ def plan(target: Receiver, export: Export, matched: Matched, step: int, config: 
     root, adam = receivers.folder_of(target), matched.adam
     own = target.store if isinstance(target.store, Engine) else None
     adam.require_one_step()
-    tag, frozen = root / f"global_step{step}", _untrained(own.weights if own else target.weights, matched)
+    # A script that names its tag loads it by that name.
+    is_named = own and own.tag != root and not own.tag.name.startswith("global_step")
+    tag = root / (own.tag.name if own and is_named else f"global_step{step}")
+    frozen = _untrained(own.weights if own else target.weights, matched)
     scales = adam.loss_scale and (not own or view(own.config.get("fp16")).get("enabled") is True)
     groups = state_dict.new(adam, receivers.rates_for(export), None)["param_groups"]
     stub = {
@@ -184,7 +189,11 @@ class Universal(Receiver):
         launch = {key: value for key, value in export.conversion.launch.items() if isinstance(value, dict)}
         made = plan(self, export, matched, setup.scheduler.launcher.iteration(setup), {**saved, **launch})
         if own:
-            return made
+            slot = self.checkpoint.slot
+            beside = tuple(place for place in slot.state_at if not is_engine_file(place.path))
+            return replace(
+                made, edits=(*made.edits, *schedule_edits(replace(slot, state_at=beside, groups_at=()), export))
+            )
         return replace(
             made, notes=(receivers.how_to_build(matched.adam, "the engine's optimizer", by_name=True), *made.notes)
         )

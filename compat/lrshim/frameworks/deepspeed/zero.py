@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -50,8 +50,7 @@ class Engine(Store):
     def _paths(self) -> list[Path]:
         """Of two forms of one update, the first."""
         paths = list(dict.fromkeys(place.path for place in self.holders))
-        own = (path for path in paths if path.parent == paths[0].parent)
-        return sorted(own, key=lambda path: [int(number) for number in re.findall(r"\d{1,9}", path.name)])
+        return _by_rank(path for path in paths if path.parent == paths[0].parent)
 
     @property
     def _is_universal(self) -> bool:
@@ -89,10 +88,25 @@ class Engine(Store):
 
     @cached_property
     def weights(self) -> Weights:
-        """At stage 3 they are empty, and show only the model's order."""
+        """At stage 3 the trained ones are empty, and show only the model's order."""
         module = view(at(self.model.root, ["module"]))
         held = {str(name): tensor for name, node in module.items() if (tensor := self.model.tensor(node))}
-        return Weights(self.model.label, held, is_ordered=True)
+        return Weights(self.model.label, {**held, **self._frozen()}, is_ordered=True)
+
+    def _frozen(self) -> dict[str, Tensor]:
+        """Stage 3 keeps a share of each in every rank's model file."""
+        shapes = view(at(self.model.root, ["frozen_param_shapes"]))
+        if not (shapes and self.model.path.name.startswith("zero_pp")):
+            return {}
+        ranks = [TorchFile(path, with_tensors=True) for path in _by_rank(model_files(self.tag))]
+        found = {}
+        for name, size in shapes.items():
+            pieces = [file.tensor(at(file.root, ("frozen_param_fragments", name))) for file in ranks]
+            whole, shape = tensors.joined([piece for piece in pieces if piece] or [tensors.filled((0,))]), size_of(size)
+            if shape is None or whole.size < math.prod(shape):
+                raise _mismatched(ranks[-1])
+            found[str(name)] = whole.part(0, shape)
+        return found
 
     def read(self) -> Adam:
         is_split = len({re.sub(r".*mp_rank_", "", path.name) for path in model_files(self.tag)}) > 1
@@ -105,6 +119,9 @@ class Engine(Store):
         if named and str(named.get("type")).lower() not in ("adam", "adamw", "fusedadam"):
             raise kinds.not_adam(str(named.get("type")), self.tag)
         adam = self._universal() if self._is_universal else self._sharded() if self._is_sharded else self._unsharded()
+        clipping = self.config.get("gradient_clipping")
+        is_bf16 = view(self.config.get("bf16", self.config.get("bfloat16"))).get("enabled") is True
+        adam = replace(adam, clipping=clipping if is_number(clipping) else None, is_bf16=is_bf16)
         if adam.is_decoupled is None and named:
             is_adamw = str(named["type"]).lower() == "adamw" or view(named.get("params")).get("adam_w_mode", True)
             return replace(adam, is_decoupled=bool(is_adamw))
@@ -164,6 +181,10 @@ class Engine(Store):
         parts = [[_whole(self.tag / "zero", *item, step) for item in shapes.items()] for shapes in self._shapes]
         own = self._by_groups(parts, [len(state_dict.members(group, file.label)) for group in groups])
         return replace(state_dict.assembled(str(self.tag), groups, own), loss_scale=self._scale(file, view(file.root)))
+
+
+def _by_rank(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: [int(number) for number in re.findall(r"\d{1,9}", path.name)])
 
 
 def _mismatched(file: TorchFile) -> IncompleteError:

@@ -38,8 +38,9 @@ def _receiver(checkpoint: Checkpoint, store: Store | None, to: str) -> Receiver 
 
 def _makers() -> dict[str, Maker]:
     from lrshim.frameworks.megatron.receiver import beside
+    from lrshim.run.receiver import only_its_own_layout
 
-    return {"": beside}
+    return {"": beside, **dict.fromkeys(("fsdp", "accelerate"), only_its_own_layout)}
 
 
 FRAMEWORK = Framework(

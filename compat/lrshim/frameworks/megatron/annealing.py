@@ -90,6 +90,7 @@ class AnnealingV2(SavesItsSettings):
 
     def matches(self, state: Settings) -> bool:
         return ("decay_steps" in state or "decay_style" in state) and not state.keys() & {
+            "last_epoch",
             "num_iters",
             "end_iter",
             "num_tokens",

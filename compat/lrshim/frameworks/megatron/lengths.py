@@ -15,7 +15,9 @@ from lrshim.schedule.clock import Clock
 #: Megatron-Bridge's and run_config.yaml's section for each argument that is not under `scheduler`.
 _SECTIONS = {
     **dict.fromkeys(("lr", "min_lr", "weight_decay", "decoupled_lr", "decoupled_min_lr"), "optimizer"),
-    **dict.fromkeys(("adam_beta1", "adam_beta2", "adam_eps", "use_distributed_optimizer", "bf16", "fp16"), "optimizer"),
+    **dict.fromkeys(
+        ("adam_beta1", "adam_beta2", "adam_eps", "use_distributed_optimizer", "bf16", "fp16", "clip_grad"), "optimizer"
+    ),
     **dict.fromkeys(("train_iters", "train_samples", "global_batch_size", "micro_batch_size"), "train"),
     **dict.fromkeys(("rampup_batch_size", "step_batch_size_schedule", "decrease_batch_size_if_needed"), "train"),
     **dict.fromkeys(("finetune", "load_optim", "save_optim", "load_rng", "ckpt_format"), "checkpoint"),

@@ -124,8 +124,13 @@ class Saved(Store):
                 f"{label}: Its optimizer's state is in a form that lrshim does not read. Save it without the "
                 "precision-aware optimizer, and with --dist-ckpt-optim-fully-reshardable."
             )
+        clipping = self._argument("clip_grad")
         return Adam(
-            label, self._grouped(parameters), self._argument("decoupled_weight_decay") is not False, self._scale()
+            label,
+            self._grouped(parameters),
+            self._argument("decoupled_weight_decay") is not False,
+            self._scale(),
+            clipping if is_number(clipping) else None,
         )
 
     def _step(self) -> int:
@@ -201,10 +206,7 @@ class Saved(Store):
                     "them. Leave out --optimizer."
                 )
         members: list[list[Parameter]] = [[] for _ in saved]
-        decays_qk = (
-            self._argument("apply_wd_to_qk_layernorm") is True
-            or self._argument("no_weight_decay_cond_type") == "qwen3_next"
-        )
+        decays_qk = stacks.decays_qk_norms(view(self._top[1].get("args")))
         for parameter in parameters:
             is_exempt = stacks.is_exempt_from_decay(parameter.key, parameter.whole[2].shape, decays_qk)
             wanted = ((is_exempt, stacks.is_embedding(parameter.key)), (is_exempt, False), (False, False))

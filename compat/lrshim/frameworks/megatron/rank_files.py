@@ -104,7 +104,7 @@ def _tensors(file: TorchFile, node: Any, name: str) -> Iterator[tuple[str, Tenso
 
 def _indexed(file: TorchFile, outer: Any, inner: Any, weights: dict[str, Tensor]) -> Iterator[Parameter]:
     held = Weights(file.label, weights)
-    adam = naming.named(state_dict.read(file, inner), [replace(naming.Model.of(held), is_stated=True)], held)
+    adam = naming.named(state_dict.read(file, inner), [replace(naming.Model.of(held), groups=[list(weights)])], held)
     for index, group in enumerate(adam.groups):
         masters = iter(at(outer, ("fp32_from_fp16_params", index)) or ())
         for parameter in group.parameters:

@@ -60,7 +60,8 @@ class Reshardable(Receiver):
         shapes = {
             name: t.shape for name, t in self.weights.tensors.items() if t.is_floating and not stacks.is_buffer(name)
         }
-        exempt = [name for name, shape in shapes.items() if stacks.is_exempt_from_decay(name, shape, False)]
+        decays_qk = stacks.decays_qk_norms(view(self._top.get("args")))
+        exempt = [name for name, shape in shapes.items() if stacks.is_exempt_from_decay(name, shape, decays_qk)]
         adam = adam.regrouped([[name for name in shapes if name not in set(exempt)], exempt])
         if adam.groups[1].settings.weight_decay and exempt:
             raise CheckpointError(
@@ -76,7 +77,18 @@ class Reshardable(Receiver):
     def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
         types = {tensor.dtype for tensor in self.weights.tensors.values()}
         precision = {"--bf16": True} if "bfloat16" in types else {"--fp16": True} if "float16" in types else {}
-        return {"--use-distributed-optimizer": True, "--ckpt-format": "torch_dist", "--no-load-rng": True, **precision}
+        # Unless it is told, Megatron pads the vocabulary anew for each parallelism, and loads such rows as zeros.
+        embeddings = (t for name, t in self.weights.tensors.items() if name.endswith("word_embeddings.weight"))
+        vocabulary = {"--padded-vocab-size": embedding.shape[0]} if (embedding := next(embeddings, None)) else {}
+        clipping = {} if adam.clipping is None else {"--clip-grad": adam.clipping}
+        return {
+            "--use-distributed-optimizer": True,
+            "--ckpt-format": "torch_dist",
+            "--no-load-rng": True,
+            **precision,
+            **vocabulary,
+            **clipping,
+        }
 
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         folder, adam = self.checkpoint.folder, matched.adam
@@ -96,6 +108,15 @@ class Reshardable(Receiver):
                 "It loads with --expert-model-parallel-size 1. Any other size needs a second optimizer's groups."
             )
         return replace(plan, edits=edits, notes=(*plan.notes, *notes))
+
+    @cached_property
+    def _top(self) -> Mapping[str, Any]:
+        """What its common state has of the launch and of the form."""
+        top = self.checkpoint.tops[0]
+        if top.path.is_dir() and not top.item:
+            return {}
+        file, node = optimizer.opened(top)
+        return {key: file.plain(view(node).get(key)) for key in ("args", "content_metadata")}
 
     @cached_property
     def _items(self) -> Items:
@@ -123,11 +144,7 @@ class Reshardable(Receiver):
                 "hysteresis_tracker": 2,
             }
         top = self.checkpoint.tops[0]
-        old = (
-            {}
-            if is_new
-            else view(optimizer.opened(top)[0].plain(view(optimizer.opened(top)[1]).get("content_metadata")))
-        )
+        old = view(self._top.get("content_metadata"))
         form = {
             "singleton_local_shards": False,
             **old,

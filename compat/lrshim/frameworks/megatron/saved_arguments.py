@@ -38,6 +38,7 @@ def after_launch(launched: dict[str, Any], setup: Setup) -> dict[str, Any]:
 def bridge_keys(launched: dict[str, Any], setup: Setup) -> dict[str, Any]:
     """Bridge's recipes set most keys, so those that must be unset are listed too."""
     values = {name: value for name, value in after_launch(launched, setup).items() if name not in _COUNTERS}
+    values.pop("padded_vocab_size", None)
     if values.pop("no_load_rng", None):
         values["load_rng"] = False
     if values.get("train_samples"):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from lrshim.formats.dcp_items import Items
 from lrshim.formats.tensors import Shape, Tensor
@@ -43,6 +44,12 @@ def weights_in(folder: Path, items: Items) -> Weights:
 
 def is_buffer(name: str) -> bool:
     return bool(_BUFFERS.fullmatch(name))
+
+
+def decays_qk_norms(arguments: Mapping[str, Any]) -> bool:
+    return (
+        arguments.get("apply_wd_to_qk_layernorm") is True or arguments.get("no_weight_decay_cond_type") == "qwen3_next"
+    )
 
 
 def is_exempt_from_decay(name: str, shape: Shape, decays_qk_norms: bool) -> bool:

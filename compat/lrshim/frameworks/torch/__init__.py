@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lrshim.frameworks.torch.schedulers import SCHEDULERS
+from lrshim.frameworks.torch import combined, cycles, schedulers
 from lrshim.run.framework import Framework
 
 if TYPE_CHECKING:
@@ -12,13 +12,15 @@ if TYPE_CHECKING:
     from lrshim.run.receiver import Maker
     from lrshim.run.store import Store
 
-#: For each scheduler with no fixed curve: a key that only its state has, and what it is.
-_REFUSED = {
-    "reducelronplateau": ("num_bad_epochs", "ReduceLROnPlateau, driven by a metric"),
-    "onecyclelr": ("_schedule_phases", "OneCycleLR, a one-cycle policy"),
-    "cycliclr": ("step_ratio", "CyclicLR, a cyclic policy"),
-    "cosineannealingwarmrestarts": ("T_0", "CosineAnnealingWarmRestarts, a cyclic policy"),
-}
+_BY_A_METRIC = "ReduceLROnPlateau, driven by a metric"
+SCHEDULERS = (
+    *schedulers.PLAIN,
+    combined.SEQUENTIAL,
+    cycles.WARM_RESTARTS,
+    cycles.ONE_CYCLE,
+    cycles.CYCLIC,
+    combined.CHAINED,
+)
 
 
 def _layouts() -> tuple[type[Checkpoint], ...]:
@@ -43,11 +45,10 @@ FRAMEWORK = Framework(
     SCHEDULERS,
     aliases=("pytorch",),
     refused_names={
-        **{name: what for name, (_, what) in _REFUSED.items()},
+        "reducelronplateau": _BY_A_METRIC,
         **dict.fromkeys(("lambdalr", "multiplicativelr"), "an arbitrary function"),
-        "chainedscheduler": "ChainedScheduler, a product of schedulers",
     },
-    refused_keys=dict(_REFUSED.values()),
+    refused_keys={"num_bad_epochs": _BY_A_METRIC},
     layouts=_layouts,
     stores=_stores,
     makers=_makers,

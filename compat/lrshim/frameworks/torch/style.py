@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+from lrshim.errors import require
+from lrshim.formats.scalars import as_number
 from lrshim.run.scheduler import Parsed, Scheduler, Settings, Setup, amount, amounts, value_of
+from lrshim.schedule.values import is_number
+
+MILESTONES = {"milestones": "a list of steps, such as [30, 80]"}
 
 
 class TorchStyle(Scheduler):
@@ -70,5 +77,35 @@ _CURVE_KEYS = frozenset(
         "lr_lambdas",
         "after_scheduler_dict",
         "_schedulers",
+        *("T_0", "step_ratio", "_schedule_phases", "constant_steps"),
     ]
 )
+
+
+class Torch(TorchStyle):
+    """One of torch's own."""
+
+    modules: ClassVar[tuple[str, ...]] = ("torch.optim.",)
+    free_form: ClassVar[Mapping[str, str]] = MILESTONES
+    often_by_epochs, fractional_counter, has_a_drop_in = True, False, False
+
+    def parse(self, state: Settings) -> Parsed:
+        saved = super().parse(state)
+        return Parsed(saved.counter, self.normalised(saved.settings), saved.groups, saved.rates)
+
+    def normalised(self, settings: Settings) -> dict[str, Any]:
+        return {name: listed(value) if name == "milestones" else value for name, value in settings.items()}
+
+    def settings_of(self, live: Any) -> dict[str, Any] | None:
+        return self.normalised(super().settings_of(live) or {})
+
+
+def listed(milestones: Any) -> list[Any]:
+    """Milestones in order, from a list or from the Counter that torch keeps them in."""
+    problem = f"milestones is {milestones!r:.60}; give {MILESTONES['milestones']}"
+    require(isinstance(milestones, Iterable) and not isinstance(milestones, str), problem)
+    # torch.distributed.checkpoint brings a Counter's keys back as text, beside the numbers.
+    counts = {as_number(step): n for step, n in milestones.items()} if isinstance(milestones, Mapping) else None
+    require(all(is_number(step) for step in counts or milestones), problem)
+    require(all(type(n) is int and n < 1000 for n in (counts or {}).values()), problem)
+    return sorted(Counter(counts).elements() if counts else milestones)

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 WARMUP = ("num_warmup_steps",)
 #: What each factory with a warm-up and a length has in common.
 BOUNDED: dict[str, Any] = {"required": (*WARMUP, "num_training_steps"), "ends_at": "num_training_steps"}
-_MOST_RESTARTS = 100_000
+#: Up to here each wave is a phase of its own, which every release of lrshim reads.
+_MOST_LISTED = 100
 
 
 def after_warmup(s: Settings, *later: Phase, top: float = 1) -> Curve:
@@ -54,7 +55,11 @@ def cosine(s: Settings, floor: float = 0, clamp: float = 0) -> Curve:
 
 def restarts(s: Settings) -> Curve:
     start, length, cycles = s["num_warmup_steps"], decay_length(s), s["num_cycles"]
-    require(0 <= cycles <= _MOST_RESTARTS, f"num_cycles is {cycles}; give a number from 0 to {_MOST_RESTARTS}")
+    require(cycles >= 0, f"num_cycles is {cycles}; give a number of 0 or more")
+    if cycles > _MOST_LISTED:
+        return after_warmup(
+            s, phases.restarting(start, 1, start + length, 0, cycles).before(start + length), phases.constant(0)
+        )
     waves = [] if cycles else [phases.constant(1).before(start + length)]
     for index in range(math.ceil(cycles)):
         begin, end = start + index * length / cycles, start + (index + 1) * length / cycles
@@ -79,6 +84,7 @@ class Restarting(LambdaFactory):
     def stock_rate(self, setup: Setup, group: Settings) -> Curve:
         curve = self.rate(setup.settings, group)
         if not is_whole(setup.counter):
+            require(setup.settings["num_cycles"] <= _MOST_LISTED, "Rounding would decide at some restart")
             ahead = (stretch.start - setup.counter for stretch in curve.stretches(setup.counter - 1e-5))
             on_a_step = [ticks for ticks in islice(ahead, 1, None) if abs(ticks - round(ticks)) < 1e-5]
             require(not on_a_step, "Rounding would decide whether the stock function has restarted")

@@ -158,6 +158,15 @@ def trainers_groups(adam: Adam, models: Iterable[Model], folder: Path) -> list[l
         except CheckpointError as error:
             cause = str(error)
         raise CheckpointError(f"{cause} Trainer's groups follow the model's order. {naming.SETTLE}")
-    exempt = set(map(key_of, model.groups[1])) if model.groups else exempt
+    if model.groups:
+        exempt = set(map(key_of, model.groups[1]))
+    elif not is_plain:
+        unknown = {key for key, shape in shapes.items() if len(shape) < 2} - exempt
+        if len(adam.groups) != 2:
+            raise CheckpointError(
+                f"{folder}: Trainer's groups depend on whether {min(unknown)} is a LayerNorm's, which is not shown. "
+                "Give --into a checkpoint that Trainer has saved with these weights."
+            )
+        exempt |= unknown & set(min(reversed(adam.groups), key=lambda group: group.settings.weight_decay).keys)
     order = [key for key in map(key_of, model.shapes) if key in shapes]
     return [[key for key in order if (key in exempt) == is_exempt] for is_exempt in (False, True)]

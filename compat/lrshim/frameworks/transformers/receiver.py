@@ -58,7 +58,9 @@ class Plain(Receiver):
         return super().receive(replace(state, processes=1), adam)
 
     def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
-        return {"fp16": True} if adam.loss_scale and not self.store else {}
+        clipping = {} if adam.clipping is None else {"max_grad_norm": adam.clipping}
+        own = [name for name in ("fp16", "bf16") if self.checkpoint.arguments.get(name) is True]
+        return {**clipping, **dict.fromkeys(own if self.store else adam.half_precision, True)}
 
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         return rewriting.plan(self.checkpoint, export, lambda step: self._files(export, matched, models, step))
@@ -84,8 +86,9 @@ class Plain(Receiver):
             yield WriteText(path, text, (f"{narrow[0]}: {config[narrow[0]]} -> float32",))
 
     def _notes(self, matched: Matched) -> tuple[str, ...]:
-        note = "The weights are now the source's masters. Build the model in float32, and give Trainer bf16 or fp16."
-        return (note,) if matched.rounded else ()
+        note = "The weights are now the source's masters. Build the model in float32, or they are rounded again."
+        scaled = "Trainer loads scaler.pt only with fp16. To go on in another precision, delete that file."
+        return (*[note] * bool(matched.rounded), *[scaled] * bool(matched.adam.loss_scale and not self.store))
 
 
 class WithFsdp(Plain):
@@ -122,7 +125,11 @@ class WithEngine(Plain):
         if section := view(config.get("optimizer")):
             filled = dict.fromkeys(("lr", "betas", "eps", "weight_decay"), _AUTO)
             config["optimizer"] = {**section, "params": {**view(section.get("params")), **filled}}
-        return {**config, **dict.fromkeys(_SIZES, _AUTO), **universal.loading(adam, self._own)}
+        own = {
+            key: _AUTO if key == "gradient_clipping" else value
+            for key, value in universal.loading(adam, self._own).items()
+        }
+        return {**config, **dict.fromkeys(_SIZES, _AUTO), **own}
 
     def _files(self, export: Export, matched: Matched, models: Models, step: int) -> Plan:
         launch, saved = export.conversion.launch, self._own.config if self._own else {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from lrshim.formats.torchfile.nodes import view
 from lrshim.run import stamp
-from lrshim.schedule.versions import FORMAT_VERSION, check_version
+from lrshim.schedule.versions import FIRST_VERSION, check_version
 
 #: Not a callback's class name: on finding that, Trainer can replace the callback with one built from the record.
 CARRIED, CONVERTED = stamp.KEY, "lrshim.converted"
@@ -27,7 +27,7 @@ def of_carrying(curve: str, global_step: int, counter: float) -> dict[str, Any]:
 
 
 def of_converting(global_step: int, offset: int) -> dict[str, Any]:
-    return _record(CONVERTED, {"version": FORMAT_VERSION, "at": global_step, "offset": offset})
+    return _record(CONVERTED, {"version": FIRST_VERSION, "at": global_step, "offset": offset})
 
 
 def _attributes(callbacks: Any, name: str) -> Mapping[str, Any]:

@@ -57,6 +57,8 @@ def _setting(arguments: Mapping[str, Any], on_engine: bool) -> dict[str, Any]:
         "lacks_warmup_ratio": "warmup_ratio" not in arguments and "warmup_steps" in arguments,
         "by_plain_trainer": not arguments.keys() & _OF_OTHER_LAUNCHERS,
         "engine": on_engine,
+        "bf16": arguments.get("bf16"),
+        "clipping": None if on_engine or "max_grad_norm" not in arguments else arguments["max_grad_norm"] or 0.0,
         "engine_in_arguments": on_engine and bool(arguments.get("deepspeed")),
         **({"optim": optimizer_family(optim)} if isinstance(optim, str) else {}),
     }

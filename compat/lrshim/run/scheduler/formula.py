@@ -63,6 +63,14 @@ class Formula:
     def weight_decay(self, settings: Settings, group: Settings) -> Curve | None:
         return None
 
+    def momentum(self, settings: Settings, group: Settings) -> Curve | None:
+        """SGD's, or Adam's beta1."""
+        return None
+
+    def known_until(self, settings: Settings) -> float | None:
+        """The last tick for which its curve holds, if there is one."""
+        return None
+
     def end(self, settings: Settings) -> float | None:
         end: float | None = settings.get(self.ends_at)
         return end if end and end > 0 else None

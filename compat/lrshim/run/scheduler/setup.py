@@ -60,13 +60,16 @@ class Setup:
         options = [FrozenMap(group) for group in self.groups]
         for group in dict.fromkeys(options):
             rate = scheduler.stock_rate(self, group) if stock else scheduler.rate(settings, group)
-            groups[group] = Group(rate, scheduler.weight_decay(settings, group), group)
+            groups[group] = Group(
+                rate, scheduler.weight_decay(settings, group), group, scheduler.momentum(settings, group)
+            )
         return State(
             tuple(groups[group] for group in options),
             self.clock,
             self.counter,
             self.step,
             end=scheduler.end(settings),
+            known_until=scheduler.known_until(settings),
             scheduler=scheduler.name,
             settings=FrozenMap(settings),
         )

@@ -30,6 +30,8 @@ class Target(SavedForm):
 
     #: Whether the counter can stand between whole numbers.
     fractional_counter: ClassVar[bool] = True
+    #: Whether lrshim has a class of its name, which can carry a curve.
+    has_a_drop_in: ClassVar[bool] = True
 
     def stock_rate(self, setup: Setup, group: Settings) -> Curve:
         """With the faults that the adapter corrects."""

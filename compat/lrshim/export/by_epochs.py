@@ -1,0 +1,37 @@
+"""A schedule for a loop that steps its scheduler once an epoch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from lrshim.errors import CheckpointError, missing
+from lrshim.reading import tables
+from lrshim.schedule import compare
+from lrshim.schedule.epochs import by_updates
+from lrshim.schedule.state import State
+from lrshim.schedule.values import FrozenMap
+
+
+def state_for(state: State, length: int) -> State:
+    """With each epoch of `length` updates as one update."""
+    if state.horizon is None:
+        raise missing(
+            "until", "The target steps its scheduler once an epoch, and the run has no known end", "its updates"
+        )
+    first, last = state.first_known // length, -(-state.horizon // length)
+    updates = np.maximum(np.arange(first, last) * length, state.first_known) - float(state.step)
+    columns = [tables.Columns(compare.values(state, group.rate, updates)) for group in state.groups]
+    held = tables.state_of(columns, first, state.step // length, [g.options for g in state.groups], "", last)
+    gap = compare.gap(
+        state, by_updates(replace(held, until=state.horizon), length, state.step), state.horizon - state.step
+    )
+    if not gap.exact:
+        raise CheckpointError(
+            f"Its loop steps the scheduler once in {length} updates, and the source's {gap.quantity} changes within an "
+            "epoch. Make the script step it once an update, and save a checkpoint of that."
+        )
+    sources = FrozenMap({**state.sources, "target_updates": state.step})
+    note = f"The target steps its scheduler once an epoch of {length} updates, so the lengths are in epochs."
+    return replace(held, sources=sources, notes=(*state.notes, note), known_until=None)

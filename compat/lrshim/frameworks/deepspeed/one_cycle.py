@@ -1,0 +1,123 @@
+"""DeepSpeed's OneCycle, which moves beta1 too. A source only."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lrshim.errors import require
+from lrshim.frameworks.deepspeed.schedulers import DeepSpeed
+from lrshim.frameworks.torch.cycles import one_or_all, per_group
+from lrshim.run.scheduler import Settings, Setup
+from lrshim.schedule import phases
+from lrshim.schedule.curve import Curve, Phase
+from lrshim.schedule.values import plain
+
+_BOUNDS = ("cycle_min_lr", "cycle_max_lr", "cycle_min_mom", "cycle_max_mom")
+_MOST_STAIRS = 10_000
+
+
+def _lengths(s: Settings) -> tuple[float, float]:
+    up, down = s["cycle_first_step_size"], s["cycle_second_step_size"]
+    return up, up + (up if down is None else down)
+
+
+def _cycle(s: Settings, rest: float, turn: float) -> list[Phase]:
+    (up, end), first = _lengths(s), s["cycle_first_stair_count"]
+    second = first if s["cycle_second_stair_count"] is None else s["cycle_second_stair_count"]
+
+    def stairs(count: int, steps: range, place: Callable[[Phase, int], Phase]) -> list[Phase]:
+        return [place(phases.constant(rest + (turn - rest) * step / count), step) for step in steps]
+
+    rise = stairs(first, range(first), lambda level, step: level.before(math.ceil((step + 1) * up / first)))
+    fall = stairs(
+        second, range(second)[::-1], lambda level, step: level.through(math.floor(end - step * (end - up) / second))
+    )
+    top = [phases.constant(turn).through(up)] if end > up else []
+    return [
+        *(rise or [phases.line(0, rest, up, turn).before(up)]),
+        *top,
+        *(fall or [phases.line(up, turn, end, rest).before(end)]),
+    ]
+
+
+def _rate(s: Settings) -> Curve:
+    low, end = s["cycle_min_lr"], _lengths(s)[1]
+    after = phases.constant(low)
+    if s["decay_step_size"] and s["decay_lr_rate"]:
+        halved_in = s["decay_step_size"] / s["decay_lr_rate"]
+        after = Phase(0.0, low, "power", -1, end - halved_in, halved_in)
+    return Curve.of(*_cycle(s, low, s["cycle_max_lr"]), after)
+
+
+class OneCycle(DeepSpeed):
+    peak_setting = "cycle_max_lr"
+    group_keys = _BOUNDS
+    free_form = {  # noqa: RUF012
+        "cycle_momentum": "true or false",
+        **dict.fromkeys(_BOUNDS, "a number, or a list with one for each group"),
+    }
+
+    def check(self, settings: Settings) -> None:
+        counts = [settings[f"cycle_{which}_stair_count"] or 0 for which in ("first", "second")]
+        require(settings["cycle_first_step_size"] > 0, "cycle_first_step_size must be positive")
+        require(
+            all(type(n) is int and n <= _MOST_STAIRS for n in counts), f"Give whole stair counts up to {_MOST_STAIRS:,}"
+        )
+
+    def end(self, settings: Settings) -> float | None:
+        return _lengths(settings)[1]
+
+    def momentum(self, settings: Settings, group: Settings) -> Curve | None:
+        s = {**settings, **group}
+        # It leaves an optimizer with no betas alone.
+        if not s["cycle_momentum"] or ("weight_decay" in group and "beta1" not in group):
+            return None
+        high, end = s["cycle_max_mom"], _lengths(s)[1]
+        after = phases.line(
+            end, high, end + s["decay_step_size"], high * (1 + s["decay_mom_rate"] * bool(s["decay_step_size"]))
+        )
+        return Curve.of(phases.constant(s["cycle_min_mom"]).before(1), *_cycle(s, high, s["cycle_min_mom"]), after)
+
+    def needed(self, settings: Settings, counter: float, saved: object) -> Sequence[str]:
+        return self.required
+
+    def complete(self, setup: Setup, rates: Sequence[float]) -> tuple[Setup, float]:
+        return replace(setup, groups=per_group(setup, _BOUNDS)), 0
+
+    def settings_of(self, live: Any) -> dict[str, Any]:
+        own = {
+            f"cycle_{name}": getattr(live, name)
+            for name in ("first_stair_count", "second_stair_count")
+            if hasattr(live, "first_step_size")
+        }
+        up = round(live.total_size * live.step_ratio, 6)
+        own |= {"cycle_first_step_size": up, "cycle_second_step_size": live.total_size - up}
+        own |= {f"cycle_{bound}_lr": one_or_all(plain(getattr(live, f"{bound}_lrs"))) for bound in ("min", "max")}
+        for bound in ("min", "max") if live.cycle_momentum else ():
+            own[f"cycle_{bound}_mom"] = one_or_all([betas[0] for betas in getattr(live, f"{bound}_moms")])
+        return {**(super().settings_of(live) or {}), **own}
+
+    def groups_of(self, live: Any) -> list[dict[str, Any]]:
+        return []
+
+
+ONE_CYCLE = OneCycle(
+    "deepspeed.OneCycle",
+    _rate,
+    required=_BOUNDS[:2],
+    defaults={
+        "cycle_first_step_size": 2000,
+        "cycle_second_step_size": None,
+        "decay_step_size": 0,
+        "decay_lr_rate": 0.0,
+        "cycle_first_stair_count": 0,
+        "cycle_second_stair_count": None,
+        "cycle_momentum": True,
+        "cycle_min_mom": 0.8,
+        "cycle_max_mom": 0.9,
+        "decay_mom_rate": 0.0,
+    },
+)
