@@ -184,9 +184,6 @@ def test_a_stock_subclass_is_refused_by_name():
     ("build", "named"),
     [
         (lambda lrs, optimizer: lrs.ReduceLROnPlateau(optimizer), "ReduceLROnPlateau"),
-        (lambda lrs, optimizer: lrs.OneCycleLR(optimizer, 0.1, 10), "OneCycleLR"),
-        (lambda lrs, optimizer: lrs.CyclicLR(optimizer, 0.1, 0.2), "CyclicLR"),
-        (lambda lrs, optimizer: lrs.CosineAnnealingWarmRestarts(optimizer, 5), "WarmRestarts"),
         (lambda lrs, optimizer: lrshim.transformers.get_scheduler("greedy", optimizer), "driven by a metric"),
     ],
 )

@@ -87,7 +87,9 @@ BUILDS_ON = {
     **dict.fromkeys(("accelerate", "transformers"), ("deepspeed",)),
     "ms_swift": ("transformers", "megatron", "deepspeed"),
 }
-WORDS = "|".join({*registry.NAMES, "colossal", "hugging", "trainer", "llm.studio"} - {"torch", "epoch"})
+WORDS = "|".join(
+    {*registry.NAMES, "colossal", "hugging", "trainer", "llm.studio", r"\bverl"} - {"torch", "epoch", "verl"}
+)
 
 
 def test_no_framework_is_named_outside_its_entry_and_the_registry():

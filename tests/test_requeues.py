@@ -141,7 +141,7 @@ def test_a_later_stage_starts_where_its_curve_stands(name, wrapped_first):
         used += load(again, save(run)).take(20 - stop)
         assert used[:4] == [[group["initial_lr"] / 2 for group in run.optimizer.param_groups]] * 4
         assert_same_rates(used[4:], UNBROKEN[:16])
-    with pytest.raises(lrshim.LrshimError, match="stage of this SequentialLR"):
+    with pytest.raises(lrshim.LrshimError, match="member of this scheduler carries"):
         lrshim.read(run.scheduler.state_dict())
 
 

@@ -132,6 +132,7 @@ def run(request, updates):
     if request["drop_in"]:
         swap_the_import()
     sys.argv = ["pretrain_gpt.py", *MODEL.split(), *request["flags"]]
+    os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)  # importing ColossalAI sets it
     if not any("fsdp" in flag for flag in request["flags"]):  # FSDP refuses what tensor parallelism demands
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     store = torch.distributed.FileStore(request["store"], request["ranks"])

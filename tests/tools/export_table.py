@@ -21,7 +21,9 @@ TARGETS = [
     "llm_studio",
     "pixart",
     "epoch",
+    "torch",
 ]
+SOURCES = [*TARGETS, "torchtitan", "olmo_core", "nemo", "verl"]
 
 #: One run, under whatever names each scheduler has for its settings.
 _SETTINGS = {
@@ -34,7 +36,11 @@ _SETTINGS = {
     **dict.fromkeys(
         ("end_iter", "decay_steps", "lr_decay_steps", "num_training_steps", "total_num_steps", "total_steps"), 1000
     ),
-    **dict.fromkeys(("total_iters", "epochs", "T_max"), 1000),
+    **dict.fromkeys(("total_iters", "epochs", "T_max", "t_max", "max_steps"), 1000),
+    **dict.fromkeys(("base_lr", "cycle_min_lr"), 1e-4),
+    **dict.fromkeys(("T_0", "step_size_up", "cycle_first_step_size"), 300),
+    "cycle_max_lr": 1e-3,
+    "warmup": 100,
     **dict.fromkeys(("wsd_decay_steps", "num_decay_steps", "drop_iter", "drop_begin", "step_size"), 300),
     **dict.fromkeys(("decay_style", "lr_decay_style"), "cosine"),
     "init_lr": 0,
@@ -67,7 +73,9 @@ _VARIANTS = {
         for package in ("transformers", "diffusers")
     },
     "torch.LinearLR": [{"start_factor": 1, "end_factor": 0.1}],
-    "torch.SequentialLR": [],
+    "torch.OneCycleLR": [{"cycle_momentum": True}, {"cycle_momentum": False}],
+    "torchtitan.LRSchedulersContainer": [{"decay_type": "cosine"}, {"decay_ratio": 0.2}],
+    **{name: [] for name in ("torch.SequentialLR", "torch.ChainedScheduler", "colossalai.OneCycleLR")},
 }
 
 
@@ -77,7 +85,7 @@ def _reaches(state, target):
 
 def table():
     lines = ["| Source | " + " | ".join(TARGETS) + " |", "|---|" + ":-:|" * len(TARGETS)]
-    for scheduler in sorted(registry.schedulers(), key=lambda s: [*TARGETS, "torch"].index(s.framework)):
+    for scheduler in sorted(registry.schedulers(), key=lambda s: SOURCES.index(s.framework)):
         for variant in _VARIANTS.get(scheduler.name, [{}]):
             settings = {name: value for name, value in _SETTINGS.items() if name in scheduler.parameters} | variant
             facts = {

@@ -27,6 +27,8 @@ from lrshim.schedule.state import Group, State
 from lrshim.schedule.values import EXACT, is_number, is_whole, plain, snap, tidy
 
 _TUNED = 3
+#: With more curves than this, the search is among a few of them.
+_MOST_CURVES = 6
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class _Candidate:
     #: What it was offered for, and its place among the offers; no outlines for the source's own settings.
     outlines: tuple[Outline, ...] = ()
     offer: int = 0
+    #: How its outlines have been tuned.
+    nudges: tuple[tuple[float, ...], ...] = ()
 
 
 class _Rank(NamedTuple):
@@ -65,12 +69,13 @@ class _Rank(NamedTuple):
 
 class Search:
     def __init__(self, source: State, targets: Sequence[Scheduler], fresh: bool, launchable: bool) -> None:
+        self.whole, source = source, _few_of(source) if targets else source
         self.source, self.fresh, self.launchable = source, fresh, launchable
         self.releases = {scheduler: release_for(source, scheduler) for scheduler in targets}
         #: The groups' indexes, with the embeddings' last: settings are chosen for a main group.
         self.order = sorted(range(len(source.groups)), key=lambda index: source.groups[index].decoupled)
         self.data = (source.samples, source.batch_size) if launchable and not fresh else None
-        self.count = compare.remaining(source)
+        self.count = compare.remaining(self.whole)
         self.to_go = None if source.horizon is None else source.horizon - source.step
         self.rates_only = replace(source, groups=tuple(Group(g.rate) for g in source.groups))
         self.probes = compare.probes([source], 0, self.count)
@@ -90,8 +95,8 @@ class Search:
         for candidate in self.candidates:
             starts_right = all(abs(a - b) <= slack for a, b in zip(wanted, candidate.state.next_rates, strict=True))
             exact = starts_right and compare.gap_at(self.source, candidate.state, [self.probes]).exact
-            if exact and (gap := self._gap(candidate)).exact:
-                return candidate.setup, gap
+            if exact and (widened := self._for_every_group(candidate)) and (gap := self._gap(widened)).exact:
+                return widened.setup, gap
         return None
 
     def nearest(self, tolerance: float) -> tuple[Setup, Gap] | None:
@@ -105,7 +110,7 @@ class Search:
         )
         # A simplex stalls on the corners of a largest error, and a restart gets it going again.
         tuned = [reduce(self._tuned, (0.2, 0.05, 0.02), rough[0]), *rough[1:]] if rough else []
-        gaps = [(candidate, self._gap(candidate)) for candidate in tuned]
+        gaps = [(candidate, self._gap(candidate)) for candidate in filter(None, map(self._for_every_group, tuned))]
         if not gaps:
             return None
         candidate, gap = min(
@@ -114,7 +119,23 @@ class Search:
         return candidate.setup, gap
 
     def _gap(self, candidate: _Candidate) -> Gap:
-        return compare.gap(self.source, candidate.state, self.count)
+        return compare.gap(self.whole, candidate.state, self.count)
+
+    def _for_every_group(self, candidate: _Candidate) -> _Candidate | None:
+        """The same offer, made for the whole source."""
+        if self.whole is self.source:
+            return candidate
+        scheduler, laid = candidate.setup.scheduler, candidate.frame
+        whole = Search(self.whole, (), self.fresh, self.launchable)
+        whole.releases = self.releases
+        frame = whole._frame(laid.clock, laid.counter, laid.shifted)
+        if not candidate.outlines:
+            return whole._own_settings(scheduler, frame)
+        nudged = (reduce(_all_nudged, candidate.nudges, outlines) for outlines in self._described(laid))
+        place = next(index for index, outlines in enumerate(nudged) if outlines == candidate.outlines)
+        outlines = reduce(_all_nudged, candidate.nudges, next(islice(whole._described(frame), place, None)))
+        offer = next(islice(whole._offered(scheduler, outlines), candidate.offer, None), None)
+        return offer and whole._built(scheduler, frame, *offer, outlines, candidate.offer)
 
     def _rate_error(self, candidate: _Candidate) -> float:
         rates_only = tuple(Group(group.rate) for group in candidate.state.groups)
@@ -131,7 +152,7 @@ class Search:
         if clock.ramps_after(natural):
             return
         # Most warm-ups and inverse square roots are tied to tick 0, so the counter has to suit them.
-        shape = self._outlines(frame)[0][self.order[0]]
+        shape = next(self._described(frame))[self.order[0]]
         zeros = [natural - self.source.position * clock.size / self.source.clock.size]
         if shape.rise == "linear" and shape.rise_from < shape.peak:
             zero = shape.rise_end * shape.rise_from / (shape.rise_from - shape.peak)
@@ -160,23 +181,26 @@ class Search:
     # What the schedulers offer
 
     def _outlines(self, frame: _Frame) -> list[tuple[Outline, ...]]:
+        return list(dict.fromkeys(self._described(frame)))
+
+    def _described(self, frame: _Frame) -> Iterator[tuple[Outline, ...]]:
         """Several descriptions of the same curves, one outline a group in each."""
         now, size = frame.counter, frame.clock.size
         last = snap(frame.clock.advance(now, self.to_go or self.count))
         curves = [group.rate for group in frame.source.groups]
-        found: list[tuple[Outline, ...]] = []
+        first: tuple[Outline, ...] = ()
         for seen_until in (math.inf, last):
             each = {curve: outline(curve, now, size, last, seen_until) for curve in set(curves)}
             shapes = tuple(each[curve] for curve in curves)
-            found.append(shapes)
+            first = first or shapes
+            yield shapes
             for start in (max(0, math.ceil(shapes[self.order[0]].fall_start)), math.floor(now)):
                 restarted = {shape: shape.started_at(start) or shape for shape in each.values()}
-                found.append(tuple(restarted[shape] for shape in shapes))
+                yield tuple(restarted[shape] for shape in shapes)
         if self.data and self.to_go and frame.shifted and frame.clock.unit == "step":
             # For a launcher that ends the schedule at its own last iteration.
             loops_last = self.source.step + self.source.lead.updates + self.to_go
-            found.append(tuple(replace(shape, last=loops_last) for shape in found[0]))
-        return list(dict.fromkeys(found))
+            yield tuple(replace(shape, last=loops_last) for shape in first)
 
     def _offers(self, scheduler: Scheduler, frames: list[tuple[_Frame, list[tuple[Outline, ...]]]]) -> list[_Candidate]:
         found = [self._own_settings(scheduler, frames[0][0])]
@@ -205,7 +229,7 @@ class Search:
             return None
         keys = {*scheduler.group_keys, *(() if scheduler.peak_setting else ("initial_lr",))}
         own = [{key: value for key, value in group.options.items() if key in keys} for group in source.groups]
-        _, usual = scheduler.spread(source.settings, self._outlines(frame)[0])
+        _, usual = scheduler.spread(source.settings, next(self._described(frame)))
         inherited = [{key: source.settings[key] for key in group if key in source.settings} for group in usual]
         return self._built(
             scheduler,
@@ -252,7 +276,8 @@ class Search:
             is_number(value) and value < 0 for name, value in setup.settings.items() if name in scheduler.signed
         )
         lead = self._lead(candidate.outlines)
-        peak = self.source.groups[candidate.outlines.index(lead)].rate.peak if lead else 0.0
+        groups = (self.source if len(candidate.outlines) == len(self.source.groups) else self.whole).groups
+        peak = groups[candidate.outlines.index(lead)].rate.peak if lead else 0.0
         cannot_launch = scheduler.launcher.launch(setup) is None
         return _Rank(
             cannot_launch=cannot_launch,
@@ -274,10 +299,10 @@ class Search:
         scheduler = candidate.setup.scheduler
 
         def nudged(by: Floats) -> _Candidate | None:
-            each = {shape: _nudged(shape, *by.tolist()) for shape in set(candidate.outlines)}
-            outlines = tuple(each[shape] for shape in candidate.outlines)
+            outlines = _all_nudged(candidate.outlines, nudge := tuple(by.tolist()))
             offer = next(islice(self._offered(scheduler, outlines), candidate.offer, None), None)
-            return offer and self._built(scheduler, candidate.frame, *offer, outlines, candidate.offer)
+            built = offer and self._built(scheduler, candidate.frame, *offer, outlines, candidate.offer)
+            return built and replace(built, nudges=(*candidate.nudges, nudge))
 
         def cost(by: Floats) -> float:
             tried = nudged(by)
@@ -285,6 +310,23 @@ class Search:
 
         by = minimise(cost, np.zeros(4), step, 60)
         return (nudged(by) or candidate) if cost(by) < self._rate_error(candidate) else candidate
+
+
+def _few_of(source: State) -> State:
+    """Groups that stand for all: the one that settings are chosen for, those at the extremes, and the embeddings'."""
+    if len({group.rate for group in source.groups}) <= _MOST_CURVES and len(source.groups) <= _MOST_CURVES**2:
+        return source
+    places = range(len(source.groups))
+    main = [index for index in places if not source.groups[index].decoupled] or [0]
+    lead = next((index for index in main if source.groups[index].rate.at(source.position)), main[0])
+    extremes = (pick(places, key=source.next_rates.__getitem__) for pick in (min, max))
+    kept = {main[0], lead, *extremes, *islice((index for index in places if source.groups[index].decoupled), 1)}
+    return replace(source, groups=tuple(source.groups[index] for index in sorted(kept)))
+
+
+def _all_nudged(outlines: tuple[Outline, ...], by: tuple[float, ...]) -> tuple[Outline, ...]:
+    each = {shape: _nudged(shape, *by) for shape in set(outlines)}
+    return tuple(each[shape] for shape in outlines)
 
 
 def _nudged(o: Outline, peak: float, floor: float, start: float, end: float) -> Outline:

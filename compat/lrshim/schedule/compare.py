@@ -92,8 +92,8 @@ def climb(state: State) -> int | None:
         return None
     start = max(0, math.ceil(state.update_at(state.end)) - state.step)
     offsets = probes([state], start, start + max(100, state.step + start))
-    for group in state.groups:
-        rises = values(state, group.rate, offsets + 1) - values(state, group.rate, offsets) > EXACT * state.peak
+    for curve in (pair[0] for pair, (_, quantity, _) in _pairs(state, state).items() if quantity == "rate"):
+        rises = values(state, curve, offsets + 1) - values(state, curve, offsets) > EXACT * state.peak
         if rises.any():
             return state.step + int(offsets[rises.argmax()]) + 1
     return None
@@ -110,15 +110,29 @@ def _chunks(a: State, b: State, count: int) -> Iterator[Floats]:
 def _pairs(a: State, b: State) -> dict[tuple[Curve, Curve], tuple[int, str, float]]:
     """Each distinct pair of curves, with its group, what it sets, and the peak to measure it by."""
     pairs: dict[tuple[Curve, Curve], tuple[int, str, float]] = {}
+    by_shape: dict[object, tuple[float, int, Curve, Curve]] = {}
     peak = a.peak or b.peak or 1.0
     moving = a.moves_weight_decay or b.moves_weight_decay
     for index in range(max(len(a.groups), len(b.groups))):
         one, other = a.groups[index % len(a.groups)], b.groups[index % len(b.groups)]
-        pairs.setdefault((one.rate, other.rate), (index, "rate", peak))
+        # Of groups that differ only in scale, the highest has the largest error.
+        size = max(abs(phase.offset) + abs(phase.scale) for phase in one.rate.phases) or 1.0
+        shape = (_shape(one.rate, size), _shape(other.rate, size))
+        if size > by_shape.get(shape, (0,))[0]:
+            by_shape[shape] = (size, index, one.rate, other.rate)
         others = [("weight decay", one.weight_decay, other.weight_decay)] * moving
         for quantity, ours, theirs in (*others, ("momentum", one.momentum, other.momentum)):
             if scheduled := ours or theirs:
                 # A side with no schedule of its own keeps the value that the other starts from.
                 held = Curve.of(constant(scheduled.at((a if ours else b).position)))
                 pairs.setdefault((ours or held, theirs or held), (index, quantity, scheduled.peak or 1.0))
-    return pairs
+    return {**{(ours, theirs): (index, "rate", peak) for _, index, ours, theirs in by_shape.values()}, **pairs}
+
+
+def _shape(curve: Curve, size: float) -> tuple[object, ...]:
+    """Equal for curves that are alike to 1e-14 once each is divided by its size."""
+    levels = (round(value / size, 14) for p in curve.phases for value in (p.offset, p.scale, p.clamp))
+    rest = (
+        (p.kernel, p.param, p.origin, p.span, p.gain, p.until, p.inclusive, p.factors, p.table) for p in curve.phases
+    )
+    return (*levels, *rest)

@@ -170,7 +170,11 @@ class State:
 
     @property
     def next_rates(self) -> list[float]:
-        return [group.rate.at(self.position) for group in self.groups]
+        return list(self._next_rates)
+
+    @cached_property
+    def _next_rates(self) -> tuple[float, ...]:
+        return tuple(group.rate.at(self.position) for group in self.groups)
 
     @cached_property
     def shares_one_curve(self) -> bool:
