@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from lrshim.errors import LrshimError, about, warn
+from lrshim.export import needs
 from lrshim.export.conversion import export, targets
-from lrshim.reading import sources
+from lrshim.reading import questions, sources
 from lrshim.reading.live import unwrapped
 from lrshim.run.exported import Conversion
 from lrshim.run.given import Given
@@ -19,9 +20,11 @@ def read(source: Any, **facts: Any) -> State:
     """Say what a run's schedule is and where it stands.
 
     `source` is a file or a checkpoint folder, a state dict, a live scheduler, a State, or None for a run
-    that saved nothing. `facts` supply what it does not record; a missing one is asked for by name.
+    that saved nothing. `facts` supply what it does not record; those that are missing are asked for by name.
     """
-    return sources.state_in_updates(source, Given.of(facts))
+    given = Given.of(facts)
+    with questions.all_at_once(source, given):
+        return sources.state_in_updates(source, given)
 
 
 def resume(adapter: Any, source: Any, **facts: Any) -> State:
@@ -49,9 +52,11 @@ def convert(source: Any, to: str, tolerance: float | None = None, fresh: bool = 
     error, as a fraction of the peak, is within `tolerance`. With `fresh`, the target starts at its own
     step 0 and loads no state.
     """
-    state = read(source, **facts)
-    with about(sources.label(source)):
-        exported = export(state, targets(to), tolerance, fresh)
+    given = Given.of(facts)
+    with questions.all_at_once(source, given, [needs.of_target(to)]):
+        state = sources.state_in_updates(source, given)
+        with about(sources.label(source)):
+            exported = export(state, targets(to), tolerance, fresh)
     for caution in exported.setup.scheduler.cautions(exported.setup):
         warn(caution)
     return exported.conversion

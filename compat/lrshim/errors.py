@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -23,6 +23,12 @@ class MissingFactError(LrshimError):
         self.fact = fact
         #: For a value that a launch sets and that could not be read: the environment's variables that it depends on.
         self.variables = variables
+        #: The constructor's arguments that it asks for, and answers with which to find out what else is missing.
+        self.settings: tuple[str, ...] = ()
+        self.trials: tuple[object, ...] = ()
+        #: Where it asks for several facts: the flags to add, and its message in parts.
+        self.flags: tuple[str, ...] = ()
+        self.parts: tuple[str, ...] = ()
 
 
 class InexactError(LrshimError):
@@ -67,10 +73,12 @@ def require(condition: object, problem: str) -> None:
         raise SettingsError(problem + ".")
 
 
-def missing(fact: str, cause: str, values: str) -> MissingFactError:
+def missing(fact: str, cause: str, values: str, trials: Iterable[object] = ()) -> MissingFactError:
     """Ask for a fact, by its flag and its keyword."""
     flag = "--" + fact.replace("_", "-")
-    return MissingFactError(f"{cause}. Give {flag} (in Python, {fact}=...): {values}.", fact)
+    error = MissingFactError(f"{cause}. Give {flag} (in Python, {fact}=...): {values}.", fact)
+    error.trials = tuple(trials)
+    return error
 
 
 def missing_settings(cause: str, wanted: dict[str, str]) -> MissingFactError:
@@ -79,7 +87,9 @@ def missing_settings(cause: str, wanted: dict[str, str]) -> MissingFactError:
     keywords = ", ".join(f"{name!r}: ..." for name in wanted)
     values = "; ".join(f"{name} is {text}" for name, text in wanted.items())
     message = f"{cause}. Give {flags} (in Python, settings={{{keywords}}}), or --config: {values}."
-    return MissingFactError(message, "settings")
+    error = MissingFactError(message, "settings")
+    error.settings = tuple(wanted)
+    return error
 
 
 @contextmanager

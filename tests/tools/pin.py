@@ -18,7 +18,10 @@ ROOT = Path(__file__).parents[2]
 PINNED = ROOT / "tests/data/public-surface.txt"
 #: What is under these is a stored form, or has the names of a framework or of the user.
 USERS_KEYS = ("settings", "launch", "sources", "param_groups", "state_dict", "state", "changes", "optimizer")
-STATE = "step lr weight_decay momentum next_rates peak horizon framework scheduler settings sources notes at to_json from_json"
+STATE = (
+    "step lr weight_decay momentum next_rates peak horizon framework scheduler settings sources notes at "
+    "to_json from_json"
+)
 
 
 def _parameters(name, function):

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-_COMMANDS = ["inspect", "convert", "check", "diff", "plot"]
+_COMMANDS = ["convert", "check", "replan", "inspect", "plot", "diff"]
 
 
 class _Commands(click.Group):
@@ -35,7 +35,9 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="lrshim")
 def main() -> None:
-    """Move a training run's learning-rate schedule between frameworks.
+    """Move a half-finished training run between frameworks: its schedule, Adam's state and its place in the data.
+
+    `lrshim COMMAND --help` has examples.
 
     Exit status: 0 for success; 1 for a finding (inexact, different, unhealthy); 2 for bad input or a missing fact.
     """

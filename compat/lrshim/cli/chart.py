@@ -50,6 +50,12 @@ def as_text(chart: Chart, columns: int) -> list[str]:
     return [*lines, "", *legend, "| resumes at update " + ", ".join(map(str, dict.fromkeys(resumes)))]
 
 
+def sketch(curve: Series, resume: int, columns: int) -> list[str]:
+    return _panel(
+        [("*", curve)], [resume], (curve.updates[0], max(curve.updates[-1], curve.updates[0] + 1)), columns, 7
+    )
+
+
 def _panel(
     layers: list[tuple[str, Series]], resumes: list[int], span: tuple[float, float], columns: int, height: int
 ) -> list[str]:

@@ -8,13 +8,20 @@ from typing import Any
 import click
 
 from lrshim.cli import options, terminal
+from lrshim.cli.command import Command
 from lrshim.cli.inspect import name_of, place
+from lrshim.reading import questions
+
+_EXAMPLES = """\
+lrshim check run --quiet -- torchrun train.py --lr 3e-4 ...
+lrshim check run --config launch.sh --log train.log
+"""
 
 
-@click.command()
+@click.command(cls=Command, epilog=_EXAMPLES)
 @click.argument("checkpoint", type=options.PATH)
 @click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
-@click.option("--log", type=options.PATH, help="Compare with the run's own log, or with a CSV export.")
+@click.option("--log", type=options.PATH, help="Compare with the run's log, TensorBoard events or CSV export.")
 @options.facts
 @options.as_json
 @options.quiet
@@ -27,7 +34,9 @@ def check(checkpoint: Path, command: tuple[str, ...], log: Path | None, as_json:
     """
     from lrshim.check import health
 
-    report = health.check(checkpoint, options.to_facts(facts), log, command)
+    given = options.to_facts(facts)
+    with questions.all_at_once(checkpoint, given):
+        report = health.check(checkpoint, given, log, command)
     state, findings = report.state, report.findings
     if as_json:
         known = {"scheduler": state.scheduler, "step": state.step, "next_lr": state.next_rates} if state else {}

@@ -8,11 +8,12 @@ from typing import Any
 import click
 
 from lrshim.cli import options, terminal
+from lrshim.cli.command import Command
 from lrshim.cli.inspect import name_of, place
 from lrshim.errors import missing
 
 
-@click.command()
+@click.command(cls=Command, epilog="lrshim diff run resumed")
 @click.argument("a", type=options.PATH)
 @click.argument("b", type=options.PATH)
 @options.facts

@@ -8,21 +8,31 @@ from typing import Any
 
 import click
 
-from lrshim.cli import options, terminal
+from lrshim.cli import curve_text, options, terminal
+from lrshim.cli.command import Command
+from lrshim.reading import questions
 from lrshim.reading.sources import in_updates
 from lrshim.run.exported import optimizer_settings
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
 
+_EXAMPLES = """\
+lrshim inspect run
+lrshim inspect scheduler.pt --config launch.sh --verbose
+"""
 
-@click.command()
+
+@click.command(cls=Command, epilog=_EXAMPLES)
 @click.argument("source", type=options.PATH, required=False)
 @options.facts
 @options.as_json
+@options.verbose
 @terminal.refusing
-def inspect(source: Path | None, as_json: bool, **facts: Any) -> None:
+def inspect(source: Path | None, as_json: bool, verbose: bool, **facts: Any) -> None:
     """Show a run's schedule, where it stands, and where each fact came from."""
-    state, snapshot = in_updates(source, options.to_facts(facts))
+    given = options.to_facts(facts)
+    with questions.all_at_once(source, given):
+        state, snapshot = in_updates(source, given)
     optimizer = _optimizer(state, snapshot)
     if as_json:
         terminal.print_json({**summary(state), "optimizer": optimizer})
@@ -31,30 +41,32 @@ def inspect(source: Path | None, as_json: bool, **facts: Any) -> None:
         "Scheduler": name_of(state),
         "Next update": place(state),
         "Next rate": terminal.rates(state.next_rates),
+        "Peak": f"{state.peak:.6g}",
+        **({"Last rate": terminal.rates(state.at(state.horizon - 1).next_rates)} if state.horizon else {}),
+        "Optimizer": _in_words(optimizer) if optimizer else "no state",
     }
-    rows["Peak"] = f"{state.peak:.6g}"
-    if state.horizon:
-        rows["Last rate"] = terminal.rates(state.at(state.horizon - 1).next_rates)
-    rows["Optimizer"] = _in_words(optimizer) if optimizer else "no state"
     terminal.table(rows)
+    curve_text.show(state)
     terminal.say()
+    _show_origins(state, verbose)
+    terminal.notes(state.notes)
+
+
+def _show_origins(state: State, with_values: bool) -> None:
+    """The values are in the scheduler's own ticks, which are easily taken for updates."""
     values = {
         **state.settings,
-        "batch_size": state.batch_size,
-        "processes": state.processes,
-        "until": state.until,
-        "from_version": state.from_version,
+        **{name: getattr(state, name) for name in ("batch_size", "processes", "until", "from_version")},
+        "position": f"{state.position} {state.clock.unit}s",
     }
-    values["position"] = f"{state.position} {state.clock.unit}s"
     by_origin: dict[str, list[str]] = {}
     for name, origin in state.sources.items():
-        shown = f"{name}={values[name]}" if values.get(name) is not None else name
-        by_origin.setdefault(origin, []).extend([shown] if values.get(name) is not None or name not in values else [])
+        if values.get(name, "") is not None:
+            is_stated = name in values and (with_values or name not in (*state.settings, "position"))
+            by_origin.setdefault(origin, []).append(f"{name}={values[name]}" if is_stated else name)
     for origin, names in by_origin.items():
-        if names:
-            terminal.say("Given:" if origin == "given" else f"From {origin}:")
-            terminal.say(", ".join(names), "  ")
-    terminal.notes(state.notes)
+        terminal.say("Given:" if origin == "given" else f"From {origin}:")
+        terminal.say(", ".join(names), "  ")
 
 
 def _optimizer(state: State, snapshot: Snapshot | None) -> dict[str, Any] | None:

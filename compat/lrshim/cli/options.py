@@ -1,4 +1,4 @@
-"""The flags that give facts, which every command shares."""
+"""The flags that commands share."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
 from lrshim.errors import MissingFactError, SettingsError
 from lrshim.formats.scalars import as_number
-from lrshim.reading.sources import state_in_updates
+from lrshim.reading import questions
+from lrshim.reading.sources import Read, state_in_updates
 from lrshim.run.given import Given
 from lrshim.schedule.state import State
 
@@ -44,6 +45,55 @@ _FACT_FLAGS = {
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 quiet = click.option("--quiet", "-q", is_flag=True, help="Print nothing on success.")
+verbose = click.option("--verbose", "-v", is_flag=True, help="Print the details too.")
+tolerance = click.option(
+    "--tolerance", type=float, metavar="X", help="Accept an error up to this fraction of the peak."
+)
+
+
+class Changes(NamedTuple):
+    """The arguments of `lrshim.replan`."""
+
+    end: int | None
+    decay: str | None
+    floor: float | None
+    rewarm: int | None
+    peak: float | None
+
+    def __bool__(self) -> bool:
+        return any(change is not None for change in self)
+
+
+def _all(flags: list[Any], command: _F) -> _F:
+    return reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
+
+
+def writing(command: _F) -> _F:
+    force = click.option("--force", is_flag=True, help="Replace the output if it is a file or an earlier output.")
+    link = click.option("--link", is_flag=True, help="Hard-link untouched files instead of copying them.")
+    return _all([force, link], command)
+
+
+def new_plan(command: _F) -> _F:
+    flags = [
+        click.option("--end", type=int, metavar="N", help="Reach the floor at this update."),
+        click.option("--decay", metavar="SHAPE", help="linear, cosine, 1-sqrt, or wsd to move a cool-down."),
+        click.option("--floor", type=float, metavar="RATE", help="The final rate."),
+        click.option("--rewarm", type=int, metavar="N", help="First climb back to the peak over this many updates."),
+        click.option("--peak", type=float, metavar="RATE", help="With --rewarm, climb to this rate instead."),
+    ]
+    return _all(flags, command)
+
+
+def to_changes(options: dict[str, Any]) -> Changes:
+    """Takes them out of the options."""
+    return Changes(*map(options.pop, Changes._fields))
+
+
+def replanning(changes: Changes) -> Callable[[Read, Given], Read]:
+    from lrshim.schedule.replan import replanned
+
+    return lambda read, given: read._replace(state=replanned(read.state, *changes)) if changes else read
 
 
 def facts(command: _F) -> _F:
@@ -56,7 +106,7 @@ def facts(command: _F) -> _F:
         click.option("--env", metavar="NAME=VALUE", multiple=True, help="A variable that the script does not set."),
         click.option("--ignore", metavar="KEY", multiple=True, help="A key of the config that leaves the rate alone."),
     ]
-    return reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
+    return _all(flags, command)
 
 
 def parsed(text: str) -> Any:
@@ -109,4 +159,5 @@ def one_of_several(path: Path, given: Given) -> State:
     try:
         return state_in_updates(path, Given.of({**vars(given), "scheduler": None, "settings": None, "config": None}))
     except MissingFactError:
-        return state_in_updates(path, given)
+        with questions.all_at_once(path, given):
+            return state_in_updates(path, given)

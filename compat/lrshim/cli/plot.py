@@ -10,21 +10,28 @@ import click
 
 from lrshim.cli import options, terminal
 from lrshim.cli.chart import Chart, Series, as_image, as_text
-from lrshim.errors import LrshimError, require
+from lrshim.cli.command import Command
+from lrshim.errors import LrshimError, about, require
 from lrshim.export.conversion import export, targets
-from lrshim.reading.sources import state_in_updates
+from lrshim.reading import questions
+from lrshim.reading.sources import Read, state_in_updates
 from lrshim.schedule.state import State
 
 _POINTS = 600
+_EXAMPLES = """\
+lrshim plot run --log train.log -o run.png
+lrshim plot run --end 20000 --decay wsd
+"""
 
 
-@click.command()
+@click.command(cls=Command, epilog=_EXAMPLES)
 @click.argument("sources", type=options.PATH, nargs=-1)
 @click.option("-o", "--output", type=options.PATH, help="Write a .png or .svg instead; needs matplotlib.")
-@click.option("--log", type=options.PATH, help="Mark the rates in the run's own log, or in a CSV export.")
+@click.option("--log", type=options.PATH, help="Mark the rates in a log, TensorBoard events or a CSV export.")
 @click.option("--to", metavar="TARGET", help="Add the first source's nearest export to this target, and its error.")
 @click.option("--tolerance", type=float, default=math.inf, help="With --to, refuse a larger error.")
 @click.option("--force", is_flag=True, help="Replace the output if it exists.")
+@options.new_plan
 @options.facts
 @terminal.refusing
 def plot(
@@ -36,12 +43,15 @@ def plot(
     force: bool,
     **others: Any,
 ) -> None:
-    """Draw each source's curve and the point where it resumes."""
+    """Draw each source's curve and the point where it resumes.
+
+    A new plan is drawn beside the first source's curve.
+    """
     from lrshim.formats import output as outputs
     from lrshim.formats.destination import Destination
     from lrshim.logs import parse
 
-    facts = options.to_facts(others)
+    changes, facts = options.to_changes(others), options.to_facts(others)
     if output:
         require(
             output.suffix.lower() in (".png", ".svg"),
@@ -55,12 +65,17 @@ def plot(
     if len(sources) > 1:
         states = {str(path): options.one_of_several(path, facts) for path in sources}
     else:
-        states = {str(path or "the run"): state_in_updates(path, facts) for path in sources or (None,)}
-    chart, notes = Chart(), []
-    last = max(state.horizon or max(2 * state.step, 1000) for state in states.values())
+        only = sources[0] if sources else None
+        with questions.all_at_once(only, facts, [options.replanning(changes)]):
+            states = {str(only or "the run"): state_in_updates(only, facts)}
+    first_name, planned = next(iter(states.items()))
+    with about(first_name):
+        planned = options.replanning(changes)(Read(planned), facts).state
+    chart, notes = Chart(), [note for note in planned.notes if note not in states[first_name].notes]
+    last = max(state.horizon or max(2 * state.step, 1000) for state in (*states.values(), planned))
     for name, state in states.items():
         first = _first_drawn(state, Path(name))
-        updates = _spread(state, first, last)
+        updates = _spread(state, first, min(last, state.horizon or last) if changes else last)
         if first:
             notes.append(f"{_short(name)} does not show the rates before update {first}. --log draws those logged.")
         distinct = {group.rate: index for index, group in reversed(list(enumerate(state.groups)))}
@@ -69,12 +84,15 @@ def plot(
             label = f"{_short(name)}{group} ({state.framework or ''})"
             chart.curves.append(Series(terminal.printable(label), updates, [state.lr(k, index) for k in updates]))
         chart.resumes.append((state.step, state.next_rates[0]))
+    if changes:
+        updates = _spread(planned, planned.step, planned.horizon or last)
+        chart.curves.append(Series("the new plan", updates, [planned.lr(k) for k in updates]))
     if log:
         points = parse.read(log).points
         points = points[:: math.ceil(len(points) / 60)]
         chart.logged = Series("logged", [point.step for point in points], [point.rate for point in points])
     if to:
-        _add_export(chart, next(iter(states.values())), to, tolerance, last)
+        _add_export(chart, planned, to, tolerance, last)
     if output:
         outputs.write_file(destination, lambda out, advance: as_image(chart, out, output.suffix.lower()[1:]))
         terminal.say(f"Wrote {output}")
@@ -108,6 +126,8 @@ def _short(name: str) -> str:
 
 def _spread(state: State, first: int, last: int) -> list[int]:
     """Evenly spread updates, and those on either side of each bend."""
+    if state.known_until is not None:
+        last = min(last, math.floor(state.update_at(state.known_until)))
     bends = {math.floor(state.update_at(s.start)) for group in state.groups for s in group.rate.stretches()}
     even = {first + (last - first) * index // _POINTS for index in range(_POINTS + 1)}
     return sorted(

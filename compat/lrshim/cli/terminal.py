@@ -10,7 +10,7 @@ import shutil
 import sys
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import wraps
 from typing import Any, NoReturn, TextIO
@@ -58,7 +58,7 @@ def is_terminal(stream: TextIO | None) -> bool:
 
 
 def say(text: object = "", lead: str = "", err: bool = False) -> None:
-    """Print a paragraph, wrapped under its lead. An error in a pipe stays on one line, for grep."""
+    """Print a paragraph, wrapped under its lead. An error's paragraph in a pipe stays on one line, for grep."""
     columns = sys.maxsize if err and not is_terminal(sys.stderr) else width()
     wrapped = textwrap.fill(
         printable(text),
@@ -149,11 +149,16 @@ def _held_back(is_quiet: bool) -> Iterator[list[int | None]]:
 
 
 def _refuse(error: LrshimError, as_json: bool) -> NoReturn:
-    details: dict[str, Any] = {"missing": error.fact} if isinstance(error, MissingFactError) else {}
+    details: dict[str, Any] = {}
+    parts: Sequence[object] = [error]
+    if isinstance(error, MissingFactError):
+        details = {"missing": error.fact, **({"flags": error.flags} if error.flags else {})}
+        parts = error.parts or parts
     if isinstance(error, InexactError):
         details = {"exact": False, "max_error": error.max_error, "update": error.update}
     if as_json:
         with suppress(LrshimError):
             print_json({"error": str(error), **details})
-    say(error, "lrshim: ", err=True)
+    for index, part in enumerate(parts):
+        say(part, "  - " if index else "lrshim: ", err=True)
     sys.exit(FINDING if isinstance(error, InexactError) else BAD_INPUT)

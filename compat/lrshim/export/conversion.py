@@ -10,7 +10,7 @@ from typing import Any
 from lrshim.errors import InexactError, LrshimError, SettingsError, require
 from lrshim.export.target import carry
 from lrshim.run import registry
-from lrshim.run.exported import Conversion, Export, optimizer_settings
+from lrshim.run.exported import Aside, Conversion, Export, optimizer_settings
 from lrshim.run.scheduler import Scheduler, Setup
 from lrshim.run.stamp import stamped
 from lrshim.schedule.carried import Carried
@@ -139,8 +139,10 @@ def _conversion(
     if launch and scheduler.launcher.has_one_rate and len(set(scheduler.base_lrs(setup))) > 1:
         notes.append("The launch names one rate. Build the optimizer's groups with those in base_lrs.")
     if clock.unit == "step" and not setup.fresh and setup.counter != state.step * clock.size:
-        notes.append(f"To fit the curve, the target's counter stands at {setup.counter} for update {state.step}.")
-    advice = (*scheduler.advice(setup), *(() if by_updates else scheduler.launcher.advice(setup)))
+        notes.append(
+            Aside(f"To fit the curve, the target's counter stands at {setup.counter} for update {state.step}.")
+        )
+    notes += (*scheduler.advice(setup), *(() if by_updates else scheduler.launcher.advice(setup)))
     conversion = Conversion(
         scheduler.name,
         scheduler.base_lrs(setup),
@@ -150,26 +152,30 @@ def _conversion(
         plain(launch or {}),
         exact,
         error,
-        (*state.notes, *notes, *advice),
+        (*state.notes, *map(str, notes)),
         scheduler.launcher.optimizer(optimizer_settings(state)),
     )
-    return Export(conversion, setup, state)
+    return Export(conversion, setup, state, frozenset(note for note in notes if isinstance(note, Aside)))
 
 
 def _horizon_notes(state: State, setup: Setup, count: int) -> list[str]:
     from lrshim.schedule import compare
 
     notes, target = [], setup.state(stock=True)
+    # A run of a known length never gets past it.
+    past_the_end = Aside if state.until and state.until == state.horizon else str
     if state.horizon is None:
         notes.append(f"The run has no known end, so {count:,} updates were checked. --until sets the horizon.")
     beyond = compare.gap_at(state, target, [compare.probes([state, target], count, 2 * count + state.step + 1)])
     if not beyond.exact and state.horizon is not None:
-        notes.append(
+        note = (
             f"Beyond the horizon of {state.horizon} updates, the target leaves the source's curve, by "
             f"{beyond.error:.3g} of the peak at update {beyond.update}. If the run is longer, give --until."
         )
+        notes.append(past_the_end(note))
     if (update := compare.climb(state)) is not None:
-        notes.append(f"Past its end the source's curve climbs again, as at update {update}.")
+        note = f"Past its end the source's curve climbs again, as at update {update}."
+        notes.append(past_the_end(note) if update >= (state.until or 0) else note)
     return notes
 
 

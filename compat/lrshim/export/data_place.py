@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lrshim.formats.plan import DataPlace
+from lrshim.run.exported import Aside
 from lrshim.schedule.state import State
 
 
@@ -19,7 +20,7 @@ def note(source: State, reached: DataPlace | None) -> str:
         kept = reached.samples == samples
         there = f"{reached.samples} samples, with a global batch of {source.batch_size}"
     if kept:
-        return f"The data goes on where the source left it: after {there}."
+        return Aside(f"The data goes on where the source left it: after {there}.")
     return (
         f"The place in the data is NOT kept: the source used {used}, and the target goes on after {there}. "
         "No stock settings keep both it and the curve; --carry does, unless the batch size changes."

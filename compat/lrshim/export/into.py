@@ -35,17 +35,26 @@ def plan_into(
         return exported, with_notes(checkpoint.rewrite(exported), state, exported, checkpoint)
 
 
+def suited(
+    state: State, checkpoint: Checkpoint, to: str, given: Given, receive: Receive
+) -> tuple[State, Groups, list[list[Scheduler]]]:
+    """The source on the target's ticks and groups, those groups, and the schedulers that can stand there."""
+    with about(checkpoint.root):
+        choices = _choices(checkpoint, targets(to, superseded=True))
+        return *_received(checkpoint, receive, _on_its_ticks(state, checkpoint, given), choices[0]), choices
+
+
 def fitted_to(
     state: State, checkpoint: Checkpoint, to: str, given: Given, tolerance: float | None, carry: bool, receive: Receive
 ) -> Export:
-    with about(checkpoint.root):
-        choices = _choices(checkpoint, targets(to, superseded=True))
-        state, groups = _received(checkpoint, receive, _on_its_ticks(state, checkpoint, given), choices[0])
+    state, groups, choices = suited(state, checkpoint, to, given, receive)
 
     def converted(schedulers: Sequence[Scheduler]) -> Export:
         if carry:
-            return carrying(state, schedulers, groups)
-        return export(state, schedulers, tolerance, launchable=checkpoint.launched)
+            exported = carrying(state, schedulers, groups)
+        else:
+            exported = export(state, schedulers, tolerance, launchable=checkpoint.launched)
+        return replace(exported, is_for_a_script=not checkpoint.launched)
 
     try:
         return converted(choices[0])

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from lrshim.errors import CheckpointError, ContradictionError, LrshimError, about
+from lrshim.errors import CheckpointError, ContradictionError, LrshimError, MissingFactError, about
 from lrshim.export import into
 from lrshim.export.conversion import targets
 from lrshim.formats import weights
@@ -56,7 +56,7 @@ def plan_move(
     state: State, move: Move, to: str, path: Path, given: Given, tolerance: float | None, carry: bool
 ) -> tuple[Export, Plan]:
     wanted = targets(to, superseded=True)
-    adam = move.store and _source(move.store, move.is_decoupled)
+    adam = move.store and source_adam(move.store, move.is_decoupled)
     with about(path):
         receiver, stale = _receiver(path, wanted, move.layout)
     if receiver.store and not move.store:  # it has that layout already, and keeps its own moments
@@ -82,9 +82,9 @@ def plan_move(
         state, receiver.checkpoint, to, given, tolerance, carry, lambda s: receiver.receive(s, matched.adam)
     )
     settings = exported.conversion.optimizer if move.store else {}
-    launch = exported.conversion.launch
-    launch = _merged({**launch, **(settings if launch else {}), **launch}, receiver.launch(exported, matched.adam))
-    exported = replace(exported, conversion=replace(exported.conversion, launch=launch))
+    launch, loading = exported.conversion.launch, receiver.launch(exported, matched.adam)
+    launch = _merged({**launch, **(settings if launch else {}), **launch}, loading)
+    exported = replace(exported, conversion=replace(exported.conversion, launch=launch), loading=loading)
     with about(path):
         plan = receiver.plan(exported, matched, models)
     notes = (*matched.notes, *_notes(matched.adam, receiver, bool(move.store)), *plan.notes)
@@ -97,16 +97,17 @@ def _merged(base: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]
     return {**base, **added, **both}
 
 
-def _source(store: Store, is_decoupled: bool | None) -> Adam:
+def source_adam(store: Store, is_decoupled: bool | None) -> Adam:
     adam = store.adam
     if not any(parameter.first for parameter in adam.parameters):
         raise CheckpointError(f"{adam.label}: Its optimizer has no moments yet. Leave out --optimizer.")
     if is_decoupled is not None and adam.is_decoupled not in (None, is_decoupled):
         raise ContradictionError(f"{adam.label}: It shows another optimizer than --from-optimizer. Leave that out.")
     if is_decoupled is None and adam.is_decoupled is None and adam.decays:
-        raise CheckpointError(
+        raise MissingFactError(
             f"{adam.label}: It does not show whether weight decay is AdamW's or is added to the gradient. "
-            "Give --from-optimizer adamw or --from-optimizer adam. Fused and hybrid Adams are AdamW by default."
+            "Give --from-optimizer adamw or --from-optimizer adam. Fused and hybrid Adams are AdamW by default.",
+            "from_optimizer",
         )
     groups = tuple(replace(group, origins=(index,)) for index, group in enumerate(adam.groups))
     return replace(adam, groups=groups, is_decoupled=adam.is_decoupled if is_decoupled is None else is_decoupled)

@@ -5,33 +5,34 @@ from __future__ import annotations
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+_WIDTH = 76
+#: Up to a comma that is not inside quotes.
+_ITEM = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^,])+,?""")
 
 
 def shell(flags: Mapping[str, Any]) -> list[str]:
     def words(value: Any) -> list[str]:
         if isinstance(value, dict):
-            return [json.dumps(value, indent=None if len(json.dumps(value)) < 50 else 2)]
+            return [json.dumps(value) if len(json.dumps(value)) < 50 else "\n".join(config(value))]
         if value is True:
             return []
         return [str(item) for item in value] if isinstance(value, list) else [str(value)]
 
-    return " \\\n".join(shlex.join([flag, *words(value)]) for flag, value in flags.items()).splitlines()
+    return " \\\n".join(_filled(shlex.join([flag, *words(value)]) for flag, value in flags.items())).splitlines()
 
 
 def keywords(values: Mapping[str, Any], indent: str = "") -> list[str]:
-    lines = []
+    items: list[str] = []
     for key, value in values.items():
-        if isinstance(value, dict) and value:
-            lines += [f"{indent}{key}={{", *(f"{indent}    {k!r}: {v!r}," for k, v in value.items()), f"{indent}}},"]
-        elif (
-            isinstance(value, list) and value and all(isinstance(item, dict) and "scheduler" in item for item in value)
-        ):
-            lines += [f"{indent}{key}=[", *(f"{indent}    {_call(item)}," for item in value), f"{indent}],"]
+        if isinstance(value, list) and value and all(isinstance(item, dict) and "scheduler" in item for item in value):
+            text = f"{key}=[{', '.join(map(_call, value))}],"
         else:
-            lines.append(f"{indent}{key}={value!r},".replace("=namespace(", "=types.SimpleNamespace("))
-    return lines
+            text = f"{key}={value!r},".replace("=namespace(", "=types.SimpleNamespace(")
+        items += [text] if len(indent + text) <= _WIDTH else _items(text)
+    return _filled(items, indent, indent)
 
 
 def _call(member: Mapping[str, Any]) -> str:
@@ -41,5 +42,26 @@ def _call(member: Mapping[str, Any]) -> str:
 
 
 def config(values: Mapping[str, Any]) -> list[str]:
-    # YAML 1.1 reads 1e-05 as text, and 1.0e-05 as a number.
-    return re.sub(r"(?<![\d.])(\d+)(e[-+]\d+)", r"\1.0\2", json.dumps(values, indent=2)).splitlines()
+    """Each section starts a line."""
+    lines: list[str] = []
+    for index, (key, value) in enumerate(values.items(), 1):
+        text = json.dumps({key: value})[1:-1] + ("}" if index == len(values) else ",")
+        # YAML 1.1 reads 1e-05 as text, and 1.0e-05 as a number.
+        text = re.sub(r"(?<=[ \[])(\d+)(e[-+]\d+)(?=[,}\]])", r"\1.0\2", text)
+        lines += _filled(_items(text), " " if lines else "{", "    ")
+    return lines
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in _ITEM.findall(text)]
+
+
+def _filled(items: Iterable[str], first_lead: str = "", lead: str = "") -> list[str]:
+    """As many items to a line as fit."""
+    lines: list[str] = []
+    for item in items:
+        if lines and len(lines[-1]) + len(item) < _WIDTH:
+            lines[-1] += " " + item
+        else:
+            lines.append((lead if lines else first_lead) + item)
+    return lines

@@ -69,6 +69,7 @@ def ask(left: list[Scheduler], snapshot: Snapshot, agreeing: list[Scheduler]) ->
             cause += ", some counting updates and some samples"
     if agreeing:
         cause += f" (the saved rate agrees with {' and '.join(scheduler.name for scheduler in agreeing)})"
+    names = [scheduler.short_name for scheduler in left]
     if snapshot.slot.state is None and len({scheduler.framework for scheduler in left}) > 3:
-        return missing("scheduler", cause, f"FRAMEWORK.NAME, from {registry.with_schedulers()}")
-    return missing("scheduler", cause, "one of " + ", ".join(scheduler.short_name for scheduler in left))
+        return missing("scheduler", cause, f"FRAMEWORK.NAME, from {registry.with_schedulers()}", names)
+    return missing("scheduler", cause, "one of " + ", ".join(names), names)

@@ -56,7 +56,9 @@ def settled(found: Mapping[str, Fact], among: Sequence[Release]) -> dict[str, Fa
             value = value[among[0] if among else min(value)]
         elif isinstance(value, ByRelease):
             cause = f"Releases differ in the {name.rpartition('.')[2]} that they take from {fact.origin}"
-            value = missing("from_version", cause, f"the release that the run used, such as {among[-1]}")
+            value = missing(
+                "from_version", cause, f"the release that the run used, such as {among[-1]}", [str(among[-1])]
+            )
         if value is not None or fact.value is None:
             chosen[name] = fact._replace(value=value)
     return chosen

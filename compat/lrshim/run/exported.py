@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from lrshim.run.scheduler import Setup
 from lrshim.schedule.state import State
+
+
+class Aside(str):
+    """A note that asks nothing of its reader."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,12 @@ class Export:
     #: The stock scheduler that takes over, and the source as it was exported.
     setup: Setup
     source: State
+    #: Those of the conversion's notes that are asides.
+    asides: frozenset[str] = frozenset()
+    #: Whether it goes into a checkpoint that no launcher loads.
+    is_for_a_script: bool = False
+    #: The part of the launch that loads a moved optimizer.
+    loading: Mapping[str, Any] = field(default_factory=dict)
 
 
 def optimizer_settings(state: State) -> dict[str, float]:

@@ -43,6 +43,8 @@ class Loaded(NamedTuple):
 class Launcher:
     """As it is, that of a scheduler which only a script builds."""
 
+    CONFIG = "Merge this into the config:"
+
     #: The releases, oldest first, that differ in what they do with a launch.
     releases: tuple[Release, ...] = ()
     #: Whether it builds every group on one rate, so that the embeddings cannot have their own.
@@ -53,6 +55,8 @@ class Launcher:
     first_rate_is_saved = False
     #: Whether settings that the scheduler refuses are known to stop the launch.
     checks_at_start = False
+    #: Whether it loads only checkpoints of its own, so that for any other a script builds the scheduler.
+    needs_its_own_layout = False
     #: What to know of a scheduler's state that is written by itself.
     state_file_note = ""
 
@@ -87,12 +91,12 @@ class Launcher:
         return ()
 
     def to_paste(self, launch: Mapping[str, Any]) -> dict[str, list[str]]:
-        """Blocks of lines, by their titles."""
+        """Blocks of lines, by their titles. Each is the whole launch, and the usual form is first."""
         from lrshim.formats import pasteable
 
         if all(key.startswith("--") for key in launch):
             return {"Launch with:": pasteable.shell(launch)}
-        return {"Merge this into the config:": pasteable.config(launch)}
+        return {self.CONFIG: pasteable.config(launch)}
 
     # Reading a run that it launched
 

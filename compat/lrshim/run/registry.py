@@ -36,6 +36,8 @@ NAMES = (
     "lightning",
     "nemo",
 )
+#: The commonest of what --to takes, for the help.
+TARGETS = "megatron, transformers, deepspeed, colossalai, bmtrain, torch"
 #: What --layout takes.
 LAYOUTS = ("deepspeed", "fsdp", "accelerate")
 

@@ -71,11 +71,8 @@ class DeepSpeed(Scheduler):
 
 class Cosine(DeepSpeed):
     def advice(self, setup: Setup) -> Iterable[str]:
-        yield (
-            "WarmupCosineLR takes each group's peak from the lr that it is built with, so make that "
-            f"{_one_or_all(self.base_lrs(setup))!r}: "
-            "in the config, and on any group that your script gives an lr of its own."
-        )
+        bases = _one_or_all(self.base_lrs(setup))
+        yield f"WarmupCosineLR's peak is each group's own lr, so build them with {bases!r}."
 
 
 class BetweenBounds(DeepSpeed):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from lrshim.frameworks.megatron import flags, groups, history, ramps
 from lrshim.run import releases
+from lrshim.run.exported import Aside
 from lrshim.run.scheduler import Setup
 from lrshim.schedule.values import DECOUPLED
 
@@ -22,11 +23,14 @@ def on_launching(setup: Setup) -> Iterator[str]:
             "iteration, so the run stops early. Drop --finetune when you resume from this launch's own checkpoints."
         )
         return
-    yield "With --no-load-optim or --finetune, Megatron skips this state. For weights alone, convert with --fresh."
+    yield Aside(
+        "With --no-load-optim or --finetune, Megatron skips this state. For weights alone, convert with --fresh."
+    )
     if setup.settings["init_lr"] < 0:
         yield "The negative --lr-warmup-init starts the warm-up at this checkpoint. Never use it without --load."
     if flags.iteration(setup) != setup.step + setup.lead.updates:
-        yield f"The train length is for a checkpoint at iteration {flags.iteration(setup)}, which --into writes."
+        note = f"The train length is for a checkpoint at iteration {flags.iteration(setup)}, which --into writes."
+        yield Aside(note) if setup.data else note
 
 
 def _releases(setup: Setup, spelled: flags.Spelling) -> Iterator[str]:

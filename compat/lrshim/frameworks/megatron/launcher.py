@@ -39,7 +39,7 @@ class BySamples(Launcher):
 
 class Pretrain(BySamples):
     releases = history.RELEASES
-    starts_by_flags = checks_at_start = True
+    starts_by_flags = checks_at_start = needs_its_own_layout = True
 
     def launch(self, setup: Setup) -> dict[str, Any] | None:
         return flags.launch(setup)

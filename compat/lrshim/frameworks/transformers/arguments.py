@@ -13,7 +13,7 @@ ADAM_ARGUMENTS = {"beta1": "adam_beta1", "beta2": "adam_beta2", "eps": "adam_eps
 
 
 class TrainerLauncher(Launcher):
-    has_one_rate = first_rate_is_saved = checks_at_start = True
+    has_one_rate = first_rate_is_saved = checks_at_start = needs_its_own_layout = True
     state_file_note = "Trainer loads such a file only beside an optimizer file, so for Trainer use --into."
 
     def _tied_end(self, setup: Setup) -> float | None:
@@ -69,6 +69,6 @@ class TrainerLauncher(Launcher):
 
         flags = {f"--{key}": value for key, value in launch.items() if value != {}}
         return {
-            "Launch Trainer with these TrainingArguments:": pasteable.keywords(launch),
+            "Launch Trainer with resume_from_checkpoint, and these TrainingArguments:": pasteable.keywords(launch),
             "or, on its command line:": pasteable.shell(flags),
         }

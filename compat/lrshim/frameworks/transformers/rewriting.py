@@ -15,7 +15,7 @@ from lrshim.formats.torchfile.nodes import Global, Opaque, view
 from lrshim.frameworks.transformers import records
 from lrshim.frameworks.transformers.saved_launch import ARGUMENTS, STATE
 from lrshim.run import stamp
-from lrshim.run.exported import Conversion, Export
+from lrshim.run.exported import Aside, Conversion, Export
 from lrshim.run.rewriting import schedule_edits
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def plan(trainer: Trainer, export: Export, optimizer: Callable[[int], Plan] | No
         )
     if stamp.KEY in (conversion.state_dict or {}) and by_trainer:
         notes.append("Give Trainer callbacks=[lrshim.trainer.CarryCallback()], or it ignores the carried curve.")
-    notes.append("Resume with trainer.train(resume_from_checkpoint=...).")
+    notes.append(Aside("Resume with trainer.train(resume_from_checkpoint=...)."))
     place = DataPlace(step, export.source.batch_size and step * export.source.batch_size)
     return replace(base, edits=tuple(edits), notes=tuple(notes), data_place=place)
 
