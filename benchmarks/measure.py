@@ -1,6 +1,8 @@
 """Times whole processes, and prints Markdown tables."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from typing import NamedTuple
@@ -39,6 +41,22 @@ def median(costs):
 
 def process(command, repeats=5, status=0):
     return median([once(command, status) for _ in range(repeats)])
+
+
+def in_turn(commands, repeats, out=None):
+    """Each command's median. What they write to `out` is removed, and the disk is at rest before each."""
+    costs = [[] for _ in commands]
+    for _ in range(repeats):
+        for command, own in zip(commands, costs, strict=True):
+            os.sync()
+            own.append(once(command))
+            if out:
+                shutil.rmtree(out)
+    return [median(own) for own in costs]
+
+
+def copying(folder, out):
+    return ["sh", "-c", 'cp -r "$0" "$1" && find "$1" -exec sync {} +', folder, out]
 
 
 def row(*cells):

@@ -9,6 +9,7 @@ import checkpoints
 import curves
 import imports
 import launches
+import logs
 import moves
 import steps
 
@@ -18,6 +19,7 @@ PARTS = {
     "checkpoints": checkpoints,
     "moves": moves,
     "curves": curves,
+    "logs": logs,
     "launches": launches,
 }
 

@@ -59,7 +59,7 @@ class WarmupLRScheduler(Adapter):
             attributes["_current_lr"] = self._follow(position)[0]
         else:
             rate = attributes["_current_lr"] = self.get_lr()
-            set_rate(self.optimizer.param_groups, rate)
+            set_rate(self, rate)
 
     def _counter(self) -> float:
         return self.num_iter

@@ -57,7 +57,7 @@ class AnnealingLR(PolicyAdapter):
             for group in self.optimizer.param_groups:
                 put(group, "lr", rate * formulas.width_scale(group))
         else:
-            set_rate(self.optimizer.param_groups, self.get_lr())
+            set_rate(self, self.get_lr())
 
     def _counter(self) -> float:
         return self.num_iters

@@ -71,7 +71,7 @@ def read_script(data):
 def read_log(data):
     PATH.write_bytes(data)
     log = parse.read(PATH)
-    return [log.slack(point.rate) for point in log.points]
+    return log.slack(log.whole().rates)
 
 
 def main():

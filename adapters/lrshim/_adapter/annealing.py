@@ -135,4 +135,4 @@ class SecondAnnealing(PolicyAdapter):
         if self._carried:
             self._follow(counter)
         else:
-            set_rate(self.optimizer.param_groups, self.get_lr())
+            set_rate(self, self.get_lr())

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _LET_GO = "lrshim.release(scheduler)"
 _STAND_INS = ("linear", "cosine")
 #: Attributes that are neither saved nor pickled.
-TRANSIENT = ("_cache", "_handed_out", "_filled_with")
+TRANSIENT = ("_cache", "_handed_out", "_filled_with", "_plain_groups")
 
 
 def by_name(scheduler: Any) -> Any:
@@ -45,6 +45,7 @@ class Adapter:
 
     #: What steps reuse until an attribute changes.
     _cache: Any = None
+    _plain_groups: tuple[object, int] = (None, 0)
     _carried: Carried | None = None
     #: Whether a step has followed the carried curve, which a subclass's own `step` might not.
     _followed = False

@@ -20,12 +20,18 @@ def put(group: Group, key: str, value: Any) -> None:
         group[key] = value
 
 
-def set_rate(groups: list[Group], rate: Any) -> None:
-    for group in groups:
-        if type(group.get("lr")) is float:
+def set_rate(scheduler: Any, rate: Any) -> None:
+    """Looking for tensors costs more than the writing, so a list of groups that had none is not searched again."""
+    groups = scheduler.optimizer.param_groups
+    searched, count = scheduler._plain_groups
+    if groups is searched and len(groups) == count and type(groups[0].get("lr")) is type(groups[-1].get("lr")) is float:
+        for group in groups:
             group["lr"] = rate
-        else:
-            put(group, "lr", rate)
+        return
+    for group in groups:
+        put(group, "lr", rate)
+    if groups and all(type(group["lr"]) is float for group in groups):
+        scheduler.__dict__["_plain_groups"] = groups, len(groups)
 
 
 def set_rates(groups: list[Group], rates: list[Any]) -> list[Any]:

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from lrshim.check import length, logged, moments, next_release, relaunch, saved
+from lrshim.check import length, moments, next_release, relaunch, saved
 from lrshim.check.next_launch import NextLaunch, Outcome
 from lrshim.check.report import Report
 from lrshim.errors import LrshimError, MissingFactError, SettingsError, about, missing
-from lrshim.logs import parse
 from lrshim.reading import adjust, layouts, sources, weigh
 from lrshim.reading.saved_rates import Reading
 from lrshim.run.assembly import RanksDisagreeError
@@ -22,6 +22,9 @@ from lrshim.run.launcher import Finding
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
 
+if TYPE_CHECKING:
+    from lrshim.logs.points import Log
+
 #: With one of these, where the run ends on the saved curve is beside the point.
 _OFF_THE_CURVE = ("position-ahead", "position-behind", "rate-jump", "curve-changes")
 _MOST_EPOCHS_TRIED = 64
@@ -30,7 +33,7 @@ _MOST_EPOCHS_TRIED = 64
 def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str] = ()) -> Report:
     """A config is taken as the next launch. It also stands in for what the checkpoint lacks of its own curve."""
     config, given = _next_launch(given, command), replace(given, config=None)
-    log = log_path and parse.read(log_path)
+    log = log_path and _log_at(log_path)
     if config and config.breaks:
         return Report(findings=config.breaks, loads=not any(launch.stray for launch in config.launches))
     with about(path):
@@ -63,8 +66,16 @@ def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str
         else:
             report.findings += _length(state, read, report.findings)
         if log:
+            from lrshim.check import logged
+
             logged.compare_with(read, snapshot.progress, log, report)
     return report
+
+
+def _log_at(path: Path) -> Log:
+    from lrshim.logs import parse
+
+    return parse.read(path)
 
 
 def _next_launch(given: Given, command: Sequence[str]) -> Config | None:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
+
+import numpy as np
 
 from lrshim.check.report import Report
 from lrshim.errors import MissingFactError
-from lrshim.logs.match import Log, Point, match
+from lrshim.logs.match import by_updates, in_any_order, match
+from lrshim.logs.points import Log, Points
 from lrshim.reading.saved_rates import Reading
 from lrshim.run.launcher import Finding
 from lrshim.run.progress import Progress, likely_skips
-from lrshim.schedule.curve import Curve
+from lrshim.schedule.curve import Curve, Floats
+from lrshim.schedule.state import State
 
 
 def compare_with(read: Reading, progress: Progress, log: Log, report: Report) -> None:
@@ -18,36 +23,24 @@ def compare_with(read: Reading, progress: Progress, log: Log, report: Report) ->
     # A carried curve numbers updates as its source did, which the new loop may not.
     shift = state.step - iteration if iteration is not None and not read.setup else 0
     behind = None if iteration is None else max(0, iteration + shift - state.step)
-    reported, total = {}, 0
-    for point in log.points:
-        total = reported[point.step] = total + (point.skipped or 0)
-    counts_skips = any(point.skipped is not None for point in log.points)
 
-    def most_lag(point: Point) -> int:
-        may_skip = behind is None or (point.step > (iteration or 0) and (behind or progress.loss_scaling))
-        unseen = likely_skips(point.step) if may_skip and not counts_skips else 0
+    def most_lag(point: Points) -> int:
+        step = int(point.steps[0])
+        may_skip = behind is None or (step > (iteration or 0) and (behind or progress.loss_scaling))
+        unseen = likely_skips(step) if may_skip and not log.counts_skips else 0
         # Some loops log the rate that a step used instead of the next one's.
-        return max(behind or 0, reported[point.step], unseen) + (point.samples is None)
+        return max(behind or 0, int(point.skipped[0]), unseen) + math.isnan(point.samples[0])
 
-    def tick(point: Point, lag: int) -> float | None:
-        if point.samples is not None and state.clock.unit == "sample":
-            at = max(0, point.samples - lag * state.clock.legs(point.samples)[0].size)
-            return at if at >= state.known_from else None
-        update = max(0, point.step + shift - lag)
-        return state.tick_at(update) if update >= state.first_known else None
-
-    def rate(curve: Curve, point: Point, lag: int) -> float | None:
-        at = tick(point, lag)
-        return None if at is None else curve.at(at)
+    def rates(curve: Curve, points: Points, lags: Floats) -> Floats:
+        ticks = _ticks(state, points, shift, lags)
+        return np.where(np.isnan(ticks), math.nan, in_any_order(curve.over, np.nan_to_num(ticks)))
 
     # A log has one group's rate, and does not say which.
-    tries = (match(log, partial(rate, curve), most_lag) for curve in dict.fromkeys(g.rate for g in state.groups))
+    curves = dict.fromkeys(group.rate for group in state.groups)
+    tries = (match(log, by_updates(log, state), partial(rates, curve), most_lag) for curve in curves)
     best = max(tries, key=lambda found: (found.miss is None, found.compared))
     if best.miss:
-        cause = (
-            f"At step {best.miss.step} the log has the rate {best.miss.rate!r}, where the curve has "
-            f"{best.expected:.6g}."
-        )
+        cause = "At step {} the log has the rate {!r}, where the curve has {:.6g}.".format(*best.miss)
         fix = (
             "If a restart changed the schedule on purpose, check only the log since then. Otherwise compare each "
             "restart's settings, and see that the log is this run's and counts updates."
@@ -60,7 +53,19 @@ def compare_with(read: Reading, progress: Progress, log: Log, report: Report) ->
         )
     else:
         lag = f", with the scheduler up to {best.lag} behind the log's step" if best.lag else ""
-        note = f"{best.compared} logged rates are on the curve{lag}."
-        if others := len(log.points) - best.compared:
-            note += f" The other {others} lie where it is not known."
-        report.notes.append(note)
+        others = f" The other {best.unknown} lie where it is not known." if best.unknown else ""
+        report.notes.append(f"{best.compared} logged rates are on the curve{lag}.{others}")
+
+
+def _ticks(state: State, points: Points, shift: int, lags: Floats) -> Floats:
+    """NaN where the curve is not known."""
+    clock, updates = state.clock, np.maximum(0, points.steps + shift - lags)
+    past = in_any_order(partial(clock.advance_all, 0), updates)
+    future = in_any_order(partial(clock.advance_all, state.position), updates - state.step)
+    ticks = np.where(updates >= state.step, future, np.where(updates >= state.first_known, past, math.nan))
+    if clock.unit == "sample":
+        stops, sizes = zip(*clock.ramp, (math.inf, clock.size), strict=True)
+        batches = np.array(sizes)[np.searchsorted(stops[:-1], points.samples, side="right")]
+        counted = np.maximum(0, points.samples - lags * batches)
+        ticks = np.where(np.isnan(counted), ticks, np.where(counted >= state.known_from, counted, math.nan))
+    return ticks if state.known_until is None else np.where(ticks <= state.known_until, ticks, math.nan)

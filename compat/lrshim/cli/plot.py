@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,6 +16,9 @@ from lrshim.export.conversion import export, targets
 from lrshim.reading import questions
 from lrshim.reading.sources import Read, state_in_updates
 from lrshim.schedule.state import State
+
+if TYPE_CHECKING:
+    from lrshim.logs.points import Points
 
 _POINTS = 600
 _EXAMPLES = """\
@@ -49,7 +52,6 @@ def plot(
     """
     from lrshim.formats import output as outputs
     from lrshim.formats.destination import Destination
-    from lrshim.logs import parse
 
     changes, facts = options.to_changes(others), options.to_facts(others)
     if output:
@@ -88,9 +90,7 @@ def plot(
         updates = _spread(planned, planned.step, planned.horizon or last)
         chart.curves.append(Series("the new plan", updates, [planned.lr(k) for k in updates]))
     if log:
-        points = parse.read(log).points
-        points = points[:: math.ceil(len(points) / 60)]
-        chart.logged = Series("logged", [point.step for point in points], [point.rate for point in points])
+        chart.logged = _logged(log, planned)
     if to:
         _add_export(chart, planned, to, tolerance, last)
     if output:
@@ -101,22 +101,38 @@ def plot(
     terminal.notes(notes)
 
 
+def _logged(path: Path, state: State) -> Series:
+    from lrshim.logs import match, parse
+
+    marks = [mark for block in match.by_updates(parse.read(path), state) for mark in _some(block, _POINTS)]
+    steps, rates = zip(*marks[:: math.ceil(len(marks) / 60)], strict=True)
+    return Series("logged", steps, rates)
+
+
+def _some(points: Points, most: int) -> list[tuple[int, float]]:
+    some = points.part(slice(None, None, 1 + len(points.steps) // most))
+    return list(zip(map(int, some.steps), some.rates.tolist(), strict=True))
+
+
 def _first_drawn(state: State, source: Path) -> int:
     """A checkpoint's own log can show that an earlier launch had another curve."""
     from lrshim.logs import parse
 
     first = max(state.first_known, state.history_from)
     try:
-        log = parse.read(source) if source.is_dir() else None
+        if not (own := parse.in_folder(source)):
+            return first
+        log = parse.read(own)
     except LrshimError:
-        log = None
-    for point in reversed(log.points[:: 1 + len(log.points) // _POINTS] if log else []):
+        return first
+    points = log.whole()
+    slack = dict(zip(points.steps.tolist(), log.slack(points.rates).tolist(), strict=True))
+    for step, logged in reversed(_some(points, _POINTS)):
         # Loops differ by one in the step that they log, and skipped updates add to that.
-        updates = range(point.step - 1 - state.lead.updates, point.step + 1)
-        if log and first <= updates[0] and point.step <= state.step:
-            rates = (rate for k in updates for rate in state.at(k).next_rates)
-            if all(abs(rate - point.rate) > log.slack(point.rate) for rate in rates):
-                return point.step
+        updates = range(step - 1 - state.lead.updates, step + 1)
+        rates = (rate for k in updates for rate in state.at(k).next_rates)
+        if first <= updates[0] and step <= state.step and all(abs(rate - logged) > slack[step] for rate in rates):
+            return step
     return first
 
 

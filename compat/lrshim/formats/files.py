@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import json
 import os
 import re
@@ -20,7 +21,7 @@ Writer = Callable[[BinaryIO, Advance], None]
 MOST_CONFIG_MIB = 4
 _LFS_POINTER = b"version https://git-lfs"
 _MOST_POINTER_BYTES = 1024
-_CHUNK = 16 << 20
+_CHUNK, _PIECE = 16 << 20, 1 << 20
 _NO_FAST_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EBADF, errno.EPERM)
 
 
@@ -82,22 +83,27 @@ def opened(path: Path) -> Iterator[BinaryIO]:
 
 
 def read_text(path: Path, most_mib: int, gzipped: bool = False) -> str:
-    with opened(path) as file:
-        raw = b"" if path.stat().st_size > most_mib << 20 else _unzipped(file, most_mib) if gzipped else file.read()
-        if max(path.stat().st_size, len(raw)) > most_mib << 20:
-            raise CheckpointError(
-                f"It is larger than the limit of {most_mib} MiB. Cut it down to the part that matters."
-            )
-        text = decoded(raw)
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
+    return "".join(read_pieces(path, most_mib, gzipped))
 
 
-def _unzipped(file: BinaryIO, most_mib: int) -> bytes:
+def read_pieces(path: Path, most_mib: int, gzipped: bool = False) -> Iterator[str]:
+    """A file's text, some whole lines at a time."""
+    with opened(path) as file, _unzipped(file) if gzipped else open(file.fileno(), "rb", closefd=False) as raw:
+        text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "replace")
+        while max(path.stat().st_size, raw.tell()) <= most_mib << 20:
+            if not (piece := text.read(_PIECE) + text.readline(_PIECE)):
+                return
+            yield piece.replace("\xa0", " ").rstrip("\x1a")
+        raise CheckpointError(f"It is larger than the limit of {most_mib} MiB. Cut it down to the part that matters.")
+
+
+@contextmanager
+def _unzipped(file: BinaryIO) -> Iterator[Any]:
     import gzip
     import zlib
 
     try:
-        return gzip.open(file).read((most_mib << 20) + 1)
+        yield gzip.open(file)
     except (OSError, EOFError, zlib.error) as error:
         raise CheckpointError(f"It is not a whole gzip file ({error}). Copy it again, or unpack it.") from None
 
@@ -108,7 +114,7 @@ def decoded(raw: bytes) -> str:
 
 
 def without_colours(text: str) -> str:
-    return re.sub(r"\x1b\[[\d;?]{0,40}[a-zA-Z]", "", text)
+    return re.sub(r"\x1b\[[\d;?]{0,40}[a-zA-Z]", "", text) if "\x1b" in text else text
 
 
 def is_json(path: Path) -> bool:

@@ -38,7 +38,7 @@ def _rows(text: str) -> Iterator[LogRow]:
         with suppress(ValueError, RecursionError):  # the last line is torn while the run writes it
             row = json.loads(line)
             if isinstance(row, dict) and (step := as_count(row.get("current_steps"))) is not None:
-                yield step, str(row.get("lr", row.get("learning_rate"))), None, None
+                yield step, str(row.get("lr", row.get("learning_rate")))
 
 
 LAUNCH = LaunchKind(

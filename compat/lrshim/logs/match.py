@@ -2,76 +2,76 @@
 
 from __future__ import annotations
 
-import math
-import struct
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from lrshim.schedule.values import EXACT
+import numpy as np
+
+from lrshim.logs.points import Log, Points
+from lrshim.schedule.curve import Curve, Floats
+from lrshim.schedule.state import State
+
+_MOST_NEW_LAG, _FIRST_WINDOW = 2000, 64
 
 
-class Point(NamedTuple):
+class Miss(NamedTuple):
     step: int
-    rate: float
-    samples: int | None = None
-    #: Updates skipped since the point before, where the log says.
-    skipped: int | None = None
-
-
-@dataclass(frozen=True)
-class Log:
-    points: tuple[Point, ...]
-    #: The most significant digits that any rate is printed with.
-    digits: int
-    #: The most decimal places that any rate is printed to.
-    decimals: int
-
-    @cached_property
-    def peak(self) -> float:
-        return max(point.rate for point in self.points)
-
-    @cached_property
-    def _single_precision(self) -> bool:
-        # TensorBoard stores float32.
-        return all(
-            math.isclose(struct.unpack("f", struct.pack("f", p.rate))[0], p.rate, rel_tol=1e-14) for p in self.points
-        )
-
-    def slack(self, rate: float) -> float:
-        """How far a logged rate may be from the true one."""
-        # Round rates have few digits without having been rounded, and no logger keeps fewer than four.
-        digits = max(self.digits, 4)
-        printed = 0.51 * 10.0 ** (math.floor(math.log10(rate)) - digits + 1) if rate > 0 and digits < 15 else 0.0
-        stored = 1.2e-7 * rate if self._single_precision or 6 < digits < 11 else 0.0
-        place = 10.0**-self.decimals
-        rounded = 0.51 * place if digits < 15 and place <= 1e-3 * self.peak else 0.0
-        return max(printed, rounded) + stored + EXACT * self.peak
+    logged: float
+    expected: float
 
 
 class Match(NamedTuple):
     compared: int
+    #: The points that lie where the curve is not known.
+    unknown: int
     #: How many updates the scheduler was behind the log's step, at the last point that fit.
-    lag: int = 0
-    miss: Point | None = None
-    expected: float = 0.0
+    lag: int
+    miss: Miss | None = None
 
 
-def match(log: Log, rate: Callable[[Point, int], float | None], most_lag: Callable[[Point], int]) -> Match:
+def match(
+    log: Log, blocks: Iterable[Points], rates: Callable[[Points, Floats], Floats], most_lag: Callable[[Points], int]
+) -> Match:
     """Fit each point at the least lag that is not below the last, since a skipped update is never made up.
 
-    `rate` is the curve's value for a point at a lag, or None where the curve is not known.
+    `rates` has the curve's values for some points at one lag, or for one point at several; NaN where it is not known.
     """
-    compared, lag = 0, 0
-    for point in log.points:
-        expected = rate(point, lag)
-        if expected is None:
-            continue
-        slack = log.slack(point.rate)
-        tried = ((later, rate(point, later)) for later in range(lag, max(lag, min(most_lag(point), lag + 2000)) + 1))
-        found = next((later for later, value in tried if value is not None and abs(value - point.rate) <= slack), None)
-        if found is None:
-            return Match(compared, lag, point, expected)
-        compared, lag = compared + 1, found
-    return Match(compared, lag)
+    compared, unknown, lag, window = 0, 0, 0, _FIRST_WINDOW
+    for block in blocks:
+        slack, done = log.slack(block.rates), 0
+        while done < len(slack):
+            ahead = block.part(slice(done, done + window))
+            expected = rates(ahead, np.array([float(lag)]))
+            misses = np.abs(expected - ahead.rates) > slack[done : done + window]
+            fitting = int(misses.argmax()) if misses.any() else len(misses)
+            blind = int(np.isnan(expected[:fitting]).sum())
+            compared, unknown, done = compared + fitting - blind, unknown + blind, done + fitting
+            window = min(2 * window, 1 << 16)
+            if fitting == len(misses):
+                continue
+            point = block.part(slice(done, done + 1))
+            later = np.arange(lag + 1.0, min(most_lag(point), lag + _MOST_NEW_LAG) + 1)
+            fits = later[np.abs(rates(point, later) - point.rates) <= slack[done]] if len(later) else later
+            if not len(fits):
+                miss = Miss(int(point.steps[0]), float(point.rates[0]), float(expected[fitting]))
+                return Match(compared, unknown, lag, miss)
+            compared, done, lag, window = compared + 1, done + 1, int(fits[0]), _FIRST_WINDOW
+    return Match(compared, unknown, lag)
+
+
+def in_any_order(values_at: Callable[[Floats], Floats], places: Floats) -> Floats:
+    """For a function that takes only ascending arrays."""
+    order = places.argsort(kind="stable")
+    values = np.empty_like(places)
+    values[order] = values_at(places[order])
+    return values
+
+
+def by_updates(log: Log, state: State) -> Iterator[Points]:
+    batch_size = state.known_batch_size() if log.counts_samples else 1
+    return (block._replace(steps=block.steps // batch_size) for block in log.blocks())
+
+
+def behind(curve: Curve, offset: int = 0, ticks: float = 1) -> Callable[[Points, Floats], Floats]:
+    """For a curve whose ticks go with the log's steps."""
+    return lambda points, lags: in_any_order(curve.over, ticks * np.maximum(0, points.steps - lags - offset))

@@ -65,7 +65,7 @@ def _cells(rows: list[list[str]], step_column: int, rate_columns: list[int], fir
     decimal_comma = any("," in cell(row, column) for row in rows for column in rate_columns)
     for line, row in enumerate(rows, first_line):
         if len(row) == 2 and rate_columns == [1] and row[0].isdecimal() and _PLAIN.fullmatch(row[1]):
-            yield int(row[0][:19]), row[1], None, None  # most rows, and a table may have millions
+            yield int(row[0][:19]), row[1]  # most rows, and a table may have millions
             continue
         step = cell(row, step_column)
         rates = {text.replace(",", ".") for column in rate_columns if (text := cell(row, column))}
@@ -85,4 +85,4 @@ def _cells(rows: list[list[str]], step_column: int, rate_columns: list[int], fir
             )
         if not math.isclose(min(values), max(values), rel_tol=1e-6):
             raise CheckpointError(f"Line {line} has several different rates. Export one run's rate.")
-        yield count, min(rates), None, None
+        yield count, min(rates)

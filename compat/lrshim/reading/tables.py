@@ -89,7 +89,7 @@ def state_of(
 
 def of_file(path: Path, given: Given) -> State:
     rates: dict[int, float] = {}
-    for update, text, *_ in table.rows(files.read_text(path, most_mib=256)):
+    for update, text in table.rows(files.read_text(path, most_mib=256)):
         if rates.setdefault(update, float(text)) != float(text):
             raise CheckpointError(f"It has two rates for update {update}. Keep one row for each.")
     if not rates:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -16,8 +16,16 @@ if TYPE_CHECKING:
     from lrshim.run.scheduler import Scheduler
     from lrshim.run.store import Store
 
-#: A logged step and its rate as printed, with the samples consumed and the updates skipped where the log says.
-LogRow = tuple[int, str, int | None, int | None]
+#: A logged step, and its rate as printed.
+LogRow = tuple[int, str]
+
+
+class LogColumns(NamedTuple):
+    steps: Sequence[int | str]
+    rates: Sequence[str]
+    #: The samples consumed, and the updates skipped since the row before; "nan" where a row does not say.
+    samples: Sequence[str] = ()
+    skipped: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -46,5 +54,7 @@ class Framework:
     #: The rows of a log that it wrote, or None for another's; and the log's name in a checkpoint's folder.
     read_log: Callable[[str], Iterable[LogRow] | None] = lambda text: None
     log_file: str = ""
+    #: For a log that it prints, which can be long: the rows in some of its lines.
+    read_lines: Callable[[str], LogColumns] | None = None
     #: How often a wrapper of its own steps the scheduler in it; None for any other object.
     ticks_of_wrapper: Callable[[Any], int | None] = lambda wrapper: None

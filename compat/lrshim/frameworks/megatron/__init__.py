@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from lrshim.frameworks.megatron.annealing import V1, V2
 from lrshim.frameworks.megatron.launch_reader import LAUNCH
-from lrshim.frameworks.megatron.log import read_log
+from lrshim.frameworks.megatron.log import read_lines
 from lrshim.frameworks.megatron.param_scheduler import PARAM_SCHEDULER
 from lrshim.frameworks.megatron.token_forks import BIGSCIENCE, MEGATRON_DEEPSPEED
 from lrshim.run.framework import Framework
@@ -51,5 +51,5 @@ FRAMEWORK = Framework(
     stores=_stores,
     receiver=_receiver,
     makers=_makers,
-    read_log=read_log,
+    read_lines=read_lines,
 )

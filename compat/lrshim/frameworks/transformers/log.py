@@ -9,8 +9,8 @@ from typing import Any
 
 from lrshim.errors import ContradictionError, MissingFactError, missing
 from lrshim.formats.scalars import as_count, as_number
-from lrshim.logs.match import Log, match
-from lrshim.logs.parse import of_rows
+from lrshim.logs.match import behind, match
+from lrshim.logs.points import Log
 from lrshim.run import facts, registry
 from lrshim.run.facts import SETTING, Fact
 from lrshim.run.framework import LogRow
@@ -28,14 +28,14 @@ def rows(trainer_state: Mapping[str, Any]) -> Iterator[LogRow]:
     for row in history if isinstance(history, list) else ():
         step, rate = (as_count(row.get("step")), row.get("learning_rate")) if isinstance(row, dict) else (None, None)
         if step is not None and is_number(as_number(rate)):
-            yield step, str(rate), None, None
+            yield step, str(rate)
 
 
 def standing_in(
     snapshot: Snapshot, trainer_state: Mapping[str, Any], given: Given, weigh: Callable[[Snapshot], State]
 ) -> Snapshot:
     """With a position and, if neither the arguments nor the user describe it, a schedule."""
-    step, log, described = snapshot.progress.iteration or 0, of_rows(rows(trainer_state)), None
+    step, log, described = snapshot.progress.iteration or 0, Log.of_rows(rows(trainer_state)), None
     snapshot = replace(snapshot, counter=max(0, step - snapshot.progress.offset))
     snapshot = replace(snapshot, slot=replace(snapshot.slot, origin="trainer_state.json"))
     if given.config:
@@ -60,17 +60,15 @@ def standing_in(
 
 
 def _confirmed_lag(state: State, log: Log) -> int:
-    if not log.points:
+    if not log:
         return 0
     # The log keeps the rates of earlier launches, whose settings may have been others.
-    start, log = replace(state, position=0, step=0), replace(log, points=log.points[-2:])
-    found = match(
-        log, lambda point, lag: start.lr(max(0, point.step - lag)), lambda point: 1 + likely_skips(point.step)
-    )
+    latest, rates = log.whole().part(slice(-2, None)), behind(state.groups[0].rate, ticks=state.clock.size)
+    found = match(log, [latest], rates, lambda point: 1 + likely_skips(int(point.steps[0])))
     if found.miss:
         raise ContradictionError(
-            f"At step {found.miss.step}, {_LOG} has the rate {found.miss.rate!r}, where {state.scheduler} with these "
-            f"settings has {found.expected!r}. Correct the settings, or give that file alone to recover them from it."
+            f"At step {found.miss.step}, {_LOG} has the rate {found.miss.logged!r}, where {state.scheduler} with these "
+            f"settings has {found.miss.expected!r}. Correct the settings, or give that file alone to recover them from it."
         )
     return found.lag
 
@@ -79,7 +77,7 @@ def _recovered(snapshot: Snapshot, trainer_state: Mapping[str, Any], log: Log, g
     from lrshim.frameworks.transformers import recovery
 
     total = as_count(trainer_state.get("max_steps")) or given.until
-    if not log.points:
+    if not log:
         raise missing("scheduler", "There is no scheduler state and no logged rate", "a name, with --set and --lr")
     if not total:
         raise missing(
@@ -89,6 +87,7 @@ def _recovered(snapshot: Snapshot, trainer_state: Mapping[str, Any], log: Log, g
     fit = recovery.recover(log, total, snapshot.progress.iteration or 0, only, given.settings)
     values = {"scheduler": fit.scheduler.name, "lr": fit.peak, **{SETTING + k: v for k, v in fit.settings.items()}}
     fitted = {name: Fact(value, f"recovered from {_LOG}", assumed=True) for name, value in values.items()}
-    note = f"The schedule was recovered from the log: it is the plainest that fits all {len(log.points)} logged rates."
+    count = len(log.whole().steps)
+    note = f"The schedule was recovered from the log: it is the plainest that fits all {count} logged rates."
     launch = facts.joined(fitted, facts.without_settings(snapshot.launch))
     return replace(snapshot, launch=launch, notes=(*snapshot.notes, note)), fit.lag

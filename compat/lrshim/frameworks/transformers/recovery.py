@@ -13,7 +13,8 @@ import numpy as np
 from lrshim.errors import LrshimError, MissingFactError, missing
 from lrshim.frameworks.transformers import schedulers as hf
 from lrshim.logs.least_squares import jacobian, solve
-from lrshim.logs.match import Log, match
+from lrshim.logs.match import behind, match
+from lrshim.logs.points import Log
 from lrshim.run.progress import likely_skips
 from lrshim.run.scheduler import Scheduler
 from lrshim.schedule.curve import Curve, Floats
@@ -121,9 +122,8 @@ def _asking(cause: str, schedulers: Sequence[Scheduler], fits: Sequence[Fit] = (
 class _Fitter:
     def __init__(self, log: Log, total: int, step: int, named: bool) -> None:
         self.log, self.total, self.named = log, total, named
-        self.steps = np.array([point.step for point in log.points], dtype=np.float64)
-        self.rates = np.array([point.rate for point in log.points])
-        self.slack = np.array([log.slack(point.rate) for point in log.points])
+        self.points = log.whole()
+        self.steps, self.rates, self.slack = self.points.steps, self.points.rates, log.slack(self.points.rates)
         dropped = self.rates < np.maximum.accumulate(self.rates) - 2 * self.slack
         self.decays = bool(dropped.any())
         self.first_drop = int(dropped.argmax()) if self.decays else len(self.rates)
@@ -234,11 +234,11 @@ class _Fitter:
         offset = int(values.get("lag", 0))
         for peak in dict.fromkeys(float(f"{exact:.{digits}g}") for digits in (1, 2, 3, 4, 6, 9, 17)):
             fit = Fit(family.scheduler, settings, peak, 0, False)
-            at = fit.curve.at
             found = match(
                 self.log,
-                lambda point, lag: at(max(0, point.step - lag - offset)),  # noqa: B023
-                lambda point: 1 + likely_skips(point.step) if skips else 0,
+                [self.points],
+                behind(fit.curve, offset),
+                lambda point: 1 + likely_skips(int(point.steps[0])) if skips else 0,
             )
             if not found.miss:
                 firm = self._is_firm(family, rows, values, peak)
