@@ -55,7 +55,7 @@ def test_every_scheduler_is_listed():
             assert [n for n in importlib.import_module(f"lrshim.{path.stem}").__all__ if f"`{n}`" not in page] == []
 
 
-@pytest.mark.parametrize("command", ["inspect", "convert", "check", "diff", "plot"])
+@pytest.mark.parametrize("command", ["inspect", "convert", "replan", "check", "diff", "plot"])
 def test_every_flag_is_in_the_reference(command):
     flags = set(re.findall(r"^  (?:-\w, )?(--[a-z-]+)", lrshim_cli(command, "--help").stdout, re.MULTILINE))
     page = (ROOT / "docs/reference.md").read_text()

@@ -357,3 +357,11 @@ def test_a_logarithmic_warm_up_that_falls(step):
     run = Run("deepspeed.WarmupLR", settings, stock).after(step)
     assert lrshim.replan(lrshim.read(run.scheduler), end=30).lr(step) == pytest.approx(run.values()[0])
     assert_same_rates(exported(lrshim.convert(run.scheduler, "deepspeed", until=30)).take(20), run.take(20))
+
+
+@pytest.mark.parametrize("to", ["megatron", "transformers"])
+def test_each_of_very_many_groups_keeps_its_own_rate(to):
+    bases = [1e-3 * 0.99**index for index in range(300)]
+    source = Run(HF_COSINE, lengths(10, 60), stock, bases).after(4)
+    out = lrshim.convert(source.scheduler, to, batch_size=BATCH, weight_decay=0)
+    assert_same_rates(exported(out).take(56), source.take(56))

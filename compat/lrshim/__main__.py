@@ -1,4 +1,4 @@
-from lrshim.cli import main
+from lrshim.cli import program
 
 if __name__ == "__main__":
-    main()
+    program()

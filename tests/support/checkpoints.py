@@ -42,7 +42,8 @@ def train(folder, resume=None, callbacks=(), **arguments):
             watch(optimizer, used)
 
     options = {"per_device_train_batch_size": BATCH, "save_steps": 10, "logging_steps": 1, "disable_tqdm": True}
-    args = TrainingArguments(str(folder), use_cpu=True, report_to=[], **{**options, **arguments})
+    options["report_to"] = []
+    args = TrainingArguments(str(folder), use_cpu=True, **{**options, **arguments})
     data = [{"input_ids": torch.arange(4) + index % 8, "labels": torch.arange(4)} for index in range(64)]
     trainer = Trainer(tiny_model(), args, train_dataset=data, callbacks=[*callbacks, Watch()])
     trainer.train(resume_from_checkpoint=resume and str(resume))

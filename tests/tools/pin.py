@@ -49,6 +49,8 @@ def json_keys():
             ["inspect", state],
             ["convert", state, "--to", "megatron"],
             ["convert", state, "--to", "transformers", "--carry", "--into", carried, "-o", f"{folder}/out.pt"],
+            ["replan", carried, "--end", 5000],
+            ["convert", "--to", "megatron", "--scheduler", "transformers.cosine"],
             ["check", state, "--until", 5000],
             ["diff", state, carried],
             ["inspect", f"{folder}/absent"],

@@ -73,10 +73,12 @@ class OneStage(TorchAdapter):
         tick, (_, curves, are_alike, last) = self._counter(), cache
         rates = [curves[0].at(tick)] * len(curves) if are_alike else [curve.at(tick) for curve in curves]
         expected, last[0] = last[0], (tick + 1, rates)
-        if not self._advancing or (floor := self._recursion_floor()) is None or self._is_hooked():
+        if not (self._advancing and self.__dict__.get("after_scheduler", self)._scheduler.recursive):
             return rates
         held = [group["lr"] for group in self.optimizer.param_groups]
         if expected == (tick, held) or len(held) != len(rates):
+            return rates
+        if (floor := self._recursion_floor()) is None or self._is_hooked():
             return rates
         before = [curve.at(tick - 1) for curve in curves] if tick else plain(self.base_lrs)
         return [formulas.recursion(*three, floor) for three in zip(plain(held), before, rates, strict=True)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import sys
 from importlib import import_module
 from typing import Any
@@ -41,3 +43,10 @@ def main() -> None:
 
     Exit status: 0 for success; 1 for a finding (inexact, different, unhealthy); 2 for bad input or a missing fact.
     """
+
+
+def program() -> None:
+    """As a process of its own. A pickle makes many objects and few cycles, and none is worth freeing at the exit."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    main()

@@ -48,12 +48,12 @@ def inspect(source: Path | None, as_json: bool, verbose: bool, **facts: Any) -> 
     terminal.table(rows)
     curve_text.show(state)
     terminal.say()
-    _show_origins(state, verbose)
+    _show_origins(state, verbose or state.clock.size == 1)
     terminal.notes(state.notes)
 
 
 def _show_origins(state: State, with_values: bool) -> None:
-    """The values are in the scheduler's own ticks, which are easily taken for updates."""
+    """The values are in the scheduler's own ticks, which are easily taken for updates where they are not."""
     values = {
         **state.settings,
         **{name: getattr(state, name) for name in ("batch_size", "processes", "until", "from_version")},

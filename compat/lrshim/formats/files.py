@@ -88,7 +88,7 @@ def read_text(path: Path, most_mib: int, gzipped: bool = False) -> str:
 
 def read_pieces(path: Path, most_mib: int, gzipped: bool = False) -> Iterator[str]:
     """A file's text, some whole lines at a time."""
-    with opened(path) as file, _unzipped(file) if gzipped else open(file.fileno(), "rb", closefd=False) as raw:
+    with opened(path) as file, _buffered(file, gzipped) as raw:
         text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "replace")
         while max(path.stat().st_size, raw.tell()) <= most_mib << 20:
             if not (piece := text.read(_PIECE) + text.readline(_PIECE)):
@@ -98,12 +98,16 @@ def read_pieces(path: Path, most_mib: int, gzipped: bool = False) -> Iterator[st
 
 
 @contextmanager
-def _unzipped(file: BinaryIO) -> Iterator[Any]:
+def _buffered(file: Any, gzipped: bool) -> Iterator[Any]:
+    if not gzipped:
+        yield io.BufferedReader(file)
+        return
     import gzip
     import zlib
 
     try:
-        yield gzip.open(file)
+        with gzip.open(file) as unzipped:
+            yield unzipped
     except (OSError, EOFError, zlib.error) as error:
         raise CheckpointError(f"It is not a whole gzip file ({error}). Copy it again, or unpack it.") from None
 

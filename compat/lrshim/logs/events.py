@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,9 @@ from lrshim.run.framework import LogRow
 
 _NAME = "tfevents"
 _RATE = re.compile(r"(^|[/_ ])(learning[ _-]?rate|lr)($|[-/ ])", re.IGNORECASE)
-#: A record's length, and a checksum each for that and for its data.
-_LENGTH_BYTES, _FRAME_BYTES = 8, 16
+_BESIDE_A_RATE = re.compile(r"(momentum|weight_decay)$")
+#: A record starts with its length and that number's checksum, and ends with its data's.
+_HEADER, _FRAME_BYTES = struct.Struct("<QI"), 16
 
 
 def are_at(path: Path) -> bool:
@@ -27,7 +29,7 @@ def read(given: Path) -> Log:
     by_tag: dict[str, list[LogRow]] = {}
     for file in _files(path):
         for tag, step, rate in _scalars(file):
-            if tag == wanted or (not wanted and _RATE.search(tag)):
+            if tag == wanted or (not wanted and _RATE.search(tag) and not _BESIDE_A_RATE.search(tag)):
                 by_tag.setdefault(tag, []).append((step, repr(rate)))
     # A tag that mentions samples has them for its steps.
     by_updates = {tag: rows for tag, rows in by_tag.items() if not re.search("samples|tokens", tag, re.IGNORECASE)}
@@ -58,13 +60,14 @@ def _scalars(path: Path) -> Iterator[tuple[str, int, float]]:
         from google.protobuf.message import DecodeError
         from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
         from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
     except ImportError:
         raise LrshimError(
             f"{path}: Event files need the tensorboard package. Install it, or export the rate as a CSV."
         ) from None
 
     with files.opened_as_it_is(path) as file:
-        done = 0
+        done, size = 0, path.stat().st_size
         try:
             for record in RawEventFileLoader(str(path.absolute())).Load():
                 event = Event.FromString(record)
@@ -76,14 +79,14 @@ def _scalars(path: Path) -> Iterator[tuple[str, int, float]]:
             pass  # refused below
         # The loader stops in silence at a damaged record, as it does at one that is still being written.
         file.seek(done)
-        length, rest = int.from_bytes(file.read(_LENGTH_BYTES), "little"), path.stat().st_size - done
-        if rest >= _FRAME_BYTES and not rest < length + _FRAME_BYTES < 1 << 31:
+        if len(header := file.read(_HEADER.size)) < _HEADER.size:
+            return
+        length, checksum = _HEADER.unpack(header)
+        if checksum != masked_crc32c(header[:8]) or done + length + _FRAME_BYTES <= size:
             raise CheckpointError(f"It is damaged after {done} bytes. Copy it again, or give the other event files.")
 
 
 def _number(value: Any) -> float | None:
-    import struct
-
     if value.HasField("simple_value"):
         return float(value.simple_value)
     tensor, numbers = value.tensor, [*value.tensor.float_val, *value.tensor.double_val]

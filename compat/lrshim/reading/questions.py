@@ -119,6 +119,8 @@ def _setting(name: str) -> Any:
     for scheduler in registry.schedulers():
         if choices := scheduler.choices.get(name):
             return "linear" if "linear" in choices else choices[0]
+    if name == "milestones":
+        return [_LONG]
     words = set(name.split("_"))
     if words & {"steps", "step", "iter", "iters", "epochs", "tokens", "T", "size"}:
         return 1 if "warmup" in words else _LONG

@@ -68,7 +68,8 @@ def _confirmed_lag(state: State, log: Log) -> int:
     if found.miss:
         raise ContradictionError(
             f"At step {found.miss.step}, {_LOG} has the rate {found.miss.logged!r}, where {state.scheduler} with these "
-            f"settings has {found.miss.expected!r}. Correct the settings, or give that file alone to recover them from it."
+            f"settings has {found.miss.expected!r}. Correct the settings, or give that file alone to recover them "
+            "from it."
         )
     return found.lag
 
