@@ -1,20 +1,19 @@
 """Reading and rewriting a Megatron checkpoint, beside `torch.load` and `cp`."""
 
 import os
-import shutil
 import sys
 import tempfile
 import warnings
 from collections import OrderedDict
 from pathlib import Path
 
-from measure import LRSHIM, header, median, once, process, row
+from measure import LRSHIM, copying, header, in_turn, process, row
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-BYTES = 300 * 10**6
+BYTES = int(os.environ.get("LRSHIM_BENCHMARK_MB", 300)) * 10**6
 #: Tensors in all, and ranks.
-SHAPES = ((1_000, 1), (10_000, 10), (10_000, 1))
+SHAPES = ((1_000, 1), (10_000, 10))
 LOAD = """
 import glob, sys, torch
 for path in glob.glob(sys.argv[1] + "/*/*/*.pt"):
@@ -38,20 +37,6 @@ def build(root, tensors, ranks):
     return root
 
 
-def copy_costs(root, out):
-    commands = (
-        ["sh", "-c", 'cp -r "$0" "$1" && find "$1" -exec sync {} +', root, out],
-        [*LRSHIM, "convert", root, "--to", "megatron", "--end", 50, "--into", root, "-o", out],
-    )
-    costs = ([], [])
-    for _ in range(3):
-        for command, measured in zip(commands, costs, strict=True):
-            os.sync()
-            measured.append(once(command))
-            shutil.rmtree(out)
-    return map(median, costs)
-
-
 def main():
     warnings.simplefilter("ignore")
     reading, writing = [], []
@@ -63,7 +48,15 @@ def main():
             reading.append(
                 (*shape, f"{load.cpu:.2f}", f"{inspect.cpu:.3f}", f"{load.cpu / inspect.cpu:.0f}", f"{inspect.mib:.0f}")
             )
-            cp, ours = copy_costs(root, Path(name) / "out")
+            out = Path(name) / "out"
+            cp, ours = in_turn(
+                [
+                    copying(root, out),
+                    [*LRSHIM, "convert", root, "--to", "megatron", "--end", 50, "--into", root, "-o", out],
+                ],
+                3,
+                out,
+            )
             writing.append(
                 (*shape, f"{cp.wall:.2f}", f"{ours.wall:.2f}", f"{ours.wall / cp.wall:.2f}", f"{ours.mib:.0f}")
             )

@@ -1,12 +1,23 @@
-"""Comparing two curves at each of 10 million updates."""
+"""Long curves, many groups and long tables."""
 
 import json
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from measure import LRSHIM, header, process, row
 
-UPDATES = 10**7
+UPDATES, GROUPS, ROWS = 10**7, (500, 2000, 4000), 10**6
+COSINE = ["--scheduler", "transformers.cosine", "--set", "num_warmup_steps=0", "--set", "num_training_steps=10000"]
+SAMPLING = f"""
+import math, time, torch, lrshim
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1e-3)
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda k: 1 / (1 + math.log1p(k)))
+start = time.perf_counter()
+stored = lrshim.read(scheduler, until={ROWS}).to_json()
+print(f"Sampling {ROWS:,} updates took {{time.perf_counter() - start:.2f}} s, and they are stored in {{len(stored) / 1e6:.1f}} MB.")
+"""
 
 
 def main():
@@ -23,3 +34,12 @@ def main():
         ):
             cost = process([*LRSHIM, *words, "--batch-size", 1], status=status)
             row(label, f"{cost.wall:.2f}", f"{cost.mib:.0f}")
+        for count in GROUPS:
+            rates = [1e-3 * 0.999**index for index in range(count)]
+            a.write_text(
+                json.dumps({"base_lrs": rates, "last_epoch": 0, "_last_lr": rates, "lr_lambdas": [{}] * count})
+            )
+            cost = process([*LRSHIM, "convert", a, *COSINE, "--batch-size", 1, "--to", "megatron"], repeats=3)
+            row(f"`convert`, {count:,} groups on rates of their own", f"{cost.wall:.2f}", f"{cost.mib:.0f}")
+    print(flush=True)
+    subprocess.run([sys.executable, "-c", SAMPLING], check=True)

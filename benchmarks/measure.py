@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 from typing import NamedTuple
@@ -36,7 +37,7 @@ def once(command, status=0):
 
 
 def median(costs):
-    return Cost(*(sorted(column)[len(column) // 2] for column in zip(*costs, strict=True)))
+    return Cost(*(statistics.median(column) for column in zip(*costs, strict=True)))
 
 
 def process(command, repeats=5, status=0):

@@ -1,12 +1,10 @@
 """Moving Adam's state out of a real ZeRO-2 checkpoint, beside `cp` and DeepSpeed's `ds_to_universal`."""
 
-import os
-import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-from measure import LRSHIM, header, median, once, row
+from measure import LRSHIM, copying, header, in_turn, once, row
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -39,16 +37,6 @@ def fused(weights, folder):
     return folder
 
 
-def costs(commands, out):
-    measured = [[] for _ in commands]
-    for _ in range(3):
-        for command, own in zip(commands, measured, strict=True):
-            os.sync()
-            own.append(once(command))
-            shutil.rmtree(out)
-    return map(median, measured)
-
-
 def main():
     from support import loops
 
@@ -71,8 +59,7 @@ def main():
                 "To a fused layout": [*moving, "deepspeed", "--into", fused(weights, Path(name, "fused"))],
             }
             moves = dict(list(moves.items())[:: 2 if "one tensor" in label else 1])
-            copy = ["sh", "-c", 'cp -r "$0" "$1" && find "$1" -exec sync {} +', run, out]
-            cp, *ours = costs([copy, *moves.values()], out)
+            cp, *ours = in_turn([copying(run, out), *moves.values()], 1 if "one tensor" in label else 2, out)
             folders = ["--input_folder", run / "global_step4", "--output_folder", out / "global_step4"]
             theirs = once(
                 [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *folders, "--inject_missing_state"]

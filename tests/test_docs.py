@@ -2,44 +2,65 @@
 
 import importlib
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from loops.shared_job import model_for
 from lrshim.run import registry
-from support.checkpoints import source_rates
+from support import loops, megatron_moves, moves
+from support.checkpoints import train
 from support.commands import ROOT, as_json, lrshim_cli, run_program
-from support.megatron import WSD, saved
+from support.megatron import SCHEDULE, WSD, saved
 from support.runs import HF_LINEAR, Run, assert_same_rates, in_groups, lengths, stock
 from tools import export_table
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
-def test_every_example_runs_and_each_recipe_resumes_on_the_sources_curve(tmp_path):
-    saved().copy(tmp_path / "megatron-run")
-    saved({**WSD, "--lr-wsd-decay-iters": 8}).copy(tmp_path / "wsd-run")
+def the_guides_checkpoints(folder):
+    """Returns Megatron's run."""
+    llama = megatron_moves.saved("llama", "--micro-batch-size 8", run=SCHEDULE, at=10)
+    for name, source in {
+        "megatron-run": llama.folder,
+        "hf-weights": llama.weights,
+        "wsd-run": saved({**WSD, "--lr-wsd-decay-iters": 8}).folder,
+        "deepspeed-run": moves.saved("engine", 3, stage=1).folder,
+        "bmtrain-run": moves.saved("bmt", 3).folder,
+        "examples": ROOT / "examples",
+    }.items():
+        shutil.copytree(source, folder / name)
+    (folder / "launch.sh").write_text(shlex.join(["python", "pretrain_gpt.py", *loops.words(SCHEDULE)]))
+    model = model_for({"model": "as megatron's llama"})
+    train(folder / "hf-run", model=model, learning_rate=5e-4, warmup_steps=2, max_steps=20)
+    megatron_moves.converted("llama", folder / "hf-run/checkpoint-10", folder / "megatron-weights")
+    (folder / "bmtrain-weights").mkdir()
+    torch.save(model.from_pretrained(folder / "hf-run/checkpoint-10").state_dict(), folder / "bmtrain-weights/model.pt")
+    return llama.unbroken
+
+
+@pytest.mark.xdist_group("moves")
+def test_every_example_runs_and_each_recipe_resumes_on_the_sources_curve(tmp_path, monkeypatch):
+    cosine = in_groups(the_guides_checkpoints(tmp_path).rates(10)[:10], 1)
     report = run_program("guide_job", tmp_path)
-    assert report.pop("commands") > 15
+    assert report.pop("commands") > 25
     linear = Run(HF_LINEAR, lengths(2, 20), stock, [5e-4]).take(20)[10:]
-    assert report.keys() == {
-        "for-trainer",
-        "for-deepspeed",
-        "for-accelerate",
-        "for-colossalai",
-        "for-bmtrain",
-        "hf-carried",
-    }
+    recipes = ("trainer", "deepspeed", "accelerate", "colossalai", "bmtrain")
+    assert report.keys() == {"hf-carried", *(f"for-{name}" for name in recipes)}
     for recipe, rates in report.items():
-        expected = linear if recipe == "for-bmtrain" else in_groups(source_rates()[:10], 1)
-        assert_same_rates([[rate] for rate in rates[:10]], expected)
+        assert_same_rates([[rate] for rate in rates[:10]], linear if recipe == "for-bmtrain" else cosine)
 
     # Megatron's recipe has no Python: it is the folder, and the flags that the same command prints.
-    command = ["convert", tmp_path / "hf-run/checkpoint-10", "--to", "megatron", "--into", tmp_path / "megatron-run"]
-    launch = as_json(*command, "-o", tmp_path / "again")["launch"]
-    assert_same_rates(saved().launch(launch, tmp_path / "for-megatron").rates(), in_groups(linear, 2))
+    monkeypatch.chdir(tmp_path)
+    command = re.search(r"lrshim (.*) -o for-megatron", (ROOT / "migration_guide.md").read_text())[1]
+    out = as_json(*command.split(), "-o", "again")
+    resumed = megatron_moves.in_megatron("llama", tmp_path / "for-megatron", out, "--micro-batch-size 8")
+    assert_same_rates(resumed.rates(), in_groups(linear, 2))
 
 
 def test_the_export_table_is_current():

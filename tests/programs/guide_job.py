@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,18 +12,14 @@ import deepspeed
 import torch
 from accelerate import Accelerator
 from colossalai.booster import Booster
-from colossalai.interface import OptimizerWrapper
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from transformers import LlamaForCausalLM
 
-from support.checkpoints import tiny_model, train
+from loops.shared_job import groups_of, model_for
 from support.commands import ROOT
 from support.runs import HF_LINEAR, lengths, stock
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-LAUNCH = (
-    "--lr 1e-3 --min-lr 1e-4 --lr-decay-style cosine --lr-warmup-iters 4 --train-iters 24 --global-batch-size 8 "
-    "--weight-decay 0.1"
-)
 
 
 class Adam(torch.optim.AdamW):
@@ -34,60 +29,40 @@ class Adam(torch.optim.AdamW):
 
 def script():
     """What the examples take the reader's script to have."""
-    model = tiny_model()
-    first, *others = model.parameters()
+    model = model_for({"model": "as megatron's llama"})
+    groups = groups_of(model, {})
     return {
         "model": model,
-        "optimizer": Adam([{"params": [first]}, {"params": others}], lr=1e-3),
+        "groups": groups_of(model, {}),
+        "optimizer": Adam(groups, lr=1e-3),
         "dataset": [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 64,
         "your_arguments": {"use_cpu": True, "report_to": [], "disable_tqdm": True},
-        "your_config": {
-            "train_batch_size": 8,
-            "optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "torch_adam": True}},
-        },
+        "your_config": {"train_batch_size": 8, "zero_optimization": {"stage": 2}},
         "accelerator": Accelerator(cpu=True),
         "booster": Booster(),
         "optim_manager": bmtrain.optim.OptimManager(grad_scale=1),
     }
 
 
-def make_checkpoints():
-    shutil.copytree(ROOT / "examples", "examples")
-    Path("launch.sh").write_text("python pretrain_gpt.py " + LAUNCH)
-    train("hf-run", learning_rate=5e-4, warmup_steps=2, max_steps=20)
-    tiny_model().save_pretrained("hf-weights")
-
-    has = script()
-    has["optim_manager"].add_optimizer(has["optimizer"], stock("bmtrain.Cosine")(has["optimizer"], 1e-3, 10, 100, 40))
-    os.mkdir("bmtrain-run")
-    torch.save(has["optim_manager"].state_dict(), "bmtrain-run/model.rank-0.opt")
-
-    has = script()
-    os.mkdir("colossalai-run")
-    scheduler = stock("colossalai.CosineAnnealingWarmupLR")(has["optimizer"], 50, 5)
-    has["booster"].save_lr_scheduler(scheduler, "colossalai-run/lr_scheduler")
-    has["booster"].save_optimizer(OptimizerWrapper(has["optimizer"]), "colossalai-run/optimizer")
-
-    has = script()
-    has["accelerator"].prepare(has["model"], has["optimizer"], stock(HF_LINEAR)(has["optimizer"], **lengths(5, 50)))
-    has["accelerator"].save_state("accelerate-run")
-
-    has = script()
-    config = {**has["your_config"], "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 5}}}
-    deepspeed.initialize(model=has["model"], model_parameters=has["model"].parameters(), config=config)[
-        0
-    ].save_checkpoint("deepspeed-run")
+def save_own_run():
+    model = LlamaForCausalLM.from_pretrained("hf-weights")
+    optimizer = torch.optim.AdamW(groups_of(model, {}))
+    parts = {"net": model, "adam": optimizer, "lr_sched": stock(HF_LINEAR)(optimizer, **lengths(5, 50))}
+    model(torch.arange(4)[None]).logits.sum().backward()
+    optimizer.step()
+    os.mkdir("own-run")
+    torch.save({name: part.state_dict() for name, part in parts.items()}, "own-run/last.pt")
 
 
 def main():
     deepspeed.init_distributed("gloo")
-    make_checkpoints()
+    save_own_run()
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     report, used = {"commands": 0}, []
     register_optimizer_step_pre_hook(lambda opt, *_: used.append(opt.param_groups[0]["lr"]))
     for page in ("README.md", "migration_guide.md"):
         for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-            if language == "sh" and not code.startswith("scripts/"):
+            if language == "sh" and not code.startswith(("scripts/", "pip ")):
                 subprocess.run(["sh", "-e", "-c", code], env=environment, check=True)
                 report["commands"] += code.count("lrshim ")
             elif language == "python":

@@ -29,7 +29,7 @@ def tiny_model():
     return GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes))
 
 
-def train(folder, resume=None, callbacks=(), **arguments):
+def train(folder, resume=None, callbacks=(), model=None, **arguments):
     """Run the real Trainer, and return the rates that its updates used."""
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -45,7 +45,7 @@ def train(folder, resume=None, callbacks=(), **arguments):
     options["report_to"] = []
     args = TrainingArguments(str(folder), use_cpu=True, **{**options, **arguments})
     data = [{"input_ids": torch.arange(4) + index % 8, "labels": torch.arange(4)} for index in range(64)]
-    trainer = Trainer(tiny_model(), args, train_dataset=data, callbacks=[*callbacks, Watch()])
+    trainer = Trainer(model or tiny_model(), args, train_dataset=data, callbacks=[*callbacks, Watch()])
     trainer.train(resume_from_checkpoint=resume and str(resume))
     return used
 

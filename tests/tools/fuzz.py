@@ -2,16 +2,17 @@
 
     python tests/tools/fuzz.py READER CORPUS -max_total_time=300 -timeout=10 -rss_limit_mb=1024
 
-READER is one of file, pickle, state, config, script and log.
+READER is one of file, pickle, state, config, script, log, table and weights.
 Every input must give a result or an LrshimError, without importing anything. CORPUS starts as a folder of samples.
 """
 
+import io
 import json
 import pkgutil
 import sys
 import tempfile
 import warnings
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -20,9 +21,11 @@ import atheris
 with atheris.instrument_imports(include=["lrshim"]):
     import lrshim
 
-    for package in ("formats", "frameworks", "logs", "reading", "run", "schedule"):
+    for package in ("formats", "frameworks", "logs", "optimizer", "reading", "run", "schedule"):
         for found in pkgutil.walk_packages(import_module(f"lrshim.{package}").__path__, f"lrshim.{package}."):
             import_module(found.name)
+    from lrshim.cli import curve_text
+    from lrshim.formats import weights
     from lrshim.formats.torchfile import archive
     from lrshim.logs import parse
 
@@ -35,6 +38,8 @@ def use(source, **facts):
     state = lrshim.read(source, **facts)
     state.at(state.step + 3).lr(state.step + 5)
     state.to_json()
+    with redirect_stdout(io.StringIO()):
+        curve_text.show(state)
     return state.horizon
 
 
@@ -72,6 +77,16 @@ def read_log(data):
     PATH.write_bytes(data)
     log = parse.read(PATH)
     return log.slack(log.whole().rates)
+
+
+def read_table(data):
+    PATH.with_suffix(".csv").write_bytes(data)
+    use(PATH.with_suffix(".csv"), step=1)
+
+
+def read_weights(data):
+    PATH.with_suffix(".safetensors").write_bytes(data)
+    return [tensor.size for tensor in weights.at(PATH.with_suffix(".safetensors")).tensors.values()]
 
 
 def main():
