@@ -16,7 +16,7 @@ optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1e-3)
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda k: 1 / (1 + math.log1p(k)))
 start = time.perf_counter()
 stored = lrshim.read(scheduler, until={ROWS}).to_json()
-print(f"Sampling {ROWS:,} updates took {{time.perf_counter() - start:.2f}} s, and they are stored in {{len(stored) / 1e6:.1f}} MB.")
+print(f"Sampling {ROWS:,} updates: {{time.perf_counter() - start:.2f}} s, {{len(stored) / 1e6:.1f}} MB stored.")
 """
 
 

@@ -1,7 +1,7 @@
 """Damages real checkpoints and moves them: `PYTHONPATH=tests python tests/tools/fuzz_moves.py SECONDS [SEED]`.
 
-Each try changes a few bytes of what describes the tensors in one file, of the source or of the target. The command must end
-with one of its statuses, within the time limit, and with a whole output or none. It is not part of CI.
+Each try changes a few bytes of what describes the tensors in one file, of the source or of the target. The command must
+end with one of its statuses, within the time limit, and with a whole output or none. It is not part of CI.
 """
 
 import os

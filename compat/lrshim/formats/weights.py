@@ -93,7 +93,7 @@ def _in_one(path: Path) -> Weights:
         items = dcp_items.Items(path)
         named = ((_OF_A_MODEL.fullmatch(name), name) for name in items.names if ".state." not in f".{name}")
         names = {found[1]: name for found, name in named if found and items.is_tensor(name)}
-        # Some trainers put the model's own keys at the top.
+        # Some loops put the model's own keys at the top.
         bare = (name for name in items.names if items.is_tensor(name) and not _OF_THE_LOOP.search(name))
         names = names or {name: name for name in bare}
         places = {own: Place(path, keys=items.index.paths.get(name) or (name,)) for own, name in names.items()}
