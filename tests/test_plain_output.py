@@ -2,12 +2,15 @@
 
 import re
 import shlex
+from itertools import product
 
 import pytest
 import torch
 
 import lrshim
 from lrshim.cli import main
+from lrshim.reading.questions import _setting
+from lrshim.run import registry
 from support import moves, zoo
 from support.checkpoints import tiny_model
 from support.commands import as_json, lrshim_cli, refusal, sets
@@ -173,3 +176,38 @@ def test_the_help_has_groups_and_examples_that_parse(name):
     assert examples and max(map(len, printed.splitlines())) <= 80
     for example in examples:
         main.get_command(None, name).make_context(name, shlex.split(example))
+
+
+@pytest.mark.parametrize("scheduler", registry.schedulers(), ids=lambda scheduler: scheduler.name)
+def test_a_run_of_which_only_the_scheduler_is_known_gets_a_question(scheduler):
+    with pytest.raises(lrshim.MissingFactError, match="--step"):
+        lrshim.convert(None, to="megatron", scheduler=scheduler.name)
+
+
+def test_a_decay_by_tokens_past_its_warm_up_asks_where_that_ended():
+    settings = {"max_lr": 1e-3, "min_lr": 0, "lr_warmup_steps": 8, "lr_decay_steps": 800, "lr_decay_style": "linear"}
+    settings |= {"lr_decay_tokens": 1600, "seq_length": 2, "num_tokens": 160}
+    facts = {"scheduler": "megatron.BigScienceAnnealingLR", "step": 10, "batch_size": 8}
+    with pytest.raises(lrshim.LrshimError, match="Set lr_warmup_tokens"):
+        lrshim.read(None, settings=settings, **facts)
+    assert 0 < lrshim.read(None, settings={**settings, "lr_warmup_tokens": 16}, **facts).lr(10) < 1e-3
+
+
+def test_a_class_that_its_package_lacks_is_pointed_out():
+    out = lrshim.convert(saved().folder, to="colossalai")
+    assert out.scheduler == "colossalai.AnnealingLR" and any("BERT tutorial" in note for note in out.notes)
+
+
+@pytest.mark.parametrize("scheduler", registry.schedulers(), ids=lambda scheduler: scheduler.name)
+def test_a_setting_of_the_wrong_type_is_refused(scheduler):
+    usual = {name: _setting(name) for name in (*scheduler.required, *scheduler.unsaved)}
+    if "schedulers" in usual:
+        usual["schedulers"] = [{"scheduler": "torch.ConstantLR"}] * 2
+    facts = {"scheduler": scheduler.name, "step": 3, "batch_size": 2, "steps_per_epoch": 2, "lr": 1e-3}
+    refused = 0
+    for name, value in product(scheduler.parameters, (None, 1, 0, -1, "x", [], [1], ["x"], [[1]], {}, {"a": 1}, [{}])):
+        try:
+            lrshim.read(None, settings={**usual, name: value}, **facts).lr(5)
+        except lrshim.LrshimError:
+            refused += 1
+    assert refused or not scheduler.parameters

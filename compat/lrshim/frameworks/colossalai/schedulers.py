@@ -29,6 +29,13 @@ class TutorialAnnealing(annealing.AnnealingV2):
     default_increment = 1
     launcher = Launcher()
 
+    def advice(self, setup: Setup) -> Iterable[str]:
+        yield from super().advice(setup)
+        yield (
+            "AnnealingLR is in ColossalAI's BERT tutorial and in lrshim.colossalai, and not in the colossalai package. "
+            "For a class of the package, name it, as in --to colossalai.CosineAnnealingWarmupLR."
+        )
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OneStage(TorchStyle):

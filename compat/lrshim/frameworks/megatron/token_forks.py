@@ -80,13 +80,13 @@ class TokenFork(ParamScheduler):
     def complete(self, setup: Setup, rates: Sequence[float]) -> tuple[Setup, float]:
         s = {**setup.settings, "num_steps": setup.counter}
         warmup, unset = s["lr_warmup_steps"], None if self.is_later else 0
-        if s["lr_decay_tokens"] is not None and s["lr_warmup_tokens"] == unset:
+        if s["lr_decay_tokens"] is not None and s["lr_warmup_tokens"] in (None, unset):
             # The warm-up's token count is recorded only if an update lands exactly on its last sample.
             if setup.counter < warmup and is_whole(setup.clock.updates_between(setup.counter, warmup)):
                 s["lr_warmup_tokens"] = s["num_tokens"] + (warmup - setup.counter) * s["seq_length"]
                 s["warms_up_by_samples"] = True
-            problem = "This run fails when its warm-up ends, since no update lands on that. Set lr_warmup_tokens"
-            require(s["lr_warmup_tokens"] is not None, problem)
+            problem = "The tokens at the warm-up's end are not recorded; a run that had no update there fails"
+            require(s["lr_warmup_tokens"] is not None, f"{problem}. Set lr_warmup_tokens")
         s["warms_up_by_samples"] = s.get("warms_up_by_samples") or not self.is_later or s["lr_warmup_tokens"] is None
         # Earlier samples may have been shorter, as under curriculum learning.
         steady = s["seq_length"] is None or s["num_tokens"] == setup.counter * s["seq_length"]

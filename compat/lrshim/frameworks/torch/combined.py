@@ -105,6 +105,7 @@ class Sequential(Torch):
         return Parsed(counter, settings, known[-1][1].groups, _rates(state))
 
     def complete(self, setup: Setup, rates: Sequence[float]) -> tuple[Setup, float]:
+        _stages(setup.settings)  # refuses what is no list of stages
         stops = zip(listed(setup.settings["milestones"]), setup.settings["schedulers"], strict=False)
         return setup, max((stop for stop, stage in stops if stage == _OVER), default=0)
 

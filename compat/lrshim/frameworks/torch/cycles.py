@@ -22,7 +22,8 @@ _ANNEALING: dict[str, Callable[..., Phase]] = {"cos": phases.cosine, "linear": p
 def per_group(setup: Setup, names: Iterable[str]) -> list[dict[str, Any]]:
     """The groups, each with its own value of some settings. What a group has already stays."""
     lists = {name: v if isinstance(v := setup.settings[name], (list, tuple)) else [v] for name in names}
-    lists = {name: values for name, values in lists.items() if list(values) != [None]}
+    held = {name for name in lists if all(name in group for group in setup.groups)}
+    lists = {name: values for name, values in lists.items() if list(values) != [None] or name not in held}
     count = max([len(setup.groups), *map(len, lists.values())])
     for name, values in lists.items():
         valid = len(values) in (1, count) and all(is_number(value) and value >= 0 for value in values)
