@@ -1,6 +1,7 @@
 """What stops a move of Adam's state, and what `inspect` and `check` say of that state."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -133,6 +134,18 @@ def test_the_same_in_other_layouts(loop, ranks, options, name, damage, tmp_path)
             "transformers", source.weights, tmp_path / "out", "--optimizer"
         )
     assert not (tmp_path / "out").exists()
+
+
+def test_an_index_that_lacks_the_place_of_a_setting(tmp_path):
+    source = saved("fsdp", 3, form="SHARDED_STATE_DICT")
+    index = shutil.copytree(source.folder, tmp_path / "copy") / "optimizer_0/.metadata"
+    metadata = pickle.loads(index.read_bytes())
+    metadata.storage_data = {key: place for key, place in metadata.storage_data.items() if "foreach" not in key.fqn}
+    index.write_bytes(pickle.dumps(metadata))
+    with pytest.raises(AssertionError, match="does not say where an item is"):
+        type(source)(tmp_path / "copy", source.weights, None).convert(
+            "transformers", source.weights, tmp_path / "out", "--optimizer"
+        )
 
 
 def test_the_free_space_is_checked_first_and_the_inputs_stay(tmp_path, monkeypatch):

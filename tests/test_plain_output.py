@@ -211,3 +211,10 @@ def test_a_setting_of_the_wrong_type_is_refused(scheduler):
         except lrshim.LrshimError:
             refused += 1
     assert refused or not scheduler.parameters
+
+
+@pytest.mark.parametrize("command", ["inspect", "plot --until 5000", "convert --to torch", "replan --end 5000"])
+def test_a_rate_that_grows_without_bound(command, tmp_path):
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD(tiny_model().parameters(), lr=1e-3), 5.9)
+    torch.save(scheduler.state_dict(), tmp_path / "finder.pt")
+    assert "overflows" in lrshim_cli(*command.split(), "finder.pt", status=0 if command == "inspect" else 2).output

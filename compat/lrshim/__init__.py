@@ -1,4 +1,4 @@
-"""Move a training run's learning-rate schedule between frameworks.
+"""Move a half-finished training run between frameworks.
 
 The drop-in schedulers are in a module for each framework: `lrshim.FRAMEWORK`.
 """

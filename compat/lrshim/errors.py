@@ -48,6 +48,10 @@ class FormatError(CheckpointError, KeyError):
     """A state has unknown or missing keys; the stock loaders raise KeyError for that."""
 
 
+class GrowthError(LrshimError, OverflowError):
+    """A rate that is too large for a float."""
+
+
 class SettingsError(LrshimError, ValueError, AssertionError):
     """A value is invalid; the stock schedulers raise ValueError or fail an assertion for that."""
 

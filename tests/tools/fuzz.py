@@ -29,6 +29,10 @@ with atheris.instrument_imports(include=["lrshim"]):
     from lrshim.formats.torchfile import archive
     from lrshim.logs import parse
 
+# What lrshim imports only when it needs it.
+for name in ("hjson", "numpy.ma", "tomli", "yaml"):
+    import_module(name)
+
 FOLDER = tempfile.TemporaryDirectory()
 PATH = Path(FOLDER.name) / "input"
 FACTS = {"batch_size": 8, "steps_per_epoch": 4}

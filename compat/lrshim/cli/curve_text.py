@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from lrshim.cli import chart, terminal
+from lrshim.errors import GrowthError
 from lrshim.schedule.curve import LATER_KERNELS, Curve, Phase
 from lrshim.schedule.state import State
 from lrshim.schedule.values import EXACT
@@ -19,6 +20,13 @@ _POWERS = {1: "linearly", 0.5: "along a square root", -0.5: "as an inverse squar
 
 
 def show(state: State) -> None:
+    try:
+        _describe(state)
+    except GrowthError as error:
+        terminal.notes([str(error)])
+
+
+def _describe(state: State) -> None:
     rates = state.next_rates
     group = rates.index(max(rates))
     curve, first = state.groups[group].rate, max(state.first_known, state.history_from)

@@ -60,10 +60,10 @@ class Index:
                 TorchFile(path, 0, end)  # refuses, and says whether it is empty or truncated
 
     def is_at_hand(self, name: str) -> bool:
-        return not is_placeholder(self.place(self.places[name])[0])
+        return not is_placeholder(self.place(self.places.get(name))[0])
 
     def item(self, name: str) -> TorchFile:
-        return TorchFile(*self.place(self.places[name]))
+        return TorchFile(*self.place(self.places.get(name)))
 
     def editing(self, name: str) -> TorchFile:
         """An item that is written anew, with whatever is set in it."""

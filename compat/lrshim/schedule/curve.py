@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import accumulate, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lrshim.errors import GrowthError
 from lrshim.schedule.values import rounding_of, snap
 
 if TYPE_CHECKING:
@@ -26,6 +27,15 @@ KERNELS = ("power", "cos", "exp", "log", "stairs")
 #: Those that the first stored version does not have.
 LATER_KERNELS = ("saw", "triangle", "product", "table")
 _MOST_TURNS = 64
+
+
+def _raised(base: Any, exponent: Any) -> Any:
+    try:
+        return base**exponent
+    except OverflowError:
+        raise GrowthError(
+            "The rate grows until it overflows. Check the schedule's settings, or give an earlier end with --until."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -63,10 +73,10 @@ class Phase:
             cos, turn, half = xp.cos, math.pi * param, scale / 2
             return lambda t: offset + half * (1.0 + cos(turn * ((t - origin) / span)))
         if self.kernel == "exp":
-            return lambda t: offset + scale * param ** ((t - origin) / span)
+            return lambda t: offset + scale * _raised(param, (t - origin) / span)
         if self.kernel == "stairs":
             # On another axis the span is a fraction, and an update on an edge must not round to the stair before.
-            return lambda t: offset + scale * param ** ((t - origin + rounding_of(t)) // span)
+            return lambda t: offset + scale * _raised(param, (t - origin + rounding_of(t)) // span)
         if self.kernel == "log":
             return lambda t: offset + scale * xp.log((t - origin) / span)
         if self.kernel in LATER_KERNELS:
@@ -74,7 +84,7 @@ class Phase:
             return lambda t: offset + scale * kernel(t)
         if param == 1:
             return lambda t: offset + scale * ((t - origin) / span)
-        return lambda t: offset + scale * abs((t - origin) / span) ** param
+        return lambda t: offset + scale * _raised(abs((t - origin) / span), param)
 
     def _later_kernel(self, xp: Any) -> Callable[[Any], Any]:
         param, origin, span = self.param, self.origin, self.span
