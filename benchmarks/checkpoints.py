@@ -54,7 +54,7 @@ def main():
                     copying(root, out),
                     [*LRSHIM, "convert", root, "--to", "megatron", "--end", 50, "--into", root, "-o", out],
                 ],
-                3,
+                2,
                 out,
             )
             writing.append(
