@@ -10,6 +10,7 @@ import curves
 import imports
 import launches
 import logs
+import maps
 import moves
 import steps
 
@@ -18,6 +19,7 @@ PARTS = {
     "imports": imports,
     "checkpoints": checkpoints,
     "moves": moves,
+    "maps": maps,
     "curves": curves,
     "logs": logs,
     "launches": launches,
@@ -28,6 +30,7 @@ if __name__ == "__main__":
     for root in ("compat", "adapters"):
         compileall.compile_dir(Path(__file__).parents[1] / root, quiet=1)
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
     for name in sys.argv[1:] or PARTS:
         print(f"\n## {name}\n", flush=True)
         PARTS[name].main()

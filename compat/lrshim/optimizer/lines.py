@@ -139,10 +139,18 @@ class Catalogue:
             if stage not in map(_stage, cuts):
                 return None
             hashes = np.concatenate([self.hashes(cut, precision) for cut in cuts])
-            numbers = np.concatenate([self.first_of[cut] + np.arange(cut.count) for cut in cuts])
-            order = np.argsort(hashes, kind="stable")
-            self._indexes[width, precision, stage] = Index(hashes[order], numbers[order])
+            numbers, ends = np.argsort(hashes, kind="stable"), np.cumsum([cut.count for cut in cuts])
+            shifts = np.array([self.first_of[cut] + cut.count for cut in cuts]) - ends
+            # In place, since a large model has millions of lines.
+            hashes.sort()
+            for places in np.array_split(numbers, 16):
+                places += shifts[np.searchsorted(ends, places, "right")]
+            self._indexes[width, precision, stage] = Index(hashes, numbers)
         return self._indexes[width, precision, stage]
+
+    def forget_hashes(self) -> None:
+        self._hashes.clear()
+        self._indexes.clear()
 
 
 def _stage(cut: Cut) -> int:

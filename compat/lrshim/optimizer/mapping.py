@@ -39,6 +39,7 @@ class _Map:
         self.names = {name: model.ties.get(unwrapped(name), unwrapped(name)) for name in target.tensors}
         held = {self.names[name]: tensor for name, tensor in target.tensors.items()}
         self.held = {name: t for name, t in held.items() if key_of(name) in wanted and t.size and t.is_floating}
+        self._places: dict[str, tuple[list[Cut], Values, Values]] = {}
 
     def _compared(self, key: str, precision: str) -> Tensor:
         """A converter starts from the weights, which are a rounding of the masters."""
@@ -69,10 +70,13 @@ class _Map:
 
     def _placements(self) -> list[Placement]:
         precision = lines.precisions(self.held)
-        found = {name: placing.looked_up(name, t, precision[t.dtype], self.source) for name, t in self.held.items()}
+        found: dict[str, Placement] = {}
         by_parent: dict[str, list[Placement]] = {}
-        for name, placement in found.items():
+        for name, tensor in self.held.items():
+            found[name] = placement = placing.looked_up(name, tensor, precision[tensor.dtype], self.source)
             placing.mark_padding(placement, self.source)
+            if placement.is_settled:
+                placement.forget_hashes()
             by_parent.setdefault(placing.parent_of(name), []).append(placement)
         ties.settle(list(found.values()), self.source, self._are_alike)
         singles: dict[str, list[Cut]] = {}
@@ -85,7 +89,16 @@ class _Map:
                     placing.following(name, self.held[name], placement.precision, beside, self.source, singles)
                     or placement
                 )
+        self.source.forget_hashes()
+        for placement in found.values():
+            placement.forget_hashes()
         return list(found.values())
+
+    def _located(self, placement: Placement) -> tuple[list[Cut], Values, Values]:
+        """Kept, so that a master and its moments share the arrays."""
+        if (name := placement.cut.name) not in self._places:
+            self._places[name] = self.source.located(placement.numbers[placement.numbers >= 0])
+        return self._places[name]
 
     def _are_alike(self, numbers: Values) -> bool:
         cuts, which, rows = self.source.located(numbers)
@@ -103,7 +116,7 @@ class _Map:
             key: [] for key, p in self.trained.items() if p.whole[2].size
         }
         for placement in (placement for placement in placements if placement.is_settled):
-            cuts, which, rows = self.source.located(placement.numbers[placement.numbers >= 0])
+            cuts, which, rows = self._located(placement)
             for index, cut in enumerate(cuts):
                 uses.get(cut.name, []).append((placement, cut, rows[which == index]))
         unsettled = [placement for placement in placements if not placement.is_settled]
@@ -140,8 +153,7 @@ class _Map:
         )
 
     def _moved(self, placement: Placement, values: Callable[[Cut], Tensor], padding: Tensor) -> Tensor:
-        real = placement.numbers[placement.numbers >= 0]
-        cuts, which, rows = self.source.located(real)
+        cuts, which, rows = self._located(placement)
         moved = rearranged.gathered([cut.lines_of(values(cut)) for cut in cuts], which, rows)
         if moved.size < padding.size:
             rest = placement.cut.lines_of(padding).part(moved.size, (padding.size - moved.size,))
@@ -156,12 +168,9 @@ class _Map:
         if not all(map(np.array_equal, moved.cast(precision).blocks(), weight.cast(precision).blocks())):
             raise matching.other_weights(self.target, placement.cut.name)
 
-    def _origins(self, placement: Placement) -> list[Cut]:
-        return self.source.located(placement.numbers[placement.numbers >= 0])[0]
-
     def _group(self, placement: Placement) -> int | None:
         """None for a weight that the source does not train."""
-        cuts, name = self._origins(placement), placement.cut.name
+        cuts, name = self._located(placement)[0], placement.cut.name
         kinds = {(self.group_of.get(cut.name), getattr(self.trained.get(cut.name), "step", 0)) for cut in cuts}
         if len(kinds) > 1:
             raise CheckpointError(
@@ -177,7 +186,7 @@ class _Map:
         return group
 
     def _parameter(self, placement: Placement) -> Parameter:
-        weight, origin = self.held[placement.cut.name], self.trained[self._origins(placement)[0].name]
+        weight, origin = self.held[placement.cut.name], self.trained[self._located(placement)[0][0].name]
         first, second = self._moments(placement, tensors.filled(weight.shape)) if origin.first else (None, None)
         master = self._moved(
             placement, lambda cut: rearranged.shifted(self.trained[cut.name].whole[2], cut.shift), weight

@@ -28,6 +28,9 @@ class Placement:
     def is_settled(self) -> bool:
         return not np.isin(self.numbers, (ABSENT, TIED)).any()
 
+    def forget_hashes(self) -> None:
+        self.hashes, self.index = np.empty(0, np.uint64), None
+
     def accepts(self, numbers: Values, source: Catalogue) -> bool:
         """Whether those lines of the source's have its values. Padding may have any."""
         real = numbers >= 0
