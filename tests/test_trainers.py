@@ -88,6 +88,19 @@ def test_olmo_core(run, tmp_path):
     assert "SequentialScheduler" in refusal("inspect", folder)
 
 
+@pytest.mark.parametrize("unit", ["steps", "tokens"])
+@pytest.mark.parametrize("counted_in", ["steps", "tokens"])
+def test_an_olmo_core_config_without_a_length(unit, counted_in, tmp_path):
+    scheduler = {"_CLASS_": "olmo_core.optim.scheduler.CosWithWarmup", "warmup": 2, "units": counted_in}
+    config = {
+        "train_module": {"optim": {"lr": PEAK}, "scheduler": scheduler},
+        "data_loader": {"global_batch_size": TOKENS},
+        "trainer": {"max_duration": {"unit": unit}},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "max_duration.value is not set" in refusal("inspect", "--config", tmp_path / "config.json", "--step", 3)
+
+
 @pytest.mark.parametrize("run", RUNS["nemo"])
 def test_nemo_2(run, tmp_path):
     folder = tmp_path / "model--step=4-last/weights"

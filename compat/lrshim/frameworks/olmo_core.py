@@ -151,9 +151,11 @@ def _recipes(args: Arguments) -> Recipes:
         )
 
     def steps() -> Any:
-        unit, value = args.text("trainer.max_duration.unit"), args.count("trainer.max_duration.value")
-        if state.get("max_steps") or unit == "steps":
-            return state.get("max_steps") or value
+        if state.get("max_steps"):
+            return state["max_steps"]
+        unit, value = args.text("trainer.max_duration.unit"), args.need("trainer.max_duration.value")
+        if unit == "steps":
+            return value
         if unit != "tokens":
             raise MissingFactError("the run's length is in epochs, and only its checkpoint has it in steps")
         return -(-(value - ahead()) // size())
