@@ -117,6 +117,7 @@ def main(picture):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         print(f"Training for {UPDATES} updates in DeepSpeed, with a checkpoint after {MOVE_AT}.", flush=True)
+        print("The first time, DeepSpeed compiles an extension, which takes some minutes.", flush=True)
         whole = np.array(list(unbroken(folder)))
         launch = converted(folder)
         # Even with all the right settings and the right data, the weights alone start the rate and Adam over.

@@ -18,6 +18,7 @@ from support.megatron import (
     OVERRIDE,
     PER_RANK,
     RAMPUP,
+    SCHEDULE,
     STEPPED,
     USE_CHECKPOINT,
     WSD,
@@ -166,3 +167,10 @@ def test_a_launch_as_its_words():
     command = ["--", "srun", "torchrun", "--nproc_per_node", 1, "pretrain_gpt.py", *words(run.setup, run.schedule)]
     assert lrshim_cli("check", run.folder, "--quiet", *command).output == ""
     assert "equality-check" in lrshim_cli("check", run.folder, "--quiet", *command, "--lr", 5e-4, status=1).output
+
+
+def test_a_command_that_loads_another_run(tmp_path):
+    run, other = saved(), saved().copy(tmp_path / "other")
+    command = ["--", "python", "pretrain_gpt.py", *words(SCHEDULE), "--load"]
+    assert "must lead to it" not in lrshim_cli("check", run.folder, *command, run.folder).stdout
+    assert "other-checkpoint" in lrshim_cli("check", run.folder, *command, other, status=1).stdout

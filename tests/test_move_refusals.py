@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import lrshim
+from lrshim.frameworks.transformers import model as described_model
 from support.commands import as_json, finding_codes, fingerprint, lrshim_cli, refusal
 from support.moves import AT, saved
 
@@ -257,3 +258,24 @@ def test_a_layout_that_its_loop_cannot_load(tmp_path):
     source, lora = saved("trainer", 2, model="llama").folder, saved("trainer", 2, model="lora").folder
     assert "does not load that layout" in refused(source, source, tmp_path, "--layout", "fsdp", to="deepspeed")
     assert "save_state" in refused(lora, lora, tmp_path, "--layout", "accelerate")
+
+
+def test_without_torch_the_order_comes_from_a_list(tmp_path, monkeypatch):
+    source, names = saved("engine", 3, stage=1), tmp_path / "names.txt"
+    move = ["convert", source.folder, "--to", "hf", "--optimizer", "--into", source.weights]
+    as_json(*move, "--layout", "deepspeed", "-o", tmp_path / "universal")
+    as_json(*move, "-o", tmp_path / "built")
+    order = [name for group in described_model.described(source.weights).groups for name in group]
+    weights = shutil.copytree(source.weights, tmp_path / "weights")
+    monkeypatch.setitem(sys.modules, "torch", None)
+
+    assert "pip install torch transformers" in refused(tmp_path / "universal", weights, tmp_path)
+    assert "pip install torch transformers" in refused(tmp_path / "built", weights, tmp_path, to="deepspeed")
+    names.write_text("\n".join(sorted(order)))
+    assert f"correct {names}" in refused(tmp_path / "universal", weights, tmp_path, "--names", names)
+    names.write_text("\n".join(order))
+    flags = ["--to", "hf", "--optimizer", "--into", weights, "--names", names, "-o", tmp_path / "listed"]
+    assert "taken on trust" in " ".join(as_json("convert", tmp_path / "universal", *flags)["notes"])
+    monkeypatch.undo()
+    built, listed = (torch.load(tmp_path / name / "optimizer.pt")["state"] for name in ("built", "listed"))
+    assert len(built) == len(order) and all(listed[index]["exp_avg"].equal(built[index]["exp_avg"]) for index in built)

@@ -218,3 +218,19 @@ def test_a_rate_that_grows_without_bound(command, tmp_path):
     scheduler = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD(tiny_model().parameters(), lr=1e-3), 5.9)
     torch.save(scheduler.state_dict(), tmp_path / "finder.pt")
     assert "overflows" in lrshim_cli(*command.split(), "finder.pt", status=0 if command == "inspect" else 2).output
+
+
+def test_a_finished_run_is_drawn_to_its_end():
+    settings = sets(lengths(2, 20))
+    drawn = lrshim_cli("plot", "--scheduler", HF_COSINE, *settings, "--lr", 1e-3, "--step", 20, "--until", 20).stdout
+    assert re.search(r"^ +0 +update +20$", drawn, re.MULTILINE)
+
+
+def test_a_misspelt_target():
+    assert "Did you mean transformers?" in refusal("convert", trainer(), "--to", "transfomers")
+
+
+def test_the_groups_to_build_are_given_as_a_rule():
+    source = moves.saved("trainer")
+    out = as_json("convert", source.folder, "--to", "deepspeed", "--into", source.weights, "--optimizer", "-o", "out")
+    assert re.search(r"all \d+ parameters with ndim >= 2.*; all \d+ parameters with ndim < 2", " ".join(out["notes"]))

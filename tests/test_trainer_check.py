@@ -159,3 +159,37 @@ def test_findings_of_a_script(run, old, new, codes, saved, tmp_path):
     checkpoint, _, arguments = saved(run)
     (tmp_path / "a.sh").write_text(shlex.join(command(arguments)).replace(old, new))
     assert finding_codes(checkpoint, "--config", tmp_path / "a.sh") == codes
+
+
+@pytest.mark.parametrize(
+    ("loads", "codes", "note"),
+    [
+        (lambda own: own, [], None),
+        (lambda own: True, [], None),
+        (lambda own: own.with_name("checkpoint-16"), ["other-checkpoint"], None),
+        (lambda own: "/in/a/container", [], "must lead to it"),
+        (lambda own: None, [], "It has no --resume_from_checkpoint"),
+    ],
+)
+def test_the_checkpoint_that_a_command_loads(loads, codes, note, saved):
+    folder, _, arguments = saved("steps")
+    words = ["--", *command({**arguments, "resume_from_checkpoint": loads(folder)})]
+    report = json.loads(lrshim_cli("check", folder, "--json", *words, status=len(codes)).stdout)
+    assert [f["code"] for f in report["findings"]] == codes
+    assert [note in said for said in report["notes"] if "loads this checkpoint" in said] == [True] * bool(note)
+    lrshim_cli("check", folder, "--ignore", "other-checkpoint", *words)
+
+
+@pytest.mark.parametrize("change", [{"max_steps": 40}, {"learning_rate": 1e-4}])
+def test_the_command_in_a_fix_runs(change, saved, tmp_path):
+    folder, _, arguments = saved("steps")
+    report = json.loads(lrshim_cli("check", folder, "--json", "--", *command({**arguments, **change}), status=1).stdout)
+    words = report["findings"][0]["fix"].split("`")[1].replace("--end N", "--end 40").split()
+    filled = {"CHECKPOINT": folder, "N": 2, "RATE": 3e-4, "OUT": tmp_path / "out"}
+    launch = as_json(*(filled.get(word, word) for word in words[1:]))["launch"]
+    assert "No findings" in lrshim_cli("check", tmp_path / "out", "--", *command({**arguments, **launch})).stdout
+
+
+def test_a_launch_without_the_two_dashes(saved):
+    folder, _, arguments = saved("steps")
+    assert "put -- before the launch" in refusal("check", folder, *command(arguments))

@@ -8,15 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lrshim.check import length, moments, next_release, relaunch, saved
+from lrshim.check import length, loading, moments, next_release, relaunch, saved
 from lrshim.check.next_launch import NextLaunch, Outcome
 from lrshim.check.report import Report
 from lrshim.errors import LrshimError, MissingFactError, SettingsError, about, missing
 from lrshim.reading import adjust, layouts, sources, weigh
 from lrshim.reading.saved_rates import Reading
 from lrshim.run.assembly import RanksDisagreeError
+from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.config import Config
-from lrshim.run.facts import SETTING, Fact, known
+from lrshim.run.facts import SETTING, Fact, Facts, known
 from lrshim.run.given import Given
 from lrshim.run.launcher import Finding
 from lrshim.run.snapshot import Snapshot
@@ -62,7 +63,11 @@ def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str
         if config and read.by_epochs:
             raise LrshimError("No launcher that lrshim knows steps a scheduler once an epoch. Leave out --config.")
         if config:
-            _try_launch(read, state, snapshot, given, config, report)
+            found = _facts(config, snapshot, given)
+            _try_launch(read, state, snapshot, given, config, found, report)
+            if isinstance(snapshot, Checkpoint) and (load := known(found).get("load")):
+                # Only a command's own words are sure to be meant from the current folder.
+                loading.examine(load, snapshot.root, bool(command) and loading.OTHER not in given.ignore, report)
         else:
             report.findings += _length(state, read, report.findings)
         if log:
@@ -97,7 +102,9 @@ def _length(state: State, read: Reading, findings: Sequence[Finding]) -> list[Fi
     return [] if any(finding.code in _OFF_THE_CURVE for finding in findings) else list(length.findings(state, read))
 
 
-def _try_launch(read: Reading, state: State, snapshot: Snapshot, given: Given, config: Config, report: Report) -> None:
+def _try_launch(
+    read: Reading, state: State, snapshot: Snapshot, given: Given, config: Config, found: Facts, report: Report
+) -> None:
     def attempt(found: Mapping[str, Fact]) -> Outcome:
         own = read.setup.scheduler if read.setup else None
         outcome = next_release.on_each(partial(relaunch.outcome, read.setup, state), own, found, snapshot, given)
@@ -106,7 +113,6 @@ def _try_launch(read: Reading, state: State, snapshot: Snapshot, given: Given, c
             outcome.findings += _length(replace(state, until=until), read, [*report.findings, *outcome.findings])
         return outcome
 
-    found = _facts(config, snapshot, given)
     counts = known(found).get("possible_epochs", ())
     if not 1 < len(counts) <= _MOST_EPOCHS_TRIED or given.until:
         outcome = attempt(found)

@@ -16,7 +16,7 @@ ASKED = {
     "asks.beta2": ("beta2", "Adam's beta2"),
     "asks.eps": ("eps", "Adam's epsilon"),
 }
-REPLAN = "Launch with the saved value, or put a new plan in with `lrshim convert --end ... --peak ... --into`."
+REPLAN = "Launch with the saved value, or run `lrshim replan CHECKPOINT --end N --peak RATE --rewarm N -o OUT`."
 _RESET = "Launch with the saved value, or set the new one on the optimizer's groups after the load."
 
 

@@ -13,8 +13,8 @@ from lrshim.schedule.outline import outline
 from lrshim.schedule.state import State
 from lrshim.schedule.values import EXACT
 
-_REPLAN = "Re-plan the rest with `lrshim convert --end`."
-_REWARM = "To go on, give it a new plan with `lrshim convert --end N --rewarm N`, and launch with the printed settings."
+_REPLAN = "Re-plan the rest with `lrshim replan CHECKPOINT --end N -o OUT`."
+_REWARM = "To go on, run `lrshim replan CHECKPOINT --end N --rewarm N -o OUT`, and launch with the printed settings."
 _LENGTHS = "Check that the schedule's lengths count this run's updates. " + _REPLAN
 
 

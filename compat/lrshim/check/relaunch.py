@@ -22,7 +22,9 @@ from lrshim.schedule.state import State
 from lrshim.schedule.values import DECOUPLED, EXACT, plain
 
 _LEFTOVER = "Keep only one of the two. If the other came from `lrshim convert`, take the fraction out."
-_REPLAN = "Launch with the old settings, or re-plan from the current rate with `lrshim convert --end`."
+_REPLAN = (
+    "Launch with the old settings, or re-plan from the current rate with `lrshim replan CHECKPOINT --end N -o OUT`."
+)
 _FRESH = "Drop it, or launch with the flags of `lrshim convert --fresh`."
 
 
@@ -119,7 +121,8 @@ def _resumed(setup: Setup, state: State, scheduler: Scheduler, launch: NextLaunc
     if changes and policy == "equal":
         cause = f"The launch fails the scheduler's equality check: {'; '.join(changes)}."
         way = ", or set the use-checkpoint flag to keep the saved curve" if loaded.setup else ""
-        return Outcome([Finding("equality-check", cause, f"Launch with the saved values{way}.")], loads=False)
+        fix = f"Launch with the saved values, which `lrshim convert CHECKPOINT --to {scheduler.framework}` prints{way}."
+        return Outcome([Finding("equality-check", cause, fix)], loads=False)
     if loaded.setup is None:
         return Outcome(list(loaded.findings), loads=False)
     result = Outcome(list(loaded.findings))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
 from lrshim.errors import LrshimError
+from lrshim.schedule.values import EXACT
 
 _MARKS = "*+x#%@"
 _HEIGHT, _MARGIN = 16, 10
@@ -74,7 +75,8 @@ def _panel(
     for mark, series in layers:
         for update, value in zip(series.updates, series.values, strict=True):
             grid[round((high - value) / (high - low) * (height - 1))][column(update)] = mark
-    labels = {row: f"{high - (high - low) * row / (height - 1):.3g}" for row in (0, height // 2, height - 1)}
+    levels = {0: high, height // 2: high - (high - low) * (height // 2) / (height - 1), height - 1: low}
+    labels = {row: f"{level if abs(level) > EXACT * (high - low) else 0:.3g}" for row, level in levels.items()}
     lines = [f"{labels.get(index, ''):>{_MARGIN - 1}} |{''.join(row)}".rstrip() for index, row in enumerate(grid)]
     first, last = (f"{update:.0f}" for update in span)
     axis = first + "update".center(width - len(first) - len(last)) + last
@@ -85,7 +87,9 @@ def as_image(chart: Chart, out: BinaryIO, kind: str) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise LrshimError("A picture needs matplotlib. Install it, or leave out -o to draw in the terminal.") from None
+        raise LrshimError(
+            "A picture needs matplotlib. Run `pip install matplotlib`, or leave out -o to draw in the terminal."
+        ) from None
 
     figure = Figure(figsize=(8, 5.2 if chart.error else 4), layout="constrained")
     panels = figure.subplots(

@@ -18,7 +18,17 @@ lrshim check run --config launch.sh --log train.log
 """
 
 
-@click.command(cls=Command, epilog=_EXAMPLES)
+class _Check(Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            raise click.UsageError(
+                f"{error.format_message()} If it is the launch's, put -- before the launch."
+            ) from None
+
+
+@click.command(cls=_Check, epilog=_EXAMPLES)
 @click.argument("checkpoint", type=options.PATH)
 @click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
 @click.option("--log", type=options.PATH, help="Compare with the run's log, TensorBoard events or CSV export.")

@@ -83,7 +83,7 @@ def _notes(result: Result) -> list[str]:
             f"The state's number of groups is {len(conversion.base_lrs)}. If the optimizer has another, give --groups."
         )
         if conversion.launch and (note := result.exported.setup.scheduler.launcher.state_file_note):
-            notes.append(note)
+            notes.insert(0, note)
     return notes
 
 

@@ -26,11 +26,16 @@ def show(state: State) -> None:
         terminal.notes([str(error)])
 
 
+def last_shown(state: State) -> int:
+    """The run's end, though it be over, or else some way ahead."""
+    return state.horizon or (state.step if state.until else max(2 * state.step, 1000))
+
+
 def _describe(state: State) -> None:
     rates = state.next_rates
     group = rates.index(max(rates))
     curve, first = state.groups[group].rate, max(state.first_known, state.history_from)
-    last = max(state.horizon or 0, state.step, first + 1) if state.horizon or state.until else max(2 * state.step, 1000)
+    last = max(last_shown(state), first + 1)
     if state.known_until is not None:
         last = max(first + 1, min(last, math.floor(state.update_at(state.known_until)) + 1))
     parts = list(islice(_parts(state, curve, first, last), _MOST_PARTS + 1))

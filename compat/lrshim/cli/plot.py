@@ -11,6 +11,7 @@ import click
 from lrshim.cli import options, terminal
 from lrshim.cli.chart import Chart, Series, as_image, as_text
 from lrshim.cli.command import Command
+from lrshim.cli.curve_text import last_shown
 from lrshim.errors import LrshimError, about, require
 from lrshim.export.conversion import export, targets
 from lrshim.reading import questions
@@ -74,10 +75,10 @@ def plot(
     with about(first_name):
         planned = options.replanning(changes)(Read(planned), facts).state
     chart, notes = Chart(), [note for note in planned.notes if note not in states[first_name].notes]
-    last = max(state.horizon or max(2 * state.step, 1000) for state in (*states.values(), planned))
+    last = max(last_shown(state) for state in (*states.values(), planned))
     for name, state in states.items():
         first = _first_drawn(state, Path(name))
-        updates = _spread(state, first, min(last, state.horizon or last) if changes else last)
+        updates = _spread(state, first, min(last, last_shown(state)) if changes else last)
         if first:
             notes.append(f"{_short(name)} does not show the rates before update {first}. --log draws those logged.")
         distinct = {group.rate: index for index, group in reversed(list(enumerate(state.groups)))}

@@ -76,8 +76,8 @@ def with_notes(plan: Plan, given_state: State, exported: Export, checkpoint: Che
     own = checkpoint.launch.get("batch_size")
     if own and is_number(own.value) and batch_size not in (None, own.value):
         note = (
-            f"The schedule is for batches of {batch_size}, and the checkpoint was saved with {own.value}. "
-            "Launch with the first, or convert again with --to-batch-size."
+            f"Launch with a global batch of {batch_size}, which the schedule is for. To go on with the {own.value} "
+            f"that {checkpoint.root} was saved with, give --to-batch-size {own.value}."
         )
         plan = replace(plan, notes=(note, *plan.notes))
     return plan

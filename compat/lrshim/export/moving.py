@@ -25,7 +25,7 @@ from lrshim.run.exported import Export, optimizer_settings
 from lrshim.run.given import Given
 from lrshim.run.receiver import InPlace, Models, Receiver
 from lrshim.run.scheduler import Scheduler
-from lrshim.run.store import Store, model_at, models_of, store_of
+from lrshim.run.store import Store, model_at, models_of, store_of, why_not_built
 from lrshim.schedule.regroup import regrouped
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap
@@ -53,6 +53,25 @@ def source_store(opened: object, label: str) -> Store:
 
 
 def plan_move(
+    state: State, move: Move, to: str, path: Path, given: Given, tolerance: float | None, carry: bool
+) -> tuple[Export, Plan]:
+    try:
+        return _planned(state, move, to, path, given, tolerance, carry)
+    except naming.OrderError as error:
+        raise CheckpointError(f"{error} {_ways_to_the_order(move, path)}") from None
+
+
+def _ways_to_the_order(move: Move, target: Path) -> str:
+    listing = f"correct {move.names}, which must have" if move.names else "give --names with a file that has"
+    listing += " the parameters' names, one a line, as the optimizer has them, group after group."
+    folders = [target, *([move.store.checkpoint.root] if move.store else [])]
+    if cause := next(filter(None, map(why_not_built, folders)), None):
+        return f"The model would show it. {cause} Or {listing}"
+    described = any(map(model_at, folders))
+    return f"To settle it, {listing}" if described else f"Put the model's config.json beside its weights, or {listing}"
+
+
+def _planned(
     state: State, move: Move, to: str, path: Path, given: Given, tolerance: float | None, carry: bool
 ) -> tuple[Export, Plan]:
     wanted = targets(to, superseded=True)
@@ -88,6 +107,8 @@ def plan_move(
     with about(path):
         plan = receiver.plan(exported, matched, models)
     notes = (*matched.notes, *_notes(matched.adam, receiver, bool(move.store)), *plan.notes)
+    if move.names:
+        notes += (f"Where nothing else shows the order of the parameters, it is taken on trust from {move.names}.",)
     plan = replace(plan, notes=notes, left_out=plan.left_out | stale)
     return exported, into.with_notes(plan, state, exported, receiver.checkpoint)
 

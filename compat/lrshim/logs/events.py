@@ -63,7 +63,8 @@ def _scalars(path: Path) -> Iterator[tuple[str, int, float]]:
         from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
     except ImportError:
         raise LrshimError(
-            f"{path}: Event files need the tensorboard package. Install it, or export the rate as a CSV."
+            f"{path}: Event files need the tensorboard package. Run `pip install tensorboard`, or export the rate "
+            "as a CSV."
         ) from None
 
     with files.opened_as_it_is(path) as file:

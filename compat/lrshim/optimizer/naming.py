@@ -25,10 +25,10 @@ _MOST_WAYS_OPEN = 20_000
 #: For each group, the names of its parameters.
 Solution = list[list[str]]
 _ASSUMED = "Each group is taken to list its parameters in the model's order. If the script has another, give --names."
-SETTLE = (
-    "Give --names with a file of the parameters' names, one a line, as the optimizer has them, group after group. "
-    "For a model of the hub's, the config.json beside its weights and the library that builds it will do."
-)
+
+
+class OrderError(CheckpointError):
+    """The names of the optimizer's parameters, in its order, would settle it."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def named(adam: Adam, models: Iterable[Model], weights: Weights) -> Adam:
         doubt = _doubt(found) if found else "their shapes do not follow the order of the model's parameters"
     if only := _without_an_order(adam, Model.of(weights), fits):
         return _with_names(adam, only)
-    raise CheckpointError(f"{adam.label}: Its moments have no names, and {doubt}. {SETTLE}")
+    raise OrderError(f"{adam.label}: Its moments have no names, and {doubt}.")
 
 
 def _as_listed(adam: Adam, model: Model, fits: Fits) -> Adam | None:
@@ -177,9 +177,7 @@ def as_in(adam: Adam, models: Iterable[Model]) -> Adam:
         return adam
     live = (model for model in models if any(name != key_of(name) for name in model.shapes))
     if (model := having((parameter.key for parameter in adam.parameters), live)) is None:
-        raise CheckpointError(
-            f"{adam.label}: The target loads by name, and an adapter's file has other names. {SETTLE}"
-        )
+        raise OrderError(f"{adam.label}: The target loads by name, and an adapter's file has other names.")
     names = {key_of(name): name for name in model.shapes}
     return adam.with_each(replace(parameter, name=names[parameter.key]) for parameter in adam.parameters)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lrshim.errors import MissingFactError, SettingsError
 from lrshim.formats.scalars import Unresolved, as_number, canonical_key
@@ -17,6 +17,15 @@ Recipes = dict[str, Callable[[], Any]]
 
 #: A recipe's None means "not known". This means "known to be None".
 UNSET = object()
+
+
+class Load(NamedTuple):
+    """The setting by which a launch names its checkpoint."""
+
+    setting: str
+    is_set: bool
+    #: None where the launch does not spell one out.
+    path: str | None
 
 
 def asking_for(variables: Iterable[str]) -> str:
@@ -79,6 +88,15 @@ class Arguments:
 
     def names_a_file(self, path: str) -> bool:
         return not isinstance(self._find(path), (bool, type(None))) and self._find(path) != ""
+
+    def load(self, path: str) -> Load | None:
+        """None unless this is the launch that is checked against a checkpoint."""
+        if not self.saved:
+            return None
+        found = self._find(path)
+        is_a_path = isinstance(found, str) and found.lower() not in ("true", "false", "none", "")
+        is_set = isinstance(found, Unresolved) or self.is_on(path)
+        return Load(f"--{path}" if self.is_command else path, is_set, found if is_a_path else None)
 
     def opened(self, path: str) -> Arguments:
         """The config that a value is, or is the path of."""

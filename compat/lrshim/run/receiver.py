@@ -50,7 +50,7 @@ class Receiver:
             return adam.in_place_of(naming.named(self.store.adam, models(), self.weights))
         model = naming.having((parameter.key for parameter in adam.parameters), models())
         if model is None:
-            raise CheckpointError(f"{self.weights.label}: Nothing gives the order of its parameters. {naming.SETTLE}")
+            raise naming.OrderError(f"{self.weights.label}: Nothing gives the order of its parameters.")
         places = {key_of(name): index for index, name in enumerate(model.shapes)}
         return adam.regrouped([sorted(group.keys, key=places.__getitem__) for group in adam.groups])
 

@@ -79,8 +79,11 @@ def named(name: str) -> list[Scheduler]:
     if not (known and (known.schedulers or known.takes_schedulers_of)):
         known = next((entry for entry in frameworks() if first in entry.aliases), None)
     if known is None:
+        from difflib import get_close_matches
+
+        hint = "".join(f"Did you mean {near}? " for near in get_close_matches(first[:80], NAMES, n=1, cutoff=0.75))
         raise SettingsError(
-            f"{name!r:.80} is not a scheduler that lrshim knows. Name it as FRAMEWORK.NAME, such as "
+            f"{name!r:.80} is not a scheduler that lrshim knows. {hint}Name it as FRAMEWORK.NAME, such as "
             f"bmtrain.Cosine; the frameworks are {with_schedulers()}."
         )
     usable = known.schedulers or tuple(s for other in known.takes_schedulers_of for s in framework(other).schedulers)

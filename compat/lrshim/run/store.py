@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+from lrshim.errors import CheckpointError
 from lrshim.formats import weights
 from lrshim.formats.plan import Edit, Place
 from lrshim.formats.weights import Weights
@@ -108,4 +109,20 @@ def models_of(*sides: tuple[Weights, Path]) -> Iterator[Model]:
 
 
 def model_at(folder: Path) -> Model | None:
+    try:
+        return _built(folder)
+    except CheckpointError:
+        return None
+
+
+def why_not_built(folder: Path) -> str | None:
+    """If the folder describes a model."""
+    try:
+        _built(folder)
+    except CheckpointError as error:
+        return str(error)
+    return None
+
+
+def _built(folder: Path) -> Model | None:
     return next(filter(None, (entry.model_at(folder) for entry in registry.frameworks())), None)

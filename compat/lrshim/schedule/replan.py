@@ -96,4 +96,6 @@ def _check(state: State, end: int, decay: str | None, floor: float | None, rewar
             "Count end from the start of the run."
         )
     if peak is not None and not rewarm:
-        raise SettingsError("A new peak would make the rate jump. Give rewarm too: the updates to reach it in.")
+        raise SettingsError(
+            "A new peak would make the rate jump. Give --rewarm too (in Python, rewarm=...): the updates to climb in."
+        )

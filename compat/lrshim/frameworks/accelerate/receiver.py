@@ -44,7 +44,7 @@ class SavedState(Receiver):
         notes = [f"{receivers.how_to_build(adam)} Then call accelerator.load_state."]
         if export.setup.scheduler.per_process:
             notes.append(
-                f"The scheduler is set for {export.setup.clock.size:g} ticks an update. A prepared one ticks once for "
-                "each process, so for another number of them give --to-processes."
+                "A prepared scheduler ticks once for each process, and this one is set for "
+                f"{export.setup.clock.size:g}. For another number, give --to-processes."
             )
         return Plan(root, tuple(edits), tuple(notes), old)

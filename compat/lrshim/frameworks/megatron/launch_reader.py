@@ -165,6 +165,7 @@ def _recipes(launch: Launch) -> Recipes:
         "decoupled": partial(_decoupled, launch),
         "policy": lambda: policy(launch.flag(*OVERRIDE), launch.flag(*USE_CHECKPOINT)),
         "skips_scheduler": partial(_skips_scheduler, launch),
+        "load": partial(launch.args.load, launch.path("load")),
         "bridge": lambda: launch.bridge or None,
         "distributed_optimizer": lambda: launch.args.is_on("use_distributed_optimizer") or None,
         "megatron_fsdp": lambda: launch.args.is_on("use_megatron_fsdp") or None,

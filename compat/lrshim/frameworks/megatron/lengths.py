@@ -20,7 +20,7 @@ _SECTIONS = {
     ),
     **dict.fromkeys(("train_iters", "train_samples", "global_batch_size", "micro_batch_size"), "train"),
     **dict.fromkeys(("rampup_batch_size", "step_batch_size_schedule", "decrease_batch_size_if_needed"), "train"),
-    **dict.fromkeys(("finetune", "load_optim", "save_optim", "load_rng", "ckpt_format"), "checkpoint"),
+    **dict.fromkeys(("load", "finetune", "load_optim", "save_optim", "load_rng", "ckpt_format"), "checkpoint"),
     "seq_length": "model",
     "data_parallel_size": "",
 }

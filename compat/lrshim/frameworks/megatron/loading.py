@@ -11,7 +11,7 @@ from lrshim.run.releases import Release
 from lrshim.run.scheduler import Settings, Setup
 from lrshim.schedule.values import DECOUPLED
 
-_REWRITE = "To change the rate, put a new plan in with `lrshim convert --end ... --into`, which rewrites the groups."
+_REWRITE = "To change the rate, run `lrshim replan CHECKPOINT --end N --peak RATE --rewarm N -o OUT`."
 
 
 def loaded(new: Setup, relaunch: Relaunch) -> Loaded:

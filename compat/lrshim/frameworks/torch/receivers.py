@@ -14,7 +14,7 @@ from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import scaler
 from lrshim.frameworks.torch.stores import FULL, SHARDED
 from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.adam import Adam, unwrapped
+from lrshim.optimizer.adam import Adam, Group, unwrapped
 from lrshim.optimizer.matching import Matched
 from lrshim.run.exported import Export
 from lrshim.run.receiver import Models, Receiver
@@ -27,13 +27,22 @@ def how_to_build(adam: Adam, kind: str = "", by_name: bool = False) -> str:
     """For a script that builds its own optimizer, since a load matches groups by their places."""
     kind = kind or ("Adam" if adam.is_decoupled is False and adam.decays else "AdamW")
     described = (
-        f"{len(group.parameters)} parameters, from {group.keys[0]}, with weight decay {group.settings.weight_decay:g}"
+        f"{_members(group, adam)}, with weight decay {group.settings.weight_decay:g}"
         if group.parameters
         else "an empty one"
         for group in adam.groups
     )
     order = "" if by_name else ", each in the model's order"
     return f"Build {kind} with these groups{order}: {'; '.join(described):.600}."
+
+
+def _members(group: Group, adam: Adam) -> str:
+    """By a rule that a script can follow, where a common one fits."""
+    count, every = len(group.parameters), list(adam.parameters)
+    vectors = {p.key for p in every if p.master and len(p.master.shape) < 2}
+    rules = {"": {p.key for p in every}, " with ndim < 2": vectors, " with ndim >= 2": {p.key for p in every} - vectors}
+    rule = next((rule for rule, keys in rules.items() if keys == set(group.keys)), None)
+    return f"{count} parameters, from {group.keys[0]}" if rule is None else f"all {count} parameters{rule}"
 
 
 def rates_for(export: Export) -> list[dict[str, Any]]:

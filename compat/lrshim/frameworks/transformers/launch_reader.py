@@ -246,6 +246,7 @@ class Reader:
         return {
             **recipes,
             **{f"asks.{name}": partial(args.number, key) for name, key in _ASKED.items() if name != "lr"},
+            "load": partial(args.load, "resume_from_checkpoint"),
             "ranks": self.ranks,
             "optim": lambda: (name := args.text(self.names.get("optim", "optim"))) and optimizer_family(name),
             "possible_epochs": self.possible_epochs,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,8 @@ _LAYER_NORM = re.compile(r"(^|\.)ln_\w+\.weight$")
 
 
 def at(folder: Path) -> Model | None:
-    """None where it cannot be built."""
-    try:
-        return described(folder) if (folder / CONFIG).is_file() or (folder / ADAPTER).is_file() else None
-    except CheckpointError:
-        return None
+    """None where the folder describes none. It refuses one that cannot be built."""
+    return described(folder) if (folder / CONFIG).is_file() or (folder / ADAPTER).is_file() else None
 
 
 def described(folder: Path) -> Model:
@@ -60,7 +58,7 @@ def class_in(path: Path) -> tuple[Any, Any]:
         import transformers
     except ImportError as error:
         raise CheckpointError(
-            f"{path.parent}: Building the model's groups needs {error.name}. Install torch and transformers."
+            f"{path.parent}: Building its model needs {error.name}. Run `pip install torch transformers`."
         ) from None
     name = architectures[0] if isinstance(architectures, list) and architectures else None
     kind: Any = getattr(transformers, name, None) if isinstance(name, str) else None
@@ -151,13 +149,15 @@ def trainers_groups(adam: Adam, models: Iterable[Model], folder: Path) -> list[l
     is_plain = all(key in exempt for key, shape in shapes.items() if len(shape) < 2)
     model = naming.having(shapes, models)
     if model is None or not (model.groups or is_plain):
-        model = at(folder) or model
+        with suppress(CheckpointError):
+            model = at(folder) or model
     if model is None:
-        try:
-            cause = f"{described(folder) and folder / CONFIG}: Its model does not have the source's parameters."
-        except CheckpointError as error:
-            cause = str(error)
-        raise CheckpointError(f"{cause} Trainer's groups follow the model's order. {naming.SETTLE}")
+        raise naming.OrderError(f"{folder}: Trainer's groups follow the model's order, which nothing here gives.")
+    if model.is_stated and len(model.shapes) > 2 and list(model.shapes) == sorted(model.shapes):
+        raise naming.OrderError(
+            f"{folder}: Trainer's groups follow the model's order, and the names are in the alphabet's. If the model "
+            "really has that one, give --into a checkpoint that Trainer has saved with these weights."
+        )
     if model.groups:
         exempt = set(map(key_of, model.groups[1]))
     elif not is_plain:

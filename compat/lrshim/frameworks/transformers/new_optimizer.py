@@ -13,7 +13,7 @@ from lrshim.optimizer.adam import Adam, Group, Parameter, Settings
 from lrshim.run.exported import optimizer_settings
 from lrshim.schedule.state import State
 
-_CALLBACK = "Resume with lrshim.trainer.CarryCallback instead, which needs no optimizer file."
+_CALLBACK = "You can resume with lrshim.trainer.CarryCallback instead, which needs no optimizer file."
 #: Each hyperparameter's name in a group's options, in TrainingArguments, and Trainer's default.
 _ADAM = (
     ("weight_decay", "weight_decay", 0.0),

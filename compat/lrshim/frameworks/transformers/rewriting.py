@@ -54,6 +54,8 @@ def plan(trainer: Trainer, export: Export, optimizer: Callable[[int], Plan] | No
             f"Give Trainer learning_rate={conversion.base_lrs[0]!r}, warmup_steps={params['warmup_num_steps']} and "
             f"max_steps={total}: it refuses values that differ from the config's."
         )
+    if trainer.trainer_state and trainer.trainer_state.get("global_step") == export.source.step != step:
+        notes.append(f"Trainer counts on from global_step {step}, not from {export.source.step}, and so do its logs.")
     if not trainer.trainer_state:
         notes.append(
             f"On resume, {STATE} outranks your logging_steps, save_steps and eval_steps (500 unless set there), and "
