@@ -141,7 +141,7 @@ class _Map:
 
     def _unplaced(self, unsettled: list[Placement], key: str) -> CheckpointError:
         if absent := next((placement for placement in unsettled if ABSENT in placement.numbers), None):
-            return matching.other_weights(self.target, absent.cut.name)
+            return matching.other_weights(self.adam, self.target, absent.cut.name)
         if tied := next((placement for placement in unsettled if TIED in placement.numbers), None):
             return CheckpointError(
                 f"{self.target.label}: Its {tied.cut.name} has the same values as several parts of the source, and "
@@ -166,7 +166,7 @@ class _Map:
             placement, lambda cut: rearranged.shifted(self._compared(cut.name, precision), cut.shift), weight
         )
         if not all(map(np.array_equal, moved.cast(precision).blocks(), weight.cast(precision).blocks())):
-            raise matching.other_weights(self.target, placement.cut.name)
+            raise matching.other_weights(self.adam, self.target, placement.cut.name)
 
     def _group(self, placement: Placement) -> int | None:
         """None for a weight that the source does not train."""

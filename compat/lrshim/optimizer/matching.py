@@ -115,7 +115,7 @@ def require_the_same_frozen(adam: Adam, own: Weights, target: Weights) -> None:
     for name, tensor in target.tensors.items():
         frozen = None if key_of(name) in trained or not tensor.size else untrained.get(key_of(name))
         if frozen and not (precision_of(frozen, tensor) or precision_of(tensor, frozen)):
-            raise other_weights(target, name)
+            raise other_weights(adam, target, name)
 
 
 def by_name(adam: Adam, target: Weights) -> Matched:
@@ -125,7 +125,7 @@ def by_name(adam: Adam, target: Weights) -> Matched:
         name, master = names[parameter.key], parameter.whole[2]
         precision = precision_of(master, target.tensors[name])
         if precision is None:
-            raise other_weights(target, name)
+            raise other_weights(adam, target, name)
         rounded |= {name: master} if precision != master.dtype else {}
     trained = set(names.values())
     # A tied weight's other copy would undo the master, if it were loaded second.
@@ -135,8 +135,8 @@ def by_name(adam: Adam, target: Weights) -> Matched:
     return Matched(adam, rounded)
 
 
-def other_weights(target: Weights, name: str) -> CheckpointError:
+def other_weights(adam: Adam, target: Weights, name: str) -> CheckpointError:
     return CheckpointError(
         f"{target.label}: Its {name} is not the source's. The weights are from another update, or a converter has "
-        "scaled or folded them. Convert the weights of this very checkpoint, and give those to --into."
+        f"scaled or folded them. Give --into the converted weights of the checkpoint that has {adam.label}."
     )
