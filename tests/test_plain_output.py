@@ -84,6 +84,7 @@ def test_a_curve_is_described_in_updates_and_not_in_ticks():
     parts, printed = described("state.pt", *facts)
     assert parts == ["0 to 50 rises linearly from 0 to 0.001", "50 to 1250 falls along a cosine from 0.001 to 0"]
     assert "10000" not in printed and printed.count("*") > 40
+    assert "Facts that you gave:" in printed and "--verbose adds their values" in printed
     assert "num_training_steps=10000" in lrshim_cli("inspect", "state.pt", *facts, "--verbose").stdout
 
 

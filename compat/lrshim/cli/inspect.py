@@ -65,8 +65,10 @@ def _show_origins(state: State, with_values: bool) -> None:
             is_stated = name in values and (with_values or name not in (*state.settings, "position"))
             by_origin.setdefault(origin, []).append(f"{name}={values[name]}" if is_stated else name)
     for origin, names in by_origin.items():
-        terminal.say("Given:" if origin == "given" else f"From {origin}:")
+        terminal.say("Facts that you gave:" if origin == "given" else f"Facts taken from {origin}:")
         terminal.say(", ".join(names), "  ")
+    if by_origin and not with_values:
+        terminal.say("--verbose adds their values, in the scheduler's own count, which is not updates.")
 
 
 def _optimizer(state: State, snapshot: Snapshot | None) -> dict[str, Any] | None:
