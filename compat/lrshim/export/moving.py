@@ -177,8 +177,7 @@ def _matched(adam: Adam, store: Store, receiver: Receiver) -> tuple[Receiver, Ma
     own = store.weights
     if not matching.are_all_named_in(own, (parameter for parameter in adam.parameters if not parameter.master)):
         own = _as_parameters(own, model_at(store.checkpoint.root))
-    is_bf16 = adam.is_bf16 or any(tensor.dtype == "bfloat16" for tensor in own.tensors.values())
-    adam = matching.with_masters(replace(adam, is_bf16=is_bf16), own)
+    adam = matching.with_masters(replace(adam, precision=_precision(adam, own)), own)
     if not matching.are_all_named_in(receiver.weights, adam.parameters):
         receiver = replace(receiver, weights=_as_parameters(receiver.weights, model_at(receiver.checkpoint.root)))
     target, refusal = receiver.weights, None
@@ -196,6 +195,18 @@ def _matched(adam: Adam, store: Store, receiver: Receiver) -> tuple[Receiver, Ma
         raise refusal or error from None
     advice = (store.on_padding or receiver.on_padding) if matched.is_padded else ""
     return receiver, matched._replace(notes=(*matched.notes, *filter(None, [advice])))
+
+
+def _precision(adam: Adam, weights: Weights) -> str | None:
+    """A loss scale shows fp16 only beside float32 weights: bmtrain scales the loss in bf16 too."""
+    if adam.precision in ("fp16", "bf16"):
+        return adam.precision
+    dtypes = {tensor.dtype for tensor in weights.tensors.values()}
+    if "bfloat16" in dtypes:
+        return "bf16"
+    if "float16" in dtypes or (adam.loss_scale and adam.precision is None):
+        return "fp16"
+    return adam.precision
 
 
 def _as_parameters(held: Weights, model: Model | None) -> Weights:
@@ -241,7 +252,6 @@ def _in_groups(state: State, adam: Adam, sources: int) -> State:
 
 
 def _notes(adam: Adam, receiver: Receiver, is_moved: bool) -> Iterator[str]:
-    yield from adam.notes
     if is_moved and adam.clipping is None and receiver.checkpoint.launched:
         yield "The source does not record its gradient clipping. Launch with the same, whatever the default is."
     if is_moved and (idle := [parameter.key for parameter in adam.parameters if not parameter.first]):

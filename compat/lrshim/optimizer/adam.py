@@ -32,6 +32,17 @@ class Settings(NamedTuple):
     weight_decay: float
 
 
+class LossScale(NamedTuple):
+    """The state of a loss scaler. A setting is None if the source does not record it."""
+
+    scale: float
+    is_dynamic: bool = True
+    growth_interval: int | None = None
+    growth_factor: float | None = None
+    backoff_factor: float | None = None
+    steps_since_overflow: int = 0
+
+
 @dataclass(frozen=True)
 class Parameter:
     #: None until its owner is settled, in a layout that has only indexes.
@@ -80,12 +91,15 @@ class Adam:
     groups: tuple[Group, ...]
     #: Whether weight decay is AdamW's or is added to the gradient. None if nothing shows it.
     is_decoupled: bool | None = None
-    loss_scale: float | None = None
+    loss_scale: LossScale | None = None
     #: The norm that gradients are clipped to, which is 0 for none. None if nothing shows it.
     clipping: float | None = None
-    #: Whether the run computes in bf16.
-    is_bf16: bool = False
-    notes: tuple[str, ...] = ()
+    #: What the run computes in: "bf16", "fp16" or "fp32". None if nothing shows it.
+    precision: str | None = None
+    #: The saved state that the reader gave to no parameter, by its names in the checkpoint. A move refuses any.
+    unread: tuple[str, ...] = ()
+    #: Whether the saved groups list their members. Only then is a weight outside them known to be frozen.
+    lists_members: bool = True
 
     @property
     def parameters(self) -> Iterator[Parameter]:
@@ -98,7 +112,7 @@ class Adam:
     @property
     def half_precision(self) -> list[str]:
         """The name of the one that the run computes in, if any."""
-        return ["fp16"] if self.loss_scale else ["bf16"] if self.is_bf16 else []
+        return [self.precision] if self.precision in ("fp16", "bf16") else []
 
     @property
     def decays(self) -> bool:

@@ -24,7 +24,6 @@ _BUFFERS = (".running_mean", ".running_var", ".inv_freq")
 _MOST_WAYS_OPEN = 20_000
 #: For each group, the names of its parameters.
 Solution = list[list[str]]
-_ASSUMED = "Each group is taken to list its parameters in the model's order. If the script has another, give --names."
 
 
 class OrderError(CheckpointError):
@@ -85,9 +84,7 @@ def named(adam: Adam, models: Iterable[Model], weights: Weights) -> Adam:
             by_name = _solutions(adam, replace(model, shapes=dict(sorted(model.shapes.items()))), fits, False)
             found += [solution for solution in by_name if solution != found[0] and len(adam.groups) > 1]
         if len(found) == 1:
-            shapes = [p.first.shape for p in adam.parameters if p.first and not p.master]
-            is_assumed = not (model.groups or model.is_stated) and len(set(shapes)) < len(shapes)
-            return replace(_with_names(adam, found[0]), notes=(_ASSUMED,) * is_assumed)
+            return _with_names(adam, found[0])
         doubt = _doubt(found) if found else "their shapes do not follow the order of the model's parameters"
     if only := _without_an_order(adam, Model.of(weights), fits):
         return _with_names(adam, only)

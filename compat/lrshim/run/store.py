@@ -76,7 +76,7 @@ class Store:
         """With what the saved launch says of it."""
         launch, found = facts.known(self.checkpoint.launch), self.read()
         stated, clipping = launch.get("optim"), launch.get("clipping") if found.clipping is None else found.clipping
-        found = replace(found, clipping=clipping, is_bf16=found.is_bf16 or launch.get("bf16") is True)
+        found = replace(found, clipping=clipping, precision=found.precision or ("bf16" if launch.get("bf16") else None))
         if stated and found.is_decoupled is None:
             if not _ANY_ADAMW.fullmatch(stated):
                 raise kinds.not_adam(stated, found.label)

@@ -17,7 +17,7 @@ from lrshim.formats.torchfile.nodes import at, view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import receivers, stores
 from lrshim.optimizer import state_dict
-from lrshim.optimizer.adam import Adam, Parameter
+from lrshim.optimizer.adam import Adam, LossScale, Parameter
 from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError
 from lrshim.optimizer.matching import Matched
 from lrshim.run.checkpoint import Checkpoint
@@ -92,7 +92,7 @@ class Pieces(Store):
         )
         assert first
         assert second
-        factor = 1 / (self._ranks[0].adam.loss_scale or 1) if first.dtype == "float16" else 1
+        factor = 1 / (self._ranks[0].adam.loss_scale or LossScale(1)).scale if first.dtype == "float16" else 1
         return Parameter(
             None, first.cast("float32", factor), second.cast("float32", factor), master, held[0].step, is_flat=True
         )
@@ -109,7 +109,7 @@ class Pieces(Store):
 
     def edits(self, adam: Adam) -> Iterator[Edit]:
         own = self._ranks[0].adam
-        scale = (adam.loss_scale or own.loss_scale) if own.loss_scale else None
+        scale = (adam.loss_scale or own.loss_scale).scale if own.loss_scale else None
         sizes = [[p.first.size if p.first else 0 for p in rank.adam.parameters] for rank in self._ranks]
         wholes = [parameter.whole[2].size for parameter in adam.parameters]
         is_cut = [sum(column) for column in zip(*sizes, strict=True)] == wholes and not self._ranks[0].is_whole
@@ -143,7 +143,7 @@ def _rank(place: Place) -> _Rank:
     file = TorchFile(place.path, with_tensors=True)
     node, top = at(file.root, place.keys), view(file.root)
     scale = file.plain(top.get("loss_scale")) if top.get("loss_scale_enabled") is True else None
-    adam = replace(state_dict.read(file, node, _MASTER), loss_scale=scale if is_number(scale) else None)
+    adam = replace(state_dict.read(file, node, _MASTER), loss_scale=LossScale(scale) if is_number(scale) else None)
     return _Rank(place, adam, view(node).get(_WHOLE) is True)
 
 
@@ -171,7 +171,7 @@ class Gathered(Receiver):
         manager = {
             "optimizers": [{"state": _state(adam, spans, 1, with_masters=True), "param_groups": groups, _WHOLE: True}],
             "lr_schedulers": [export.conversion.state_dict],
-            "loss_scale": adam.loss_scale or 1,
+            "loss_scale": adam.loss_scale.scale if adam.loss_scale else 1,
             "loss_scale_enabled": bool(adam.loss_scale),
         }
         how = receivers.how_to_build(adam, "AdamOffloadOptimizer")

@@ -91,7 +91,7 @@ def plan(target: Receiver, export: Export, matched: Matched, step: int, config: 
         *_parameter_files(tag / "zero", adam),
         Replace(
             Place(tag / UNIVERSAL),
-            _optimizer_file(adam, groups, adam.loss_scale if scales else None),
+            _optimizer_file(adam, groups, adam.loss_scale.scale if adam.loss_scale and scales else None),
             "new, with the groups",
         ),
         *(Replace(Place(tag / name), stub, "new, with the counters and the scheduler") for name in _STUBS),

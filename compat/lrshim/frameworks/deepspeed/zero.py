@@ -20,7 +20,7 @@ from lrshim.formats.torchfile.storages import size_of
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.deepspeed.checkpoint import UNIVERSAL, is_engine_file, model_files
 from lrshim.optimizer import kinds, naming, state_dict
-from lrshim.optimizer.adam import Adam, Parameter, unwrapped
+from lrshim.optimizer.adam import Adam, LossScale, Parameter, unwrapped
 from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError, as_incomplete
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.store import Store
@@ -121,15 +121,19 @@ class Engine(Store):
         adam = self._universal() if self._is_universal else self._sharded() if self._is_sharded else self._unsharded()
         clipping = self.config.get("gradient_clipping")
         is_bf16 = view(self.config.get("bf16", self.config.get("bfloat16"))).get("enabled") is True
-        adam = replace(adam, clipping=clipping if is_number(clipping) else None, is_bf16=is_bf16)
+        adam = replace(adam, clipping=clipping if is_number(clipping) else None, precision="bf16" if is_bf16 else None)
         if adam.is_decoupled is None and named:
             is_adamw = str(named["type"]).lower() == "adamw" or view(named.get("params")).get("adam_w_mode", True)
             return replace(adam, is_decoupled=bool(is_adamw))
         return adam
 
-    def _scale(self, file: TorchFile, top: Mapping[Any, Any]) -> float | None:
+    def _scale(self, file: TorchFile, top: Mapping[Any, Any]) -> LossScale | None:
         scale = file.plain(view(top.get("loss_scaler")).get("cur_scale", top.get("cur_scale")))
-        return float(scale) if is_number(scale) and (top.get("dynamic_loss_scale") is True or scale != 1) else None
+        return (
+            LossScale(float(scale))
+            if is_number(scale) and (top.get("dynamic_loss_scale") is True or scale != 1)
+            else None
+        )
 
     @cached_property
     def _shapes(self) -> list[Shapes]:

@@ -19,7 +19,7 @@ from lrshim.formats.weights import Weights
 from lrshim.frameworks.megatron import groups, rank_files, ranks, stacks
 from lrshim.frameworks.megatron.checkpoint import Megatron
 from lrshim.optimizer import flat, kinds
-from lrshim.optimizer.adam import Adam, Group, Parameter, Settings
+from lrshim.optimizer.adam import Adam, Group, LossScale, Parameter, Settings
 from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError
 from lrshim.run import facts
 from lrshim.run.checkpoint import Checkpoint
@@ -142,14 +142,14 @@ class Saved(Store):
             raise IncompleteError(f"{self.checkpoint.folder}: It lacks Adam's step. Use another checkpoint.")
         return step
 
-    def _scale(self) -> float | None:
+    def _scale(self) -> LossScale | None:
         file, node = self._top[0], at(self._top[1], ("optimizer", "grad_scaler"))
         if name := next(
             (name for name in ([] if self._is_by_rank else self._items.names) if ".grad_scaler/" in name), None
         ):
             file, node = opened(Place(self.checkpoint.folder, name, (0,))) if node is None else (file, node)
         scale = file.plain(view(node).get("scale"))
-        return float(scale) if is_number(scale) else None
+        return LossScale(float(scale)) if is_number(scale) else None
 
     def _by_name(self) -> Iterator[Parameter]:
         items, named = self._items, {}  # type: ignore[var-annotated]

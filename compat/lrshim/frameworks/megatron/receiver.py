@@ -139,7 +139,7 @@ class Reshardable(Receiver):
         state: dict[str, Any] = {"optimizer": {"param_groups": built}, "param_state_sharding_type": _FORM}
         if adam.loss_scale:
             state["grad_scaler"] = {
-                "scale": tensors.filled((1,), adam.loss_scale),
+                "scale": tensors.filled((1,), adam.loss_scale.scale),
                 "growth_tracker": 0,
                 "hysteresis_tracker": 2,
             }

@@ -72,7 +72,7 @@ class InFile(_OfOneOptimizer):
         yield Replace(self.place.below("state"), state_dict.state(adam, keys, every), MOVED)
         yield from setting_edits(self, adam)
         if adam.loss_scale and (place := scaler.saved(self._file)[1]):
-            yield Assign(place, {"scale": adam.loss_scale}, "loss ")
+            yield Assign(place, {"scale": adam.loss_scale.scale}, "loss ")
         if len(self.holders) > 1:
             sharded = replace(self.checkpoint.slot, groups_at=self.checkpoint.slot.groups_at[1:])
             yield from Distributed(replace(self.checkpoint, slot=sharded)).edits(adam)
@@ -168,4 +168,4 @@ class Distributed(_OfOneOptimizer):
             for member in saved["params"]:
                 yield Assign(self.place._replace(prefix=f"param_groups.{member}."), state_dict.options(group.settings))
         if adam.loss_scale and (place := scaler.beside(self.place.path)[1]):
-            yield Assign(place, {"scale": adam.loss_scale}, "loss ")
+            yield Assign(place, {"scale": adam.loss_scale.scale}, "loss ")
