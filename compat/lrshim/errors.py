@@ -10,6 +10,9 @@ from contextlib import contextmanager
 class LrshimError(Exception):
     """A refusal. Its message names the input, the cause and the way forward."""
 
+    #: Lines of Python that the message refers to, which are printed below it as they are.
+    code: tuple[str, ...] = ()
+
     def __str__(self) -> str:
         # KeyError, which some subclasses mix in, would put quotes around the message.
         return str(self.args[0]) if self.args else ""
@@ -42,6 +45,18 @@ class InexactError(LrshimError):
 
 class CheckpointError(LrshimError):
     """A file or a saved state cannot be used."""
+
+
+class DamagedFileError(CheckpointError):
+    """A file of a checkpoint is missing, empty or cut short. `check` reports this as a finding."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(f"{cause} {fix}".rstrip())
+        self.fix = fix
+
+    @property
+    def cause(self) -> str:
+        return str(self).removesuffix(self.fix).rstrip()
 
 
 class FormatError(CheckpointError, KeyError):

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lrshim.check import length, loading, moments, next_release, relaunch, saved
+from lrshim.check import length, loading, moments, next_release, relaunch, run_settings, saved
 from lrshim.check.next_launch import NextLaunch, Outcome
 from lrshim.check.report import Report
-from lrshim.errors import LrshimError, MissingFactError, SettingsError, about, missing
+from lrshim.errors import (
+    CheckpointError,
+    DamagedFileError,
+    LrshimError,
+    MissingFactError,
+    SettingsError,
+    about,
+    missing,
+)
 from lrshim.reading import adjust, layouts, sources, weigh
+from lrshim.reading.releases import settled
 from lrshim.reading.saved_rates import Reading
 from lrshim.run.assembly import RanksDisagreeError
 from lrshim.run.checkpoint import Checkpoint
@@ -29,6 +38,7 @@ if TYPE_CHECKING:
 #: With one of these, where the run ends on the saved curve is beside the point.
 _OFF_THE_CURVE = ("position-ahead", "position-behind", "rate-jump", "curve-changes")
 _MOST_EPOCHS_TRIED = 64
+_DAMAGED = "file-damaged"
 
 
 def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str] = ()) -> Report:
@@ -44,6 +54,10 @@ def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str
         except RanksDisagreeError as error:
             cause, _, fix = str(error).rpartition(". ")
             return Report(findings=[Finding("ranks-disagree", cause + ".", fix)])
+        except DamagedFileError as error:
+            if not path.is_dir():
+                raise
+            return Report(findings=[Finding(_DAMAGED, error.cause, error.fix)])
         except LrshimError:
             if report := _without_a_curve(layouts.open_checkpoint(path, given), given, config):
                 return report
@@ -59,22 +73,56 @@ def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str
             report.notes.append(
                 "The curve is carried: resume with lrshim's scheduler or callback, since a stock one ignores it."
             )
-        moments.examine(snapshot, report, given.ignore)
+        moments.examine(snapshot, report, given)
+        if isinstance(snapshot, Checkpoint) and snapshot.slot.groups:
+            report.findings += _damaged_files(snapshot)
         if config and read.by_epochs:
             raise LrshimError("No launcher that lrshim knows steps a scheduler once an epoch. Leave out --config.")
         if config:
             found = _facts(config, snapshot, given)
             _try_launch(read, state, snapshot, given, config, found, report)
-            if isinstance(snapshot, Checkpoint) and (load := known(found).get("load")):
-                # Only a command's own words are sure to be meant from the current folder.
-                loading.examine(load, snapshot.root, bool(command) and loading.OTHER not in given.ignore, report)
+            if isinstance(snapshot, Checkpoint):
+                _hold_to_the_run(snapshot, read, config, found, bool(command), given, report)
         else:
             report.findings += _length(state, read, report.findings)
         if log:
             from lrshim.check import logged
 
             logged.compare_with(read, snapshot.progress, log, report)
+        report.ask()
     return report
+
+
+def _damaged_files(checkpoint: Checkpoint) -> Iterator[Finding]:
+    from lrshim.formats import integrity
+
+    for path in dict.fromkeys(checkpoint.loaded_files()):
+        try:
+            integrity.require_whole(path)
+        except DamagedFileError as error:
+            yield Finding(_DAMAGED, error.cause, error.fix)
+        except CheckpointError as error:
+            yield Finding(_DAMAGED, str(error), "Copy the checkpoint again.")
+
+
+def _hold_to_the_run(
+    checkpoint: Checkpoint,
+    read: Reading,
+    config: Config,
+    found: Facts,
+    is_a_command: bool,
+    given: Given,
+    report: Report,
+) -> None:
+    """All that a launch must keep besides the schedule."""
+    launch = known(found)
+    if (load := launch.get("load")) and loading.OTHER not in given.ignore:
+        loading.examine(load, checkpoint, is_a_command, report)
+    if checkpoint.slot.state and not read.setup and loading.CARRY_LOST not in given.ignore:
+        loading.examine_carrier(checkpoint, config, report)
+    # A launch that loads only the weights starts a run of its own.
+    if "skips_scheduler" not in launch:
+        run_settings.examine(settled(found, ()), checkpoint.settings, given.ignore, report)
 
 
 def _log_at(path: Path) -> Log:
@@ -93,9 +141,11 @@ def _next_launch(given: Given, command: Sequence[str]) -> Config | None:
 def _facts(config: Config, snapshot: Snapshot, given: Given) -> dict[str, Fact]:
     """Of what the user has said, only what is about the run from here on counts for the launch."""
     told = {name: getattr(given, name) for name in ("until", "steps_per_epoch", "to_processes", "to_version")}
-    return config.facts(
-        {**told, "batch_size": given.to_batch_size}, {"label": snapshot.label, **known(snapshot.launch)}
-    )
+    saved = {"label": snapshot.label, **known(snapshot.launch)}
+    if isinstance(snapshot, Checkpoint):
+        place = {"folder": snapshot.own_folder, "iteration": snapshot.progress.iteration}
+        saved = {"label": snapshot.label, **snapshot.settings, **place}
+    return config.facts({**told, "batch_size": given.to_batch_size}, saved)
 
 
 def _length(state: State, read: Reading, findings: Sequence[Finding]) -> list[Finding]:

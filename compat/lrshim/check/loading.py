@@ -1,31 +1,68 @@
-"""Whether a launch names the checkpoint that is checked."""
+"""Whether a launch loads the checkpoint that is checked, with what it needs to follow that checkpoint's curve."""
 
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from lrshim.check.report import Report
+from lrshim.errors import LrshimError, MissingFactError
+from lrshim.formats import files
+from lrshim.reading import layouts
 from lrshim.run.arguments import Load
+from lrshim.run.checkpoint import Checkpoint
+from lrshim.run.config import Config
+from lrshim.run.given import Given
 from lrshim.run.launcher import Finding
 
-OTHER = "other-checkpoint"
+OTHER, CARRY_LOST = "other-checkpoint", "carry-lost"
 
 
-def examine(load: Load, root: Path, must_match: bool, report: Report) -> None:
-    """A path that is not here may still be this checkpoint's, as a container sees it."""
-    premise = "This is for a launch that loads this checkpoint."
+def examine(load: Load, checkpoint: Checkpoint, is_a_command: bool, report: Report) -> None:
+    """Only a command's own words are sure to be meant from the current folder."""
+    if load.path is not None and os.path.exists(load.path):
+        loaded = _checkpoint_at(Path(load.path))
+        if loaded.resolve() in (checkpoint.own_folder.resolve(), checkpoint.root.resolve()):
+            return
+        if (
+            is_a_command
+            or os.path.isabs(load.path)
+            or checkpoint.root.resolve().is_relative_to(Path(load.path).resolve())
+        ):
+            fix = (
+                f"Correct {load.setting}, or check that checkpoint. If it is a copy of this one, give --ignore {OTHER}."
+            )
+            report.findings.append(Finding(OTHER, f"The launch loads {loaded}, and not {checkpoint.own_folder}.", fix))
+            return
     if not load.is_set:
-        report.notes.append(f"{premise} It has no {load.setting}, so its script must do that.")
-    elif load.path is None or _leads_to(load.path, root):
-        return
-    elif must_match and os.path.exists(load.path):
-        fix = f"Correct {load.setting}, or check that checkpoint. If it is a copy of this one, give --ignore {OTHER}."
-        report.findings.append(Finding(OTHER, f"The launch loads {load.path}, and not {root}.", fix))
+        cause = f"The launch has no {load.setting}, so it may start from scratch. Set that to {checkpoint.root}"
+        way = "If the script loads this checkpoint by itself"
+    elif load.path is None:
+        cause = f"The launch does not spell out its {load.setting}. Write the path there"
+        way = "If it is this checkpoint"
     else:
-        report.notes.append(f"{premise} Its {load.setting} is {load.path:.200}, which must lead to it.")
+        cause = f"The launch's {load.setting} is {load.path:.200}, which does not lead to this checkpoint from here"
+        way = "If it does where the job runs"
+    report.questions.append(MissingFactError(f"{cause}. {way}, give --ignore {OTHER}.", "ignore"))
 
 
-def _leads_to(path: str, root: Path) -> bool:
-    """A run's folder leads to the checkpoints in it."""
-    return os.path.exists(path) and root.resolve().is_relative_to(Path(path).resolve())
+def _checkpoint_at(path: Path) -> Path:
+    """A run's folder leads to its latest checkpoint."""
+    try:
+        return layouts.open_checkpoint(path, Given()).own_folder
+    except LrshimError:
+        return path
+
+
+def examine_carrier(checkpoint: Checkpoint, config: Config, report: Report) -> None:
+    """A stock scheduler loads a state with a carried curve, and ignores the curve."""
+    pattern, words = checkpoint.carrier
+    programs = {word for launch in config.launches for word in launch.program.split() if word.endswith(".py")}
+    texts = (files.read_text(Path(name), files.MOST_CONFIG_MIB) for name in sorted(programs) if os.path.isfile(name))
+    if not any(re.search(rf"(?m)^[^#\n]*{pattern}", text) for text in texts):
+        question = (
+            f"The checkpoint carries a curve, which the run follows only with {words}, and lrshim does not see that "
+            f"in the launch's script. Add it. If the script has it, give --ignore {CARRY_LOST}."
+        )
+        report.questions.append(MissingFactError(question, "ignore"))

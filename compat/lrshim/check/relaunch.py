@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -50,7 +50,6 @@ def outcome(setup: Setup | None, state: State, launch: NextLaunch) -> Outcome:
         result.findings += ignored.settings(launch)
         iteration = launch.snapshot.progress.iteration
         result.updates = launch.updates_from(state.step if iteration is None else iteration)
-    result.notes += _premises(state, launch)
     return result
 
 
@@ -68,14 +67,6 @@ def _needed(setup: Setup | None, launch: NextLaunch) -> list[str]:
     # The saved lengths win, so the launch need not have any.
     absent = {name for name, fact in launch.found.items() if not fact.is_known and fact.value.variables is None}
     return [name for name in names if name not in absent or not name.endswith(("_steps", "until"))]
-
-
-def _premises(state: State, launch: NextLaunch) -> Iterator[str]:
-    if ranks := launch.known.get("assumes_ranks"):
-        yield f"This is for a launch on as many processes as before ({ranks}). For another number, give --to-processes."
-    before, after = launch.saved.get("batch_size"), launch.known.get("next_batch")
-    if before and after and after not in (before, state.batch_size):
-        yield f"The batch changes from {before} samples to {after}. The rates go by updates, not by the data used."
 
 
 def _loaded(setup: Setup | None, state: State, launch: NextLaunch) -> Outcome:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from lrshim.check.next_launch import Outcome
+from lrshim.errors import MissingFactError
 from lrshim.run.launcher import Finding
 from lrshim.schedule.state import State
 
@@ -14,8 +15,23 @@ class Report:
     state: State | None = None
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: What has to be answered before "no findings" can be said.
+    questions: list[MissingFactError] = field(default_factory=list)
+    #: What could not be examined, whatever the user says. Even a quiet check prints these.
+    doubts: list[str] = field(default_factory=list)
     #: Whether the launch given as a config gets as far as its first update; None without one.
     loads: bool | None = None
+
+    def ask(self) -> None:
+        """Raise the open questions, unless a finding settles the verdict anyway."""
+        questions = list({str(question): question for question in self.questions}.values())
+        if self.findings or not questions:
+            self.notes += [str(question) for question in questions]
+            return
+        error = MissingFactError(" ".join(map(str, questions)), questions[0].fact, questions[0].variables)
+        if len(questions) > 1:
+            error.parts = ("Whether this launch resumes the run depends on more than it shows.", *map(str, questions))
+        raise error
 
     def add(self, outcome: Outcome) -> None:
         self.findings += [finding for finding in outcome.findings if finding not in self.findings]

@@ -37,10 +37,10 @@ class _Check(Command):
 @options.quiet
 @terminal.refusing
 def check(checkpoint: Path, command: tuple[str, ...], log: Path | None, as_json: bool, **facts: Any) -> int:
-    """Say whether CHECKPOINT will resume on the right rate.
+    """Say whether CHECKPOINT is whole, and will resume on the right learning rate.
 
-    With a launch, also whether that would keep it there. Give the launch as its own words after --, or as a file
-    with --config. It is read, never run.
+    With a launch, also whether that launch goes on with the same run. Give the launch as its own words after --,
+    or as a file with --config. It is read, never run.
     """
     from lrshim.check import health
 
@@ -56,7 +56,7 @@ def check(checkpoint: Path, command: tuple[str, ...], log: Path | None, as_json:
                 **known,
                 **({} if report.loads is None else {"loads": report.loads}),
                 "findings": [f._asdict() for f in findings],
-                "notes": report.notes,
+                "notes": [*report.notes, *report.doubts],
             }
         )
     else:
@@ -76,4 +76,7 @@ def check(checkpoint: Path, command: tuple[str, ...], log: Path | None, as_json:
             terminal.say(finding.cause, "  Cause: ")
             terminal.say(finding.fix, "  Fix:   ")
         terminal.notes(report.notes)
+        # On standard error, which --quiet leaves alone.
+        for doubt in report.doubts:
+            terminal.say(doubt, "Note: ", err=True)
     return terminal.FINDING if findings else 0

@@ -6,13 +6,20 @@ import click
 
 #: By the options' names. Any other is one of the command's own.
 _GROUPS = {
-    "Adam's state": ("optimizer", "layout", "names", "from_optimizer"),
+    "Adam's state": ("optimizer", "layout", "model_order", "names", "to_names", "from_optimizer"),
     "A new plan": ("end", "decay", "floor", "rewarm", "peak"),
     "Facts about the source, where it does not record them": (
         *("scheduler", "settings", "config", "env", "ignore", "batch_size", "batch_ramp", "processes"),
         *("steps_per_epoch", "step", "lr", "until", "from_version", "b_scheduler", "b_set", "b_config"),
     ),
-    "Facts about how the run goes on": ("to_batch_size", "to_processes", "to_version", "groups", "weight_decay"),
+    "Facts about how the run goes on": (
+        "to_batch_size",
+        "to_processes",
+        "to_version",
+        "groups",
+        "weight_decay",
+        "interval",
+    ),
     "Output": ("force", "link", "as_json", "verbose", "quiet", "help"),
 }
 

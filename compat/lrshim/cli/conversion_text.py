@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lrshim.cli import terminal
 from lrshim.cli.inspect import name_of, place
 from lrshim.export import data_place
 from lrshim.formats import pasteable
 from lrshim.formats.pasteable import keywords
+from lrshim.run import launch_record
 from lrshim.run.exported import Aside, Conversion, Export, optimizer_settings
+from lrshim.run.launch_record import MOVED
+from lrshim.run.training import NOT_RECORDED
 from lrshim.schedule.state import State
 
 if TYPE_CHECKING:
+    from lrshim.export.whole_checkpoint import Converted
     from lrshim.formats.output import Written
     from lrshim.formats.plan import Plan
 
@@ -28,14 +33,19 @@ class Result:
     is_carried: bool
     output: Path | None = None
     #: For a whole checkpoint.
-    plan: Plan | None = None
+    whole: Converted | None = None
     written: Written | None = None
-    has_moved_adam: bool = False
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.whole.plan if self.whole else None
 
 
 def print_json(result: Result) -> None:
     conversion, output = result.exported.conversion, result.output and str(result.output)
     public = {item.name: getattr(conversion, item.name) for item in fields(conversion)}
+    if result.whole:
+        public |= {"optimizer_state": result.whole.record.optimizer_state, "requires": result.whole.record.requires}
     terminal.print_json({**public, "notes": _notes(result), "output": output, "changes": _changes_by_file(result)})
 
 
@@ -68,9 +78,26 @@ def _summary(result: Result, verbose: bool) -> dict[str, object]:
         "To": ("lrshim." if result.is_carried else "") + conversion.scheduler,
         "Next rate": terminal.rates(group["lr"] for group in conversion.param_groups),
     }
-    if settings := ", ".join(f"{name} {value:g}" for name, value in optimizer_settings(source).items()):
-        rows["Optimizer"] = f"moved, with {settings}" if result.has_moved_adam else f"the source's has {settings}"
-    return rows
+    settings = ", ".join(f"{name} {value:g}" for name, value in optimizer_settings(source).items())
+    if not result.whole:
+        return rows | ({"Optimizer": f"the source's has {settings}"} if settings else {})
+    choice, needed = result.whole.choice, _requirements(result.whole.record.requires)
+    rows["Optimizer"] = f"moved, with {settings}" if choice.outcome == MOVED and settings else choice.words
+    rows["Data"] = result.whole.data
+    return rows | ({"Launch needs": needed} if needed else {})
+
+
+def _requirements(requires: Mapping[str, Any]) -> str:
+    """Those that the printed launch may not spell out."""
+    words = {
+        "batch_size": "a global batch of {} samples",
+        "processes": "{} processes (for another number, give --to-processes)",
+        "max_zero_stage": "a ZeRO stage of at most {}",
+    }
+    listed = [text.format(requires[name]) for name, text in words.items() if name in requires]
+    if requires.get("clipping") == NOT_RECORDED:
+        listed.append("the source's gradient clipping, which its checkpoint does not record")
+    return "; ".join(listed).replace("1 processes", "1 process")
 
 
 def _notes(result: Result) -> list[str]:
@@ -103,9 +130,30 @@ def _to_paste(result: Result, verbose: bool) -> dict[str, list[str]]:
     launch, launcher = exported.conversion.launch, exported.setup.scheduler.launcher
     in_python = {"In a loop of your own:": _python(exported.conversion, result.is_carried, state_file)}
     if not launch or (exported.is_for_a_script and launcher.needs_its_own_layout):
-        return {**in_python, **({launcher.CONFIG: pasteable.config(exported.loading)} if exported.loading else {})}
+        return {
+            **_groups(result),
+            **in_python,
+            **({launcher.CONFIG: pasteable.config(exported.loading)} if exported.loading else {}),
+        }
     forms = list(launcher.to_paste(launch).items())
-    return {**dict(forms[:1] if result.plan and not verbose else forms), **(in_python if state_file else {})}
+    launches = dict(forms[:1] if result.plan and not verbose else forms)
+    return {**_groups(result), **launches, **(in_python if state_file else {})}
+
+
+def _groups(result: Result) -> dict[str, list[str]]:
+    """For a script that builds its own optimizer: a load goes by position, so the order has to be the written one."""
+    if not (result.whole and result.whole.has_new_groups and result.output):
+        return {}
+    lines = [
+        f"saved = json.load(open({str(result.output / launch_record.NAME)!r}))",
+        "named = dict(model.named_parameters())",
+        "groups = [",
+        f'{_INDENT}{{"params": [named[name] for name in group["parameters"]],',
+        f'{_INDENT} "weight_decay": group["weight_decay"]}}',
+        f'{_INDENT}for group in saved["groups"]',
+        "]",
+    ]
+    return {"Build the optimizer from these groups, before the model is wrapped:": lines}
 
 
 def _python(conversion: Conversion, carried: bool, state_file: Path | None) -> list[str]:

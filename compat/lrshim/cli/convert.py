@@ -20,10 +20,10 @@ from lrshim.cli.conversion_text import Result
 from lrshim.errors import about, require
 from lrshim.export import needs
 from lrshim.export.conversion import carrying, export, targets
+from lrshim.export.request import Target
 from lrshim.formats.files import Advance
 from lrshim.reading import questions, sources
 from lrshim.run import registry
-from lrshim.run.exported import Export
 from lrshim.run.given import Given
 from lrshim.schedule.state import State
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _LONG_COPY = 256 << 20
 _EXAMPLES = """\
 lrshim convert run --to TARGET
-lrshim convert run --to TARGET --into weights -o resumed --optimizer
+lrshim convert run --to TARGET --into weights -o resumed
 """
 
 
@@ -46,9 +46,12 @@ class Request:
     to: str
     output: Path | None = None
     into: Path | None = None
-    optimizer: bool = False
+    optimizer: bool | None = None
     layout: str | None = None
     names: Path | None = None
+    to_names: Path | None = None
+    model_order: bool = False
+    interval: tuple[str, ...] = ()
     from_optimizer: str | None = None
     carry: bool = False
     fresh: bool = False
@@ -58,9 +61,21 @@ class Request:
     as_json: bool = False
     verbose: bool = False
 
-    @property
-    def is_decoupled(self) -> bool | None:
-        return self.from_optimizer == "adamw" if self.from_optimizer else None
+    def target(self, into: Path) -> Target:
+        return Target(
+            into,
+            self.to,
+            self.layout or "",
+            self.output,
+            self.carry,
+            self.tolerance,
+            self.optimizer,
+            self.names,
+            self.to_names,
+            self.model_order,
+            self.from_optimizer == "adamw" if self.from_optimizer else None,
+            options.to_intervals(self.interval),
+        )
 
 
 @click.command(cls=Command, epilog=_EXAMPLES)
@@ -71,17 +86,28 @@ class Request:
 @click.option("--carry", is_flag=True, help="Write for the target's lrshim drop-in, which is always exact.")
 @click.option("--fresh", is_flag=True, help="Give settings for a target that starts at step 0 with no state.")
 @options.tolerance
-@click.option("--optimizer", is_flag=True, help="With --into: move it too.")
+@options.interval
+@click.option(
+    "--optimizer/--no-optimizer",
+    default=None,
+    help="Insist on moving the optimizer's state, or leave it behind. With --into, it moves by default.",
+)
 @click.option(
     "--layout",
     type=click.Choice(registry.LAYOUTS, case_sensitive=False),
     help="With --into some weights: the checkpoint to make.",
 )
-@click.option("--names", type=options.PATH, help="The optimizer's parameters in its order, where nothing shows that.")
+@click.option(
+    "--model-order", is_flag=True, help="Each of your script's groups lists its parameters in the model's order."
+)
+@click.option(
+    "--names", type=options.PATH, help="A file with the optimizer's parameter names, in the optimizer's order."
+)
+@click.option("--to-names", type=options.PATH, help="The same for the target's optimizer, if both sides need a list.")
 @click.option(
     "--from-optimizer",
     type=click.Choice(["adam", "adamw"], case_sensitive=False),
-    help="The source's, where nothing shows it.",
+    help="Whether the source used Adam or AdamW. Needed only if the checkpoint does not say.",
 )
 @options.new_plan
 @options.facts
@@ -101,15 +127,14 @@ def convert(**given: Any) -> None:
         "--fresh gives launch settings and no state. Leave out -o, --into and --carry",
     )
     require(request.output or not request.into, "--into never changes its checkpoint. Give -o for the converted copy")
-    moves = request.optimizer or request.layout
-    require(request.into or not moves, "--optimizer and --layout write beside the target's weights. Give --into")
-    require(moves or not (request.names or request.from_optimizer), "--names and --from-optimizer are for --optimizer")
+    about_a_move = (request.optimizer, request.layout, request.names, request.to_names, request.from_optimizer)
+    require(
+        request.into or not any((*about_a_move, request.model_order, request.interval)),
+        "--optimizer, --layout, --interval and the optimizer's other flags are for a whole checkpoint. Give --into",
+    )
     destination = claimed(request, facts)
-    wanted = [
-        options.replanning(changes),
-        *([] if moves else [needs.of_target(request.to, request.into)]),
-        *([needs.of_adam(request.is_decoupled)] if request.optimizer else []),
-    ]
+    of_the_target = needs.of_checkpoint(request.target(request.into)) if request.into else needs.of_target(request.to)
+    wanted = [options.replanning(changes), of_the_target]
     with questions.all_at_once(request.source, facts, wanted):
         run(request, sources.in_updates(request.source, facts), changes, facts, destination)
 
@@ -124,7 +149,9 @@ def claimed(request: Request, facts: Given) -> Destination | None:
     from lrshim.formats.destination import Destination
 
     # A "#place" at the end of a path picks a scheduler inside the file.
-    inputs = [Path(path) for path in (request.source, request.into, facts.config, request.names) if path]
+    inputs = [
+        Path(path) for path in (request.source, request.into, facts.config, request.names, request.to_names) if path
+    ]
     inputs = [path if os.path.exists(path) else Path(str(path).rpartition("#")[0] or path) for path in inputs]
     return Destination.claim(request.output, inputs, request.force) if request.output else None
 
@@ -155,6 +182,8 @@ def _as_a_state(request: Request, state: State, destination: Destination | None)
         exported = (
             carrying(state, to) if request.carry else export(state, to, request.tolerance, request.fresh, launchable)
         )
+    if registry.loop_named(request.to):
+        exported = replace(exported, is_for_a_script=True)
     if destination:
         saved = exported.conversion.state_dict
         require(saved, f"Stock {exported.conversion.scheduler} has no state. Leave out -o, or give --carry")
@@ -165,26 +194,15 @@ def _as_a_state(request: Request, state: State, destination: Destination | None)
 def _as_a_checkpoint(
     request: Request, into: Path, read: sources.Read, facts: Given, destination: Destination | None
 ) -> Result:
+    from lrshim.export import whole_checkpoint
     from lrshim.formats import output
 
-    exported, plan = _planned(request, into, read, facts)
-    result = Result(read.state, exported, request.carry, request.output, plan, has_moved_adam=request.optimizer)
+    converted = whole_checkpoint.plan(read, request.target(into), facts)
+    plan, result = converted.plan, Result(read.state, converted.exported, request.carry, request.output, converted)
     if not destination:
         return result
     with _progress(plan) as advance:
         return replace(result, written=output.execute(plan, destination, request.link, advance))
-
-
-def _planned(request: Request, into: Path, read: sources.Read, facts: Given) -> tuple[Export, Plan]:
-    from lrshim.export.into import plan_into
-
-    if not (request.optimizer or request.layout):
-        return plan_into(read.state, request.to, into, facts, request.tolerance, request.carry)
-    from lrshim.export import moving
-
-    store = moving.source_store(read.snapshot, sources.label(request.source)) if request.optimizer else None
-    move = moving.Move(store, request.layout or "", request.names, request.is_decoupled)
-    return moving.plan_move(read.state, move, request.to, into, facts, request.tolerance, request.carry)
 
 
 @contextmanager

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, TypeVar
 import click
 
 from lrshim.errors import MissingFactError, SettingsError
-from lrshim.formats.scalars import as_number
+from lrshim.formats.scalars import as_count, as_number
 from lrshim.reading import questions
 from lrshim.reading.sources import Read, state_in_updates
 from lrshim.run.given import Given
+from lrshim.run.training import INTERVALS
 from lrshim.schedule.state import State
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -32,7 +33,7 @@ _FACT_FLAGS = {
     "--to-batch-size": ("N", "Samples an update from now on, if that changes."),
     "--batch-ramp": ("RAMP", 'A growing batch, in samples: "START INCREMENT SAMPLES" or "0:8 160:16".'),
     "--processes": ("N", "Ticks an update, where each process steps the scheduler."),
-    "--to-processes": ("N", "Ticks an update from now on, if that changes."),
+    "--to-processes": ("N", "Number of processes from now on. Some loops step the scheduler once for each."),
     "--steps-per-epoch": ("N", "For schedules that count epochs, or are stepped once an epoch."),
     "--step": ("N", "Updates done, for a run that saved no state."),
     "--lr": ("RATE", "The base rate, or one for each group: 1e-3,1e-4."),
@@ -48,6 +49,12 @@ quiet = click.option("--quiet", "-q", is_flag=True, help="Print nothing on succe
 verbose = click.option("--verbose", "-v", is_flag=True, help="Print the details too.")
 tolerance = click.option(
     "--tolerance", type=float, metavar="X", help="Accept an error up to this fraction of the peak."
+)
+interval = click.option(
+    "--interval",
+    metavar="KIND=N",
+    multiple=True,
+    help="Optimizer steps between saves, log lines or evaluations, as in save=100, where the checkpoint sets them.",
 )
 
 
@@ -104,7 +111,12 @@ def facts(command: _F) -> _F:
     )
     flags[3:3] = [
         click.option("--env", metavar="NAME=VALUE", multiple=True, help="A variable that the script does not set."),
-        click.option("--ignore", metavar="KEY", multiple=True, help="A key of the config that leaves the rate alone."),
+        click.option(
+            "--ignore",
+            metavar="KEY",
+            multiple=True,
+            help="A config key that leaves the learning rate alone, or the code of a difference that you accept.",
+        ),
     ]
     return _all(flags, command)
 
@@ -131,6 +143,18 @@ def _pairs(flag: str, form: str, pairs: Iterable[str]) -> dict[str, str]:
         if "=" not in pair:
             raise SettingsError(f"{flag} {pair} has no value. Write it as {form}.")
     return {name.strip(): value for name, _, value in (pair.partition("=") for pair in pairs)}
+
+
+def to_intervals(pairs: Iterable[str]) -> dict[str, int]:
+    found = {}
+    for name, text in _pairs("--interval", "KIND=N", pairs).items():
+        kind, count = name.lower().removesuffix("_steps").removesuffix("ging"), as_count(as_number(text))
+        if kind not in INTERVALS or not count:
+            raise SettingsError(
+                f"--interval {name}={text} is not valid. Give save, log or eval, and a number of steps."
+            )
+        found[kind] = count
+    return found
 
 
 def to_facts(options: dict[str, Any]) -> Given:

@@ -26,6 +26,7 @@ lrshim replan run --end 20000 --decay wsd --floor 0 -o longer
 @click.option("-o", "--output", type=options.PATH, help="Write the changed copy here. Without it, nothing is written.")
 @click.option("--carry", is_flag=True, help="Write for the framework's lrshim drop-in, which is always exact.")
 @options.tolerance
+@options.interval
 @options.new_plan
 @options.facts
 @options.writing
@@ -40,7 +41,7 @@ def replan(checkpoint: Path, **given: Any) -> None:
     """
     request, changes, facts = convert.parsed({**given, "source": checkpoint, "into": checkpoint, "to": ""})
     require(
-        changes or facts.to_batch_size or facts.to_processes,
+        changes or facts.to_batch_size or facts.to_processes or request.interval,
         "Nothing says what to change. Give --end, --decay, --floor, --rewarm or --to-batch-size",
     )
     destination = convert.claimed(request, facts)
@@ -53,5 +54,5 @@ def replan(checkpoint: Path, **given: Any) -> None:
                 f"{checkpoint}: lrshim writes no checkpoint of its kind. Give the same flags to `lrshim convert`, "
                 "with --to and --into for a framework that it writes."
             )
-        request = replace(request, to=own, carry=request.carry or bool(carried))
+        request = replace(request, to=own, optimizer=False, carry=request.carry or bool(carried))
         convert.run(request, read, changes, facts, destination)

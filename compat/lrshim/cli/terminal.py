@@ -158,7 +158,9 @@ def _refuse(error: LrshimError, as_json: bool) -> NoReturn:
         details = {"exact": False, "max_error": error.max_error, "update": error.update}
     if as_json:
         with suppress(LrshimError):
-            print_json({"error": str(error), **details})
+            print_json({"error": "\n".join([str(error), *error.code]), **details})
     for index, part in enumerate(parts):
         say(part, "  - " if index else "lrshim: ", err=True)
+    for line in error.code:
+        echo(f"    {line}", err=True)
     sys.exit(FINDING if isinstance(error, InexactError) else BAD_INPUT)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from lrshim.formats.plan import DataPlace
-from lrshim.run.exported import Aside
 from lrshim.schedule.state import State
 
 
-def note(source: State, reached: DataPlace | None) -> str:
-    """`reached` is where the target's loader goes on, if the conversion sets that."""
+def note(source: State, reached: DataPlace | None, has_one_order: bool = False) -> str:
+    """`reached` is where the target's loader goes on, if the conversion sets that.
+
+    `has_one_order` says whether both sides are known to draw their samples in the same order.
+    """
     updates, samples = source.step + source.lead.updates, source.samples
     used = f"{updates} updates of data" if samples is None else f"{samples} samples"
     if reached is None:
@@ -19,9 +21,14 @@ def note(source: State, reached: DataPlace | None) -> str:
     else:
         kept = reached.samples == samples
         there = f"{reached.samples} samples, with a global batch of {source.batch_size}"
-    if kept:
-        return Aside(f"The data goes on where the source left it: after {there}.")
+    if not kept:
+        return (
+            f"The place in the data is NOT kept: the source used {used}, and the target goes on after {there}. "
+            "No stock settings keep both it and the curve; --carry does, unless the batch size changes."
+        )
+    if has_one_order:
+        return f"The data goes on where the source left it: after {there}."
     return (
-        f"The place in the data is NOT kept: the source used {used}, and the target goes on after {there}. "
-        "No stock settings keep both it and the curve; --carry does, unless the batch size changes."
+        f"Only the count of samples moves, not their order. The target's loader goes on after {there}; if it orders "
+        "the data in another way than the source's, some samples are repeated and others are skipped."
     )

@@ -3,36 +3,78 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import Any, NamedTuple
 
-from lrshim.errors import CheckpointError, InexactError, MissingFactError, about, missing
-from lrshim.export import data_place
+from lrshim.errors import CheckpointError, InexactError, MissingFactError, SettingsError, about, missing
 from lrshim.export.conversion import carrying, export, targets
+from lrshim.export.request import Target
 from lrshim.formats.plan import Plan
-from lrshim.reading.layouts import open_checkpoint
+from lrshim.optimizer.adam import Adam
 from lrshim.run import facts, registry, ticks
 from lrshim.run.checkpoint import Checkpoint, Groups, SkipsSchedulerError
 from lrshim.run.exported import Export
 from lrshim.run.given import Given
 from lrshim.run.scheduler import Scheduler
+from lrshim.run.store import store_of
+from lrshim.run.training import Training
 from lrshim.schedule.clock import Clock
 from lrshim.schedule.regroup import fitted
 from lrshim.schedule.state import State
-from lrshim.schedule.values import FrozenMap, is_number
+from lrshim.schedule.values import FrozenMap
 
 Receive = Callable[[State], tuple[State, Groups]]
 
 
-def plan_into(
-    state: State, to: str, into: Path, given: Given, tolerance: float | None, carry: bool
-) -> tuple[Export, Plan]:
-    with about(into):
-        checkpoint = open_checkpoint(into, Given())
-    exported = fitted_to(state, checkpoint, to, given, tolerance, carry, checkpoint.receive)
-    with about(into):
-        return exported, with_notes(checkpoint.rewrite(exported), state, exported, checkpoint)
+class Planned(NamedTuple):
+    #: The source, in the target's groups.
+    source: State
+    exported: Export
+    plan: Plan
+    checkpoint: Checkpoint
+    #: The optimizer that the plan writes, and the weights outside it. None if the target keeps its own.
+    adam: Adam | None = None
+    frozen: Sequence[str] = ()
+    requirements: Mapping[str, Any] = FrozenMap()
+    has_new_groups: bool = False
+
+
+def plan_into(state: State, checkpoint: Checkpoint, target: Target, given: Given, training: Training) -> Planned:
+    """Only the schedule changes, and the optimizer's state stays as it is."""
+    exported = fitted_to(state, checkpoint, target, given, checkpoint.receive)
+    exported = with_training(exported, checkpoint, target, training, _optimizer_step(checkpoint))
+    with about(target.path):
+        return Planned(state, exported, checkpoint.rewrite(exported), checkpoint)
+
+
+def _optimizer_step(checkpoint: Checkpoint) -> int | None:
+    store = store_of(checkpoint)
+    if not (store and store.has_moments):
+        return 0
+    return checkpoint.progress.optimizer_steps
+
+
+def with_training(
+    exported: Export, checkpoint: Checkpoint, target: Target, training: Training, optimizer_step: int | None
+) -> Export:
+    """With the settings that the run goes on with, and those of them that belong in the launch."""
+    if target.intervals and not checkpoint.keeps_intervals:
+        raise SettingsError(
+            "This target takes its intervals from its launch. Leave out --interval, and set them there."
+        )
+    training = replace(training, intervals={**training.intervals, **target.intervals})
+    if training.loader != checkpoint.loader:  # one loader's seed means nothing to another
+        training = replace(training, data_order={})
+    exported = replace(exported, training=training, optimizer_step=optimizer_step, output=target.output)
+    with about(target.path):
+        launch = merged(exported.conversion.launch, checkpoint.launch_for(exported))
+    return replace(exported, conversion=replace(exported.conversion, launch=launch))
+
+
+def merged(base: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:
+    both = {key: merged(base[key], added[key]) for key in base.keys() & added.keys() if isinstance(base[key], dict)}
+    return {**base, **added, **both}
 
 
 def suited(
@@ -44,16 +86,14 @@ def suited(
         return *_received(checkpoint, receive, _on_its_ticks(state, checkpoint, given), choices[0]), choices
 
 
-def fitted_to(
-    state: State, checkpoint: Checkpoint, to: str, given: Given, tolerance: float | None, carry: bool, receive: Receive
-) -> Export:
-    state, groups, choices = suited(state, checkpoint, to, given, receive)
+def fitted_to(state: State, checkpoint: Checkpoint, target: Target, given: Given, receive: Receive) -> Export:
+    state, groups, choices = suited(state, checkpoint, target.to, given, receive)
 
     def converted(schedulers: Sequence[Scheduler]) -> Export:
-        if carry:
+        if target.carry:
             exported = carrying(state, schedulers, groups)
         else:
-            exported = export(state, schedulers, tolerance, launchable=checkpoint.launched)
+            exported = export(state, schedulers, target.tolerance, launchable=checkpoint.launched)
         return replace(exported, is_for_a_script=not checkpoint.launched)
 
     try:
@@ -62,25 +102,6 @@ def fitted_to(
         if len(choices) == 1:
             raise
         return converted(choices[1])
-
-
-def with_notes(plan: Plan, given_state: State, exported: Export, checkpoint: Checkpoint) -> Plan:
-    """On the place in the data, and the batch size."""
-    batch_size = given_state.batch_size
-    source = (
-        given_state
-        if batch_size or exported.source.sources.keys() & {"target_ticks", "target_updates"}
-        else exported.source
-    )
-    plan = replace(plan, notes=(*plan.notes, data_place.note(source, plan.data_place)))
-    own = checkpoint.launch.get("batch_size")
-    if own and is_number(own.value) and batch_size not in (None, own.value):
-        note = (
-            f"Launch with a global batch of {batch_size}, which the schedule is for. To go on with the {own.value} "
-            f"that {checkpoint.root} was saved with, give --to-batch-size {own.value}."
-        )
-        plan = replace(plan, notes=(note, *plan.notes))
-    return plan
 
 
 def takes(checkpoint: Checkpoint, wanted: Sequence[Scheduler]) -> bool:

@@ -2,40 +2,44 @@
 
 from __future__ import annotations
 
-from functools import cache
-from pathlib import Path
+from typing import Any
 
 from lrshim.export.conversion import targets
+from lrshim.export.request import Target
 from lrshim.export.target import counter_for
 from lrshim.reading.questions import Need
 from lrshim.reading.sources import Read
 from lrshim.run.given import Given
 
 
-def of_target(to: str, path: Path | None = None) -> Need:
-    from lrshim.reading import layouts
-
-    opened = cache(lambda: layouts.open_checkpoint(path, Given()) if path else None)
-
+def of_target(to: str) -> Need:
     def need(read: Read, given: Given) -> Read:
-        state, checkpoint = read.state, opened()
-        if checkpoint and checkpoint.slot.state is None:
-            return read  # it has no groups and no ticks of its own to ask about
-        if checkpoint:
-            from lrshim.export.into import suited
-
-            state, _, _ = suited(state, checkpoint, to, given, checkpoint.receive)
-        counter_for(state, targets(to)[0])
+        counter_for(read.state, targets(to)[0])
         return read
 
     return need
 
 
-def of_adam(is_decoupled: bool | None) -> Need:
+def of_checkpoint(target: Target) -> Need:
     def need(read: Read, given: Given) -> Read:
-        from lrshim.export import moving
+        from lrshim.export import into, moving, receivers, whole_checkpoint
+        from lrshim.run.checkpoint import Checkpoint
+        from lrshim.run.launch_record import MOVED
+        from lrshim.run.store import store_of
 
-        moving.source_adam(moving.source_store(read.snapshot, ""), is_decoupled)
+        source = read.snapshot if isinstance(read.snapshot, Checkpoint) else None
+        if not opened:
+            checkpoint = receivers.opened(target.path)
+            choice = whole_checkpoint.choose(source, checkpoint, receivers.for_its_loop(target, checkpoint))
+            opened.append((checkpoint, choice.outcome == MOVED))
+        checkpoint, is_moved = opened[0]
+        if is_moved and (store := store_of(source)):
+            moving.source_adam(store, target.is_decoupled)
+        elif checkpoint.slot.state is not None and not target.layout:  # otherwise it has no groups to ask about
+            state, _, _ = into.suited(read.state, checkpoint, target.to, given, checkpoint.receive)
+            counter_for(state, targets(target.to)[0])
         return read
 
+    # A need is tried once for each trial answer, and the choice can take a pass over the weights.
+    opened: list[tuple[Any, bool]] = []
     return need

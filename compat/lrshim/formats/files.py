@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from lrshim.errors import CheckpointError, about
+from lrshim.errors import CheckpointError, DamagedFileError, about
 
 #: Told how many more bytes have been written.
 Advance = Callable[[int], None]
@@ -59,7 +59,9 @@ def opened_as_it_is(path: Path) -> Iterator[BinaryIO]:
     with about(path):
         with reading(path):
             if is_dangling(path):
-                raise CheckpointError(f"It is a link to {os.readlink(path)}, which is not there. Restore that file.")
+                raise DamagedFileError(
+                    f"It is a link to {os.readlink(path)}, which is not there.", "Restore that file."
+                )
             if not path.exists():
                 raise CheckpointError("There is no such file or folder. Check the path.")
             if not path.is_file():
@@ -75,9 +77,11 @@ def opened(path: Path) -> Iterator[BinaryIO]:
     with opened_as_it_is(path) as file:
         head = file.read(len(_LFS_POINTER))
         if not head:
-            raise CheckpointError("The file is empty, as after an interrupted save. Use another copy or checkpoint.")
+            raise DamagedFileError(
+                "The file is empty, as after an interrupted save.", "Use another copy or checkpoint."
+            )
         if head == _LFS_POINTER:
-            raise CheckpointError("It is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+            raise DamagedFileError("It is a Git LFS pointer, not the file itself.", "Run `git lfs pull`.")
         file.seek(0)
         yield file
 
@@ -136,7 +140,7 @@ def parse_json(text: str) -> dict[str, Any]:
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"It is not valid JSON ({error}). If it is truncated, copy it again.") from None
+        raise DamagedFileError(f"It is not valid JSON ({error}).", "If it is truncated, copy it again.") from None
     if not isinstance(data, dict):
         raise CheckpointError("It does not hold a JSON object. Check the path.")
     return data

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from lrshim.errors import CheckpointError
+from lrshim.errors import CheckpointError, DamagedFileError
 from lrshim.formats import files, tensors
 from lrshim.formats.tensors import Tensor
 
@@ -23,12 +23,34 @@ _METADATA, _MOST_HEADER = "__metadata__", 100 << 20
 def read(path: Path) -> tuple[dict[str, Tensor], Any]:
     """Its tensors, and its metadata."""
     with files.opened(path) as file:
-        length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
-        if length > min(_MOST_HEADER, size - 8):
-            raise CheckpointError("It is truncated, or is not a safetensors file. Copy it again.")
-        header = files.parse_json(files.decoded(file.read(length)))
+        header, start, size = _header(file, path)
         metadata = header.pop(_METADATA, None)
-        return {name: _tensor(path, name, entry, 8 + length, size) for name, entry in header.items()}, metadata
+        return {name: _tensor(path, name, entry, start, size) for name, entry in header.items()}, metadata
+
+
+def stored_names(path: Path) -> list[str]:
+    """The names of its tensors, of any dtype. A file that is too short for one of them is refused."""
+    with files.opened(path) as file:
+        header, start, size = _header(file, path)
+        header.pop(_METADATA, None)
+        for name, entry in header.items():
+            match entry:
+                case {"data_offsets": [int(), int(last)]} if start + last <= size:
+                    continue
+            raise _truncated(name)
+        return list(header)
+
+
+def _header(file: BinaryIO, path: Path) -> tuple[dict[str, Any], int, int]:
+    """The header, where the tensors' bytes start, and the file's size."""
+    length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
+    if length > min(_MOST_HEADER, size - 8):
+        raise DamagedFileError("It is truncated, or is not a safetensors file.", "Copy it again.")
+    return files.parse_json(files.decoded(file.read(length))), 8 + length, size
+
+
+def _truncated(name: str) -> DamagedFileError:
+    return DamagedFileError(f"It is truncated or damaged at {name:.200}.", "Copy the file again.")
 
 
 def _tensor(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:
@@ -42,7 +64,7 @@ def _tensor(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:
             raise CheckpointError(
                 f"{name:.200} is in {code:.20}, which lrshim does not read. Give unquantised weights."
             )
-    raise CheckpointError(f"It is truncated or damaged at {name:.200}. Copy the file again.")
+    raise _truncated(name)
 
 
 def write(held: Mapping[str, Tensor], metadata: Any, out: BinaryIO, advance: files.Advance) -> None:

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lrshim.errors import CheckpointError
+from lrshim.errors import CheckpointError, DamagedFileError
 from lrshim.formats import dcp, dcp_items, files, safetensors, tensors
 from lrshim.formats.plan import Edit, Make, Place, PutItems, Replace
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile import storages
-from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.file import TorchFile, write_new
 from lrshim.formats.torchfile.nodes import view
 
-#: In the order that loaders prefer them.
-_USUAL_FILES = (
-    *("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0", "model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.safetensors", "adapter_model.bin"),
-    "consolidated",
+#: FSDP's two forms of one set of weights. The launch chooses between them, so a checkpoint may have both.
+FSDP_FORMS = ("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0")
+#: What `save_pretrained` writes, in the order that a resume prefers.
+PRETRAINED_FILES = (
+    *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
+    *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
 )
+_USUAL_FILES = (*FSDP_FORMS, *PRETRAINED_FILES, "consolidated")
+#: Names under which a script is likely to load its model's weights.
+_SCRIPT_FILES = tuple(stem + suffix for stem in ("model", "weights") for suffix in (".pt", ".pth", ".bin"))
+_SHARD = re.compile(r"(pytorch_)?model-\d+(-of-\d+)?\.(safetensors|bin)")
 _USUAL_KEYS = ("model", "state_dict", "module", "model_state_dict", "weights")
 _SUFFIXES = ("", ".pt", ".pth", ".bin", ".ckpt", ".tar", safetensors.SUFFIX)
 _NOT_WEIGHTS = re.compile(r"(?<!model_and_)optim|sched|rng|random|scaler|args|^\.|^[A-Z]+$")
@@ -34,20 +39,29 @@ _OF_A_MODEL = re.compile(r"(?:.*?\.)??(?:model|state_dict|module)\.(.+)")
 class Weights:
     label: str
     tensors: Mapping[str, Tensor]
-    #: Whether they are in the model's own order, as `torch.save` keeps a state dict.
+    #: Whether the checkpoint shows that the keys are in the model's order. A converter's file may have any order.
     is_ordered: bool = False
     #: Where each is, if it can be replaced.
     places: Mapping[str, Place] = field(default_factory=dict)
     #: For weights that no file has as they are: the one to write them to.
     home: Path | None = None
+    #: The file, index or subfolder of a checkpoint's folder that they were found in.
+    entry: Path | None = None
+
+    @property
+    def files(self) -> frozenset[Path]:
+        """The files and folders that hold them."""
+        paths = {place.path for place in self.places.values()}
+        return frozenset(paths | {self.entry} if self.entry else paths)
 
     def replacing(self, new: Mapping[str, Tensor], change: str) -> Iterator[Edit]:
         if self.home:
-            whole, change = (
-                {**self.tensors, **new},
-                "under the parameters' own names, which are all that a resume loads",
+            whole = {**self.tensors, **new}
+            write = (
+                partial(safetensors.write, whole, None) if self.home.suffix == safetensors.SUFFIX else _saving(whole)
             )
-            yield Make(self.home, partial(safetensors.write, whole, None), tensors.bytes_in(whole), change)
+            change = "the weights, under the names and in the file that a resume loads"
+            yield Make(self.home, write, tensors.bytes_in(whole), change)
             return
         by_file: dict[Path, dict[Any, Tensor]] = {}
         for name, tensor in new.items():
@@ -63,20 +77,57 @@ class Weights:
                 yield from (Replace(Place(path, keys=keys), tensor, change) for keys, tensor in own.items())
 
 
+def _saving(state: Mapping[str, Tensor]) -> files.Writer:
+    return lambda out, advance: write_new(out, dict(state), advance)
+
+
 def at(path: Path) -> Weights:
     """Those of a folder or a file; none at all if it has none."""
     if not path.is_dir() or dcp.is_distributed(path):
         return _in_one(path)
     if usual := next(filter(files.is_there, (path / name for name in _USUAL_FILES)), None):
-        return at(usual)
+        return _entry(usual)
     others = (one for one in sorted(path.iterdir()) if not _NOT_WEIGHTS.search(one.name) and _may_hold_them(one))
-    found = [weights for weights in map(at, others) if weights.tensors]
+    found = [weights for weights in map(_entry, others) if weights.tensors]
     if len(found) > 1:
         raise CheckpointError(
             f"{path}: Both {found[0].label} and {found[1].label} hold weights. Give a folder that has only the "
             "trained model's; links to its files will do."
         )
     return found[0] if found else Weights(str(path), {})
+
+
+def _entry(path: Path) -> Weights:
+    return replace(at(path), entry=path)
+
+
+def entries_in(folder: Path) -> list[Path]:
+    """The sets of weights in a folder that a loader might take."""
+    return [path for name in (*_USUAL_FILES, *_SCRIPT_FILES) if files.is_there(path := folder / name)]
+
+
+def rivals(chosen: Weights) -> Iterator[Weights]:
+    """The other sets of weights beside the chosen one."""
+    for path in entries_in(chosen.entry.parent) if chosen.entry else ():
+        if path not in chosen.files and (found := _entry(path)).tensors:
+            yield found
+
+
+def rival_files(folder: Path, chosen: Weights) -> frozenset[Path]:
+    """The files of the other sets of weights in a folder, and shards that no longer have an index."""
+    if not folder.is_dir():
+        return frozenset()
+    shards = {path for path in folder.iterdir() if _SHARD.fullmatch(path.name)}
+    # A script's file under such a name can hold its optimizer too, or something that is no weights at all.
+    entries = {path for path in entries_in(folder) if path.name in _USUAL_FILES or _has_only_weights(path)}
+    return frozenset(entries | shards) - chosen.files
+
+
+def _has_only_weights(path: Path) -> bool:
+    if files.is_placeholder(path):
+        return False
+    places = _in_one(path).places.values()
+    return bool(places) and all(len(place.keys) == 1 for place in places)
 
 
 def _may_hold_them(path: Path) -> bool:
@@ -99,15 +150,28 @@ def _in_one(path: Path) -> Weights:
         places = {own: Place(path, keys=items.index.paths.get(name) or (name,)) for own, name in names.items()}
         return Weights(str(path), {own: items.tensor(name) for own, name in names.items()}, places=places)
     if path.suffix == ".json":
-        listed = view(files.read_json(path).get("weight_map"))
-        shards = [_in_one(path.parent / Path(name).name) for name in dict.fromkeys(map(str, listed.values()))]
-        held = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
-        places = {name: place for shard in shards for name, place in shard.places.items()}
-        return Weights(str(path), held, list(listed) == list(held) and all(s.is_ordered for s in shards), places)
+        return _in_shards(path)
     if path.suffix == safetensors.SUFFIX:
         held = safetensors.read(path)[0]
         return Weights(str(path), held, places={name: Place(path, keys=(name,)) for name in held})
     return in_file(TorchFile(path, with_tensors=True))
+
+
+def shard_paths(index: Path) -> dict[str, Path]:
+    """The file of each tensor that an index lists."""
+    listed = view(files.read_json(index).get("weight_map"))
+    return {str(name): index.with_name(Path(str(shard)).name or "_") for name, shard in listed.items()}
+
+
+def _in_shards(index: Path) -> Weights:
+    listed = shard_paths(index)
+    shards = {path: _in_one(path) for path in dict.fromkeys(listed.values())}
+    for name, path in listed.items():
+        if name not in shards[path].tensors and not name.endswith("_extra_state"):
+            raise DamagedFileError(f"{path}: It lacks {name}, which {index.name} lists.", "Copy the folder again.")
+    held = {name: tensor for shard in shards.values() for name, tensor in shard.tensors.items()}
+    places = {name: place for shard in shards.values() for name, place in shard.places.items()}
+    return Weights(str(index), held, places=places)
 
 
 def in_file(file: TorchFile) -> Weights:
@@ -124,7 +188,31 @@ def in_file(file: TorchFile) -> Weights:
         )
     entries = view(top[found[0]]) if found else top if is_a_state_dict(top) else {}
     held = {str(name): tensor for name, node in entries.items() if (tensor := file.tensor(node))}
-    return Weights(file.label, held, True, {name: Place(file.path, keys=(*found, name)) for name in held})
+    places = {name: Place(file.path, keys=(*found, name)) for name in held}
+    return Weights(file.label, held, _follows_its_modules(entries), places)
+
+
+def _follows_its_modules(state: Mapping[Any, Any]) -> bool:
+    """Whether a state dict still has the order that `state_dict()` gave it.
+
+    torch lists the model's modules in the dict's `_metadata`. A dict that a converter built has no such list, and one
+    that it reordered disagrees with the list.
+    """
+    positions = {name: position for position, name in enumerate(view(getattr(state, "_metadata", None)))}
+    if not positions:
+        return False
+    reached, seen = 0, set()
+    for key in map(str, state):
+        module, _, attribute = key.rpartition(".")
+        if attribute == "weight" and (module, "bias") in seen and list(state) == sorted(state, key=str):
+            return False
+        seen.add((module, attribute))
+        while module and module not in positions:
+            module = module.rpartition(".")[0]
+        if positions.get(module, -1) < reached:
+            return False
+        reached = positions[module]
+    return True
 
 
 def as_file_name(name: str) -> str:

@@ -33,7 +33,11 @@ class Lightning(Checkpoint):
     updates: int
 
     precedence = 50
-    counts_its_epochs = True
+    counts_its_epochs = saves_at_once = True
+
+    @property
+    def layout_name(self) -> str:
+        return "lightning"
 
     @classmethod
     def in_file(cls, path: Path, choice: str, given: Given) -> Checkpoint | None:

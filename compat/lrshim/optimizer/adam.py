@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,13 +11,15 @@ from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
 from lrshim.formats.tensors import Shape, Tensor
 
-_WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
+#: Only at the start of a name: further in, `module` can be the model's own attribute.
+_DATA_PARALLEL = re.compile(r"^(module\.)+")
 _ADAPTERS = re.compile(r"\.(modules_to_save\.)?default(?![^.])")
 
 
 def unwrapped(name: str) -> str:
     """A parameter's name in the bare model."""
-    return _WRAPPERS.sub("", name)
+    return _DATA_PARALLEL.sub("", _WRAPPERS.sub("", name))
 
 
 def key_of(name: str) -> str:
@@ -136,19 +138,34 @@ class Adam:
         groups = tuple(replace(g, parameters=tuple(next(each) for _ in g.parameters)) for g in self.groups)
         return replace(self, groups=groups)
 
-    def regrouped(self, members: Sequence[Sequence[str]]) -> Adam:
-        """In a target's groups, by their keys. Each parameter keeps its settings."""
-        held = {p.key: (index, p) for index, group in enumerate(self.groups) for p in group.parameters}
-        if odd := held.keys() ^ {key for keys in members for key in keys}:
-            trains = (
-                "the source trains and the target's optimizer does not"
-                if min(odd) in held
-                else "only the target trains"
+    def keeping(self, is_kept: Callable[[Parameter], object]) -> Adam:
+        """With only some of its parameters."""
+        groups = tuple(replace(g, parameters=tuple(filter(is_kept, g.parameters))) for g in self.groups)
+        return replace(self, groups=groups)
+
+    def regrouped(self, members: Sequence[Sequence[str]], idle: Mapping[str, Parameter] | None = None) -> Adam:
+        """In a target's groups, by their keys. Each parameter keeps its settings.
+
+        A member that has never had a gradient need not be on both sides, since scripts differ in whether they hand
+        the optimizer their frozen parameters. `idle` has the target's such members.
+        """
+        held = {p.key: p for p in self.parameters}
+        homes = {key: group for group in self.groups for key in group.keys}
+        wanted, idle = {key for keys in members for key in keys}, idle or {}
+        if lost := [key for key, parameter in held.items() if parameter.first and key not in wanted]:
+            raise CheckpointError(
+                f"The source trains {lost[0]}, and the target's optimizer does not. Train the same parameters on both "
+                "sides."
             )
-            raise CheckpointError(f"{min(odd)} is a parameter that {trains}. Train the same ones on both sides.")
+        if added := wanted - held.keys() - idle.keys():
+            raise CheckpointError(
+                f"The target trains {min(added)}, and the source does not. Train the same parameters on both sides."
+            )
         groups = []
         for index, keys in enumerate(members):
-            by_settings = {self.groups[held[key][0]].settings: key for key in keys}
+            known = [key for key in keys if key in held]
+            deciding = [key for key in known if held[key].first] or known
+            by_settings = {homes[key].settings: key for key in deciding}
             if len(by_settings) > 1:
                 (one, first), (other, second), *_ = by_settings.items()
                 raise CheckpointError(
@@ -156,13 +173,14 @@ class Adam:
                     f"{_differences(one, other)}. Give a target whose optimizer has the source's groups."
                 )
             settings = next(iter(by_settings), self.main._replace(weight_decay=0.0))
-            origins = tuple(dict.fromkeys(origin for key in keys for origin in self.groups[held[key][0]].origins))
-            groups.append(Group(settings, tuple(held[key][1] for key in keys), origins))
+            origins = tuple(dict.fromkeys(origin for key in deciding for origin in homes[key].origins))
+            groups.append(Group(settings, tuple(held.get(key) or idle[key] for key in keys), origins))
         return replace(self, groups=tuple(groups))
 
     def in_place_of(self, own: Adam) -> Adam:
         """In the groups of a target's own state, and under its names."""
-        moved = self.regrouped([group.keys for group in own.groups])
+        idle = {p.key: p for p in own.parameters if not p.first and p.master}
+        moved = self.regrouped([group.keys for group in own.groups], idle)
         return moved.with_each(replace(p, name=q.name) for p, q in zip(moved.parameters, own.parameters, strict=True))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +22,21 @@ from lrshim.optimizer.placing import ABSENT, PADDING, TIED, Placement
 def by_values(adam: Adam, own: Weights, target: Weights, model: Model) -> Matched:
     """`adam` has its masters, and `model` says which of the target's weights may be parameters."""
     return _Map(adam, own, target, model).matched()
+
+
+def has_every_matrix(own: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> bool:
+    """Whether each of the target's matrices is made of the source's rows or columns, apart from some padding."""
+    source = Catalogue({key: tensor.shape for key, tensor in own.items()}, lambda key, precision: own[key])
+    precisions = lines.precisions(target)
+    narrowest = min(lines.precisions(own).values(), key=lambda dtype: dtype == "float32")
+    matrices = {name: tensor for name, tensor in target.items() if len(tensor.shape) > 1}
+    for name, tensor in (matrices or target).items():
+        precision = precisions[tensor.dtype] if precisions[tensor.dtype] != "float32" else narrowest
+        placement = placing.looked_up(name, tensor, precision, source)
+        placing.mark_padding(placement, source)
+        if (placement.numbers == ABSENT).mean() > 0.5:
+            return False
+    return True
 
 
 class _Map:
@@ -61,12 +76,9 @@ class _Map:
         found = ((name, masters.get(own)) for name, own in self.names.items())
         rounded = {name: held[0] for name, held in found if held and held[0].dtype != held[1]}
         added = [(p.cut.name, int((p.numbers == PADDING).sum())) for p in placements if p.numbers[-1] == PADDING]
-        notes = [f"{name} has {count} rows of padding, whose moments start at 0." for name, count in added]
-        notes += [
-            f"The last {count} rows of the source's {name} are taken for padding, and dropped."
-            for name, count in dropped
-        ]
-        return Matched(replace(self.adam, groups=moved), rounded, tuple(notes), is_padded=bool(notes))
+        padding = [f"{name} has {count} rows of padding that the source lacks." for name, count in added]
+        padding += [f"The target lacks the last {count} rows of the source's {name}." for name, count in dropped]
+        return Matched(replace(self.adam, groups=moved), rounded, tuple(padding))
 
     def _placements(self) -> list[Placement]:
         precision = lines.precisions(self.held)
@@ -141,7 +153,7 @@ class _Map:
 
     def _unplaced(self, unsettled: list[Placement], key: str) -> CheckpointError:
         if absent := next((placement for placement in unsettled if ABSENT in placement.numbers), None):
-            return matching.other_weights(self.adam, self.target, absent.cut.name)
+            return matching.OtherWeightsError(self.adam, self.target, absent.cut.name)
         if tied := next((placement for placement in unsettled if TIED in placement.numbers), None):
             return CheckpointError(
                 f"{self.target.label}: Its {tied.cut.name} has the same values as several parts of the source, and "
@@ -166,7 +178,7 @@ class _Map:
             placement, lambda cut: rearranged.shifted(self._compared(cut.name, precision), cut.shift), weight
         )
         if not all(map(np.array_equal, moved.cast(precision).blocks(), weight.cast(precision).blocks())):
-            raise matching.other_weights(self.adam, self.target, placement.cut.name)
+            raise matching.OtherWeightsError(self.adam, self.target, placement.cut.name)
 
     def _group(self, placement: Placement) -> int | None:
         """None for a weight that the source does not train."""

@@ -1,4 +1,4 @@
-"""Whether a target's weights are those of the source's update."""
+"""Whether a target's weights are those of the source's optimizer step, going by the parameters' names."""
 
 from __future__ import annotations
 
@@ -11,9 +11,21 @@ from lrshim.formats import tensors
 from lrshim.formats.tensors import Tensor, Values
 from lrshim.formats.weights import Weights
 from lrshim.optimizer.adam import Adam, Parameter, key_of
+from lrshim.optimizer.value_index import ValueIndex, cut_to_bfloat16
 
 _HEAD = 64
 _NARROW = ("bfloat16", "float16")
+
+
+class OtherWeightsError(CheckpointError):
+    """A weight of the target's does not have the source's values."""
+
+    def __init__(self, adam: Adam, target: Weights, name: str) -> None:
+        super().__init__(
+            f"{target.label}: Its {name} is not the source's. The weights are from another update, or a converter has "
+            f"scaled or folded them. Give --into the converted weights of the checkpoint that has {adam.label}."
+        )
+        self.name = name
 
 
 class Matched(NamedTuple):
@@ -21,9 +33,8 @@ class Matched(NamedTuple):
     adam: Adam
     #: The target's weights that are only a rounding of their master, with that master.
     rounded: dict[str, Tensor]
-    notes: tuple[str, ...] = ()
-    #: Whether one side has rows of padding that the other lacks.
-    is_padded: bool = False
+    #: For each weight that has rows of padding on one side only, a sentence that says so.
+    padding: tuple[str, ...] = ()
 
 
 def precision_of(master: Tensor, weight: Tensor) -> str | None:
@@ -39,9 +50,14 @@ def precision_of(master: Tensor, weight: Tensor) -> str | None:
     return None
 
 
-def begin_alike(master: Tensor, weight: Tensor) -> bool:
-    head = (min(_HEAD, master.size, weight.size),)
-    return precision_of(master.part(0, head), weight.part(0, head)) is not None
+def are_one_weight(one: Tensor, other: Tensor) -> bool:
+    """Whether either is the other, or a rounding of it."""
+    return bool(precision_of(one, other) or precision_of(other, one))
+
+
+def begin_alike(one: Tensor, other: Tensor) -> bool:
+    head = (min(_HEAD, one.size, other.size),)
+    return are_one_weight(one.part(0, head), other.part(0, head))
 
 
 def _floats(tensor: Tensor) -> Iterator[Values]:
@@ -50,58 +66,79 @@ def _floats(tensor: Tensor) -> Iterator[Values]:
 
 def _are_alike(master: Values, weight: Values, dtype: str) -> bool:
     same = tensors.decoded(tensors.encoded(master, dtype), dtype) == weight
-    if dtype == "bfloat16" and not same.all():  # some kernels cut the low bits off, where torch rounds
-        same |= (master.astype("<f4").view("<u4") & 0xFFFF0000).view("<f4") == weight
+    if dtype == "bfloat16" and not same.all():
+        same |= cut_to_bfloat16(master) == weight
     return bool(same.all())
+
+
+def by_key(weights: Weights) -> dict[str, Tensor]:
+    """The floating-point weights that have values."""
+    return {key_of(name): tensor for name, tensor in weights.tensors.items() if tensor.size and tensor.is_floating}
+
+
+def first_difference(one: Weights, other: Weights) -> str | None:
+    """The first weight that both have, with other values."""
+    ours, theirs = by_key(one), by_key(other)
+    return next((key for key in ours if key in theirs and not are_one_weight(ours[key], theirs[key])), None)
 
 
 def with_masters(adam: Adam, own: Weights) -> Adam:
     """Where the optimizer keeps no copy of its own, the weights beside it are the masters."""
-    names = _weights_names(adam, own)
+    names = weights_names(adam, own)
 
     def completed(parameter: Parameter) -> Parameter:
         weight = own.tensors.get(names.get(parameter.key, ""))
         master = parameter.master or weight
-        if not master or (parameter.first and parameter.first.size != master.size):
+        if not master:
             raise CheckpointError(
-                f"{own.label}: It has no weights that fit the moments of {parameter.name}, so nothing shows that the "
-                "target's are of the same update. Give the folder that has the model's file beside the optimizer's."
+                f"{own.label}: It has no weight named {parameter.name}, so nothing shows that the target's weights "
+                "are of the same update. Give the folder that has the model's file beside the optimizer's."
             )
-        shape = weight.shape if weight and weight.size == master.size else master.shape
+        shape = (weight or master).shape
+        slots = {"exp_avg": parameter.first, "exp_avg_sq": parameter.second, "master weight": master}
+        for slot, tensor in slots.items():
+            if tensor and (tensor.size != (weight or master).size or not (parameter.is_flat or tensor.shape == shape)):
+                raise CheckpointError(
+                    f"{adam.label}: The {slot} of {parameter.name} has the shape {tensor.shape}, and the weight has "
+                    f"{shape}. Give the optimizer's state and the weights of one run."
+                )
         return replace(parameter, master=master).shaped(shape)
 
     return adam.with_each(map(completed, adam.parameters))
 
 
-def _weights_names(adam: Adam, weights: Weights) -> dict[str, str]:
+def weights_names(adam: Adam, weights: Weights) -> dict[str, str]:
     """Each parameter's weight. Of two that are tied, a file may have kept the other."""
     names = {key_of(name): name for name, tensor in weights.tensors.items() if tensor.size}
     keys = {parameter.key for parameter in adam.parameters}
     spare = [name for key, name in names.items() if key not in keys]
     absent = [p for p in adam.parameters if p.key not in names]
-    if len(absent) == 1 and (held := absent[0].master or absent[0].first):
+    if len(absent) == 1 and (held := absent[0].master or absent[0].first) and len(held.shape) > 1:
         alike = [name for name in spare if weights.tensors[name].shape == held.shape]
         names |= {absent[0].key: alike[0]} if len(alike) == 1 else {}
     return {key: name for key, name in names.items() if key in keys}
 
 
 def has_the_same_parameters(adam: Adam, target: Weights) -> bool:
-    names = _weights_names(adam, target)
+    names = weights_names(adam, target)
     return all(p.key in names and target.tensors[names[p.key]].shape == p.whole[2].shape for p in adam.parameters)
 
 
 def distinct_weights(adam: Adam, weights: Weights) -> dict[str, Tensor]:
-    """By the keys of the parameters and of whatever is frozen. A tied weight's second copy is left out."""
-    names = _weights_names(adam, weights)
+    """By the keys of the parameters and of whatever is frozen, without second copies of a trained matrix.
+
+    That decides no tie: a target that has both copies as parameters is refused.
+    """
+    names = weights_names(adam, weights)
     held = {key: weights.tensors[name] for key, name in names.items()}
-    trained, shapes = set(names.values()), {tensor.shape for tensor in held.values()}
+    trained, values = set(names.values()), ValueIndex(dict(held))
+    origins = {tensor.origin for tensor in held.values() if tensor.origin}
     for name, tensor in weights.tensors.items():
-        if name not in trained and tensor.size and tensor.is_floating:
-            alike = (other for other in held.values() if other.shape == tensor.shape) if tensor.shape in shapes else ()
-            if len(tensor.shape) < 2 or not any(
-                begin_alike(other, tensor) and precision_of(other, tensor) for other in alike
-            ):
-                held[key_of(name)] = tensor
+        if name in trained or not (tensor.size and tensor.is_floating) or tensor.origin in origins:
+            continue
+        alike = (held[key] for key in values.roundings_of(tensor)) if len(tensor.shape) > 1 else ()
+        if not any(other.shape == tensor.shape and are_one_weight(other, tensor) for other in alike):
+            held[key_of(name)] = tensor
     return held
 
 
@@ -109,34 +146,38 @@ def are_all_named_in(weights: Weights, parameters: Iterable[Parameter]) -> bool:
     return {parameter.key for parameter in parameters} <= set(map(key_of, weights.tensors))
 
 
-def require_the_same_frozen(adam: Adam, own: Weights, target: Weights) -> None:
-    trained = {key_of(name) for side in (own, target) for name in _weights_names(adam, side).values()}
-    untrained = {key_of(name): tensor for name, tensor in own.tensors.items() if tensor.size and tensor.is_floating}
-    for name, tensor in target.tensors.items():
-        frozen = None if key_of(name) in trained or not tensor.size else untrained.get(key_of(name))
-        if frozen and not (precision_of(frozen, tensor) or precision_of(tensor, frozen)):
-            raise other_weights(adam, target, name)
-
-
-def by_name(adam: Adam, target: Weights) -> Matched:
-    names = _weights_names(adam, target)
+def by_name(adam: Adam, own: Weights, target: Weights) -> Matched:
+    """Proves each of the target's weights that the source has, trained or frozen."""
+    names = weights_names(adam, target)
     rounded: dict[str, Tensor] = {}
     for parameter in adam.parameters:
         name, master = names[parameter.key], parameter.whole[2]
         precision = precision_of(master, target.tensors[name])
         if precision is None:
-            raise other_weights(adam, target, name)
-        rounded |= {name: master} if precision != master.dtype else {}
-    trained = set(names.values())
-    # A tied weight's other copy would undo the master, if it were loaded second.
-    for master in list(rounded.values()):
-        twins = (other for other, t in target.tensors.items() if other not in trained and t.shape == master.shape)
-        rounded |= {other: master for other in twins if precision_of(master, target.tensors[other])}
+            raise OtherWeightsError(adam, target, name)
+        if precision != master.dtype:
+            rounded[name] = master
+    trained, saved = set(names.values()), by_key(own)
+    for name, tensor in target.tensors.items():
+        frozen = saved.get(key_of(name)) if tensor.size and name not in trained else None
+        if frozen and not are_one_weight(frozen, tensor):
+            raise OtherWeightsError(adam, target, name)
     return Matched(adam, rounded)
 
 
-def other_weights(adam: Adam, target: Weights, name: str) -> CheckpointError:
-    return CheckpointError(
-        f"{target.label}: Its {name} is not the source's. The weights are from another update, or a converter has "
-        f"scaled or folded them. Give --into the converted weights of the checkpoint that has {adam.label}."
-    )
+def with_prefixes_of(target: Weights, adam: Adam, own: Weights) -> Iterator[tuple[Adam, Weights]]:
+    """The source under each prefix that gives its parameters the target's names, as a wrapper's `self.model` does."""
+    keys = [parameter.key for parameter in adam.parameters]
+    theirs = by_key(target)
+    parts = keys[0].split(".")
+    for depth in range(len(parts) - 1):
+        old = "".join(f"{part}." for part in parts[:depth])
+        if not all(key.startswith(old) for key in keys):
+            return
+        rest = keys[0].removeprefix(old)
+        for new in (key.removesuffix(rest) for key in theirs if f".{key}".endswith(f".{rest}")):
+            if new != old and all(new + key.removeprefix(old) in theirs for key in keys):
+                renamed = (replace(p, name=new + str(p.name).removeprefix(old)) for p in adam.parameters)
+                inner = {key: tensor for key, tensor in by_key(own).items() if key.startswith(old)}
+                moved = {new + key.removeprefix(old): tensor for key, tensor in inner.items()}
+                yield adam.with_each(renamed), replace(own, tensors=moved)

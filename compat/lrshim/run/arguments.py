@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lrshim.errors import MissingFactError, SettingsError
@@ -88,6 +89,14 @@ class Arguments:
 
     def names_a_file(self, path: str) -> bool:
         return not isinstance(self._find(path), (bool, type(None))) and self._find(path) != ""
+
+    def path(self, key: str) -> Path | None:
+        """A setting that names a file or a folder, as it was written."""
+        if self.get(key) is None or not self.names_a_file(key):
+            return None
+        flags = self._launch.flags if self._launch else {}
+        written = next((text for flag, text in flags.items() if canonical_key(flag) == key), self._find(key))
+        return Path(str(written))
 
     def load(self, path: str) -> Load | None:
         """None unless this is the launch that is checked against a checkpoint."""

@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from lrshim.errors import CheckpointError
+from lrshim.errors import CheckpointError, DamagedFileError
 from lrshim.formats.scalars import as_count
 from lrshim.run import facts
 from lrshim.run.contents import Contents, SavedOptimizer, SavedScheduler
@@ -23,7 +23,12 @@ class RanksDisagreeError(CheckpointError):
 
 
 def of_one(contents: Contents, choice: str = "") -> Snapshot:
-    return _assembled(contents.label, paired(contents, choice), [contents])
+    pair = paired(contents, choice)
+    snapshot = _assembled(contents.label, pair, [contents])
+    driven = {optimizer.name for optimizer in pair.optimizers}
+    others = [o for o in contents.optimizers if o.name not in driven and o.groups and o.holding.state_keys]
+    names = tuple(dict.fromkeys(optimizer.name.strip(":") for optimizer in others))
+    return replace(snapshot, slot=replace(snapshot.slot, other_optimizers=names))
 
 
 def of_ranks(label: str, files: Iterable[Contents]) -> Snapshot:
@@ -126,6 +131,6 @@ def first_missing(present: Collection[tuple[int, ...]], sizes: Sequence[int]) ->
 
 
 def missing_rank(path: Path, count: int) -> CheckpointError:
-    return CheckpointError(
-        f"{path}: This rank's file is missing; the run has {count} of them. Copy the checkpoint again."
+    return DamagedFileError(
+        f"{path}: This rank's file is missing; the run has {count} of them.", "Copy the checkpoint again."
     )

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 from lrshim.errors import CheckpointError
+from lrshim.formats import files, weights
 from lrshim.formats.plan import Plan
+from lrshim.optimizer.adam import Adam
 from lrshim.run.exported import Export
+from lrshim.run.facts import Fact
 from lrshim.run.given import Given
+from lrshim.run.launch_record import LaunchRecord
 from lrshim.run.rewriting import schedule_edits
 from lrshim.run.snapshot import Snapshot
+from lrshim.run.training import SAVED
 from lrshim.schedule.state import State
 
 Groups = Sequence[Mapping[str, Any]]
@@ -42,6 +48,50 @@ class Checkpoint(Snapshot):
     knows_its_embeddings: ClassVar[bool] = False
     #: Whether `rewrite` sets the loop's epoch, so that a scheduler that is stepped by epochs can go on.
     counts_its_epochs: ClassVar[bool] = False
+    #: The loop whose data loader goes on by the saved counters; "" if the script has a loader of its own.
+    loader: ClassVar[str] = ""
+    #: Whether the loop takes its intervals of saving, logging and evaluating from the checkpoint.
+    keeps_intervals: ClassVar[bool] = False
+    #: Whether the optimizer's step is saved together with the loop's counters, so that both are of one save.
+    saves_at_once: ClassVar[bool] = False
+    #: A pattern for what a script has if it follows a carried curve, and that in words.
+    carrier: ClassVar[tuple[str, str]] = (r"\b(from|import) lrshim\b", "lrshim's drop-in scheduler")
+
+    @property
+    def own_folder(self) -> Path:
+        """The folder of this one save, inside a run's folder that may have others."""
+        return self.root
+
+    @cached_property
+    def record(self) -> LaunchRecord | None:
+        """The record of the conversion that wrote this checkpoint. A later save into the same folder outdates it."""
+        folders = [self.root, self.root.parent] if self.root == self.own_folder else [self.root]
+        record = next(filter(None, map(LaunchRecord.in_folder, folders)), None)
+        if record and record.iteration is not None and self.progress.iteration is not None:
+            return record if record.iteration == self.progress.iteration else None
+        return record if "exported" in self.slot.stamp.get("facts", {}) else None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The known facts of the launch that goes on from it."""
+        saved = {
+            name: fact.value for name, fact in self.launch.items() if fact.is_known and not _is_a_default(name, fact)
+        }
+        return self.record.over(saved) if self.record else saved
+
+    def has_built(self, adam: Adam) -> bool:
+        """Whether the framework, and not the script, built this optimizer."""
+        return False
+
+    def loaded_files(self) -> Iterable[Path]:
+        """What a resume opens, besides the scheduler's and the optimizer's state. Any of them may be missing."""
+        folders = [self.root, *(path for path in self.root.glob("*") if path.is_dir())] if self.root.is_dir() else []
+        usual = (folder / name for folder in folders for name in (*weights.FSDP_FORMS, *weights.PRETRAINED_FILES))
+        return filter(files.is_there, usual)
+
+    def launch_for(self, export: Export) -> Mapping[str, Any]:
+        """What a launch from a converted copy needs for `export.training`, and would not have without being told."""
+        return {}
 
     @property
     def layout_name(self) -> str:
@@ -77,6 +127,11 @@ class Checkpoint(Snapshot):
     def rewrite(self, export: Export) -> Plan:
         notes = () if self.slot.groups else ("There are no optimizer groups, so set each `lr` yourself after loading.",)
         return Plan(self.root, schedule_edits(self.slot, export), notes)
+
+
+def _is_a_default(name: str, fact: Fact) -> bool:
+    """Saved arguments are whole, so a setting that they lack is unknown and does not have its default."""
+    return name.startswith(SAVED) and fact.assumed
 
 
 def no_scheduler(path: object, way_forward: str) -> CheckpointError:

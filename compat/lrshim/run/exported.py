@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from lrshim.run.scheduler import Setup
+from lrshim.run.training import Training
 from lrshim.schedule.state import State
 
 
@@ -49,6 +51,10 @@ class Export:
     is_for_a_script: bool = False
     #: The part of the launch that loads a moved optimizer.
     loading: Mapping[str, Any] = field(default_factory=dict)
+    #: For a whole checkpoint: the settings that the run goes on with, the optimizer's step, and the output's path.
+    training: Training = field(default_factory=Training)
+    optimizer_step: int | None = None
+    output: Path | None = None
 
 
 def optimizer_settings(state: State) -> dict[str, float]:

@@ -49,8 +49,8 @@ class Framework:
     receiver: Callable[[Checkpoint, Store | None, str], Receiver | None] = lambda checkpoint, store, to: None
     #: What makes a new checkpoint beside some weights, by the layout's name; "" is its own.
     makers: Callable[[], Mapping[str, Maker]] = dict
-    #: The model that a folder describes. It refuses one that cannot be built.
-    model_at: Callable[[Path], Model | None] = lambda folder: None
+    #: The model that a folder describes, given whether the framework may be imported to build it.
+    model_at: Callable[[Path, bool], Model | None] = lambda folder, build: None
     #: The rows of a log that it wrote, or None for another's; and the log's name in a checkpoint's folder.
     read_log: Callable[[str], Iterable[LogRow] | None] = lambda text: None
     log_file: str = ""

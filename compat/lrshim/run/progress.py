@@ -20,6 +20,8 @@ class Progress:
     loss_scaling: bool = False
     #: By how much a conversion set the loop's iteration ahead of the scheduler, to keep the place in the data.
     offset: int = 0
+    #: By how much a conversion left the optimizer's step ahead of the loop's iteration. None if it did not record that.
+    optimizer_offset: int | None = 0
     #: Where each counter came from.
     origins: FrozenMap = field(default_factory=FrozenMap)
 

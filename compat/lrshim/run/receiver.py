@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 from lrshim.errors import CheckpointError
+from lrshim.formats import weights
 from lrshim.formats.plan import Edit, Plan
 from lrshim.formats.weights import Weights
-from lrshim.optimizer import naming
-from lrshim.optimizer.adam import Adam, key_of
+from lrshim.optimizer import matching, naming
+from lrshim.optimizer.adam import Adam, key_of, unwrapped
 from lrshim.optimizer.matching import Matched
 from lrshim.optimizer.naming import Model
 from lrshim.run.checkpoint import Checkpoint, Groups
@@ -31,6 +33,8 @@ class Receiver:
     weights: Weights
     #: The state that it has now, if the new one takes its place.
     store: Store | None = None
+    #: That state, with its parameters named.
+    own: Adam | None = None
 
     #: What it does to the loss if a move adds or drops rows of padding.
     on_padding: ClassVar[str] = ""
@@ -46,13 +50,23 @@ class Receiver:
 
     def grouped(self, adam: Adam, models: Models) -> Adam:
         """In the target's groups and order, and under its names."""
-        if self.store:
-            return adam.in_place_of(naming.named(self.store.adam, models(), self.weights))
+        if self.own:
+            return adam.in_place_of(self.own)
         model = naming.having((parameter.key for parameter in adam.parameters), models())
         if model is None:
             raise naming.OrderError(f"{self.weights.label}: Nothing gives the order of its parameters.")
-        places = {key_of(name): index for index, name in enumerate(model.shapes)}
+        places = {key_of(name): index for index, name in enumerate(model.with_frozen or model.shapes)}
         return adam.regrouped([sorted(group.keys, key=places.__getitem__) for group in adam.groups])
+
+    def loadable(self, matched: Matched, models: Models) -> Weights:
+        """Its weights, in a file that the target loads."""
+        return self.weights
+
+    def saved_anew(self, name: str, with_tied_names: bool = False) -> Weights:
+        """Its weights under the bare model's names, to be written to a new file in place of the ones that have them."""
+        aliases = {} if with_tied_names else Model.of(self.weights).ties
+        held = {unwrapped(own): tensor for own, tensor in self.weights.tensors.items() if unwrapped(own) not in aliases}
+        return Weights(self.weights.label, held, self.weights.is_ordered, home=self.checkpoint.root / name)
 
     def receive(self, state: State, adam: Adam) -> tuple[State, Groups]:
         if self.store:
@@ -66,9 +80,29 @@ class Receiver:
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         raise NotImplementedError
 
+    def requirements(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+        """The settings of its framework's own that `check` must find in the next launch."""
+        return {}
+
     def with_masters(self, matched: Matched) -> Iterable[Edit]:
         """For an optimizer that updates the weights themselves."""
-        return self.weights.replacing(matched.rounded, "the source's master weights, in place of their rounding")
+        by_key = {key_of(name): master for name, master in matched.rounded.items()}
+        for held in (self.weights, *self.other_forms):
+            masters = {name: by_key[key_of(name)] for name in held.tensors if key_of(name) in by_key}
+            yield from held.replacing(masters, "the source's master weights, in place of their rounding")
+
+    @cached_property
+    def other_forms(self) -> list[Weights]:
+        """FSDP's other form of the same weights, which stays in the output beside them."""
+        entry = self.weights.entry
+        if not (self.store and entry and entry.name in weights.FSDP_FORMS):
+            return []
+        found = (
+            weights.at(path)
+            for name in weights.FSDP_FORMS
+            if (path := entry.with_name(name)) != entry and path.exists()
+        )
+        return [other for other in found if not matching.first_difference(other, self.weights)]
 
 
 Maker = Callable[[Checkpoint, Weights], Receiver]

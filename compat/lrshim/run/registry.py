@@ -99,6 +99,13 @@ def named(name: str) -> list[Scheduler]:
     return found
 
 
+def loop_named(name: str) -> str | None:
+    """The framework that a name means, if that is a training loop with no schedulers of its own."""
+    first = name.strip().lower().partition(".")[0].replace("-", "_")
+    loops = (own for own in NAMES if not framework(own).schedulers and framework(own).layouts is not tuple)
+    return next((own for own in loops if first in (own, *framework(own).aliases)), None)
+
+
 def refused(state: Settings) -> str:
     """What a state is, if it is of a scheduler with no fixed curve."""
     return next((what for entry in frameworks() for key, what in entry.refused_keys.items() if key in state), "")

@@ -40,6 +40,8 @@ class Slot:
     doubt: str = ""
     #: What stands beside each list of groups.
     holdings: tuple[Holding, ...] = ()
+    #: The names of the checkpoint's optimizers that this scheduler does not drive.
+    other_optimizers: tuple[str, ...] = ()
 
 
 class Live(NamedTuple):

@@ -17,8 +17,9 @@ from lrshim.optimizer import kinds
 from lrshim.optimizer.adam import Adam
 from lrshim.optimizer.kinds import Holding
 from lrshim.optimizer.naming import Model
-from lrshim.run import facts, registry
+from lrshim.run import registry
 from lrshim.run.checkpoint import Checkpoint
+from lrshim.run.training import Training
 
 _ANY_ADAMW = re.compile(r"adamw(_\w*fused)?", re.IGNORECASE)
 
@@ -64,6 +65,11 @@ class Store:
         places = (group.place for groups in self.checkpoint.slot.groups_at for group in groups)
         return list(dict.fromkeys(p._replace(prefix="", keys=p.keys if p.prefix else p.keys[:-2]) for p in places))
 
+    @property
+    def buffers(self) -> frozenset[str]:
+        """The weights that are known to be no parameters, for a layout whose groups do not list their members."""
+        return frozenset()
+
     def read(self) -> Adam:
         raise NotImplementedError
 
@@ -74,9 +80,10 @@ class Store:
     @cached_property
     def adam(self) -> Adam:
         """With what the saved launch says of it."""
-        launch, found = facts.known(self.checkpoint.launch), self.read()
-        stated, clipping = launch.get("optim"), launch.get("clipping") if found.clipping is None else found.clipping
-        found = replace(found, clipping=clipping, precision=found.precision or ("bf16" if launch.get("bf16") else None))
+        launch, found = self.checkpoint.settings, self.read()
+        stated, training = launch.get("optim"), Training.among(launch)
+        clipping = training.clipping if found.clipping is None else found.clipping
+        found = replace(found, clipping=clipping, precision=found.precision or training.precision)
         if stated and found.is_decoupled is None:
             if not _ANY_ADAMW.fullmatch(stated):
                 raise kinds.not_adam(stated, found.label)
@@ -102,15 +109,28 @@ def store_of(checkpoint: object) -> Store | None:
     return next(kind(checkpoint) for kind in every if kind.holds(checkpoint))
 
 
-def models_of(*sides: tuple[Weights, Path]) -> Iterator[Model]:
-    """What shows the order of a model's parameters. The weights come first, since they need no framework."""
-    yield from (Model.of(held) for held, _ in sides if held.is_ordered)
-    yield from filter(None, (model_at(folder) for _, folder in sides))
+def models_of(own: tuple[Weights, Path], *others: tuple[Weights, Path]) -> Iterator[Model]:
+    """What shows the order of the parameters of one side's model: a config, or a state dict as the model saved it.
+
+    The side's own evidence comes first, since the other side may build another class with the same names.
+    """
+    weights, folder = own
+    described = model_at(folder)
+    if described and described.is_in(weights):
+        yield described
+    if weights.is_ordered:
+        yield Model.of(weights)
+    # Its parameters are not the keys of its file, as with fused experts.
+    if described and not described.is_in(weights):
+        yield described
+    for other in others:
+        yield from (model for model in models_of(other) if model.is_in(weights))
 
 
-def model_at(folder: Path) -> Model | None:
+def model_at(folder: Path, build: bool = True) -> Model | None:
+    """The model that a folder's config describes. Without `build`, only one that is known without a framework."""
     try:
-        return _built(folder)
+        return _built(folder, build)
     except CheckpointError:
         return None
 
@@ -118,11 +138,11 @@ def model_at(folder: Path) -> Model | None:
 def why_not_built(folder: Path) -> str | None:
     """If the folder describes a model."""
     try:
-        _built(folder)
+        _built(folder, True)
     except CheckpointError as error:
         return str(error)
     return None
 
 
-def _built(folder: Path) -> Model | None:
-    return next(filter(None, (entry.model_at(folder) for entry in registry.frameworks())), None)
+def _built(folder: Path, build: bool) -> Model | None:
+    return next(filter(None, (entry.model_at(folder, build) for entry in registry.frameworks())), None)

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
 
-from lrshim.errors import CheckpointError
+from lrshim.errors import CheckpointError, DamagedFileError
 from lrshim.formats.files import Advance, copy_range, write_all
 from lrshim.formats.tensors import Tensor
 
@@ -39,7 +39,7 @@ class Record(NamedTuple):
 
 
 def _damaged() -> CheckpointError:
-    return CheckpointError("Its zip archive is truncated or damaged. Copy the file again.")
+    return DamagedFileError("Its zip archive is truncated or damaged.", "Copy the file again.")
 
 
 class Archive:

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from lrshim.errors import CheckpointError, about
+from lrshim.errors import CheckpointError, DamagedFileError, about
 from lrshim.formats import files, tensors
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile import archive, pickler, storages, unpickler, values
@@ -41,7 +41,7 @@ class TorchFile:
             size = file.seek(0, io.SEEK_END)
             self._length = size - start if length is None else length
             if not 0 <= start < start + self._length <= size:
-                raise CheckpointError("It is shorter than its index says. Copy the file again.")
+                raise DamagedFileError("It is shorter than its index says.", "Copy the file again.")
             file.seek(start)
             self._archive = Archive(file, start, self._length) if file.read(4) == archive.MAGIC else None
             self._pickle = self._load_zipped(self._archive) if self._archive else self._load_bare(file)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from lrshim.errors import CheckpointError
+from lrshim.errors import CheckpointError, DamagedFileError
 from lrshim.formats.torchfile import opcodes
 from lrshim.formats.torchfile.nodes import STORAGE, Global, Opaque
 
@@ -72,7 +72,7 @@ def load(data: Any, start: int = 0, skip_tensors: bool = False) -> Pickle:
                 return _run(data, start, True)
         return _run(data, start, False)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, struct.error):
-        raise CheckpointError("Its pickle is truncated or damaged. Copy the file again.") from None
+        raise DamagedFileError("Its pickle is truncated or damaged.", "Copy the file again.") from None
 
 
 def too_large() -> CheckpointError:

@@ -13,6 +13,7 @@ from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.facts import Fact
 from lrshim.run.given import Given
 from lrshim.run.snapshot import Snapshot
+from lrshim.run.training import SAVED
 
 
 class Accelerate(Checkpoint):
@@ -37,10 +38,20 @@ class Accelerate(Checkpoint):
                 snapshot, notes=("This is the first of several schedulers; for another, give its file.",)
             )
         if any(scheduler.per_process for scheduler in registry.matching(snapshot.slot.state or {})):
-            snapshot = replace(
-                snapshot, launch=facts.joined(snapshot.launch, {"processes": _processes(snapshot, folder)})
-            )
-        return cls(**vars(snapshot), root=folder)
+            ticks_an_update = _processes(snapshot, folder)
+            found = {"processes": ticks_an_update}
+            # With several ticks an update, the curve is right only on that many processes.
+            if ticks_an_update.is_known and ticks_an_update.value > 1:
+                found[f"{SAVED}processes"] = ticks_an_update._replace(assumed=False)
+            snapshot = replace(snapshot, launch=facts.joined(snapshot.launch, found))
+        others = tuple(sorted(path.name for path in folder.glob("optimizer_[0-9]*.bin")))
+        return cls(**vars(replace(snapshot, slot=replace(snapshot.slot, other_optimizers=others))), root=folder)
+
+    def loaded_files(self) -> list[Path]:
+        own = [*super().loaded_files()]
+        needed = [] if own or engine_files(self.root) else [self.root / "model.safetensors"]
+        patterns = ("model_*.safetensors", "custom_checkpoint_*", "*sampler*.bin", "random_states_*.pkl", "scaler.pt")
+        return [*needed, *own, *(path for pattern in patterns for path in sorted(self.root.glob(pattern)))]
 
 
 def _processes(snapshot: Snapshot, folder: Path) -> Fact:

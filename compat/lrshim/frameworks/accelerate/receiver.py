@@ -2,49 +2,66 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
-from lrshim.errors import CheckpointError
-from lrshim.formats import safetensors, tensors
-from lrshim.formats.plan import Edit, Make, Place, Plan, Replace
+from lrshim.formats.plan import Edit, Place, Plan, Replace
+from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import receivers, scaler
-from lrshim.optimizer import state_dict
+from lrshim.optimizer import naming, state_dict
+from lrshim.optimizer.adam import Adam, key_of, unwrapped
 from lrshim.optimizer.matching import Matched
+from lrshim.optimizer.naming import Model
 from lrshim.run.exported import Export
 from lrshim.run.receiver import Models, Receiver
 
-_WEIGHTS = "model.safetensors"
+#: load_state opens one of these, and needs every key of the model in it.
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_WITHOUT_THE_BASE = (
+    "The adapter's base weights are not on this machine, so the output has only the adapter's. Build the model on its "
+    "base, and load with accelerator.load_state(folder, strict=False)."
+)
 
 
 class SavedState(Receiver):
+    def grouped(self, adam: Adam, models: Models) -> Adam:
+        return naming.as_in(super().grouped(adam, models), models())
+
+    def loadable(self, matched: Matched, models: Models) -> Weights:
+        held, root = self.weights, receivers.folder_of(self)
+        if (root / "adapter_config.json").exists():
+            return self._with_the_base(models)
+        is_wrapped = any(name != unwrapped(name) for name in held.tensors)
+        is_opened = held.home or (held.entry and held.entry.name in WEIGHTS)
+        return held if is_opened and not is_wrapped else self.saved_anew(WEIGHTS[0])
+
+    def _with_the_base(self, models: Models) -> Weights:
+        """An adapter's file has neither the base's weights nor the names that the live model has."""
+        model = next((model for model in models() if model.load_base), None)
+        if not (model and model.load_base):
+            raise naming.OrderError(
+                f"{self.weights.label}: The target loads by name, and an adapter's file has others."
+            )
+        live = {key_of(name): name for name in model.with_frozen}
+        own = {live.get(key_of(name), name): tensor for name, tensor in self.weights.tensors.items()}
+        return replace(self.saved_anew(WEIGHTS[0]), tensors={**model.load_base(), **own})
+
+    def requirements(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+        """A prepared scheduler is stepped once for each process."""
+        return {"processes": round(export.setup.clock.size)} if export.setup.scheduler.per_process else {}
+
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         root, adam = receivers.folder_of(self), matched.adam
-        if (root / "adapter_config.json").exists():
-            raise CheckpointError(
-                "It holds an adapter, and load_state needs the whole model. Give --into a folder that save_state has "
-                "written with these weights."
-            )
+        optimizer = state_dict.new(adam, receivers.rates_for(export), None)
         edits: list[Edit] = [
-            Replace(
-                Place(root / "optimizer.bin"), state_dict.new(adam, receivers.rates_for(export), None), receivers.NEW
-            ),
+            Replace(Place(root / "optimizer.bin"), optimizer, receivers.NEW),
             *receivers.scheduler_file(root / "scheduler.bin", export),
-            *([scaler.new(root, adam.loss_scale)] if adam.loss_scale else []),
+            *([scaler.new(root, adam.loss_scale)] if adam.loss_scale and adam.precision == "fp16" else []),
+            *self.with_masters(matched),
         ]
-        old = frozenset(place.path for place in self.weights.places.values())
-        if old in ({root / _WEIGHTS}, {root / "pytorch_model.bin"}):
-            edits, old = [*edits, *self.with_masters(matched)], frozenset()
-        else:  # it loads one file, with one name for a tied weight
-            held = receivers.whole_model(self.weights, matched)
-            held = dict({tensor.origin or tensor: (name, tensor) for name, tensor in reversed(held.items())}.values())
-            edits.append(
-                Make(root / _WEIGHTS, partial(safetensors.write, held, None), tensors.bytes_in(held), "the weights")
-            )
-            old |= frozenset(root.glob("*model*.index.json"))
         notes = [f"{receivers.how_to_build(adam)} Then call accelerator.load_state."]
-        if export.setup.scheduler.per_process:
-            notes.append(
-                "A prepared scheduler ticks once for each process, and this one is set for "
-                f"{export.setup.clock.size:g}. For another number, give --to-processes."
-            )
-        return Plan(root, tuple(edits), tuple(notes), old)
+        is_an_adapter = (root / "adapter_config.json").exists()
+        if is_an_adapter and len(Model.of(self.weights).shapes) <= len(list(adam.parameters)):
+            notes.append(_WITHOUT_THE_BASE)
+        return Plan(root, tuple(edits), tuple(notes))

@@ -80,6 +80,14 @@ class DeepSpeed(Checkpoint):
     def layout_name(self) -> str:
         return "deepspeed"
 
+    @property
+    def own_folder(self) -> Path:
+        return next(iter(self.tags.values()))
+
+    def loaded_files(self) -> list[Path]:
+        """Those of a pipeline's layers and of experts. The ranks' own files have been opened already."""
+        return [path for tag in self.tags.values() for path in sorted(tag.glob("layer_*model_states.pt"))]
+
     def training_files(self) -> list[Path]:
         return engine_paths(self.root)
 

@@ -8,12 +8,17 @@ from typing import Any
 
 from lrshim.formats.scalars import as_number
 from lrshim.frameworks.torch import processes
+from lrshim.run import training
 from lrshim.run.arguments import Arguments, Recipes
 from lrshim.run.launch_kind import LaunchKind
+from lrshim.run.launcher import Finding
+from lrshim.run.training import CHANGE, SAVED
 
 _FLAGS = ("deepspeed_config", "ds_config", "deepspeed", "deepspeed_config_file")
 _VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
 _SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+#: The fact that a checkpoint's own config left the clipping to the engine.
+_DEFAULT_CLIPPING = "has_default_clipping"
 OPTIMIZER_KEYS = tuple(f"optimizer.params.{name}" for name in ("lr", "betas", "eps", "weight_decay"))
 KEYS = ("scheduler.type", "scheduler.params.*", *OPTIMIZER_KEYS, *_SIZES, "flops_profiler.*", "compression_training.*")
 
@@ -113,6 +118,66 @@ def _refusal(config: Arguments) -> str | None:
     return None
 
 
+def clipping_change(args: Arguments, config: Arguments) -> Finding | None:
+    """`args` has the checkpoint's facts. Without the key, older releases do not clip and newer ones clip to 1."""
+    stated, wanted = config.number("gradient_clipping"), training.saved(args, "clipping")
+    if stated is None and wanted is not None and not args.saved.get(_DEFAULT_CLIPPING):
+        args.unknown(
+            f"The config leaves out gradient_clipping, whose default depends on the release. Set it to {wanted}"
+        )
+    return training.clipping_change(args, "gradient_clipping", stated, None)
+
+
+def stage_change(args: Arguments, config: Arguments) -> Finding | None:
+    most = training.saved(args, "max_zero_stage")
+    if not most or (config.count("zero_optimization.stage") or 0) <= most:
+        return None
+    cause = "ZeRO stage 3 loads only the settings that all groups share, and this run's groups have their own."
+    return Finding("setting-ignored", cause, "Launch at stage 1 or 2 until the run has saved a checkpoint of its own.")
+
+
+def _precision(config: Arguments) -> str:
+    sections = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
+    return next((name for section, name in sections.items() if config.is_on(f"{section}.enabled")), "fp32")
+
+
+def _batch_change(args: Arguments, config: Arguments) -> Finding | None:
+    whole, micro, accumulated = _sizes(config)
+    ranks = None if whole else processes.started(args)
+    by_ranks = micro and ranks and micro * (accumulated or 1) * ranks // args.saved.get("model_parallel", 1)
+    return training.batch_change(args, whole or by_ranks, "train_batch_size")
+
+
+def _assumed_ranks(args: Arguments, config: Arguments) -> int | None:
+    """Not None if the launch does not give its processes, and its global batch depends on them."""
+    is_silent = args.saved.get("batch_size") and not _sizes(config)[0] and not processes.started(args)
+    return args.saved.get("needs_ranks", 1) if is_silent else None
+
+
+def _run_settings(args: Arguments, config: Arguments) -> Recipes:
+    """A config with no batch size is only a part of one, so what it leaves out is not known to be absent."""
+    if not config.has(*_SIZES[:2]):
+        return {}
+    if not args.saved:
+        return {
+            f"{SAVED}clipping": lambda: config.number("gradient_clipping"),
+            _DEFAULT_CLIPPING: lambda: not config.has("gradient_clipping") or None,
+            f"{SAVED}precision": partial(_precision, config),
+        }
+    switches = {name: f"{name}.enabled" for name in ("bf16", "fp16")}
+    is_filled_in = any(map(config.is_automatic, (*switches.values(), "gradient_clipping")))
+    own: Recipes = {
+        f"{CHANGE}clipping": partial(clipping_change, args, config),
+        f"{CHANGE}precision": lambda: training.precision_change(args, _precision(config), switches),
+    }
+    return {
+        **({} if is_filled_in else own),
+        f"{CHANGE}batch": partial(_batch_change, args, config),
+        f"{CHANGE}zero_stage": partial(stage_change, args, config),
+        "assumes_ranks": partial(_assumed_ranks, args, config),
+    }
+
+
 def _recipes(args: Arguments) -> Recipes:
     config = opened(args) if named_by(args) else args
 
@@ -124,6 +189,7 @@ def _recipes(args: Arguments) -> Recipes:
     return {
         **scheduler_recipes(config),
         **optimizer_recipes(config),
+        **_run_settings(args, config),
         "asks.lr": asked_rate,
         "lr": lambda: config.number("optimizer.params.lr"),
         "batch_size": lambda: config.count("train_batch_size"),

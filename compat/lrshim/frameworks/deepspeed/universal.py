@@ -46,10 +46,10 @@ _OF_THE_ENGINE = (
 _LATER = "Take checkpoint.load_universal out of the config again once the run has saved a checkpoint of its own."
 
 
-def grouped(adam: Adam, own: Engine | None, models: Models) -> Adam:
+def grouped(adam: Adam, own: Adam | None, models: Models) -> Adam:
     """It loads by name, and the engine drops an empty group."""
     if own:
-        return adam.in_place_of(naming.named(own.adam, models(), own.weights))
+        return adam.in_place_of(own)
     return naming.as_in(replace(adam, groups=tuple(group for group in adam.groups if group.parameters)), models())
 
 
@@ -165,7 +165,11 @@ class Universal(Receiver):
         return self.store if isinstance(self.store, Engine) else None
 
     def grouped(self, adam: Adam, models: Models) -> Adam:
-        return grouped(adam, self._own, models)
+        return grouped(adam, self.own, models)
+
+    def requirements(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+        """Stage 3 loads only the settings that all groups share."""
+        return {"max_zero_stage": 2} if len({group["lr"] for group in export.conversion.param_groups}) > 1 else {}
 
     def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
         is_coupled = adam.is_decoupled is False and adam.decays

@@ -14,7 +14,7 @@ from lrshim.errors import CheckpointError
 from lrshim.formats import dcp, files
 from lrshim.formats.plan import Assign, DataPlace, Place, Plan, WriteText
 from lrshim.formats.scalars import as_count
-from lrshim.frameworks.megatron import distributed, flags, groups, ranks, saved_arguments, sidecars
+from lrshim.frameworks.megatron import distributed, flags, groups, ranks, run_settings, saved_arguments, sidecars
 from lrshim.frameworks.megatron.param_scheduler import PARAM_SCHEDULER
 from lrshim.run import facts
 from lrshim.run.checkpoint import Checkpoint, Groups, SkipsSchedulerError, no_scheduler
@@ -23,6 +23,7 @@ from lrshim.run.given import Given
 from lrshim.run.launcher import Finding
 from lrshim.run.rewriting import schedule_edits
 from lrshim.run.snapshot import Snapshot
+from lrshim.run.training import Training
 from lrshim.schedule.regroup import with_weight_decay
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap
@@ -44,7 +45,23 @@ class Megatron(Checkpoint):
     tops: tuple[Place, ...]
 
     precedence = 40
-    launched = knows_its_embeddings = True
+    launched = knows_its_embeddings = saves_at_once = True
+    loader = "Megatron"
+
+    @property
+    def own_folder(self) -> Path:
+        return self.folder
+
+    def loaded_files(self) -> list[Path]:
+        """The ranks' own files have been opened already."""
+        if ranks.folders(self.folder):
+            return []
+        return [self.folder, *filter(files.is_there, [self.folder / "metadata.json"])]
+
+    def launch_for(self, export: Export) -> Mapping[str, Any]:
+        seed, own = export.training.data_order.get("seed"), Training.among(self.settings).data_order.get("seed")
+        is_needed = export.conversion.launch and seed not in (None, own or run_settings.DEFAULT_SEED)
+        return {"--seed": seed} if is_needed else {}
 
     @classmethod
     def at(cls, folder: Path, given: Given) -> Checkpoint | None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from lrshim.errors import MissingFactError, SettingsError
-from lrshim.frameworks.megatron import curves, history, startup
+from lrshim.frameworks.megatron import curves, history, run_settings, startup
 from lrshim.frameworks.megatron.lengths import Launch, is_sectioned, section
 from lrshim.run.arguments import UNSET, Arguments, Recipes
 from lrshim.run.launch_kind import LaunchKind
@@ -173,6 +173,7 @@ def _recipes(launch: Launch) -> Recipes:
         "assumes_ranks": lambda: launch.assumed_ranks(),
         "optim": lambda: None if launch.sectioned else launch.args.text("optimizer", "adam").removeprefix("dist_"),
         "leftover": partial(_leftover, launch),
+        **run_settings.recipes(launch),
         **{f"asks.{name}": partial(launch.number, f"adam_{name}") for name in ("beta1", "beta2", "eps")},
         **{f"settings.{name}": recipe for name, recipe in settings.items()},
     }

@@ -21,6 +21,11 @@ _SECTIONS = {
     **dict.fromkeys(("train_iters", "train_samples", "global_batch_size", "micro_batch_size"), "train"),
     **dict.fromkeys(("rampup_batch_size", "step_batch_size_schedule", "decrease_batch_size_if_needed"), "train"),
     **dict.fromkeys(("load", "finetune", "load_optim", "save_optim", "load_rng", "ckpt_format"), "checkpoint"),
+    **dict.fromkeys(("save", "save_interval"), "checkpoint"),
+    "expert_model_parallel_size": "model",
+    "seed": "rng",
+    "log_interval": "logger",
+    "eval_interval": "train",
     "seq_length": "model",
     "data_parallel_size": "",
 }

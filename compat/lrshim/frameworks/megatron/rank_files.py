@@ -16,7 +16,7 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.megatron import ranks, stacks
-from lrshim.optimizer import flat, naming, state_dict
+from lrshim.optimizer import flat, naming, owners, state_dict
 from lrshim.optimizer.adam import Parameter
 from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError, as_incomplete
 
@@ -104,7 +104,8 @@ def _tensors(file: TorchFile, node: Any, name: str) -> Iterator[tuple[str, Tenso
 
 def _indexed(file: TorchFile, outer: Any, inner: Any, weights: dict[str, Tensor]) -> Iterator[Parameter]:
     held = Weights(file.label, weights)
-    adam = naming.named(state_dict.read(file, inner), [replace(naming.Model.of(held), groups=[list(weights)])], held)
+    evidence = owners.Evidence(held, lambda: [naming.Model.of(held)], is_built_by_the_framework=True)
+    adam = owners.by_evidence(state_dict.read(file, inner), evidence)
     for index, group in enumerate(adam.groups):
         masters = iter(at(outer, ("fp32_from_fp16_params", index)) or ())
         for parameter in group.parameters:

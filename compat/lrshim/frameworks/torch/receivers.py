@@ -10,17 +10,18 @@ from lrshim.errors import CheckpointError
 from lrshim.formats import dcp_items
 from lrshim.formats.plan import Edit, Place, Plan, Replace
 from lrshim.formats.tensors import Tensor
-from lrshim.formats.weights import Weights
+from lrshim.formats.weights import FSDP_FORMS, Weights
 from lrshim.frameworks.torch import scaler
 from lrshim.frameworks.torch.stores import FULL, SHARDED
 from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.adam import Adam, Group, unwrapped
+from lrshim.optimizer.adam import Adam, Group, key_of, unwrapped
 from lrshim.optimizer.matching import Matched
+from lrshim.run import launch_record
 from lrshim.run.exported import Export
 from lrshim.run.receiver import Models, Receiver
 
 NEW = "new, with Adam's state"
-_FULL_WEIGHTS, _SHARDED_WEIGHTS = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
+_FULL_WEIGHTS, _SHARDED_WEIGHTS = FSDP_FORMS
 
 
 def how_to_build(adam: Adam, kind: str = "", by_name: bool = False) -> str:
@@ -32,7 +33,7 @@ def how_to_build(adam: Adam, kind: str = "", by_name: bool = False) -> str:
         else "an empty one"
         for group in adam.groups
     )
-    order = "" if by_name else ", each in the model's order"
+    order = "" if by_name else f", each in the order that {launch_record.NAME} lists"
     return f"Build {kind} with these groups{order}: {'; '.join(described):.600}."
 
 
@@ -58,7 +59,8 @@ def scheduler_file(path: Path, export: Export) -> list[Replace]:
 
 def whole_model(weights: Weights, matched: Matched) -> dict[str, Tensor]:
     """Its state dict, with the masters in it."""
-    return {unwrapped(name): tensor for name, tensor in {**weights.tensors, **matched.rounded}.items()}
+    masters = {key_of(name): master for name, master in matched.rounded.items()}
+    return {unwrapped(name): masters.get(key_of(name), tensor) for name, tensor in weights.tensors.items()}
 
 
 def fsdp_edits(
@@ -106,6 +108,7 @@ class Fsdp(Receiver):
         edits = (
             *fsdp_edits(root, self.weights, export, matched, models, None),
             *scheduler_file(root / "scheduler.pt", export),
+            *(() if self.weights.entry and self.weights.entry.name in FSDP_FORMS else self.with_masters(matched)),
         )
         return Plan(root, edits, (how_to_build(matched.adam, by_name=True),), fsdp_files(root))
 

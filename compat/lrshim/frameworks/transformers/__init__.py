@@ -38,10 +38,10 @@ def _makers() -> dict[str, Maker]:
     return {"": Plain.beside, "fsdp": WithFsdp.beside, "deepspeed": WithEngine.beside}
 
 
-def _model_at(folder: Path) -> Model | None:
+def _model_at(folder: Path, build: bool) -> Model | None:
     from lrshim.frameworks.transformers import model
 
-    return model.at(folder)
+    return model.at(folder, build)
 
 
 def _read_log(text: str) -> Iterable[LogRow] | None:

@@ -9,16 +9,18 @@ from types import MappingProxyType
 from typing import Any
 
 from lrshim.errors import CheckpointError, about
-from lrshim.formats import files
+from lrshim.formats import files, weights
 from lrshim.formats.plan import Plan
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
-from lrshim.formats.torchfile.nodes import view
+from lrshim.formats.torchfile.nodes import at, view
 from lrshim.frameworks.deepspeed.checkpoint import DeepSpeed
-from lrshim.frameworks.transformers import records, rewriting, saved_launch
+from lrshim.frameworks.transformers import records, rewriting, run_settings, saved_launch
+from lrshim.frameworks.transformers.arguments import ADAM_ARGUMENTS
 from lrshim.frameworks.transformers.rewriting import SAME_IN_DEEPSPEED, SCHEDULER
 from lrshim.frameworks.transformers.saved_launch import ARGUMENTS, STATE
-from lrshim.run import assembly, contents, facts, stamp
+from lrshim.optimizer.adam import Adam, Settings
+from lrshim.run import assembly, contents, facts, launch_record, stamp
 from lrshim.run.checkpoint import Checkpoint, Groups, no_scheduler
 from lrshim.run.exported import Export
 from lrshim.run.facts import Fact
@@ -27,6 +29,7 @@ from lrshim.run.launcher import Finding
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
 
+_ADAPTER = "adapter_config.json"
 _OPTIMIZERS = ("optimizer.pt", "optimizer.bin", "optimizer_0")
 
 
@@ -40,7 +43,9 @@ class Trainer(Checkpoint):
     has_optimizer: bool = False
 
     precedence = 10
-    launched = True
+    launched = keeps_intervals = True
+    loader = "Trainer"
+    carrier = (r"\bCarryCallback\(", "lrshim.trainer.CarryCallback() among Trainer's callbacks")
 
     @classmethod
     def at(cls, folder: Path, given: Given) -> Checkpoint | None:
@@ -77,7 +82,16 @@ class Trainer(Checkpoint):
         with about(folder / ARGUMENTS):
             made = cls._of(folder, held, state, file.plain(view(file.root)) if file else {}, engine)
         made = replace(made, kind_of_schedule=kind, has_optimizer=bool(optimizer))
+        made = replace(made, launch=made._with_run_settings())
         return replace(made, findings=(*(engine.findings if engine else ()), *made._findings()))
+
+    def _with_run_settings(self) -> facts.Facts:
+        adapter = files.read_json(self.root / _ADAPTER) if files.is_there(self.root / _ADAPTER) else {}
+        settings = run_settings.saved(self.arguments, self.trainer_state, adapter)
+        # The arguments of a converted checkpoint can be those of the target's old launch.
+        batch_size = self.record and self.record.requires.get("batch_size")
+        recorded = {"batch_size": Fact(batch_size, launch_record.NAME)} if as_count(batch_size) else {}
+        return facts.joined(recorded, self.launch, {name: Fact(value, ARGUMENTS) for name, value in settings.items()})
 
     @classmethod
     def _of(
@@ -94,7 +108,12 @@ class Trainer(Checkpoint):
         progress = replace(progress, loss_scaling=progress.loss_scaling or arguments.get("fp16") is True)
         if converted := records.converted(state.get("stateful_callbacks")):
             offset = converted.get("offset")
-            progress = replace(progress, offset=offset if isinstance(offset, int) else 0)
+            ahead = converted.get("optimizer_offset")
+            progress = replace(
+                progress,
+                offset=offset if isinstance(offset, int) else 0,
+                optimizer_offset=ahead if isinstance(ahead, int) else None,
+            )
             launch = facts.joined(launch, {"replanned_at": Fact(as_count(converted.get("at")), STATE)})
         overridden = _overridden(arguments, engine)
         notes = (*held.notes, *notes, *([overridden] if overridden else ()))
@@ -109,6 +128,56 @@ class Trainer(Checkpoint):
 
     def training_files(self) -> list[Path]:
         return [self.root / "scaler.pt", *(self.engine.training_files() if self.engine else ())]
+
+    def has_built(self, adam: Adam) -> bool:
+        """Trainer can be handed an optimizer. Its own has at most two groups, with the settings of its arguments."""
+        if self.engine and self.engine.config.get("optimizer"):
+            return True
+        if len(adam.groups) > 2 or "suggested" in self.launch:
+            return False
+        if not self.arguments:
+            return len(adam.groups) == 2
+        stated = Settings(**{name: self.arguments.get(argument, 0.0) for name, argument in ADAM_ARGUMENTS.items()})
+        expected = [stated, stated._replace(weight_decay=0.0)]
+        is_alike = [group.settings for group in adam.groups] == (
+            expected[: len(adam.groups)] if self.engine else expected
+        )
+        return is_alike and self._has_the_stated_kernel()
+
+    def _has_the_stated_kernel(self) -> bool:
+        if self.engine or not str(self.arguments.get("optim")).startswith("adamw_torch"):
+            return True
+        place = self.slot.groups_at[0][0].place
+        is_fused = not place.path.is_dir() and view(at(TorchFile(place.path).root, place.keys)).get("fused") is True
+        return place.path.is_dir() or is_fused == (self.arguments["optim"] == "adamw_torch_fused")
+
+    def loaded_files(self) -> list[Path]:
+        if not self.root.is_dir():
+            return []
+        own = [*super().loaded_files()]
+        # An engine has the weights in its own files.
+        needed = [self.root / STATE, *([] if own or self.engine else [self.root / weights.PRETRAINED_FILES[0]])]
+        random = sorted(self.root.glob("rng_state*.pth"))
+        if any(path.name != "rng_state.pth" for path in random) and not self.record:
+            random += [
+                self.root / f"rng_state_{rank}.pth" for rank in range(min(self.settings.get("ranks", 0), 1 << 16))
+            ]
+        optional = filter(files.is_there, (self.root / name for name in ("config.json", "scaler.pt")))
+        return [*needed, *own, *optional, *random, *(self.engine.loaded_files() if self.engine else ())]
+
+    def launch_for(self, export: Export) -> Mapping[str, Any]:
+        launch, own = export.conversion.launch, facts.known(self.launch)
+        if "lr_scheduler_type" not in launch:
+            return {}
+        added = {
+            **run_settings.batch_arguments(export.training, own),
+            **run_settings.data_order_arguments(export.training, self.arguments),
+        }
+        # Trainer names a checkpoint after global_step, so a run that counts from further back reuses names.
+        step = export.setup.scheduler.launcher.iteration(export.setup)
+        if export.output and step < export.source.step + export.source.lead.updates:
+            added["output_dir"] = run_settings.new_output_dir(export.output)
+        return added
 
     @property
     def _record(self) -> Mapping[str, Any]:

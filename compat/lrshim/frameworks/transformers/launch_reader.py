@@ -12,10 +12,13 @@ from typing import Any, ClassVar
 from lrshim.errors import MissingFactError, SettingsError, missing
 from lrshim.frameworks.deepspeed import config as engine
 from lrshim.frameworks.torch import processes
+from lrshim.frameworks.transformers import run_settings
 from lrshim.frameworks.transformers.arguments import ADAM_ARGUMENTS
 from lrshim.frameworks.transformers.epochs import Batching
-from lrshim.run.arguments import Arguments, Recipes
+from lrshim.run import training
+from lrshim.run.arguments import Arguments, Load, Recipes
 from lrshim.run.launch_kind import LaunchKind
+from lrshim.run.launcher import Finding
 
 KEYS = (
     *(
@@ -81,10 +84,27 @@ class Reader:
     def batching(self) -> Batching:
         """What the launch does not say of its processes is taken to be as in the checkpoint."""
         saved = self.args.saved
-        ranks = self.ranks() or saved["ranks"]
-        share = saved["batch_share"] * (ranks / saved["ranks"] if not saved["splits_batches"] else 1)
-        samples = max(1, round(self.value("per_device_train_batch_size") * share))
+        ranks = self.ranks() or saved.get("ranks", 1)
+        samples = max(
+            1, round(self.value("per_device_train_batch_size") * run_settings.devices_in_a_batch(saved, ranks))
+        )
         return Batching(samples, max(1, int(self.accumulated(ranks))), self.args.is_on("dataloader_drop_last"))
+
+    def batch_change(self) -> Finding | None:
+        if not (self.args.saved.get("batch_size") and self.ranks()):
+            return None
+        own = " x ".join(
+            self.names.get(name, name) for name in ("per_device_train_batch_size", "gradient_accumulation_steps")
+        )
+        return training.batch_change(self.args, math.prod(self.batching()[:2]), f"{own} x processes")
+
+    def load(self) -> Load | None:
+        """`true` stands for the latest checkpoint in output_dir."""
+        load = self.args.load("resume_from_checkpoint")
+        if load and load.is_set and load.path is None and self.args.is_literal("resume_from_checkpoint"):
+            folder = self.args.load("output_dir")
+            return folder and load._replace(path=folder.path)
+        return load
 
     def per_epoch(self) -> range | None:
         if count := self.args.told.get("steps_per_epoch"):
@@ -228,6 +248,12 @@ class Reader:
                 return f"DeepSpeed's config has {path} {config.get(path)}, where Trainer's arguments give {own}"
         return None
 
+    def assumed_ranks(self) -> int | None:
+        """The checkpoint's processes, if the launch does not give its own and the global batch depends on them."""
+        saved = self.args.saved
+        matters = saved.get("batch_size") or (saved.get("ranks") and not self.stated_total())
+        return saved.get("ranks", 1) if matters and not saved.get("splits_batches") and self.ranks() is None else None
+
     def skips_scheduler(self) -> str | None:
         by_runner = "accelerate" in self.args.runner().program
         dropped = self.args.saved.get("engine_in_arguments") and not (engine.named_by(self.args) or by_runner)
@@ -246,14 +272,13 @@ class Reader:
         return {
             **recipes,
             **{f"asks.{name}": partial(args.number, key) for name, key in _ASKED.items() if name != "lr"},
-            "load": partial(args.load, "resume_from_checkpoint"),
+            "load": self.load,
             "ranks": self.ranks,
             "optim": lambda: (name := args.text(self.names.get("optim", "optim"))) and optimizer_family(name),
             "possible_epochs": self.possible_epochs,
-            "next_batch": lambda: math.prod(self.batching()[:2]) if "batch_share" in args.saved else None,
-            "assumes_ranks": lambda: (
-                (self.ranks() is None and not self.stated_total() and args.saved.get("ranks")) or None
-            ),
+            f"{training.CHANGE}batch": self.batch_change,
+            **run_settings.changes(args, self.is_plain, self.total),
+            "assumes_ranks": self.assumed_ranks,
             "collision": self.collision,
             "leftover": self.leftover,
             "refusal": self.refusal,

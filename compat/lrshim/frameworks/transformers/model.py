@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from lrshim.errors import CheckpointError
-from lrshim.formats import files
+from lrshim.formats import files, weights
 from lrshim.formats.tensors import CODES, Tensor
 from lrshim.formats.weights import Weights
+from lrshim.frameworks.transformers import decoders
 from lrshim.optimizer import naming
 from lrshim.optimizer.adam import Adam, key_of
 from lrshim.optimizer.naming import Model
@@ -22,31 +24,59 @@ _NOT_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)")
 _LAYER_NORM = re.compile(r"(^|\.)ln_\w+\.weight$")
 
 
-def at(folder: Path) -> Model | None:
+def at(folder: Path, build: bool = True) -> Model | None:
     """None where the folder describes none. It refuses one that cannot be built."""
-    return described(folder) if (folder / CONFIG).is_file() or (folder / ADAPTER).is_file() else None
+    has_adapter = (folder / ADAPTER).is_file()
+    if not (has_adapter or (folder / CONFIG).is_file()):
+        return None
+    with suppress(CheckpointError):
+        if known := None if has_adapter else decoders.at(folder / CONFIG):
+            return known
+    return described(folder) if build else None
 
 
 def described(folder: Path) -> Model:
     stamps = tuple(path.stat().st_mtime_ns for path in (folder / CONFIG, folder / ADAPTER) if path.exists())
-    return _described(folder.resolve(), stamps)
+    model = _described(folder.resolve(), stamps)
+    # The loaded weights are written back under the path that the user gave, which may be relative or a link.
+    return model if (folder / ADAPTER).exists() else replace(model, load=partial(_loaded, folder))
 
 
 @lru_cache(4)
 def _described(folder: Path, stamps: tuple[int, ...]) -> Model:
-    model = _with_adapter(folder) if (folder / ADAPTER).exists() else _built(folder / CONFIG)
+    has_adapter = (folder / ADAPTER).exists()
+    model = _with_adapter(folder) if has_adapter else _built(folder / CONFIG)
     import transformers
 
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    parameters = dict(model.named_parameters())
+    trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
     decaying = set(transformers.Trainer.get_decay_parameter_names(None, model))
-    firsts = {id(parameter): name for name, parameter in trained.items()}
-    every = model.named_parameters(remove_duplicate=False)
+    firsts = {id(parameter): name for name, parameter in parameters.items()}
+    shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
     return Model(
-        {name: tuple(parameter.shape) for name, parameter in trained.items()},
+        {name: shapes[name] for name in trained},
         [[name for name in trained if (name in decaying) == decays] for decays in (True, False)],
-        {name: firsts[id(p)] for name, p in every if firsts.get(id(p), name) != name},
-        load=None if (folder / ADAPTER).exists() else partial(_loaded, folder),
+        {name: firsts[id(p)] for name, p in model.named_parameters(remove_duplicate=False) if firsts[id(p)] != name},
+        with_frozen=shapes if has_adapter else {},
+        load_base=partial(_base_weights, folder, tuple(model.state_dict())) if has_adapter else None,
     )
+
+
+def _base_weights(folder: Path, live_names: tuple[str, ...]) -> dict[str, Tensor]:
+    """An adapter's base weights, under their names in the adapted model; none unless all are on this machine."""
+    configs = _base_configs(folder, files.read_json(folder / ADAPTER))
+    held: Mapping[str, Tensor] = {}
+    for base in (path.parent for path in configs if path.parent != folder):
+        with suppress(CheckpointError):
+            held = held or weights.at(base).tensors
+    own = set(map(key_of, weights.at(folder).tensors))
+    ties, found = described(folder).ties, {}
+    for name in (name for name in live_names if key_of(name) not in own and name not in ties):
+        plain = re.sub(r"\.(base_layer|original_module)(?=\.)", "", name).removeprefix("base_model.model.")
+        if plain not in held:
+            return {}
+        found[name] = held[plain]
+    return found
 
 
 def class_in(path: Path) -> tuple[Any, Any]:
@@ -114,10 +144,8 @@ def _loaded(folder: Path) -> Weights:
 
 
 def _with_adapter(folder: Path) -> Any:
-    """The base model's config is beside the adapter's, in the folder that it names, or in the hub's local cache."""
     settings = files.read_json(folder / ADAPTER)
-    base = str(settings.get("base_model_name_or_path") or folder)
-    path = next((p for p in (folder / CONFIG, Path(base, CONFIG), _cached(base)) if p and p.is_file()), None)
+    path = next(_base_configs(folder, settings), None)
     if path is None or settings.get("peft_type") != "LORA" or settings.get("megatron_config"):
         raise CheckpointError(f"{folder}: Only a LoRA adapter with its base model's {CONFIG} beside it can be built.")
     model = _built(path)
@@ -130,6 +158,12 @@ def _with_adapter(folder: Path) -> Any:
             return peft.get_peft_model(model, config)
     except Exception as error:
         raise CheckpointError(f"{folder / ADAPTER}: peft cannot build it ({error}).") from None
+
+
+def _base_configs(folder: Path, settings: Mapping[str, Any]) -> Iterator[Path]:
+    """The base model's config is beside the adapter's, in the folder that it names, or in the hub's local cache."""
+    base = str(settings.get("base_model_name_or_path") or folder)
+    return (path for path in (folder / CONFIG, Path(base, CONFIG), _cached(base)) if path and path.is_file())
 
 
 def _cached(name: str) -> Path | None:
@@ -148,7 +182,7 @@ def trainers_groups(adam: Adam, models: Iterable[Model], folder: Path) -> list[l
     exempt = {key for key in shapes if _NOT_DECAYED.search(key.lower()) or _LAYER_NORM.search(key)}
     is_plain = all(key in exempt for key, shape in shapes.items() if len(shape) < 2)
     model = naming.having(shapes, models)
-    if model is None or not (model.groups or is_plain):
+    if model is None or model.is_stated or not (model.groups or is_plain):
         with suppress(CheckpointError):
             model = at(folder) or model
     if model is None:
@@ -168,5 +202,6 @@ def trainers_groups(adam: Adam, models: Iterable[Model], folder: Path) -> list[l
                 "Give --into a checkpoint that Trainer has saved with these weights."
             )
         exempt |= unknown & set(min(reversed(adam.groups), key=lambda group: group.settings.weight_decay).keys)
+    # Trainer leaves an adapter's frozen base out. A base weight that the source trains is refused by `regrouped`.
     order = [key for key in map(key_of, model.shapes) if key in shapes]
     return [[key for key in order if (key in exempt) == is_exempt] for is_exempt in (False, True)]

@@ -33,7 +33,8 @@ def for_weights(folder: Path, state: State, arguments: Mapping[str, Any]) -> tup
     try:
         if (folder / model.ADAPTER).exists():
             raise CheckpointError(f"{folder}: It holds a PEFT adapter, whose trainable weights depend on the script.")
-        decayed_names, others = (tuple(map(Parameter, names)) for names in model.described(folder).groups)
+        known_model = model.at(folder) or model.described(folder)
+        decayed_names, others = (tuple(map(Parameter, names)) for names in known_model.groups)
     except CheckpointError as error:
         raise CheckpointError(f"{error} {_CALLBACK}") from None
     settings = Settings(**values)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lrshim.errors import CheckpointError
-from lrshim.formats import files
+from lrshim.formats import files, weights
 from lrshim.formats.plan import Edit, Place, Plan, Replace, WriteText
 from lrshim.formats.torchfile.nodes import view
 from lrshim.formats.weights import Weights
@@ -18,7 +18,7 @@ from lrshim.frameworks.torch import receivers, scaler
 from lrshim.frameworks.transformers import model, new_optimizer, rewriting
 from lrshim.frameworks.transformers.checkpoint import Trainer
 from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.adam import Adam
+from lrshim.optimizer.adam import Adam, unwrapped
 from lrshim.optimizer.matching import Matched
 from lrshim.run.checkpoint import Checkpoint, Groups
 from lrshim.run.exported import Export
@@ -54,13 +54,25 @@ class Plain(Receiver):
         new_optimizer.require_adamw(self.checkpoint.root, self.checkpoint.arguments)
         return adam.regrouped(model.trainers_groups(adam, models(), self.checkpoint.root))
 
+    def loadable(self, matched: Matched, models: Models) -> Weights:
+        """Trainer opens only its own file names, and skips in silence any key that is not a parameter's name."""
+        held, root = self.weights, self.checkpoint.root
+        is_wrapped = any(name != unwrapped(name) for name in held.tensors)
+        is_opened = held.home or (held.entry and held.entry.name in weights.PRETRAINED_FILES)
+        if self.store or (is_opened and not is_wrapped):
+            return held
+        is_an_adapter = (root / model.ADAPTER).exists()
+        return self.saved_anew("adapter_model.safetensors" if is_an_adapter else "model.safetensors")
+
     def receive(self, state: State, adam: Adam) -> tuple[State, Groups]:
         return super().receive(replace(state, processes=1), adam)
 
     def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
         clipping = {} if adam.clipping is None else {"max_grad_norm": adam.clipping}
         own = [name for name in ("fp16", "bf16") if self.checkpoint.arguments.get(name) is True]
-        return {**clipping, **dict.fromkeys(own if self.store else adam.half_precision, True)}
+        if adam.precision is None:
+            return {**clipping, **dict.fromkeys(own, True)}
+        return {**clipping, **dict.fromkeys(own, False), **dict.fromkeys(adam.half_precision, True)}
 
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         return rewriting.plan(self.checkpoint, export, lambda step: self._files(export, matched, models, step))
@@ -71,11 +83,16 @@ class Plain(Receiver):
             edits = [*self.store.edits(adam), *schedule_edits(replace(trainer.slot, state_at=()), export)]
         else:
             optimizer = state_dict.new(adam, receivers.rates_for(export), new_optimizer.is_fused(trainer.arguments))
-            edits = [Replace(Place(trainer.root / "optimizer.pt"), optimizer, receivers.NEW), *self._scaler(adam)]
-        return Plan(trainer.root, (*edits, *self.with_masters(matched), *self._config(matched)), self._notes(matched))
+            edits = [Replace(Place(trainer.root / "optimizer.pt"), optimizer, receivers.NEW)]
+        edits += [*self._scaler(adam), *self.with_masters(matched), *self._config(matched)]
+        # Without fp16 Trainer has no scaler, and fails on finding a file for one.
+        stale = {trainer.root / scaler.FILE} if adam.precision in ("bf16", "fp32") else set()
+        return Plan(trainer.root, tuple(edits), self._notes(matched), frozenset(stale))
 
     def _scaler(self, adam: Adam) -> list[Edit]:
-        return [scaler.new(self.checkpoint.root, adam.loss_scale)] if adam.loss_scale else []
+        return (
+            [scaler.new(self.checkpoint.root, adam.loss_scale)] if adam.loss_scale and adam.precision == "fp16" else []
+        )
 
     def _config(self, matched: Matched) -> Iterator[Edit]:
         """from_pretrained would round the masters to the type that the config names."""
@@ -87,17 +104,21 @@ class Plain(Receiver):
 
     def _notes(self, matched: Matched) -> tuple[str, ...]:
         note = "The weights are now the source's masters. Build the model in float32, or they are rounded again."
-        scaled = "Trainer loads scaler.pt only with fp16. To go on in another precision, delete that file."
-        return (*[note] * bool(matched.rounded), *[scaled] * bool(matched.adam.loss_scale and not self.store))
+        return (note,) if matched.rounded else ()
 
 
 class WithFsdp(Plain):
+    def loadable(self, matched: Matched, models: Models) -> Weights:
+        return self.weights
+
     def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
         return {**super().launch(export, adam), **({} if self.store else {"fsdp": True})}
 
     def _files(self, export: Export, matched: Matched, models: Models, step: int) -> Plan:
         root, fused = self.checkpoint.root, new_optimizer.is_fused(self.checkpoint.arguments)
         edits = (*receivers.fsdp_edits(root, self.weights, export, matched, models, fused), *self._scaler(matched.adam))
+        if self.weights.home or (self.weights.entry and self.weights.entry.name not in weights.FSDP_FORMS):
+            edits = (*edits, *self.with_masters(matched), *self._config(matched))
         return Plan(root, edits, self._notes(matched), receivers.fsdp_files(root))
 
 
@@ -106,16 +127,25 @@ class WithEngine(Plain):
     def _own(self) -> Engine | None:
         return self.store if isinstance(self.store, Engine) else None
 
+    def loadable(self, matched: Matched, models: Models) -> Weights:
+        return self.weights
+
+    def requirements(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+        """Stage 3 loads only the settings that all groups share, and Trainer builds its second group with no decay."""
+        decays = [group.settings.weight_decay for group in adam.groups]
+        rates = {update["lr"] for update in export.conversion.param_groups}
+        return {"max_zero_stage": 2} if len(rates) > 1 or (len(set(decays)) > 1 and decays[1]) else {}
+
     def grouped(self, adam: Adam, models: Models) -> Adam:
         """The order within a group does not count here, so Trainer's groups need no more than the names."""
         if not self._own:
             listed = naming.Model({parameter.key: None for parameter in adam.parameters})
             adam = adam.regrouped(model.trainers_groups(adam, [listed], self.checkpoint.root))
-        return universal.grouped(adam, self._own, models)
+        return universal.grouped(adam, self.own, models)
 
     def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
         if self._own and "lr_scheduler_type" not in export.conversion.launch:
-            return universal.Universal(self.checkpoint, self.weights, self.store).launch(export, adam)
+            return universal.Universal(self.checkpoint, self.weights, self.store, self.own).launch(export, adam)
         return {**super().launch(export, adam), "deepspeed": self._engine_config(adam)}
 
     def _engine_config(self, adam: Adam) -> dict[str, Any]:
@@ -133,12 +163,7 @@ class WithEngine(Plain):
 
     def _files(self, export: Export, matched: Matched, models: Models, step: int) -> Plan:
         launch, saved = export.conversion.launch, self._own.config if self._own else {}
-        plan = universal.plan(self, export, matched, step, launch.get("deepspeed") or {**saved, **launch})
-        decays = [group.settings.weight_decay for group in matched.adam.groups]
-        if len(set(decays)) > 1 and decays[1]:
-            note = "Use ZeRO stage 1 or 2. At stage 3, Trainer's second group would get no weight decay."
-            return replace(plan, notes=(*plan.notes, note))
-        return plan
+        return universal.plan(self, export, matched, step, launch.get("deepspeed") or {**saved, **launch})
 
 
 def in_place(checkpoint: Checkpoint, store: Store | None, to: str) -> Receiver | None:

@@ -26,8 +26,9 @@ def of_carrying(curve: str, global_step: int, counter: float) -> dict[str, Any]:
     return _record(CARRIED, {stamp.KEY: curve, "lead": global_step - counter, "followed_to": global_step})
 
 
-def of_converting(global_step: int, offset: int) -> dict[str, Any]:
-    return _record(CONVERTED, {"version": FIRST_VERSION, "at": global_step, "offset": offset})
+def of_converting(global_step: int, offset: int, optimizer_step: int | None) -> dict[str, Any]:
+    ahead = {} if optimizer_step is None else {"optimizer_offset": optimizer_step - global_step}
+    return _record(CONVERTED, {"version": FIRST_VERSION, "at": global_step, "offset": offset, **ahead})
 
 
 def _attributes(callbacks: Any, name: str) -> Mapping[str, Any]:

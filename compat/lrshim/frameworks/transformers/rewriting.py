@@ -12,7 +12,7 @@ from lrshim.formats import files
 from lrshim.formats.plan import Assign, DataPlace, Edit, Place, Plan, Replace, WriteText
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.nodes import Global, Opaque, view
-from lrshim.frameworks.transformers import records
+from lrshim.frameworks.transformers import records, run_settings
 from lrshim.frameworks.transformers.saved_launch import ARGUMENTS, STATE
 from lrshim.run import stamp
 from lrshim.run.exported import Aside, Conversion, Export
@@ -40,10 +40,10 @@ def plan(trainer: Trainer, export: Export, optimizer: Callable[[int], Plan] | No
         base = optimizer(step)
     else:
         base = engine.rewrite_at(export, step, in_engine) if engine else Plan(root, tuple(_optimizer(trainer, export)))
-    edits, state = list(base.edits), trainer.trainer_state or _least_state(trainer.arguments)
+    edits, state = list(base.edits), trainer.trainer_state
     if files.is_there(root / SCHEDULER) or not in_engine:
         edits.append(Replace(Place(root / SCHEDULER), conversion.state_dict, f"the state of {conversion.scheduler}"))
-    counters = {"global_step": step, **({"max_steps": total} if total else {})}
+    counters = {"global_step": step, **({"max_steps": total} if total else {}), **_loop_settings(trainer, export)}
     edits.append(_progress(trainer, state, counters, _records(export, step, by_trainer)))
     if trainer.arguments:
         edits.append(Assign(Place(root / ARGUMENTS), _arguments(trainer, conversion, total)))
@@ -56,11 +56,10 @@ def plan(trainer: Trainer, export: Export, optimizer: Callable[[int], Plan] | No
         )
     if trainer.trainer_state and trainer.trainer_state.get("global_step") == export.source.step != step:
         notes.append(f"Trainer counts on from global_step {step}, not from {export.source.step}, and so do its logs.")
-    if not trainer.trainer_state:
+    if "save_steps" not in {**state, **counters}:
         notes.append(
-            f"On resume, {STATE} outranks your logging_steps, save_steps and eval_steps (500 unless set there), and "
-            f"before transformers 5 your batch size too (train_batch_size is {state['train_batch_size']}). "
-            "Edit it to match."
+            f"Trainer will save every {run_settings.DEFAULT_INTERVAL} steps, whatever its arguments say, since the "
+            "source records no interval. For another, convert with --interval save=N; log=N and eval=N work alike."
         )
     if stamp.KEY in (conversion.state_dict or {}) and by_trainer:
         notes.append("Give Trainer callbacks=[lrshim.trainer.CarryCallback()], or it ignores the carried curve.")
@@ -72,7 +71,8 @@ def plan(trainer: Trainer, export: Export, optimizer: Callable[[int], Plan] | No
 def _records(export: Export, step: int, by_trainer: bool) -> dict[str, Any]:
     setup, curve = export.setup, (export.conversion.state_dict or {}).get(stamp.KEY)
     carrying = records.of_carrying(curve, step, setup.counter) if curve and by_trainer else {}
-    return {**records.of_converting(step, step - int(setup.counter) - setup.lead.updates), **carrying}
+    offset = step - int(setup.counter) - setup.lead.updates
+    return {**records.of_converting(step, offset, export.optimizer_step), **carrying}
 
 
 def _optimizer(trainer: Trainer, export: Export) -> Iterator[Edit]:
@@ -87,10 +87,19 @@ def _optimizer(trainer: Trainer, export: Export) -> Iterator[Edit]:
     yield Replace(Place(trainer.root / "optimizer.pt"), optimizer, "new, with the model's groups and no moments")
 
 
-def _least_state(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    intervals = {name: as_count(arguments.get(name)) for name in ("logging_steps", "save_steps", "eval_steps")}
-    batch_size = as_count(arguments.get("per_device_train_batch_size")) or 8
-    return {"train_batch_size": batch_size, **{name: count for name, count in intervals.items() if count}}
+def _loop_settings(trainer: Trainer, export: Export) -> dict[str, Any]:
+    """On a resume, trainer_state.json outranks the arguments' intervals, and before transformers 5 their batch too."""
+    arguments, found = trainer.arguments, {}
+    for kind, name in run_settings.INTERVALS.items():
+        own = trainer.trainer_state.get(name) or as_count(arguments.get(name))
+        if steps := export.training.intervals.get(kind) or own:
+            found[name] = steps
+    name, devices = "per_device_train_batch_size", as_count(arguments.get("_n_gpu")) or 1
+    if micro := export.conversion.launch.get(name):
+        found["train_batch_size"] = micro * devices
+    elif "train_batch_size" not in trainer.trainer_state:
+        found["train_batch_size"] = (as_count(arguments.get(name)) or export.training.micro_batch_size or 8) * devices
+    return found
 
 
 def _progress(trainer: Trainer, old: Mapping[str, Any], counters: dict[str, Any], kept: dict[str, Any]) -> WriteText:
@@ -112,7 +121,7 @@ def _arguments(trainer: Trainer, conversion: Conversion, total: int | None) -> d
         kind = next(name for name, same in SAME_IN_DEEPSPEED.items() if same == ran["type"])
         values.update(lr_scheduler_type=kind, warmup_steps=ran["params"]["warmup_num_steps"], lr_scheduler_kwargs={})
     else:
-        values.update(conversion.launch)
+        values.update({name: value for name, value in conversion.launch.items() if name != "output_dir"})
     if trainer.arguments.get("warmup_ratio"):
         values["warmup_ratio"] = 0.0
     old = trainer.kind_of_schedule

@@ -1,0 +1,204 @@
+"""Trainer's settings outside the schedule: as a checkpoint has them, as a launch needs them, and how one differs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lrshim.errors import SettingsError
+from lrshim.formats.scalars import as_count
+from lrshim.frameworks.deepspeed import config as engine
+from lrshim.run import saving, training
+from lrshim.run.arguments import Arguments, Recipes
+from lrshim.run.launcher import Finding
+from lrshim.run.training import CHANGE, SAVED, Training
+from lrshim.schedule.values import is_number
+
+#: Each interval's name in TrainingArguments and in trainer_state.json, and the argument that turns it on.
+INTERVALS = {"save": "save_steps", "log": "logging_steps", "eval": "eval_steps"}
+_STRATEGIES = {"save": "save_strategy", "log": "logging_strategy", "eval": "eval_strategy"}
+DEFAULT_INTERVAL, _DEFAULT_MICRO_BATCH = 500, 8
+#: What decides the order of the samples, with its default. "None" stands for a data_seed that follows the seed.
+_DATA_ORDER = {
+    "seed": 42,
+    "data_seed": "None",
+    "dataloader_drop_last": False,
+    "group_by_length": False,
+    "train_sampling_strategy": "random",
+}
+_PRECISIONS = {"bf16": "bf16", "fp16": "fp16"}
+#: Each setting of a LoRA adapter, by its name in adapter_config.json, with its names in the launchers.
+_ADAPTER = {
+    "r": ("lora_r", "lora_rank"),
+    "lora_alpha": ("lora_alpha",),
+    "target_modules": ("lora_target_modules", "lora_target", "target_modules"),
+}
+
+
+def saved(arguments: Mapping[str, Any], state: Mapping[str, Any], adapter: Mapping[str, Any]) -> dict[str, Any]:
+    """From training_args.bin, trainer_state.json and adapter_config.json, as facts."""
+    found: dict[str, Any] = {
+        "micro_batch_size": as_count(arguments.get("per_device_train_batch_size")),
+        "devices": as_count(arguments.get("_n_gpu")),
+        "checkpoints_kept": as_count(arguments.get("save_total_limit")) or None,
+    }
+    if "max_grad_norm" in arguments:
+        found["clipping"] = arguments["max_grad_norm"] if is_number(arguments["max_grad_norm"]) else 0.0
+    if "bf16" in arguments:
+        found["precision"] = next((name for name in _PRECISIONS if arguments.get(name) is True), "fp32")
+    for kind, name in INTERVALS.items() if state else ():
+        found[f"{kind}_interval"] = as_count(state.get(name, DEFAULT_INTERVAL))
+    for name in _DATA_ORDER.keys() & arguments.keys():
+        found[f"data.{name}"] = arguments[name] if isinstance(arguments[name], (int, str)) else "None"
+    for name in _ADAPTER if adapter.get("peft_type") == "LORA" else ():
+        found[f"adapter.{name}"] = adapter.get(name)
+    return {SAVED + name: value for name, value in found.items() if value is not None}
+
+
+def data_order_arguments(wanted: Training, own: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a launch from a checkpoint with the arguments `own` would otherwise get wrong."""
+    differing = {
+        name: value
+        for name, value in wanted.data_order.items()
+        if name in _DATA_ORDER and value != (_DATA_ORDER[name] if own.get(name) is None else own[name])
+    }
+    return {name: None if value == "None" else value for name, value in differing.items()}
+
+
+def batch_arguments(wanted: Training, own: Mapping[str, Any]) -> dict[str, int]:
+    """How to make the global batch, where the processes are known and the checkpoint's own launch does not make it.
+
+    `own` has the facts of the checkpoint's launch.
+    """
+    has_changed = own.get("batch_size") not in (None, wanted.batch_size)
+    if not wanted.batch_size or not (wanted.processes or has_changed):
+        return {}
+    share = devices_in_a_batch(own, wanted.processes or own["ranks"])
+    if wanted.batch_size % share:
+        if wanted.processes:
+            raise SettingsError(
+                f"A global batch of {wanted.batch_size} samples cannot be split evenly over {wanted.processes} "
+                "processes. Give another --to-processes, or --to-batch-size."
+            )
+        return {}
+    each = wanted.batch_size // share
+    most = own.get(f"{SAVED}micro_batch_size") or wanted.micro_batch_size or _DEFAULT_MICRO_BATCH
+    micro = next(size for size in range(min(each, most), 0, -1) if each % size == 0)
+    return {"per_device_train_batch_size": micro, "gradient_accumulation_steps": each // micro}
+
+
+def devices_in_a_batch(own: Mapping[str, Any], ranks: int) -> int:
+    """How many devices' batches make one, on this many processes. `own` has the facts of the checkpoint's launch."""
+    if not own.get("batch_share"):
+        return ranks
+    # One process spreads its batch over all of its GPUs. Each of several processes has one GPU.
+    share: float = own["batch_share"] / (own.get(f"{SAVED}devices", 1) or 1 if ranks > 1 else 1)
+    return max(1, round(share if own["splits_batches"] else share * ranks / own["ranks"]))
+
+
+def changes(args: Arguments, has_trainers_defaults: bool, total: Callable[[], Any]) -> Recipes:
+    """`total` gives the launch's length, of which an interval can be a fraction."""
+    found: Recipes = {
+        "clipping": partial(_clipping, args, has_trainers_defaults),
+        "precision": partial(_precision, args, has_trainers_defaults),
+        "data_skip": partial(_data_skip, args),
+        "saves": partial(_saves, args),
+        "zero_stage": lambda: engine.stage_change(args, engine.opened(args)),
+        **{name: partial(_data_order, args, name, has_trainers_defaults) for name in _DATA_ORDER},
+        **{name: partial(_interval, args, kind, total) for kind, name in INTERVALS.items()},
+        **{f"adapter.{name}": partial(_adapter, args, name) for name in _ADAPTER},
+    }
+    return {CHANGE + name: recipe for name, recipe in found.items()}
+
+
+def _clipping(args: Arguments, has_defaults: bool) -> Finding | None:
+    config = engine.opened(args)
+    # Under DeepSpeed the engine clips, and max_grad_norm only fills in its "auto".
+    if engine.named_by(args) and not config.is_automatic("gradient_clipping"):
+        return engine.clipping_change(args, config)
+    return training.clipping_change(args, "max_grad_norm", args.number("max_grad_norm"), 1.0 if has_defaults else None)
+
+
+def _precision(args: Arguments, has_defaults: bool) -> Finding | None:
+    if training.saved(args, "precision") is None:
+        return None
+    # The runner can turn mixed precision on where the arguments do not.
+    mixed = args.runner().text("mixed_precision") or args.runner_config().text("mixed_precision")
+    switched = [name for name in _PRECISIONS if args.is_literal(name) and args.is_on(name)]
+    launched = next(iter(switched), mixed if mixed in _PRECISIONS else "fp32" if has_defaults else None)
+    for name in _PRECISIONS:
+        if args.has(name) and not args.is_automatic(name):
+            args.get(name)  # raises if a variable that is not known decides it
+    return training.precision_change(args, launched, _PRECISIONS)
+
+
+def _data_skip(args: Arguments) -> Finding | None:
+    if not args.is_on("ignore_data_skip"):
+        return None
+    cause = "The launch sets ignore_data_skip, so Trainer starts the epoch's data over and repeats samples."
+    fix = f"Unset ignore_data_skip. If the run goes on with other data, give --ignore {training.DATA_CHANGED}."
+    return Finding(training.DATA_CHANGED, cause, fix)
+
+
+def _data_order(args: Arguments, name: str, has_defaults: bool) -> Finding | None:
+    default = _DATA_ORDER[name]
+    if training.saved(args, f"data.{name}") is None or not (has_defaults or args.has(name)):
+        return None
+    launched = args.is_on(name) if isinstance(default, bool) else args.get(name, default)
+    return training.data_change(args, name, name, launched)
+
+
+def _interval(args: Arguments, kind: str, total: Callable[[], Any]) -> Finding | None:
+    name, kept = INTERVALS[kind], training.saved(args, f"{kind}_interval")
+    strategy = args.text(_STRATEGIES[kind], "no" if kind == "eval" else "steps").lower()
+    steps = args.number(name) if kept and strategy.endswith("steps") else None
+    if steps and steps < 1:
+        steps = math.ceil(steps * total())
+    if not steps or steps == kept:
+        return None
+    cause = f"The launch sets {name} to {steps:g}, which is ignored: the {kept} in trainer_state.json wins."
+    fix = f"Launch with {kept}, or run `lrshim replan CHECKPOINT --interval {kind}={steps:g} -o OUT`."
+    return Finding("setting-ignored", cause, fix)
+
+
+def _saves(args: Arguments) -> Finding | None:
+    if args.text("save_strategy", "steps").lower() in ("no", "false"):
+        return None
+    kept = (
+        args.count("save_total_limit") if args.is_literal("save_total_limit") and args.is_on("save_total_limit") else 0
+    )
+    return saving.losses(args, "output_dir", r"checkpoint-(\d{1,18})", kept if kept > 0 else None)
+
+
+def _adapter(args: Arguments, name: str) -> Finding | None:
+    wanted, flag = training.saved(args, f"adapter.{name}"), next(filter(args.has, _ADAPTER[name]), None)
+    if wanted is None or flag is None:
+        return None
+    launched = args.get(flag)
+    if name == "target_modules":
+        launched, wanted = _modules(launched), _modules(wanted)
+    if launched is None or wanted is None or launched == wanted:
+        return None
+    cause = f"The launch sets {flag} to {launched}, and adapter_config.json has {wanted}"
+    if name == "lora_alpha":
+        return Finding("model-changed", f"{cause}, so the adapter is scaled otherwise.", f"Set {flag} to {wanted}.")
+    return Finding("load-fails", f"{cause}, so the adapter or its optimizer does not load.", f"Set {flag} to {wanted}.")
+
+
+def _modules(value: Any) -> str | None:
+    """Their last names, sorted. None for "all-linear" or a pattern, which only the model resolves."""
+    words = value if isinstance(value, list) else str(value).replace(",", " ").split()
+    names = sorted({str(word).rpartition(".")[2] for word in words})
+    is_plain = all(name.isidentifier() and name != "all" for name in names)
+    return " ".join(names) if names and is_plain else None
+
+
+def new_output_dir(output: Path) -> str:
+    """A folder that has no checkpoints to overwrite."""
+    paths = (
+        output.with_name(f"{output.name}-continued{f'-{number}' if number > 1 else ''}") for number in range(1, 1000)
+    )
+    return str(next(path for path in paths if not path.exists()))

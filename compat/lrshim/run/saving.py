@@ -1,0 +1,51 @@
+"""Whether a launch's saves would destroy checkpoints that are already in its output folder."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from pathlib import Path
+
+from lrshim.errors import MissingFactError
+from lrshim.run.arguments import Arguments
+from lrshim.run.launcher import Finding
+
+OVERWRITES = "overwrites-checkpoints"
+
+
+def losses(args: Arguments, setting: str, name_pattern: str, kept: int | None = None) -> Finding | None:
+    """`name_pattern` captures the step in a checkpoint's name. `kept` is how many the launch keeps, if it rotates."""
+    checkpoint, step = args.saved.get("folder"), args.saved.get("iteration")
+    if checkpoint is None or step is None:
+        return None
+    try:
+        folder = args.path(setting)
+    except MissingFactError:
+        # The run's own folder is the likely one, so the question is asked only if that one would lose something.
+        if any(number > step for number in _numbered(checkpoint.parent, name_pattern)):
+            raise
+        return None
+    existing = _numbered(folder, name_pattern) if folder else {}
+    fix = f"Set {setting} to a new folder. If they may go, give --ignore {OVERWRITES}."
+    if later := [path for number, path in sorted(existing.items()) if number > step]:
+        cause = f"The launch resumes at step {step} and saves into {folder}, where it would overwrite {_listed(later)}."
+        return Finding(OVERWRITES, cause, fix)
+    is_own = any(path.resolve() == checkpoint.resolve() for path in existing.values())
+    # An ordinary requeue goes on rotating its own checkpoints, as the unbroken run would have.
+    rotates_as_before = is_own and args.saved.get("run.checkpoints_kept", math.inf) <= (kept or 0)
+    if kept and existing and not rotates_as_before:
+        oldest = [path for _, path in sorted(existing.items())]
+        cause = f"The launch keeps only {kept} checkpoints in {folder}, so its saves would delete {_listed(oldest)}."
+        return Finding(OVERWRITES, cause, fix)
+    return None
+
+
+def _numbered(folder: Path, name_pattern: str) -> dict[int, Path]:
+    if not os.path.isdir(folder) or not os.access(folder, os.R_OK):
+        return {}
+    return {int(found[1]): path for path in folder.iterdir() if (found := re.fullmatch(name_pattern, path.name))}
+
+
+def _listed(paths: list[Path]) -> str:
+    return ", ".join(path.name for path in paths[:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
