@@ -9,9 +9,11 @@ from itertools import pairwise
 from typing import Any
 
 from lrshim.formats.scalars import as_number, canonical_key
+from lrshim.formats.shell import cluster
 from lrshim.formats.shell.unknowns import ARGUMENTS, MARK, Unknowns, is_known
 
 _FLAG = re.compile(r"--[a-zA-Z][\w.-]*|-[a-zA-Z]{1,2}")
+_RUNNER_MODULE = re.compile(r"distributed|\.commands\.launch$|\.launcher\.runner$")
 _OVERRIDE = re.compile(r"\+{0,2}([a-zA-Z_][\w.]*)=(.*)", re.DOTALL)
 #: What a backslash or a comment leaves where it was meant to vanish.
 _LEFTOVER = re.compile(r"\s+|\\|#.*| +#.*", re.DOTALL)
@@ -24,7 +26,10 @@ _TAKES_A_VALUE = re.compile(
 )
 #: A runner's flags that take no value. After any other flag, a Python file is a plugin and not the program.
 _SWITCH = re.compile(r"(no|use|multi|force|bind|allow)_\w+|standalone|cpu|debug|exclusive|overlap|label|unbuffered|nv")
+_MODULE_FLAGS = ("-m", "--module")
 _BUNDLE = re.compile(r"ARG|OPT(?!IM)|FLAG|EXTRA|PARAM|CMD|@", re.IGNORECASE)
+#: After one of these the program is complete, so an unknown word is its config file or holds flags.
+_SUBCOMMANDS = ("train", "finetune", "pretrain", "pt", "sft", "rlhf")
 _MOST_OPTIONS = 20_000
 
 
@@ -46,8 +51,10 @@ class CommandLine:
 def parse(words: Sequence[str], unknowns: Unknowns) -> CommandLine:
     """Values stay text, with their unknown parts. As in argparse, the last of a repeated flag counts."""
     start = _program_at(words)
-    line = _Parser(unknowns).parse(words[start:], has_program=bool(start) or is_known(words[0]))
-    before = _Parser(unknowns).parse(words[:start], has_program=False)
+    is_a_module = bool(start) and words[start - 1] in _MODULE_FLAGS
+    needs_a_program = (bool(start) or is_known(words[0])) and not (is_a_module or words[start].endswith(".py"))
+    line = _Parser(unknowns).parse(words[start:], needs_a_program)
+    before = _Parser(unknowns).parse(words[:start], needs_a_program=False)
     line.runner, line.runner_flags, line.runner_unseen = [*words[:start]], before.flags, before.unseen
     return line
 
@@ -60,8 +67,10 @@ def _program_at(words: Sequence[str]) -> int:
         is_a_value = bool(follows_a_flag) or (is_a_value and before.endswith(".py"))
         if word.endswith(".py") and not word.startswith("-") and not is_a_value and "=" not in word:
             return index
-        if word in ("-m", "--module") and index + 1 < len(words) and "distributed" not in words[index + 1]:
+        if word in _MODULE_FLAGS and index + 1 < len(words) and not _RUNNER_MODULE.search(words[index + 1]):
             return index + 1
+    if words[0].rpartition("/")[2] in ("srun", *cluster.MPI_RUNNERS):
+        return min(1 + cluster.options(words[1:])[1], len(words) - 1)
     return 0
 
 
@@ -74,10 +83,9 @@ class _Parser:
         self.unknowns, self.line = unknowns, CommandLine()
         self._seen: set[tuple[str, str]] = set()
 
-    def parse(self, words: Sequence[str], has_program: bool) -> CommandLine:
+    def parse(self, words: Sequence[str], needs_a_program: bool) -> CommandLine:
         line, flag = self.line, ""
         values: list[str] = []
-        needs_a_program = has_program and not any(word.endswith(".py") for word in words[:1])
         for word in words:
             name, equals, attached = word.partition("=")
             first_value_of = flag if flag and not values else ""
@@ -101,6 +109,7 @@ class _Parser:
                 values.append(word)
                 self._set(flag, values) if flag else (line.stray if line.flags else line.program).append(word)
                 self._glued(word)
+                needs_a_program &= bool(flag) or word not in _SUBCOMMANDS
         return line
 
     def _set(self, flag: str, values: list[str]) -> None:

@@ -14,14 +14,22 @@ from typing import TYPE_CHECKING, Any
 from lrshim.errors import CheckpointError, about
 from lrshim.formats import command_line, configs, dumps, files
 from lrshim.formats.scalars import MOST_LEVELS, Unresolved, canonical_key
-from lrshim.formats.shell.unknowns import ARGUMENTS, MARK, Unknowns
+from lrshim.formats.shell import cluster
+from lrshim.formats.shell.unknowns import ARGUMENTS, MARK, Unknowns, is_known
 
 if TYPE_CHECKING:
     from lrshim.formats.shell.commands import Command, Commands
 
 SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs")
 #: The flags with which a program is given the rest of its arguments in a file.
-_FILE_FLAGS = ("config", "config_file", "config-file")
+_FILE_FLAG = re.compile(
+    r"c|((job|train|training|run|exp|experiment|yaml|json)[._])?"
+    r"(configs?|cfg|conf|args|arguments|hparams|recipe|yaml)(_(file|path|yaml|json))?"
+)
+#: The flags whose first value is a folder, and whose other values are config files in that folder.
+_FOLDER_FLAGS = ("d", "conf_dir")
+#: A word without a flag that names settings in a form which lrshim does not read, or whose file type is unknown.
+_OTHER_CONFIG = re.compile(rf"@.+|.*\.(gin|cfg|ini|jsonnet)|.*(conf|cfg).*(\.py|{MARK.pattern})")
 #: Programs that can quote a launch's flags, or name its config, without being one.
 _TOOLS = re.compile("grep|awk|jq|envsubst|head|tail|diff|ls|chmod|scp|git|logger|mail|curl|wandb")
 
@@ -46,6 +54,15 @@ class Launch:
     #: Where a broken continuation ends it, and what it would be without that.
     cut_at: str = ""
     mended: Launch | None = None
+    #: Each config that the command names and that is not in `values`, by its flag or, without one, by its own name.
+    unread: Mapping[str, Unresolved] = field(default_factory=dict)
+    #: The flags whose config files are in `values`.
+    read_flags: Sequence[str] = ()
+    #: The words before the program's flags, and the programs that started a shell around the command.
+    starters: Sequence[str] = ()
+    parents: Sequence[str] = ()
+    #: The options of the srun or mpirun that starts the command, if one does.
+    tasks: Mapping[str, Any] | None = None
 
 
 def of_path(path: Path, environment: Mapping[str, str]) -> list[Launch]:
@@ -107,8 +124,8 @@ def _of_command(command: Command, words: list[str], shell: Commands) -> Launch:
     def unresolved(texts: Iterable[str]) -> Unresolved | None:
         return unknowns.unresolved(text) if (text := "".join(texts)) else None
 
-    named = [word for word in (*line.program, *map(line.flags.get, _FILE_FLAGS)) if isinstance(word, str)]
-    paths = [path for word in named for path in word.split(" ") if path.lower().endswith(configs.SUFFIXES)]
+    paths, read_flags, other_configs = _named_configs(line, unknowns)
+    task_runner, tasks = _task_runner([*command.parents, words])
     parts = [(unknowns.shown(path), opened(path)) for path in paths]
     unread = [part for _, part in parts if isinstance(part, Unresolved)]
     values = _merged((name, part) for name, part in parts if not isinstance(part, Unresolved))
@@ -135,7 +152,60 @@ def _of_command(command: Command, words: list[str], shell: Commands) -> Launch:
         line.stray,
         command.cut_at,
         _of_command(command, [*words, *command.left_behind], shell) if command.cut_at and not is_mended else None,
+        unread=other_configs,
+        read_flags=read_flags,
+        starters=[*map(unknowns.shown, (*line.runner, *line.program)), *task_runner],
+        parents=[unknowns.shown(parent[0]).rpartition("/")[2] for parent in command.parents],
+        tasks=tasks and _typed(tasks, unknowns),
     )
+
+
+def _named_configs(
+    line: command_line.CommandLine, unknowns: Unknowns
+) -> tuple[list[str], list[str], dict[str, Unresolved]]:
+    """Return the config files to read, the flags that name them, and the configs that cannot be read."""
+
+    def is_readable(word: str) -> bool:
+        return word.lower().endswith(configs.SUFFIXES)
+
+    def unread(word: str) -> Unresolved:
+        if is_known(word):
+            return Unresolved(f"{word:.200}, which is not a JSON, YAML or TOML file")
+        return unknowns.unresolved(word)
+
+    loose = [*line.program, *line.stray]
+    paths, flags = list(filter(is_readable, loose)), []
+    script = next((word for word in line.program if word.endswith(".py")), None)
+    others = {
+        unknowns.shown(word): unread(word)
+        for word in loose[1:]
+        if word != script and not is_readable(word) and _OTHER_CONFIG.fullmatch(word)
+    }
+    for flag, text in line.flags.items():
+        name, words = canonical_key(flag), text.split(" ") if isinstance(text, str) else []
+        if name in _FOLDER_FLAGS and any(map(is_readable, words[1:])):
+            words = [f"{words[0]}/{word}" for word in words[1:]]
+        elif not _FILE_FLAG.fullmatch(name) or (name == "c" and not any(map(is_readable, words))):
+            continue
+        flags.append(flag)
+        paths += filter(is_readable, words)
+        if unreadable := [word for word in words if not is_readable(word)]:
+            others[flag] = unread(unreadable[0])
+    return paths, flags, others
+
+
+def _task_runner(commands: Sequence[Sequence[str]]) -> tuple[list[str], dict[str, str] | None]:
+    """Return the name and the options of the innermost srun or mpirun in these nested commands."""
+    for words in reversed(commands):
+        for index, word in enumerate(words):
+            if (name := word.rpartition("/")[2]) in ("srun", *cluster.MPI_RUNNERS):
+                options, count = cluster.options(words[index + 1 :])
+                # An unknown word in the place of the program may hold more options.
+                after = "".join(words[index + 1 + count :][:1])
+                return [name], {"ntasks": after, **options} if MARK.fullmatch(after) else options
+            if word.endswith(".py"):
+                break
+    return [], None
 
 
 def _typed(value: Any, unknowns: Unknowns, depth: int = 0) -> Any:

@@ -62,6 +62,10 @@ class Arguments:
         return bool(self._launch and self._launch.place and self._launch.flags.keys() >= self._values.keys())
 
     @property
+    def launch(self) -> Launch | None:
+        return self._launch
+
+    @property
     def program(self) -> str:
         return self._launch.program if self._launch else ""
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
 from lrshim.errors import CheckpointError, MissingFactError, SettingsError, about
-from lrshim.formats import launches
+from lrshim.formats import configs, launches
 from lrshim.formats.launches import Launch
 from lrshim.formats.scalars import Unresolved
 from lrshim.run import facts, rate_keys, registry
@@ -24,6 +24,10 @@ from lrshim.run.launcher import Finding
 _OTHER_JOBS = re.compile(
     r"[ .](export|(web)?chat|api|eval(uate)?|infer(ence)?|deploy|preprocess|quantize|merge[\w-]*)$"
 )
+#: The keys with which a config file takes settings from another.
+_INCLUDES = re.compile(r"defaults|_base_|base_configs?|extends|includes?|inherits?(_from)?")
+#: A flag with such a word names a file that is about something other than the schedule.
+_OTHER_SUBJECTS = re.compile(r"data|model|token|vocab|template|prompt|fsdp|zero|ds_|peft|lora|quant|eval|log|output")
 _CONTINUE = "End that line with a backslash and nothing after it, and keep comments and blank lines out of the command."
 
 
@@ -81,6 +85,9 @@ class Config:
             if unseen := launch.unseen if self.doubts_arguments else launch.unseen_but_arguments:
                 raise _unseen(launch, unseen)
         if not self._recognised:
+            for launch in filter(_may_train, self.launches):
+                for name, unread in launch.unread.items():
+                    raise _unread_config(name, unread)
             names = ", ".join(dict.fromkeys(kind.name for kind in registry.launch_kinds()))
             is_script = not self.launches or self.launches[0].place
             what = "No command that it runs has" if is_script else "It has no"
@@ -96,6 +103,9 @@ class Config:
     ) -> dict[str, Fact]:
         ignored = {rate_keys.canonical(key) for key in self.ignore}
         flags = [flag for flag in launch.flags if rate_keys.canonical(flag) not in ignored]
+        for name, unread in _unread_configs(launch, kind):
+            if rate_keys.canonical(name) not in ignored:
+                raise _unread_config(name, unread)
         values = rate_keys.written_out(launch.values, flags, kind)
         odd = [
             pair for pair in rate_keys.unaccounted(values, flags, kind) if rate_keys.canonical(pair[0]) not in ignored
@@ -103,7 +113,9 @@ class Config:
         if odd:
             raise _not_understood(odd[:8], kind)
         name = self.label.rpartition("/")[2].replace("The command", "the command")
+        told = {**told, "is_next_launch": self.doubts_arguments}
         found = facts.worked_out(kind, Arguments(values, told, saved, launch), name)
+        found["schedule_keys"] = Fact(rate_keys.schedule_keys(values), name)
         if cause := _unknown_setting(found, ignored):
             if not saved:
                 raise SettingsError(f"{cause}. Correct that.")
@@ -137,6 +149,39 @@ def _unseen(launch: Launch, unseen: Unresolved) -> MissingFactError:
         f"Any setting of the launch {where}may be in {unseen.text}. {way}.",
         "env" if unseen.variables else "config",
         unseen.variables,
+    )
+
+
+def _unread_configs(launch: Launch, kind: LaunchKind) -> Iterator[tuple[str, Unresolved]]:
+    """Yield each config that the launch names and lrshim has not read, unless the launcher's reader deals with it."""
+    own = {key.removesuffix(".*") for key in kind.keys}
+    yield from ((name, unread) for name, unread in launch.unread.items() if rate_keys.canonical(name) not in own)
+    for key, value in launch.values.items():
+        name = rate_keys.canonical(key)
+        if name in own or name.partition("_")[0] in own or key in launch.read_flags:
+            continue
+        if key not in launch.flags:
+            # `include` can also be a list of hosts.
+            is_hosts = name == "include" and not str(value).rstrip("']").endswith(configs.SUFFIXES)
+            if _INCLUDES.fullmatch(name) and isinstance(value, (list, str, Unresolved)) and value and not is_hosts:
+                yield str(key), Unresolved(f"the config that {key} names, {value!r:.80}")
+        elif str(path := launch.flags[key]).endswith((*configs.YAML_SUFFIXES, ".toml")):
+            if _OTHER_SUBJECTS.search(name):
+                continue
+            held = launch.open(path)
+            if isinstance(held, Unresolved):
+                yield key, held
+            elif any(rate_keys.looks_like_a_rate(inner) for inner, _ in configs.leaves(held)):
+                yield key, Unresolved(f"{value!s:.200}, which has learning-rate settings and which --{key} names")
+
+
+def _unread_config(name: str, unread: Unresolved) -> MissingFactError:
+    way = asking_for(unread.variables) if unread.variables else "Give all the settings in one config file or command"
+    return MissingFactError(
+        f"Any setting of the launch may be in {unread.text}. {way}. If that has no training settings, give "
+        f"--ignore {name:.200}.",
+        "env" if unread.variables else "config",
+        unread.variables,
     )
 
 

@@ -23,6 +23,11 @@ _GENERAL = re.compile(
     r"steps?|iters?|iterations|ratio|fraction|frac|samples|tokens|epochs?|type|style|name|min|max|num|rate|proportion"
     r"|percent(age)?|init|begin|start|end|power|factor|gamma|kwargs|args|params|_"
 )
+#: The peak learning rate of some parameters, such as `vision_lr` or `embedding_lr_scale`.
+_GROUP_PEAK = re.compile(
+    r"(\w+)_(lr|learning_rate)(_(scale|ratio|mult|multiplier|embedding))?|lr_groups|learning_rate_mapping"
+)
+_BOUND = re.compile(r"(?<![a-z])(min|minimum|max|end|final|last|floor|low|init|initial|start|target|use)(?![a-z])")
 _SHORTEST_ABBREVIATION, _MOST_COMPARED = 4, 2000
 
 
@@ -68,6 +73,20 @@ def unaccounted(values: Mapping[Any, Any], flags: Sequence[str], kind: LaunchKin
             yield path, f"If it is meant to be {close[0]}, correct it. "
         elif looks_like_a_rate(key):
             yield path, ""
+
+
+def schedule_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return the top-level settings that are switched on and that look as if they bore on the learning rate."""
+    return {
+        canonical_key(key): value
+        for key, value in values.items()
+        if looks_like_a_rate(canonical_key(key)) and value not in (None, False, "", {}, [], ())
+    }
+
+
+def is_a_group_peak(key: str) -> bool:
+    """True if the key only sets the peak of some parameter groups, which a scheduler's state records."""
+    return bool(_GROUP_PEAK.fullmatch(key)) and not (_SHAPE.search(key) or _BOUND.search(key))
 
 
 def looks_like_a_rate(path: str) -> bool:

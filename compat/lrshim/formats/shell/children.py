@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
+from lrshim.formats.shell import cluster
 from lrshim.formats.shell.flow import Action
 from lrshim.formats.shell.memory import EXPORTED, Indexed
 from lrshim.formats.shell.unknowns import ARGUMENTS, MARK, Status
@@ -45,6 +46,12 @@ def _script_at(shell: Commands, words: list[str], names: list[str], at: int | No
         return None if text is None else partial(_child, shell, text, shell.place, [])
     if at is None or any(name.endswith(".py") for name in names[:at]):
         return None
+    if names[at] == "sbatch":
+        asked, count = cluster.options(words[at + 1 :])
+        script, *arguments = words[at + 1 + count :] or [""]
+        text = shell.disk.read(script) if script else shell.streams.stdin()
+        job = _script_file(shell, script, arguments) if script else partial(_child, shell, text, shell.place, [])
+        return job and partial(_as_a_job, shell, cluster.job_variables(text, asked), job)
     options = [word for word in words[at + 1 :] if word.startswith("-")]
     operands = next((words[i:] for i in range(at + 1, len(words)) if not words[i].startswith("-")), [])
     if not operands:
@@ -52,6 +59,18 @@ def _script_at(shell: Commands, words: list[str], names: list[str], at: int | No
     if names[at] in _SHELLS and any(re.fullmatch(r"-\w*c", option) for option in options):
         return partial(_child, shell, operands[0], shell.place, operands[2:], *operands[1:2])
     return _script_file(shell, operands[0], operands[1:])
+
+
+def _as_a_job(shell: Commands, variables: dict[str, str], action: Action) -> Status:
+    export_for_job(shell, variables)
+    return action()
+
+
+def export_for_job(shell: Commands, variables: dict[str, str]) -> None:
+    """--env outranks a `#SBATCH` line, since the user may give sbatch other options."""
+    for name, value in variables.items():
+        if name not in shell.memory.environment:
+            shell.memory.layers.update({name: value, EXPORTED + name: True})
 
 
 def _script_file(shell: Commands, path: str, arguments: list[str]) -> Action | None:

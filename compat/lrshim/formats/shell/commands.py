@@ -38,6 +38,8 @@ class Command:
     exported: Mapping[str, str]
     written: Mapping[str, str]
     folder: str
+    #: The words of each command that started a shell around it, such as `srun bash -c`, outermost first.
+    parents: Sequence[Sequence[str]] = ()
     #: Where a broken continuation ends it, and the words that are left behind.
     cut_at: str = ""
     left_behind: list[str] = field(default_factory=list)
@@ -56,6 +58,7 @@ class Commands:
         self._last: tuple[Command, str] | None = None
         self._continues = False
         self.place = ""
+        self._parents: list[list[str]] = []
 
     def note_status(self, status: Status) -> None:
         self.memory.layers["?"] = "0" if status is True else self.unknowns.derived(status or self._failure, ())
@@ -131,7 +134,7 @@ class Commands:
             raise Jump(name, code == "0" if is_known(code) else code)
         if name == "shopt" and {"nocasematch", "lastpipe"} & set(arguments):
             raise UnreadableError
-        if name in _HOUSEKEEPING or name == "false":
+        if (name in _HOUSEKEEPING and words[:2] != ["conda", "run"]) or name == "false":
             return name != "false"
         if builtin := BUILTINS.get(name):
             return builtin(self, arguments)
@@ -165,10 +168,19 @@ class Commands:
         names = (name for name in self.memory.variables() if everything or self.memory[EXPORTED + name])
         return {name: value for name in names if isinstance(value := self.memory[name], str)}
 
+    def _environment(self) -> dict[str, str]:
+        """What the script was itself given stays exported."""
+        given = {name: self.memory[name] for name in self.memory.environment if name.isidentifier()}
+        return {**{name: text for name, text in given.items() if text and isinstance(text, str)}, **self.exported()}
+
     def _start(self, words: list[str]) -> Status:
         names = [word.rpartition("/")[2] for word in words]
         if (nested := children.script_in(self, words)) is not None:
-            return self.streams.in_subshell(nested)
+            self._parents.append(words)
+            try:
+                return self.streams.in_subshell(nested)
+            finally:
+                self._parents.pop()
         if names[0] == "tee":
             for path in (word for word in words[1:] if not word.startswith("-")):
                 self.disk.write(path, self.streams.stdin(), append="-a" in words)
@@ -180,7 +192,9 @@ class Commands:
                 [Loose(self.unknowns.because(f"the words that xargs adds on {self.place}"))] if "xargs" in names else []
             )
             folder = self.memory.text("PWD") or ""
-            self.started.append(Command([*words, *more], self.place, self.exported(), self.disk.written(), folder))
+            self.started.append(
+                Command([*words, *more], self.place, self._environment(), self.disk.written(), folder, [*self._parents])
+            )
         for path in changed:
             self.disk.write(path, self._unseen_output(words))
         self.streams.print(self._unseen_output(words))

@@ -11,7 +11,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from lrshim.errors import CheckpointError
-from lrshim.formats.shell import lexing
+from lrshim.formats.shell import children, cluster, lexing
 from lrshim.formats.shell.commands import LINE, Commands
 from lrshim.formats.shell.conditions import Test, any_of, matched, negated
 from lrshim.formats.shell.flow import Action
@@ -34,9 +34,11 @@ def followed(text: str, path: Path | None, environment: Mapping[str, str]) -> Co
     memory = Memory(environment)
     memory.keep(dict.fromkeys(("0", "BASH_SOURCE"), str(path.absolute()) if path else "bash"))
     shell = Commands(memory, [Path(), *([path.parent] if path else [])], lambda *arguments: Script(*arguments).run())
+    text = MARK.sub("\ufffd", text)
+    children.export_for_job(shell, cluster.job_variables(text, {}))
     try:
         with shell.flow.subshell():
-            shell.run_text(MARK.sub("\ufffd", text), f"line {LINE}" if path else "the command")
+            shell.run_text(text, f"line {LINE}" if path else "the command")
     except RecursionError:
         raise CheckpointError("It nests more deeply than lrshim follows. Cut it down to the launch.") from None
     return shell
