@@ -1,7 +1,8 @@
 """Records the rates of trainers that are too heavy for CI, from their own source.
 
     pip install --no-deps --target SITE torchtitan==0.4.0 ai2-olmo-core==3.0.0 nemo_toolkit==2.5.3 verl==0.9.1
-    python tests/tools/record_trainers.py SITE
+    pip install --no-deps --target OLD/RELEASE PACKAGE==RELEASE  # torchtitan 0.1.0 and 0.2.2, verl 0.4.1 and 0.6.1
+    python tests/tools/record_trainers.py SITE OLD
 
 Each module is run without its imports from its own package, which need a GPU's libraries.
 """
@@ -18,6 +19,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import torch
+import yaml
 
 RECORDED = Path(__file__).parents[1] / "data/trainers.json"
 TOTAL, PEAK, TOKENS = 60, 1e-3, 96
@@ -54,6 +56,16 @@ VERL = [
     ("cosine", {"num_warmup_steps": 7, "num_cycles": 1.25, "zero_indexed_step": False}),
     ("constant", {"num_warmup_steps": 12}),
 ]
+#: The releases that are configured in TOML, each with its name for the floor.
+TITAN_FLOORS = {"0.1.0": "lr_min", "0.2.2": "min_lr_factor"}
+#: The release of fsdp_sft_trainer, and overrides of its own config. An epoch has PER_EPOCH steps.
+VERL_SFT = [
+    ("0.4.1", {}),
+    ("0.4.1", {"optim.lr_scheduler": "wsd", "optim.warmup_steps_ratio": 0.2}),
+    ("0.4.1", {"trainer.total_epochs": 6, "trainer.total_training_steps": TOTAL}),
+    ("0.6.1", {"optim.lr_warmup_steps_ratio": 0.05, "optim.min_lr_ratio": 0.3, "optim.lr_warmup_steps": 30}),
+]
+PER_EPOCH = 15
 
 
 def module_at(path, **stand_ins):
@@ -122,8 +134,42 @@ def verl(site):
         yield {"name": name, "settings": settings, **stepped(made, scheduler, scheduler.state_dict)}
 
 
+def titan_toml(old):
+    for release, floor in TITAN_FLOORS.items():
+        module = module_at(old / release / "torchtitan/components/lr_scheduler.py")
+        settings = {"warmup_steps": 3, "decay_ratio": 0.8, "decay_type": "cosine", floor: 0.1}
+        own = SimpleNamespace(total_steps=None, **settings)
+        job = SimpleNamespace(lr_scheduler=own, training=SimpleNamespace(steps=TOTAL))
+        scheduler = module.build_lr_schedulers([made := optimizer()], *([job] if floor == "lr_min" else [own, TOTAL]))
+        yield {"release": release, "settings": settings, **stepped(made, scheduler, scheduler.state_dict)}
+
+
+def verl_sft(old):
+    """Runs the lines of the trainer that build its scheduler, on its own config."""
+    for release, overrides in VERL_SFT:
+        package = old / release / "verl"
+        config = yaml.safe_load((package / "trainer/config/sft_trainer.yaml").read_text())
+        sections = {name: SimpleNamespace(**config[name]) for name in ("optim", "trainer")}
+        for path, value in overrides.items():
+            setattr(sections[path.partition(".")[0]], path.partition(".")[2], value)
+        tree = ast.parse((package / "trainer/fsdp_sft_trainer.py").read_text())
+        body = next(node.body for node in ast.walk(tree) if getattr(node, "name", "") == "_build_model_optimizer")
+        start = next(i for i, line in enumerate(body) if ast.unparse(line).startswith("self.steps_per_epoch ="))
+        trainer = SimpleNamespace(
+            config=SimpleNamespace(**sections),
+            optimizer=optimizer(),
+            train_dataloader=range(PER_EPOCH),
+            device_mesh=SimpleNamespace(get_rank=lambda: 1),
+        )
+        names = vars(module_at(package / "utils/torch_functional.py", math=math))
+        exec(compile(ast.Module(body[start:], []), release, "exec"), {**names, "self": trainer})
+        scheduler = trainer.lr_scheduler
+        yield {"overrides": overrides, **stepped(trainer.optimizer, scheduler, scheduler.state_dict)}
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    RECORDED.write_text(
-        json.dumps({record.__name__: list(record(Path(sys.argv[1]))) for record in (titan, olmo, nemo, verl)}) + "\n"
-    )
+    site, old = map(Path, sys.argv[1:])
+    recorded = {record.__name__: list(record(site)) for record in (titan, olmo, nemo, verl)}
+    recorded |= {record.__name__: list(record(old)) for record in (titan_toml, verl_sft)}
+    RECORDED.write_text(json.dumps(recorded) + "\n")

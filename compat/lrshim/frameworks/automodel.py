@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lrshim.formats import dcp, files
 from lrshim.frameworks.megatron.param_scheduler import PARAM_SCHEDULER
+from lrshim.frameworks.torch import processes, resuming
 from lrshim.run import assembly, contents, facts
 from lrshim.run.arguments import Arguments, Recipes
 from lrshim.run.checkpoint import Checkpoint
@@ -30,6 +31,30 @@ def _recipes(args: Arguments) -> Recipes:
         "settings.init_lr": start,
         **{f"settings.{name}": partial(own.get, name) for name in _UNSAVED},
         "batch_size": partial(args.count, "step_scheduler.global_batch_size"),
+        **(_loading(args) if resuming.is_checked(args) else {}),
+    }
+
+
+def _loading(args: Arguments) -> Recipes:
+    def path() -> str:
+        """A name without a slash is one in checkpoint_dir. Without a name, the latest checkpoint there is loaded."""
+        folder, name = args.text("checkpoint.checkpoint_dir", "checkpoints"), args.text("checkpoint.restore_from", "")
+        return str(name if "/" in name else folder if name.upper() in ("", "LATEST") else f"{folder}/{name}")
+
+    def ranks() -> int | None:
+        """Its own command starts torchrun, by default on all the GPUs."""
+        if args.program.partition(" ")[0].rpartition("/")[2] in ("automodel", "am"):
+            return processes.counted(args, lambda: processes.whole(args, "nproc_per_node") or None)
+        return processes.started(args)
+
+    setting = "checkpoint.restore_from" if args.has("checkpoint.restore_from") else "checkpoint.checkpoint_dir"
+    is_set = args.has("checkpoint.enabled")
+    return {
+        "load": partial(resuming.from_folder, setting, path),
+        "ranks": ranks,
+        "skips_scheduler": lambda: (
+            "checkpoint.enabled=false" if is_set and not args.is_on("checkpoint.enabled") else None
+        ),
     }
 
 

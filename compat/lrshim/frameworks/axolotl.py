@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from lrshim.errors import MissingFactError, missing
+from lrshim.frameworks.torch import processes, resuming
 from lrshim.frameworks.transformers.launch_reader import KEYS, Reader
-from lrshim.run.arguments import Arguments, Recipes
+from lrshim.run.arguments import Arguments, Load, Recipes
 from lrshim.run.framework import Framework
 from lrshim.run.launch_kind import LaunchKind
 
@@ -20,6 +21,29 @@ class _Axolotl(Reader):
     names = _NAMES
     defaults = _DEFAULTS
     is_plain = False
+
+    def ranks(self) -> int | None:
+        """`axolotl train` starts accelerate, or what --launcher names, with the flags that follow `--`."""
+        args = self.args
+
+        def by_its_command() -> int | None:
+            if args.is_on("use_ray"):
+                return processes.whole(args, "ray_num_workers", default=1)
+            launcher = args.text("launcher", "accelerate").removesuffix(" --")
+            if launcher == "python":
+                return 1
+            return (processes.torchrun if launcher == "torchrun" else processes.accelerate)(args, args.runner())
+
+        return processes.counted(args, by_its_command) if "axolotl train" in args.program else super().ranks()
+
+    def load(self) -> Load | None:
+        named = self.args.load("resume_from_checkpoint")
+        if (named and named.is_set) or not self.args.is_on("auto_resume_from_checkpoints"):
+            return named
+        return resuming.from_folder("output_dir", lambda: self.args.text("output_dir", "./model-out"))
+
+    def recipes(self) -> Recipes:
+        return {**super().recipes(), **({"load": self.load} if self.args.saved else {})}
 
     def total_by_epochs(self) -> Any:
         """It estimates the length from the packed data, so only an unchanged launch has a known one."""

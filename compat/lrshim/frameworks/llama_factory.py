@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
 from lrshim.formats.scalars import as_count
+from lrshim.frameworks.torch import processes
 from lrshim.frameworks.transformers.launch_reader import KEYS, Reader
-from lrshim.run.arguments import Recipes
+from lrshim.run.arguments import Load, Recipes
 from lrshim.run.framework import Framework, LogRow
 from lrshim.run.launch_kind import LaunchKind
+
+_COMMAND = r"(llamafactory-cli|llamafactory\.cli|lmf) train"
 
 
 class _LlamaFactory(Reader):
@@ -23,6 +27,37 @@ class _LlamaFactory(Reader):
             return None
         rest = self.total() - self.warmup()
         return rest // 3 if name == "num_stable_steps" else rest - rest // 3  # type: ignore[no-any-return]
+
+    def ranks(self) -> int | None:
+        """Without NPROC_PER_NODE, its command starts a process on each visible GPU."""
+        args, variables = self.args, self.args.runner()
+
+        def by_its_command() -> int | None:
+            if args.is_on("ray_num_workers") and variables.is_on("USE_RAY"):
+                return processes.whole(args, "ray_num_workers")
+            gpus = processes.visible_gpus(variables)
+            if gpus == 1 and not variables.is_on("FORCE_TORCHRUN"):
+                return 1
+            per_node = processes.whole(variables, "NPROC_PER_NODE") or gpus
+            return per_node and per_node * processes.whole(variables, "NNODES", default=1)
+
+        return processes.counted(args, by_its_command) if re.search(_COMMAND, args.program) else super().ranks()
+
+    def load(self) -> Load | None:
+        """It resumes from the last checkpoint in output_dir, unless overwrite_output_dir is set."""
+        named = self.args.load("resume_from_checkpoint")
+        if (named and named.is_set) or self.args.is_on("overwrite_output_dir") or not self.args.has("output_dir"):
+            return named
+        return self.args.load("output_dir")
+
+    def skips_scheduler(self) -> str | None:
+        stage, tuning = self.args.text("stage"), self.args.text("finetuning_type")
+        if stage in ("rm", "ppo") and tuning in ("full", "freeze"):
+            return f"stage={stage} and finetuning_type={tuning}"
+        return super().skips_scheduler()
+
+    def recipes(self) -> Recipes:
+        return {**super().recipes(), "load": self.load}
 
     def own_schedule(self) -> Recipes:
         parts: Recipes = {f"settings.{n}": partial(self._part, n) for n in ("num_stable_steps", "num_decay_steps")}
@@ -46,6 +81,6 @@ LAUNCH = LaunchKind(
     lambda args: args.has("finetuning_type", "stage") and args.has("model_name_or_path"),
     lambda args: _LlamaFactory(args).recipes(),
     KEYS,
-    program=r"(llamafactory-cli|lmf) train",
+    program=_COMMAND,
 )
 FRAMEWORK = Framework((), (LAUNCH,), read_log=_read_log, log_file="trainer_log.jsonl")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from lrshim.frameworks.megatron import launch_reader as megatron
+from lrshim.frameworks.torch import processes
 from lrshim.frameworks.transformers.launch_reader import KEYS, Reader
 from lrshim.run.arguments import Arguments, Recipes
 from lrshim.run.framework import Framework
@@ -47,7 +49,13 @@ class _Swift(Reader):
 
 def _megatron_recipes(args: Arguments) -> Recipes:
     defaults = {"lr_decay_style": "cosine", "weight_decay": 0.1, "global_batch_size": 16, "finetune": True}
-    return megatron.recipes(args.with_defaults({**defaults, "lr": _default_rate(args)}))
+    # Its later releases have renamed Megatron's --load. With an adapter, that is what holds the training state.
+    setting = next(filter(args.has, ("mcore_adapter", "adapter_load", "mcore_model")), "load")
+    return {
+        **megatron.recipes(args.with_defaults({**defaults, "lr": _default_rate(args)})),
+        "load": partial(args.load, setting),
+        "ranks": lambda: processes.started(args, reads_variables=True) if args.saved else None,
+    }
 
 
 def _is_its_config(args: Arguments) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import require
 from lrshim.frameworks.megatron import annealing, launch_reader
+from lrshim.frameworks.torch import processes
 from lrshim.run.arguments import Arguments, Recipes
 from lrshim.run.framework import Framework
 from lrshim.run.launch_kind import LaunchKind
@@ -124,7 +125,17 @@ def _recipes(args: Arguments) -> Recipes:
             args.is_on("override_lr_scheduler"), args.is_on("use_checkpoint_lr_scheduler")
         ),
         "skips_scheduler": lambda: next((name for name in ("no_load_optim", "finetune") if args.is_on(name)), None),
+        "load": partial(args.load, "load"),
+        "ranks": lambda: processes.counted(args, partial(_ranks, args)) if args.is_typed and args.saved else None,
     }
+
+
+def _ranks(args: Arguments) -> int | None:
+    """deepy.py starts DeepSpeed's runner with the config's counts, and by default on all the GPUs."""
+    if args.has("global_num_gpus"):
+        return processes.whole(args, "global_num_gpus")
+    nodes = processes.whole(args, "num_nodes", default=0 if args.has("hostfile") else 1)
+    return processes.whole(args, "num_gpus") * nodes or None
 
 
 def _is_dated(keys: list[str]) -> bool:

@@ -13,8 +13,9 @@ from lrshim.formats import dcp, files
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
+from lrshim.frameworks.torch import processes, resuming
 from lrshim.run import assembly, contents, facts
-from lrshim.run.arguments import UNSET, Arguments, Recipes
+from lrshim.run.arguments import UNSET, Arguments, Load, Recipes
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.framework import Framework
 from lrshim.run.given import Given
@@ -78,6 +79,7 @@ class _Olmo(Scheduler):
     group_keys = ("initial_lr",)
     signed = ("b", "tokens_ahead")
     modules = ("olmo_core.",)
+    launcher = resuming.PartialLoader()
 
     def rate(self, settings: Settings, group: Settings) -> Curve:
         size = settings["tokens_per_batch"] or 1
@@ -190,6 +192,38 @@ def _recipes(args: Arguments) -> Recipes:
         "lr": rate,
         "batch_size": batch_size,
         "optim": lambda: "adamw" if "AdamW" in args.text("train_module.optim._CLASS_", "") else None,
+        **(_loading(args) if resuming.is_checked(args) else {}),
+    }
+
+
+def _loading(args: Arguments) -> Recipes:
+    """A run resumes from its save_folder. Only while that is empty does it take load_path, with its two switches."""
+
+    def load() -> Load | None:
+        own, fallback = args.load("trainer.save_folder"), args.load("trainer.load_path")
+        if own and own.is_set and not resuming.takes_fallback(own, "step*", fallback):
+            return own
+        return fallback
+
+    def switched_off(name: str) -> str | None:
+        is_fallback = (found := load()) and found.setting.endswith("load_path")
+        return f"{name}=false" if is_fallback and args.has(name) and not args.is_on(name) else None
+
+    def skips_scheduler() -> str | None:
+        if args.text("trainer.load_strategy") == "never":
+            return "trainer.load_strategy=never"
+        if args.is_on("trainer.no_checkpoints"):
+            return "trainer.no_checkpoints"
+        return switched_off("trainer.load_trainer_state")
+
+    def skips_state() -> list[resuming.Skipped]:
+        return [(setting, resuming.OPTIMIZER)] if (setting := switched_off("trainer.load_optim_state")) else []
+
+    return {
+        "load": load,
+        "ranks": partial(processes.started, args),
+        "skips_scheduler": skips_scheduler,
+        resuming.SKIPS_STATE: skips_state,
     }
 
 

@@ -237,7 +237,8 @@ class Interpreter:
         if all("initial_lr" in group for group in groups):
             held = [group["initial_lr"] for group in groups]
             agrees = same(bases, held) or (len(bases) == 1 and any(same(bases[0], base) for base in held))
-            if "lr" in self.run.claimed and bases and not agrees and not scheduler.peak_setting:
+            is_stated = "lr" in self.run.claimed and not self.run.entries["lr"].assumed
+            if is_stated and bases and not agrees and not scheduler.peak_setting:
                 raise contradiction("lr", self.run.entries["lr"], Fact(held, self.snapshot.slot.origin))
         elif bases:
             require(1 in (len(groups), len(bases)) or len(groups) == len(bases), f"lr needs {len(groups)} rates")

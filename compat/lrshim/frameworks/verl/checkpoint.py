@@ -1,0 +1,52 @@
+"""verl's FSDP checkpoint: one file of each kind for each rank, with the number of ranks in its name."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from lrshim.formats import files
+from lrshim.frameworks.torch.own_files import OwnFolder
+from lrshim.run import assembly, facts
+from lrshim.run.checkpoint import Checkpoint
+from lrshim.run.facts import Fact
+from lrshim.run.given import Given
+
+_TRACKER = "latest_checkpointed_iteration.txt"
+_SHARD = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_(\d{1,6})\.pt")
+
+
+class Sharded(Checkpoint):
+    #: Before Megatron's layout, whose tracker file has the same name.
+    precedence = 39
+
+    @classmethod
+    def at(cls, folder: Path, given: Given) -> Checkpoint | None:
+        folder = _tracked(folder) or folder
+        sizes = _world_sizes(folder)
+        held = OwnFolder.at(folder, given) if sizes else None
+        if held is None:
+            return None
+        needs = {"needs_ranks": Fact(min(sizes), "the names of the shards")} if len(sizes) == 1 else {}
+        return cls(**vars(replace(held, launch=facts.joined(held.launch, needs))))
+
+
+def _tracked(folder: Path) -> Path | None:
+    """Return the step that a run's tracker names. A later folder may be one that was never finished."""
+    if not ((folder / _TRACKER).is_file() and any(folder.glob("global_step_*/"))):
+        return None
+    step = files.read_text(folder / _TRACKER, 1).strip()
+    return folder / f"global_step_{step}" if step.isdigit() else None
+
+
+def _world_sizes(folder: Path) -> set[int]:
+    """Return the world sizes in the shards' names, and refuse a set that lacks a rank."""
+    ranks: dict[tuple[Path, str, int], set[tuple[int, ...]]] = {}
+    for path in (*folder.glob("*_world_size_*"), *folder.glob("actor/*_world_size_*")):
+        if shard := _SHARD.fullmatch(path.name):
+            ranks.setdefault((path.parent, shard[1], int(shard[2])), set()).add((int(shard[3]),))
+    for (parent, kind, size), present in ranks.items():
+        if absent := assembly.first_missing(present, [size]):
+            raise assembly.missing_rank(parent / f"{kind}_world_size_{size}_rank_{absent[0]}.pt", size)
+    return {size for _, _, size in ranks}
