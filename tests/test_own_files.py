@@ -223,4 +223,4 @@ def test_which_file_of_a_runs_folder_is_taken(tmp_path):
         save(f"epoch={epoch}-step={epoch}.ckpt", epoch)
     assert as_json("inspect", tmp_path, *LINEAR)["step"] == 10
     save("last.ckpt", 20)
-    assert "last.ckpt may be the later" in refusal("inspect", tmp_path, *LINEAR)
+    assert as_json("inspect", tmp_path, *LINEAR)["step"] == 20
