@@ -87,10 +87,7 @@ def test_a_scheduler_that_trainer_was_handed_and_whose_warm_up_looks_alike(peak,
     handed = Run(HF_LINEAR, lengths(3, 50), stock, [peak]).after(2)
     torch.save(handed.scheduler.state_dict(), copy / "scheduler.pt")
     torch.save(handed.optimizer.state_dict(), copy / "optimizer.pt")
-    if peak == ARGUMENTS["learning_rate"]:
-        assert "handed a scheduler" in lrshim.read(copy).notes[0]
-    else:
-        assert "--scheduler" in refusal("inspect", copy)
+    assert "--scheduler" in refusal("inspect", copy)
     assert_same_rates(rates_of(lrshim.read(copy, scheduler=HF_LINEAR, settings=lengths(3, 50)), 40), handed.take(40))
 
 

@@ -45,7 +45,9 @@ def snapshot_of(source: Any, given: Given) -> Snapshot | State:
         from lrshim.reading import layouts
 
         checkpoint = layouts.open_checkpoint(Path(source), given)
-        snapshot = checkpoint.as_source(given, lambda described: weigh.weigh(described, given, {}).state)
+        snapshot = checkpoint.as_source(
+            given, lambda described: weigh.weigh(described, given, config_facts(given)).state
+        )
     else:
         return live.snapshot_of(source)
     if snapshot.slot.state is None and snapshot.counter is None and given.step is None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from lrshim.errors import ContradictionError, FormatError, LrshimError, warn
+from lrshim.errors import ContradictionError, FormatError, LrshimError, MissingFactError, missing, warn
 from lrshim.reading import identify
 from lrshim.reading.adjust import OF_THE_CURVE, from_here_on, with_counts
 from lrshim.reading.interpreter import Interpreter
+from lrshim.reading.ledger import same
 from lrshim.reading.saved_rates import Reading, compared
-from lrshim.run import registry
+from lrshim.run import rate_keys, registry
 from lrshim.run.facts import Fact, without_settings
 from lrshim.run.given import Given
 from lrshim.run.snapshot import Snapshot
@@ -50,6 +51,7 @@ def weigh(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) -> Readi
         notes = [f"The curve is carried, so these facts were not used: {unused}."] if unused else []
         state = with_counts(state, given).noting(*snapshot.notes, *notes)
         return compared(Reading(state), saved.rates, snapshot)
+    _require_known_keys(snapshot, given, config)
     try:
         return _identified(snapshot, given, config)
     except ContradictionError:
@@ -58,6 +60,25 @@ def weigh(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) -> Readi
             raise
         unnamed = {name: fact for name, fact in without_settings(snapshot.launch).items() if name != "scheduler"}
         return _identified(replace(snapshot, launch=unnamed), given, config)
+
+
+def _require_known_keys(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) -> None:
+    """Ask about saved arguments that may shape the schedule, unless the user has described or explained them."""
+    saved = snapshot.launch.get("unknown_keys")
+    if saved is None or given.scheduler:
+        return
+    ignored, stated = set(map(rate_keys.canonical, given.ignore)), config.get("schedule_keys")
+    explained = stated.value if stated and stated.is_known else {}
+    keys = {k: v for k, v in saved.value.items() if k not in ignored and not same(explained.get(k), v)}
+    if keys:
+        shown = list(keys.items())[:8]
+        raise MissingFactError(
+            f"{saved.origin} has {', '.join(f'{key:.80}={value!r:.40}' for key, value in shown)}, which may change "
+            "the learning rate and which lrshim does not know. If the schedule does not depend on that, give "
+            f"{' '.join(f'--ignore {key:.80}' for key, _ in shown)} (in Python, ignore=[...]). Otherwise give the "
+            "launcher's own config with --config, or describe the schedule with --scheduler and --set.",
+            "ignore",
+        )
 
 
 def _arguments_fit(snapshot: Snapshot) -> bool:
@@ -74,6 +95,8 @@ def _identified(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) ->
     has_rates = any("lr" in group for group in snapshot.slot.groups)
     suggestion = config.get("suggested") or snapshot.launch.get("suggested")
     suggested = [s for s in registry.named(suggestion.value) if s in left] if suggestion and suggestion.is_known else []
+    doubt = snapshot.launch.get("scheduler_doubt")
+    has_rates |= bool(doubt)  # the scheduler's own saved rate must then confirm the suggestion
     if suggestion and suggested and not has_rates:
         reading = Interpreter(suggested[0], suggestion.origin, snapshot, given, config).reading()
         if "may_be_old" in {**config, **snapshot.launch}:
@@ -100,4 +123,8 @@ def _identified(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) ->
         # In the warm-up, every variant agrees with the saved rate.
         if reading.state.groups[0].rate.phase_at(reading.state.position).falls:
             return reading
+    if doubt and suggested:
+        name = suggested[0].short_name
+        options = f"{name} if the run followed its arguments, or else the scheduler that it used, with --set"
+        raise missing("scheduler", doubt.value, options, [name])
     raise identify.ask(left, snapshot, list(agreeing))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from lrshim.errors import ContradictionError, MissingFactError, missing
+from lrshim.formats import files
 from lrshim.formats.scalars import as_count, as_number
 from lrshim.logs.match import behind, match
 from lrshim.logs.points import Log
@@ -38,25 +41,34 @@ def standing_in(
     step, log, described = snapshot.progress.iteration or 0, Log.of_rows(rows(trainer_state)), None
     snapshot = replace(snapshot, counter=max(0, step - snapshot.progress.offset))
     snapshot = replace(snapshot, slot=replace(snapshot.slot, origin="trainer_state.json"))
-    if given.config:
-        return snapshot
-    if given.scheduler or "scheduler" in snapshot.launch:
+    if given.config or given.scheduler or "scheduler" in snapshot.launch:
         with suppress(MissingFactError):
             described = weigh(snapshot)
+    if given.config and not described:
+        return snapshot  # the caller asks for what the config lacks
     snapshot, lag = (
         (snapshot, _confirmed_lag(described, log)) if described else _recovered(snapshot, trainer_state, log, given)
     )
-    if lag <= 1:
-        return snapshot
+    release = _release(snapshot)
     # Since 4.51, Trainer logs the rate that a step used, not the next one's. The key came with 4.50.
-    logs_used_rate = "best_global_step" in trainer_state
+    logs_used_rate = release >= (4, 51) if release else "best_global_step" in trainer_state
     skipped = lag - logs_used_rate
-    note = (
-        f"The log shows {skipped} skipped updates, taking it to be from transformers "
-        f"{'4.51 or later' if logs_used_rate else '4.49 or earlier'}; otherwise the position is off by one."
-    )
+    # A lag of 1 alone is no evidence of a skipped update: another tool may have rewritten a newer Trainer's file.
+    if skipped <= 0 or (lag == 1 and not snapshot.progress.loss_scaling):
+        return snapshot
+    note = f"The log shows {skipped} skipped updates."
+    if logs_used_rate and not release:
+        note += " If the run was on transformers 4.50, it skipped one more; give --step for that."
     progress = snapshot.progress.counting(_LOG, skipped=skipped)
     return replace(snapshot, counter=max(0, step - skipped), progress=progress, notes=(*snapshot.notes, note))
+
+
+def _release(snapshot: Snapshot) -> tuple[int, int] | None:
+    """Return the release of transformers that saved the model's config beside the log, if there is one."""
+    path = Path(snapshot.label) / "config.json"
+    version = files.read_json(path).get("transformers_version") if path.is_file() else None
+    found = re.match(r"(\d{1,4})\.(\d{1,4})", str(version))
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def _confirmed_lag(state: State, log: Log) -> int:

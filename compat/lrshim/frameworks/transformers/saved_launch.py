@@ -8,8 +8,8 @@ from typing import Any
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.transformers.epochs import Batching, Epoch, updates_in_one
-from lrshim.frameworks.transformers.launch_reader import optimizer_family
-from lrshim.run import facts
+from lrshim.frameworks.transformers.launch_reader import KEYS, optimizer_family
+from lrshim.run import facts, rate_keys
 from lrshim.run.facts import SETTING, Fact, Facts
 from lrshim.run.snapshot import Snapshot
 
@@ -17,9 +17,9 @@ STATE, ARGUMENTS = "trainer_state.json", "training_args.bin"
 _BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 #: Launchers with defaults of their own add arguments such as these.
 _OF_OTHER_LAUNCHERS = {"cosine_min_lr_ratio", "vit_lr"}
-_NOT_DESCRIBED = (
-    "The optimizer is not the one that these arguments build. If Trainer was handed a scheduler too, describe it with "
-    "--scheduler and --set."
+_HANDED = (
+    "Trainer was handed an optimizer or a scheduler that its arguments do not build, and the saved learning rate does "
+    "not confirm the schedule in those arguments"
 )
 
 
@@ -44,7 +44,29 @@ def launch_of(
         updates = None if "exported" in held.slot.stamp.get("facts", {}) else updates_in_one(arguments, state)
         epoch = updates and Epoch(batching, updates, may_drop_remainder="warmup_ratio" in arguments)
         setting |= {"batch_share": share, "batching": batching, "epoch": epoch}
+    if unknown := _unknown_keys(held, arguments):
+        # The user's own description of the schedule then outranks the arguments.
+        own, setting = _weakened(own), {**setting, "unknown_keys": unknown}
     return facts.joined(length, batch, held.launch, own, ticks, {k: Fact(v, ARGUMENTS) for k, v in setting.items()})
+
+
+def _unknown_keys(held: Snapshot, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields that a subclass of TrainingArguments has added and that may shape the schedule."""
+    state = held.slot.state
+    if "scheduler" in held.launch or held.slot.stamp or (state is not None and "lr_lambdas" not in state):
+        return {}  # the schedule does not come from the arguments
+    return {
+        key: value
+        for key, value in rate_keys.schedule_keys(arguments).items()
+        if key not in KEYS and not (state and rate_keys.is_a_group_peak(key))
+    }
+
+
+def _weakened(launch: Facts) -> dict[str, Fact]:
+    return {
+        name: fact._replace(assumed=True) if name == "scheduler" or name.startswith(SETTING) else fact
+        for name, fact in launch.items()
+    }
 
 
 def _setting(arguments: Mapping[str, Any], on_engine: bool) -> dict[str, Any]:
@@ -93,13 +115,21 @@ def _batch_share(arguments: Mapping[str, Any], state: Mapping[str, Any], engine:
 
 def doubted(launch: Facts, held: Snapshot, arguments: Mapping[str, Any]) -> tuple[Facts, tuple[str, ...]]:
     """Trainer(optimizers=...) can be handed a scheduler that the arguments know nothing of."""
-    bases = (held.slot.state or {}).get("base_lrs")
+    state = held.slot.state or {}
+    bases = state.get("base_lrs")
     if not isinstance(bases, list) or "scheduler" not in launch or held.slot.stamp:
         return launch, ()
+    kind = str(launch["scheduler"].value).rpartition(".")[2]
     other_peak = arguments.get("learning_rate") not in bases
-    if not other_peak and len(bases) == 2:
+    # LambdaLR saves {} for a partial and None for a plain function. Of transformers' own, only the constant is plain.
+    other_function = state.get("lr_lambdas") == [{} if kind == "constant" else None] * len(bases)
+    if not (other_peak or other_function) and len(bases) == 2:
         return launch, ()
-    weak = {name: f._replace(assumed=name == "scheduler" or name.startswith(SETTING)) for name, f in launch.items()}
-    if other_peak:
+    weak = _weakened(launch)
+    has_own_groups = any(map(rate_keys.is_a_group_peak, rate_keys.schedule_keys(arguments)))
+    is_level = kind.startswith("constant") and state.get("_last_lr") == bases
+    if other_peak or other_function or not (has_own_groups or is_level):
+        # Schedules agree until they decay, so only a saved learning rate from the decay can confirm this one.
         weak["suggested"] = weak.pop("scheduler")
-    return facts.joined(weak), (_NOT_DESCRIBED,)
+        weak["scheduler_doubt"] = Fact(_HANDED, ARGUMENTS)
+    return facts.joined(weak), ()
