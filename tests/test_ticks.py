@@ -104,9 +104,8 @@ def test_a_bare_state_has_no_counters_to_show_its_tick():
         optimizer.step()
         scheduler.step()
     assert_same_rates(rates_of(lrshim.read(state, steps_per_epoch=10, step=40), 60), by_epoch[40:])
-    assert "--steps-per-epoch and --step" in " ".join(lrshim.read(state).notes)
-    with pytest.raises(lrshim.LrshimError, match="Give --step"):
-        lrshim.read(state, steps_per_epoch=10)
+    for facts in ({}, {"steps_per_epoch": 10}):
+        assert "--steps-per-epoch and --step" in " ".join(lrshim.read(state, **facts).notes)
     # The epoch alone does not show whether the file was saved before the scheduler's step or after it.
     assert "just after" in " ".join(lrshim.read({"scheduler": state, "epoch": 4}, steps_per_epoch=10).notes)
     micro_batches = {"scheduler": state, "global_step": 160}

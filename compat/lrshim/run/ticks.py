@@ -66,11 +66,6 @@ def assumptions(snapshot: Snapshot, epochs: Epochs | None, given: Given) -> list
         return []
     if epochs:
         return ["No count of updates is saved, so it is taken to be saved just after its step. If not, give --step."]
-    if given.steps_per_epoch:
-        cause = (
-            "No count of updates is saved, so nothing shows whether the scheduler was stepped by epochs or by updates"
-        )
-        raise missing("step", cause, "the updates done")
     return ["No count of updates is saved, so a tick is taken as one. For epochs give --steps-per-epoch and --step."]
 
 
