@@ -217,6 +217,7 @@ def test_a_config_that_a_command_names_is_read(words, write):
         (f"python train.py @flags.txt {FLAGS}", "flags.txt", "@flags.txt"),
         (f"python train.py --setup a.yaml {FLAGS}", "a.yaml", "setup"),
         (f"python train.py --setup absent.yaml {FLAGS}", "absent.yaml", "setup"),
+        (f"python train.py --config_path absent.json {FLAGS}", "absent.json", "config_path"),
         (f"python train.py --config derived.yaml {FLAGS}", "base.yaml", "_base_"),
         (f"python -m train $CFG {FLAGS}", "--env CFG=", None),
         ("llamafactory-cli train $CFG learning_rate=2e-5 max_steps=400", "--env CFG=", None),
@@ -276,7 +277,9 @@ JOB = "#!/bin/bash\n#SBATCH -N 2\n#SBATCH --ntasks-per-node=4  # one for each GP
     [
         ("python train.py @", 1),
         ("CUDA_VISIBLE_DEVICES=0 nohup python3 -u -m train @", 1),
-        ("conda run -n env python train.py @", 1),
+        ("CUDA_VISIBLE_DEVICES=0,1 conda run -n deepspeed python train.py @", 1),
+        ("env WORLD_SIZE=4 python train.py @", 4),
+        ("torchrun --nproc_per_node 2 --no-python python train.py @", 2),
         ("WORLD_SIZE=4 RANK=0 python train.py @", 4),
         ("python train.py --num_gpus 8 @", None),
         ("bash absent.sh @", None),

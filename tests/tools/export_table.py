@@ -75,6 +75,7 @@ _VARIANTS = {
     "torch.LinearLR": [{"start_factor": 1, "end_factor": 0.1}],
     "torch.OneCycleLR": [{"cycle_momentum": True}, {"cycle_momentum": False}],
     "torchtitan.LRSchedulersContainer": [{"decay_type": "cosine"}, {"decay_ratio": 0.2}],
+    "torchtitan.build_lr_schedulers": [],
     **{name: [] for name in ("torch.SequentialLR", "torch.ChainedScheduler", "colossalai.OneCycleLR")},
 }
 

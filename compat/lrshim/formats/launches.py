@@ -26,6 +26,8 @@ _FILE_FLAG = re.compile(
     r"c|((job|train|training|run|exp|experiment|yaml|json)[._])?"
     r"(configs?|cfg|conf|args|arguments|hparams|recipe|yaml)(_(file|path|yaml|json))?"
 )
+#: Under any other of those flags the file may be a model's, so --ignore can answer for one that is not here.
+_SURE_FILE_FLAGS = ("config", "config_file", "job.config_file")
 #: The flags whose first value is a folder, and whose other values are config files in that folder.
 _FOLDER_FLAGS = ("d", "conf_dir")
 #: A word without a flag that names settings in a form which lrshim does not read, or whose file type is unknown.
@@ -124,7 +126,9 @@ def _of_command(command: Command, words: list[str], shell: Commands) -> Launch:
     def unresolved(texts: Iterable[str]) -> Unresolved | None:
         return unknowns.unresolved(text) if (text := "".join(texts)) else None
 
-    paths, read_flags, other_configs = _named_configs(line, unknowns)
+    paths, read_flags, other_configs = _named_configs(line, unknowns, opened)
+    # `env NAME=value` and `docker run -e NAME=value` set variables too.
+    variables = {found[1]: found[2] for word in line.runner if (found := re.fullmatch(r"([A-Z_]+)=(.*)", word))}
     task_runner, tasks = _task_runner([*command.parents, words])
     parts = [(unknowns.shown(path), opened(path)) for path in paths]
     unread = [part for _, part in parts if isinstance(part, Unresolved)]
@@ -140,7 +144,7 @@ def _of_command(command: Command, words: list[str], shell: Commands) -> Launch:
         command.place,
         unknowns.shown(" ".join(word for word in line.program if word not in paths)),
         Launch(
-            _typed({**command.exported, **line.runner_flags}, unknowns),
+            _typed({**command.exported, **variables, **line.runner_flags}, unknowns),
             opened,
             line.runner_flags,
             program=unknowns.shown(" ".join(line.runner)),
@@ -161,7 +165,7 @@ def _of_command(command: Command, words: list[str], shell: Commands) -> Launch:
 
 
 def _named_configs(
-    line: command_line.CommandLine, unknowns: Unknowns
+    line: command_line.CommandLine, unknowns: Unknowns, opened: Callable[[str], object]
 ) -> tuple[list[str], list[str], dict[str, Unresolved]]:
     """Return the config files to read, the flags that name them, and the configs that cannot be read."""
 
@@ -179,7 +183,7 @@ def _named_configs(
     others = {
         unknowns.shown(word): unread(word)
         for word in loose[1:]
-        if word != script and not is_readable(word) and _OTHER_CONFIG.fullmatch(word)
+        if word != script and not is_readable(word) and _OTHER_CONFIG.fullmatch(word[:1000])
     }
     for flag, text in line.flags.items():
         name, words = canonical_key(flag), text.split(" ") if isinstance(text, str) else []
@@ -188,9 +192,13 @@ def _named_configs(
         elif not _FILE_FLAG.fullmatch(name) or (name == "c" and not any(map(is_readable, words))):
             continue
         flags.append(flag)
-        paths += filter(is_readable, words)
-        if unreadable := [word for word in words if not is_readable(word)]:
-            others[flag] = unread(unreadable[0])
+        for word in words:
+            if not is_readable(word):
+                others[flag] = unread(word)
+            elif name not in _SURE_FILE_FLAGS and isinstance(absent := opened(word), Unresolved):
+                others[flag] = absent
+            else:
+                paths.append(word)
     return paths, flags, others
 
 

@@ -87,7 +87,8 @@ class Config:
         if not self._recognised:
             for launch in filter(_may_train, self.launches):
                 for name, unread in launch.unread.items():
-                    raise _unread_config(name, unread)
+                    if rate_keys.canonical(name) not in map(rate_keys.canonical, self.ignore):
+                        raise _unread_config(name, unread)
             names = ", ".join(dict.fromkeys(kind.name for kind in registry.launch_kinds()))
             is_script = not self.launches or self.launches[0].place
             what = "No command that it runs has" if is_script else "It has no"

@@ -76,7 +76,8 @@ class Launch:
                 or self.need("data_parallel_size")
             )
         if ranks := processes.started(self.args):
-            return ranks // math.prod(self.args.count(f"{name}_parallel_size", 1) for name in _SHARING_A_BATCH)
+            size = ranks // math.prod(self.args.count(f"{name}_parallel_size", 1) for name in _SHARING_A_BATCH)
+            return size or self.args.unknown("there are too few processes for the model parallelism")
         return self.args.saved.get("data_parallel") or self.need("data_parallel_size")
 
     def assumed_ranks(self) -> Any:

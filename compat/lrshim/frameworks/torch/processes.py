@@ -15,7 +15,10 @@ _WRAPPERS = re.compile(
     r"|docker|podman|singularity|apptainer"
 )
 #: A script with one of these settings probably starts its own workers.
-_SPAWNS = ("num_gpus", "n_gpus", "gpus", "devices", "num_nodes", "nproc_per_node", "world_size", "use_ray")
+_SPAWNS = (
+    *("num_gpus", "n_gpus", "gpus", "devices", "num_nodes", "num_cores"),
+    *("nproc_per_node", "num_processes", "world_size", "use_ray"),
+)
 _NODES = ("nnodes", "nnode", "PET_NNODES")
 _PER_NODE = ("nproc_per_node", "nproc", "PET_NPROC_PER_NODE")
 _DISTRIBUTED = ("multi_gpu", "use_deepspeed", "use_fsdp", "use_megatron_lm", "tpu", "cpu")
@@ -76,8 +79,13 @@ def _runner_among(words: Sequence[str]) -> Callable[[Arguments, Arguments], int 
         **dict.fromkeys(("deepspeed", "ds", "deepspeed.launcher.runner"), _deepspeed),
         "colossalai": _colossalai,
     }
-    names = (word.rpartition("/")[2] for word in reversed(words))
-    return next((rules[name] for name in names if name in rules), None)
+    runs_any_program = "--no-python" in words or "--no_python" in words
+    for name in (word.rpartition("/")[2] for word in reversed(words)):
+        if name in rules:
+            return rules[name]
+        if _PYTHON.fullmatch(name) and not runs_any_program:
+            break  # an earlier word is something else, such as the environment in `conda run -n deepspeed python`
+    return None
 
 
 def torchrun(flags: Arguments, variables: Arguments) -> int:

@@ -205,7 +205,7 @@ def _number(value: Any) -> Any:
 
 
 def _recognises(args: Arguments) -> bool:
-    sft_marks = ("optim.lr_warmup_steps_ratio", "optim.warmup_steps_ratio")
+    sft_marks = ("optim.lr_warmup_steps_ratio", "optim.warmup_steps_ratio", "trainer.default_local_dir")
     return args.has(_ACTOR) or (args.has(*sft_marks) and args.has("trainer"))
 
 
