@@ -86,7 +86,7 @@ def trainer(request, updates):
     fixed = {"per_device_train_batch_size": BATCH // request["ranks"], "disable_tqdm": True}
     saving = {"save_steps": request["save_at"]} if "save_at" in request else {"save_strategy": "no"}
     folder = request.get("save", request["store"] + ".out")
-    args = transformers.TrainingArguments(folder, use_cpu=True, report_to=[], **fixed, **saving, **arguments)
+    args = transformers.TrainingArguments(folder, use_cpu=True, report_to=[], **{**fixed, **saving, **arguments})
 
     class InOrder(Trainer):
         def _get_train_sampler(self, *args):
@@ -111,7 +111,7 @@ def accelerated(request, updates):
         bare, optimizer, scheduler_for(optimizer, request, request["ranks"])
     )
     if "load" in request:
-        accelerator.load_state(request["load"])
+        accelerator.load_state(request["load"], strict=request.get("strict", True))
 
     def save(folder):
         accelerator.save_state(folder)
@@ -276,16 +276,20 @@ def lit(request, updates):
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net = model_for(request)
+            self.add_module(request.get("attribute", "net"), model_for(request))
+
+        @property
+        def inner(self):
+            return next(self.children())
 
         def training_step(self, _):
             tokens = batch(self.global_step, request)
-            loss = loss_of(self.net(tokens).logits, tokens)
+            loss = loss_of(self.inner(tokens).logits, tokens)
             record(updates, loss, self.trainer.optimizers[0])
             return loss
 
         def configure_optimizers(self):
-            optimizer = optimizer_for(self.net, request)
+            optimizer = optimizer_for(self.inner, request)
             for group, base in zip(optimizer.param_groups, request.get("base_lrs", ()), strict=False):
                 group["lr"] = base
             scheduler = scheduler_for(optimizer, request)
@@ -295,7 +299,7 @@ def lit(request, updates):
         def _save_checkpoint(self, trainer, path):
             if trainer.global_step == request.get("save_at"):
                 super()._save_checkpoint(trainer, f"{request['save']}/last.ckpt")
-                net = trainer.lightning_module.net
+                net = trainer.lightning_module.inner
                 export(net, net.state_dict(), request["save"])
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -40,6 +40,8 @@ def model_for(request):
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj", "o_proj"]))
+    if request.get("adapter"):
+        model.load_adapter(request["adapter"], "default", is_trainable=True)
     return model
 
 
@@ -48,7 +50,7 @@ def _is_a_vector(parameter):
 
 
 def groups_of(model, request):
-    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad or request.get("with_frozen")]
     decay = request.get("decay", DECAY)
     if request.get("one_group"):
         return [{"params": [p for _, p in named], "weight_decay": decay}]

@@ -21,10 +21,16 @@ class Saved:
     weights: Path
     unbroken: Trained
 
+    @property
+    def facts(self):
+        """The flags that say what its checkpoint leaves out."""
+        if (self.folder / "model.pt").exists():
+            return ["--scheduler", "bmtrain.Cosine"]
+        is_plain = any(self.folder.glob("trainer_state.json")) or any(self.folder.glob("latest*"))
+        return [] if is_plain else ["--scheduler", "transformers.cosine", *_lengths(self)]
+
     def convert(self, to, into, out, *flags):
-        facts = ["--scheduler", "bmtrain.Cosine"] if (self.folder / "model.pt").exists() else []
-        is_plain = facts or any(self.folder.glob("trainer_state.json")) or any(self.folder.glob("latest*"))
-        facts += [] if is_plain or "--scheduler" in flags else ["--scheduler", "transformers.cosine", *_lengths(self)]
+        facts = [] if "--scheduler" in flags else self.facts
         return as_json("convert", self.folder, "--to", to, "--into", into, "-o", out, *facts, *flags)
 
     def gap(self, resumed):
