@@ -11,13 +11,13 @@ from loops import bmtrain_patch, no_gpu
 
 
 class Layer(bmtrain.DistributedModule):
-    def __init__(self, inputs, outputs, dtype):
+    def __init__(self, inputs, outputs, dtype, bias_dtype):
         super().__init__()
         self.weight = bmtrain.DistributedParameter((torch.randn(outputs, inputs) * 0.3).to(dtype))
-        self.bias = bmtrain.DistributedParameter(torch.zeros(outputs, dtype=dtype))
+        self.bias = bmtrain.DistributedParameter(torch.zeros(outputs, dtype=bias_dtype))
 
     def forward(self, x):
-        return torch.tanh(x @ self.weight.t() + self.bias)
+        return torch.tanh(x @ self.weight.t() + self.bias).to(x.dtype)
 
 
 def run(request, updates):
@@ -27,17 +27,23 @@ def run(request, updates):
         bmtrain_patch.install(request["store"] + ".gloo", rank, request["ranks"])
     bmtrain.init_distributed(f"file://{request['store']}")
     torch.manual_seed(0)
-    model = torch.nn.Sequential(bmtrain.Block(Layer(5, 7, dtype), use_checkpoint=False), Layer(7, 3, dtype))
-    optimizer = getattr(bmtrain.optim, request.get("optimizer", "AdamOffloadOptimizer"))(
-        model.parameters(), weight_decay=0.1
-    )
+    dtypes = dtype, getattr(torch, request.get("bias_dtype", request.get("dtype", "float32")))
+    model = torch.nn.Sequential(bmtrain.Block(Layer(5, 7, *dtypes), use_checkpoint=False), Layer(7, 3, *dtypes))
+    kind, groups = request.get("optimizer", "AdamOffloadOptimizer"), model.parameters()
+    if request.get("exempts_biases"):
+        weights, biases = ([p for name, p in model.named_parameters() if word in name] for word in ("weight", "bias"))
+        groups = [{"params": weights}, {"params": biases, "weight_decay": 0.0}]
+    optimizer = getattr(bmtrain.optim, kind)(groups, weight_decay=0.1)
+    if kind == "AdamOptimizer":  # the manager passes an argument that this one does not take
+        optimizer.state_dict = lambda gather, own=optimizer.state_dict: own()
     module = importlib.import_module("lrshim.bmtrain") if request.get("drop_in") else bmtrain.lr_scheduler
     scheduler = getattr(module, request["scheduler"].removeprefix("bmtrain."))(optimizer, **request["settings"])
-    manager = bmtrain.optim.OptimManager(loss_scale=1024 if dtype is torch.half else None)
+    manager = bmtrain.optim.OptimManager(loss_scale=request.get("loss_scale", 1024 if dtype is torch.half else None))
     manager.add_optimizer(optimizer, scheduler)
     if folder := request.get("load"):
         bmtrain.load(model, f"{folder}/model.pt")
-        manager.load_state_dict(torch.load(f"{folder}/model.rank-{rank}.opt"))
+        paths = (Path(folder, name) for name in (f"model.rank-{rank}.opt", "model.opt"))
+        manager.load_state_dict(torch.load(next(filter(Path.exists, paths))))
 
     while (done := scheduler.num_iter) < request["until"]:
         if done == request.get("save_at"):
@@ -51,3 +57,4 @@ def run(request, updates):
         rates = [group["lr"] for group in optimizer.param_groups]
         manager.step()
         updates.append({"lr": rates, "loss": loss.item(), "samples": 4 * (scheduler.num_iter - done)})
+        updates[-1]["loss_scale"] = manager.loss_scale if manager.loss_scale_enabled else None

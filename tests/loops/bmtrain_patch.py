@@ -37,6 +37,15 @@ def _broadcast(source, target, root, comm):
     dist.broadcast(_flat(target).copy_(_flat(source)), root)
 
 
+def _adam_fp16(master, weight, grad, mean, square, beta1, beta2, eps, lr, scale, decay, step):
+    """In place of AdamOptimizer's CUDA kernel. The gradient and both moments are multiplied by the loss scale."""
+    mean.copy_(mean.float().lerp(grad.float(), 1 - beta1))
+    square.lerp_(grad.float().square() / scale, 1 - beta2)
+    spread = (square / scale / (1 - beta2**step)).sqrt() + eps
+    master.mul_(1 - lr * decay).addcdiv_(mean.float() / scale, spread, value=-lr / (1 - beta1**step))
+    weight.copy_(master)
+
+
 def install(store, rank, ranks):
     dist.init_process_group("gloo", store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
     no_gpu.install()
@@ -48,6 +57,7 @@ def install(store, rank, ranks):
     os.sched_setaffinity = no_gpu.nothing
     block_layer.storage_type_cuda = lambda kind: kind
     bmtrain.optim.optim_manager.has_inf_nan = lambda grad, found: found.add_(~grad.isfinite().all())
+    bmtrain.optim._function.adam_fp16 = _adam_fp16
 
     ops = bmtrain.distributed.ops
     nccl.getUniqueId = lambda: b"0"

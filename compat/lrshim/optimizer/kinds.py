@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from lrshim.errors import CheckpointError
+from lrshim.formats.torchfile.nodes import Global, Opaque, view
 
-FIRST, SECOND = "exp_avg", "exp_avg_sq"
+FIRST, SECOND, STEP = "exp_avg", "exp_avg_sq", "step"
+#: Where Transformer Engine's FusedAdam keeps a parameter's master weights.
+MASTER = "master_param"
 ADAM, ADAMW, EITHER = "Adam", "AdamW", "Adam or AdamW"
 ADAMS = (ADAM, ADAMW, EITHER)
+QUANTISED = "an Adam with quantised moments"
+#: bitsandbytes nests its slots under this key.
+_NESTED = "__bnb_optimizer_quant_state__"
+#: The tensor subclasses in which torchao keeps its moments.
+_QUANTISED_CLASSES = ("OptimState8bit", "OptimState4bit", "OptimStateFp8")
 #: A key that only another optimizer has, in a parameter's state or in a group.
 _BY_STATE = {
     "max_exp_avg_sq": "AMSGrad",
     "mu_product": "NAdam",
     "exp_inf": "Adamax",
     **dict.fromkeys(("exp_avg_sq_row", "row_var", "RMS"), "Adafactor"),
-    **dict.fromkeys(("state1", "qmap1"), "an 8-bit or paged Adam"),
+    "state2": "an 8-bit or paged Adam of bitsandbytes",
+    "state1": "an 8-bit or paged optimizer of bitsandbytes",
+    **dict.fromkeys(_QUANTISED_CLASSES, f"{QUANTISED}, of torchao"),
+    "hessian": "Sophia",
+    "exp_avg_var": "AdaBelief",
+    "exp_avg_diff": "Adan",
+    "trust_ratio": "LAMB",
     "projector": "GaLore",
     "exp_avg_slow": "AdEMAMix",
     "z": "a schedule-free optimizer",
@@ -27,6 +41,8 @@ _BY_GROUP = {
     **dict.fromkeys(("max_coeff", "trust_clip", "use_nvlamb"), "LAMB"),
     **dict.fromkeys(("relative_step", "beta2_decay"), "Adafactor"),
     "momentum_decay": "NAdam",
+    "precondition_frequency": "SOAP or Shampoo",
+    "d_coef": "Prodigy",
     "centered": "RMSprop",
     "rho": "Adadelta",
     "lr_decay": "Adagrad",
@@ -38,7 +54,7 @@ class Holding(NamedTuple):
     """What a saved optimizer shows at a glance."""
 
     kind: str
-    #: Its own keys, and those of a parameter's state.
+    #: Its own keys, and those of its parameters' state.
     keys: frozenset[Any]
     state_keys: frozenset[Any]
 
@@ -55,8 +71,30 @@ def as_incomplete() -> Iterator[None]:
         raise IncompleteError(str(error)) from None
 
 
+def slots_of(entries: Iterable[Any]) -> frozenset[Any]:
+    """Return the keys in all entries of a saved `state`, and the class of any quantised moment.
+
+    One entry is not enough: low-bit optimizers keep small parameters in plain tensors, and Muon shares its state with
+    an Adam.
+    """
+    slots: set[Any] = set()
+    for entry in map(view, entries):
+        slots.update(entry, view(entry.get(_NESTED)))
+        if (name := class_of(entry.get(FIRST))) in _QUANTISED_CLASSES:
+            slots.add(name)
+    return frozenset(slots)
+
+
+def class_of(node: Any) -> str:
+    """Return the name of the class that a pickled value would have."""
+    match node:
+        case Opaque(name="_rebuild_from_type_v2", args=(_, Global(name=name), *_)):
+            return name
+    return node.name if isinstance(node, Opaque) else type(node).__name__
+
+
 def kind_of(state_keys: Collection[Any], group: Mapping[str, Any]) -> str:
-    """By a parameter's state, which may be empty, and its group."""
+    """Name an optimizer by the slots of its state, which may be empty, and by one of its groups."""
     marks = [
         *(_BY_STATE[key] for key in _BY_STATE if key in state_keys),
         *(_BY_GROUP[k] for k in _BY_GROUP if k in group),
@@ -71,6 +109,11 @@ def kind_of(state_keys: Collection[Any], group: Mapping[str, Any]) -> str:
         return "Lion"
     if "foreach" in group and "amsgrad" not in group:
         return "RAdam or Adamax"
+    # A damaged Adam lacks a moment too, but it has no other slot, and its groups have the switches of an Adam.
+    slots = set(map(str, state_keys)) - {STEP}
+    is_like_adam = slots <= {FIRST, SECOND, MASTER} and group.keys() & {"amsgrad", "bias_correction"}
+    if slots and not slots >= {FIRST, SECOND} and not is_like_adam:
+        return f"an optimizer that keeps {', '.join(sorted(slots)):.80}"
     if group.get("maximize") is True or False in (group.get("bias_correction"), group.get("correct_bias")):
         return "an Adam that maximises, or has no bias correction"
     return {True: ADAMW, False: ADAM}.get(group.get("decoupled_weight_decay"), EITHER)  # type: ignore[arg-type]
@@ -82,7 +125,11 @@ def require_adam(state_keys: Collection[Any], group: Mapping[str, Any], label: s
 
 
 def not_adam(kind: str, label: object) -> CheckpointError:
+    return CheckpointError(f"{label}: Its optimizer is {kind}. lrshim moves only the state of Adam and AdamW.")
+
+
+def only_remainders(label: object) -> CheckpointError:
     return CheckpointError(
-        f"{label}: Its optimizer is {kind}, and lrshim moves only the state of Adam and AdamW. Without --optimizer, "
-        "it moves the schedule alone."
+        f"{label}: The precision-aware optimizer saved only the low 16 bits of each master weight "
+        "(store_param_remainders). lrshim moves only whole master weights."
     )

@@ -12,12 +12,13 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from lrshim.errors import LrshimError, about
-from lrshim.formats import dcp
+from lrshim.formats import dcp, flat_safetensors
+from lrshim.formats.flat_safetensors import FlatSafetensors
 from lrshim.formats.plan import Place
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
-from lrshim.optimizer.kinds import Holding, kind_of
+from lrshim.optimizer.kinds import ADAMS, Holding, kind_of, slots_of
 from lrshim.run import facts, registry, stamp
 from lrshim.run.groups import GROUP_KEYS, options_of
 from lrshim.run.progress import Progress
@@ -89,6 +90,8 @@ class Contents:
 
 
 def of_file(path: Path, steps_per_epoch: int | None = None) -> Contents:
+    if flat_safetensors.is_optimizer(path):
+        return scan(FlatSafetensors(path), Place(path))
     document = dcp.Flattened(dcp.Index(path)) if path.is_dir() else TorchFile(path)
     return scan(document, Place(path), steps_per_epoch)
 
@@ -203,18 +206,21 @@ def _optimizer(document: Document, place: Place, keys: Keys, node: Any) -> Saved
 
     groups: list[SavedGroup] = []
     counts: list[Any] = []
-    state_keys = frozenset(next(filter(None, map(view, view(view(node).get("state")).values())), ()))
-    kind = ""
+    state = view(view(node).get("state"))
+    state_keys, kind = slots_of(state.values()), ""
     for group, entries in _groups(place.below(*keys), node):
         prefix = group.place.prefix
-        kind = kind or kind_of(
-            state_keys,
-            {k[len(prefix) :]: v for k, v in entries.items() if str(k).startswith(prefix) and type(k) is str},
-        )
+        # Only some groups of a mixed optimizer may show that it is not Adam. A flattened one repeats its groups.
+        if not kind or (kind in ADAMS and not group.per_parameter):
+            own = {k[len(prefix) :]: v for k, v in entries.items() if type(k) is str and k.startswith(prefix)}
+            kind = shown if (shown := kind_of(state_keys, own)) not in ADAMS or not kind else kind
         groups.append(group._replace(options=FrozenMap(options_of(values(entries, group.place.prefix, GROUP_KEYS)))))
         counts += values(entries, group.place.prefix, ["step"]).values()  # where fused Adams keep it
-    # A parameter can miss some updates, so several are asked.
-    counts += [document.plain(view(state).get("step")) for state in islice(view(view(node).get("state")).values(), 8)]
+    # A parameter can miss some updates, and one fused Adam counts only in the last of each group. So every count that
+    # is a plain integer is read, and several of those that are tensors, which take a read of the file each.
+    saved = [view(entry).get("step") for entry in state.values()]
+    last = (view(state.get(key)).get("step") for key in _last_members(node))
+    counts += [*(count for count in saved if type(count) is int), *map(document.plain, (*saved[:8], *last))]
     flat = (value for key, value in view(node).items() if re.fullmatch(r"state\..+\.step", str(key)))
     counts += map(document.plain, islice(flat, 8))
     steps = max((count for count in map(as_count, counts) if count is not None), default=None)
@@ -225,6 +231,14 @@ def _optimizer(document: Document, place: Place, keys: Keys, node: Any) -> Saved
         steps,
         Holding(kind, frozenset(islice(view(node), _MOST_LISTED)), state_keys),
     )
+
+
+def _last_members(holder: Any) -> Iterator[int]:
+    groups = view(holder).get("param_groups")
+    for group in groups[:_MOST_LISTED] if type(groups) is list else ():
+        members = view(group).get("params")
+        if type(members) is list and members and type(members[-1]) is int:
+            yield members[-1]
 
 
 def _groups(place: Place, holder: Any) -> Iterator[tuple[SavedGroup, Mapping[Any, Any]]]:

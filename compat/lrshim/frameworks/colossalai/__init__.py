@@ -1,4 +1,4 @@
-"""ColossalAI's schedulers, and the optimizer that its Booster saves in shards."""
+"""ColossalAI's schedulers, and the optimizer that its Booster saves in shards or as safetensors."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ ONE_CYCLE = _OneCycle(
 
 
 def _stores() -> tuple[type[Store], ...]:
-    from lrshim.frameworks.colossalai.optimizer import Sharded
+    from lrshim.frameworks.colossalai.optimizer import InSafetensors, Sharded
 
-    return (Sharded,)
+    return (Sharded, InSafetensors)
 
 
 FRAMEWORK = Framework((*SCHEDULERS, ONE_CYCLE), aliases=("colossal",), stores=_stores)

@@ -1,42 +1,66 @@
-"""`booster.save_optimizer(shard=True)`: the groups in one file, and an index of the files that have the moments."""
+"""What `booster.save_optimizer` writes, besides a plain torch file: shards, and safetensors with `use_async=True`."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
-from functools import cache, cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lrshim.formats import files
+from lrshim.errors import CheckpointError
+from lrshim.formats import files, flat_safetensors, safetensors
+from lrshim.formats.flat_safetensors import FlatSafetensors
 from lrshim.formats.plan import Edit, Place, Replace, WriteText
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
-from lrshim.frameworks.torch import stores
+from lrshim.frameworks.torch import own_files, stores
 from lrshim.optimizer import state_dict
-from lrshim.optimizer.adam import Adam, Parameter
+from lrshim.optimizer.adam import Adam
 from lrshim.optimizer.kinds import IncompleteError, as_incomplete
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.store import Store
 
-_GROUPS = "_group.bin"
+#: The second part is the `prefix` of save_optimizer, which goes before the last suffix of each file's name.
+_GROUP_FILE = re.compile(r"(.*optim)_group(\..+)?\.bin")
 
 
 class Sharded(Store):
+    """The groups are in one torch file, and an index lists the files that have the moments."""
+
     precedence = 60
 
     @classmethod
     def holds(cls, checkpoint: Checkpoint) -> bool:
-        return checkpoint.slot.groups_at[0][0].place.path.name.endswith("optim" + _GROUPS)
+        return bool(_GROUP_FILE.fullmatch(checkpoint.slot.groups_at[0][0].place.path.name))
 
     @property
     def layout(self) -> str:
         return "ColossalAI's shards"
 
+    @cached_property
+    def _index_paths(self) -> list[Path]:
+        path = self.holders[0].path
+        parts = _GROUP_FILE.fullmatch(path.name)
+        assert parts
+        names = (f"{stem}.index{parts[2] or ''}.json" for stem in (f"{parts[1]}.bin", "optimizer.safetensors"))
+        return [index for index in map(path.with_name, names) if files.is_there(index)]
+
     @property
     def _index_path(self) -> Path:
-        path = self.holders[0].path
-        return path.with_name(path.name.replace(_GROUPS, ".bin.index.json"))
+        if not self._index_paths:
+            raise IncompleteError(
+                f"{self.holders[0].path}: The index of the optimizer's shards is missing beside this file: "
+                "pytorch_optim.bin.index.json or optimizer.safetensors.index.json. Copy the folder again."
+            )
+        first, *others = self._index_paths
+        if others:
+            raise IncompleteError(
+                f"{first}: {others[0].name} lists the optimizer's shards too, and ColossalAI loads no folder with "
+                "both. Remove the index of the earlier save."
+            )
+        return first
 
     @cached_property
     def _shards(self) -> dict[str, Path]:
@@ -46,34 +70,75 @@ class Sharded(Store):
 
     @property
     def has_moments(self) -> bool:
-        return files.is_there(self._index_path) and bool(self._shards)
+        return len(self._index_paths) > 1 or bool(self._index_paths and self._shards)
 
     @cached_property
     def _groups(self) -> list[dict[str, Any]]:
         file = TorchFile(self.holders[0].path)
         return state_dict.groups_in(file, file.root)
 
+    @cached_property
+    def _entries(self) -> dict[Any, state_dict.Entry]:
+        """Every entry of every shard, since the loader takes them all, whatever the index lists."""
+        by_shard = {path: _entries_of(path) for path in dict.fromkeys(self._shards.values())}
+        keys = {path: set(map(str, entries)) for path, entries in by_shard.items()}
+        for member, path in self._shards.items():
+            if member not in keys[path]:
+                raise IncompleteError(
+                    f"{path}: The index puts parameter {member} in this shard, which lacks it. Copy the folder again."
+                )
+        return {key: entry for entries in by_shard.values() for key, entry in entries.items()}
+
     def read(self) -> Adam:
-        label, opened = str(self._index_path), cache(partial(TorchFile, with_tensors=True))
-
-        def parameter(member: Any, group: dict[str, Any]) -> Parameter:
-            if str(member) not in self._shards:
-                return Parameter()
-            with as_incomplete():
-                file = opened(self._shards[str(member)])
-            if member not in view(file.root):
-                raise IncompleteError(f"{file.label}: It lacks what its index says. Copy the folder again.")
-            return state_dict.parameter_in(file, view(file.root)[member], group)
-
-        own = [[parameter(member, group) for member in state_dict.members(group, label)] for group in self._groups]
-        return state_dict.assembled(label, self._groups, own)
+        return state_dict.from_entries(str(self._index_path), self._groups, self._entries)
 
     def edits(self, adam: Adam) -> Iterator[Edit]:
-        state = state_dict.state(adam, [member for group in self._groups for member in group["params"]])
-        spare = next(iter(self._shards.values()), self._index_path.with_suffix("").with_suffix(""))
+        members = [member for group in self._groups for member in group["params"]]
+        state = state_dict.state(adam, members, form=state_dict.form_of(self._entries))
+        unlisted = self._index_path.with_name(self._index_path.name.partition(".index")[0])
+        spare = next(iter(self._shards.values()), unlisted)
         homes = {member: self._shards.get(str(member), spare) for member in state}
         for path in {*self._shards.values(), *homes.values()}:
-            yield Replace(Place(path), {key: entry for key, entry in state.items() if homes[key] == path}, stores.MOVED)
+            own = {key: entry for key, entry in state.items() if homes[key] == path}
+            if path.suffix == safetensors.SUFFIX:
+                yield flat_safetensors.new_shard(path, own, stores.MOVED)
+            else:
+                yield Replace(Place(path), own, stores.MOVED)
         index = {**files.read_json(self._index_path), "weight_map": {str(k): path.name for k, path in homes.items()}}
         yield WriteText(self._index_path, json.dumps(index, indent=4))
-        yield from stores.setting_edits(self, adam)
+        yield from stores.group_edits(self.checkpoint.slot.groups_at, self._groups, adam)
+
+
+def _entries_of(shard: Path) -> dict[Any, state_dict.Entry]:
+    with as_incomplete():
+        if shard.suffix == safetensors.SUFFIX:
+            flat = FlatSafetensors(shard)
+            return state_dict.entries_in(flat, flat.root["state"])
+        file = TorchFile(shard, with_tensors=True)
+        return state_dict.entries_in(file, file.root)
+
+
+class InSafetensors(Store):
+    """The groups and the moments are in one safetensors file. lrshim reads this form, and does not write it."""
+
+    precedence = 45
+
+    @classmethod
+    def holds(cls, checkpoint: Checkpoint) -> bool:
+        return checkpoint.slot.groups_at[0][0].place.path.suffix == safetensors.SUFFIX
+
+    @property
+    def layout(self) -> str:
+        return "ColossalAI's safetensors file"
+
+    def read(self) -> Adam:
+        first, *others = self.holders
+        if others:
+            raise CheckpointError(
+                f"{first.path}: {others[0].path.name} has an optimizer too. Give a folder that has only one."
+            )
+        file = FlatSafetensors(first.path)
+        return state_dict.read(file, file.root)
+
+    def edits(self, adam: Adam) -> Iterator[Edit]:
+        raise own_files.not_rewritten(self.holders[0].path)

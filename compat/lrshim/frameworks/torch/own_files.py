@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lrshim.errors import CheckpointError
-from lrshim.formats import dcp, files
+from lrshim.formats import dcp, files, flat_safetensors, safetensors
 from lrshim.formats.plan import Place, Plan
 from lrshim.formats.torchfile import archive
 from lrshim.run import assembly, contents, facts
@@ -21,7 +21,7 @@ _TORCH_SUFFIXES = ("", ".pt", ".pth", ".bin", ".opt", ".ckpt")
 _RANK = re.compile(r"(?<=rank[-_])\d+")
 _TRAINING_STATE = re.compile(r"sched|optim(?!-)|\.opt$")
 #: Weights, and the moments of a sharded optimizer, whose groups are in a file of their own.
-_NO_GROUPS = re.compile(r"pytorch_model.*|pytorch_optim(-.*)?\.bin|random_states.*")
+_NO_GROUPS = re.compile(r"pytorch_model.*|pytorch_optim([-.].*)?\.bin|random_states.*")
 _MOST_LEVELS, _MOST_ENTRIES = 3, 20_000
 
 
@@ -43,6 +43,7 @@ class OwnFile(Checkpoint):
     def rewrite(self, export: Export) -> Plan:
         if not self.root.is_dir() and files.is_json(self.root):
             raise CheckpointError("Only torch files are rewritten. Leave out --into to write a new state.")
+        _require_torch_files(self)
         return super().rewrite(export)
 
 
@@ -66,6 +67,23 @@ class OwnFolder(Checkpoint):
         """FOLDER#NAME is one of several schedulers, with its optimizer's file."""
         held = _as_one(path, _parts(path, given))
         return cls(**vars(assembly.of_one(held, choice if ":" in choice else f"{choice}:")), root=path)
+
+    def rewrite(self, export: Export) -> Plan:
+        _require_torch_files(self)
+        return super().rewrite(export)
+
+
+def _require_torch_files(checkpoint: Checkpoint) -> None:
+    for groups in checkpoint.slot.groups_at:
+        if groups[0].place.path.suffix == safetensors.SUFFIX:
+            raise not_rewritten(groups[0].place.path)
+
+
+def not_rewritten(path: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{path}: lrshim does not rewrite an optimizer that is one safetensors file. Give --into a folder of the "
+        "weights alone, and load the optimizer.pt that lrshim writes beside them."
+    )
 
 
 def _spelled(folder: Path, scheduler: SavedScheduler) -> str:
@@ -109,6 +127,8 @@ def _levels(folder: Path) -> Iterator[list[Path]]:
 
 
 def _may_matter(path: Path) -> bool:
+    if flat_safetensors.is_optimizer(path):
+        return True
     if Path(path.name.replace(".pth.tar", ".pth")).suffix not in _TORCH_SUFFIXES or _NO_GROUPS.fullmatch(path.name):
         return False
     if files.is_dangling(path):

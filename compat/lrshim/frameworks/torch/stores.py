@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,15 +11,15 @@ from typing import Any
 from lrshim.errors import CheckpointError
 from lrshim.formats.dcp_items import Items
 from lrshim.formats.plan import Assign, Edit, Place, PutItems, Replace
-from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at
 from lrshim.frameworks.torch import scaler
-from lrshim.optimizer import kinds, state_dict
-from lrshim.optimizer.adam import Adam, Parameter, unwrapped
-from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError
+from lrshim.optimizer import kinds, state_dict, steps
+from lrshim.optimizer.adam import Adam, Group
+from lrshim.optimizer.kinds import FIRST, MASTER, SECOND, STEP
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.groups import options_of
+from lrshim.run.snapshot import SavedGroup
 from lrshim.run.store import Store
 
 MOVED = "Adam's moments and step, from the source"
@@ -27,11 +27,23 @@ MOVED = "Adam's moments and step, from the source"
 FULL, SHARDED = "optimizer.bin", "optimizer_0"
 
 
-def setting_edits(store: Store, adam: Adam) -> Iterator[Assign]:
-    """Fused Adams keep the step in the group."""
-    for groups in store.checkpoint.slot.groups_at:
-        for index, (saved, group) in enumerate(zip(groups, adam.groups, strict=True)):
-            yield Assign(saved.place, {**state_dict.options(group.settings), "step": adam.step}, f"group {index} ")
+def group_edits(
+    copies: Sequence[Sequence[SavedGroup]], saved: Sequence[Mapping[str, Any]], adam: Adam
+) -> Iterator[Assign]:
+    """Put the source's settings in each copy of a target's groups. `saved` is what those groups hold now."""
+    is_indexed = all(isinstance(member, int) for group in saved for member in group["params"])
+    for places in copies:
+        for index, (copy, own, group) in enumerate(zip(places, saved, adam.groups, strict=True)):
+            yield Assign(copy.place, _settings(own, group, adam.label), f"group {index} ")
+            # A distributed checkpoint loads only the keys that the script asks for, and takes no new ones.
+            if is_indexed and state_dict.NAMES not in own and not copy.place.path.is_dir():
+                yield Assign(copy.place, state_dict.names_of(group), f"group {index} ", add=True)
+
+
+def _settings(saved: Mapping[str, Any], group: Group, label: str) -> dict[str, Any]:
+    """A fused Adam keeps the step in the group."""
+    step = {STEP: steps.require_one(group.parameters, label)} if STEP in saved else {}
+    return {**state_dict.options(group.settings), **step}
 
 
 class _OfOneOptimizer(Store):
@@ -41,7 +53,7 @@ class _OfOneOptimizer(Store):
         if others and {place.path.name for place in self.holders} != {FULL, SHARDED}:
             raise CheckpointError(
                 f"{self.checkpoint.root}: It has the state of several optimizers or ranks, as in {first.path.name} and "
-                f"{others[0].path.name}. Save one whole state, or convert without --optimizer."
+                f"{others[0].path.name}. Save one whole state."
             )
         return first
 
@@ -57,6 +69,10 @@ class InFile(_OfOneOptimizer):
     def layout(self) -> str:
         return "a torch file"
 
+    @property
+    def keeps_masters(self) -> bool:
+        return MASTER in self.holding.state_keys
+
     @cached_property
     def _file(self) -> TorchFile:
         return TorchFile(self.place.path, with_tensors=True)
@@ -69,10 +85,10 @@ class InFile(_OfOneOptimizer):
         groups = state_dict.groups_in(self._file, at(self._file.root, self.place.keys))
         keys = [key for group in groups for key in state_dict.members(group, self._file.label)]
         every = any(isinstance(key, str) for key in keys)
-        yield Replace(self.place.below("state"), state_dict.state(adam, keys, every), MOVED)
-        yield from setting_edits(self, adam)
-        if adam.loss_scale and (place := scaler.saved(self._file)[1]):
-            yield Assign(place, {"scale": adam.loss_scale.scale}, "loss ")
+        form = state_dict.form_of(at(self._file.root, (*self.place.keys, "state")))
+        yield Replace(self.place.below("state"), state_dict.state(adam, keys, every, form), MOVED)
+        yield from group_edits(self.checkpoint.slot.groups_at, groups, adam)
+        yield from scaler.edits(scaler.saved(self._file), adam.loss_scale)
         if len(self.holders) > 1:
             sharded = replace(self.checkpoint.slot, groups_at=self.checkpoint.slot.groups_at[1:])
             yield from Distributed(replace(self.checkpoint, slot=sharded)).edits(adam)
@@ -110,7 +126,23 @@ class Distributed(_OfOneOptimizer):
 
     @property
     def has_moments(self) -> bool:
-        return len(self.holders) > 1 or bool(self._below("state"))
+        return len(self.holders) > 1 or bool(self._state)
+
+    @cached_property
+    def _state(self) -> dict[str, dict[str, str]]:
+        return self._below("state")
+
+    @property
+    def kind(self) -> str:
+        """The groups alone cannot tell Adam from an optimizer with the same settings and another state."""
+        if len(self.holders) > 1 or super().kind not in kinds.ADAMS:
+            return super().kind
+        by_state = kinds.kind_of(kinds.slots_of(self._state.values()), self._groups[0])
+        return super().kind if by_state in kinds.ADAMS else by_state
+
+    @property
+    def keeps_masters(self) -> bool:
+        return len(self.holders) == 1 and any(MASTER in slots for slots in self._state.values())
 
     @cached_property
     def _groups(self) -> list[dict[str, Any]]:
@@ -134,38 +166,40 @@ class Distributed(_OfOneOptimizer):
         ]
 
     def read(self) -> Adam:
-        label, state = str(self.place.path), self._below("state")
-        own = [
-            [self._parameter(member, state.get(str(member), {}), group) for member in state_dict.members(group, label)]
-            for group in self._groups
-        ]
-        return replace(state_dict.assembled(label, self._groups, own), loss_scale=scaler.beside(self.place.path)[0])
+        label = str(self.place.path)
+        members = {str(member): member for group in self._groups for member in state_dict.members(group, label)}
+        entries = {members.get(owner, owner): self._entry(names) for owner, names in self._state.items()}
+        adam = state_dict.from_entries(label, self._groups, entries)
+        in_entries = {name for names in self._state.values() for name in names.values()}
+        others = (n for n in self._items.names if n.startswith(f"{self._prefix}state.") and n not in in_entries)
+        unread = (*(self._prefix + name for name in adam.unread), *others)
+        return replace(adam, unread=unread, loss_scale=scaler.beside(self.place.path)[0])
 
-    def _parameter(self, member: int | str, names: Mapping[str, str], group: Mapping[str, Any]) -> Parameter:
-        name = unwrapped(member) if isinstance(member, str) else None
-        if not names:
-            return Parameter(name)
-        kinds.require_adam(names.keys(), group, str(self.place.path))
-        step = as_count(self._items.value(names["step"]) if "step" in names else group.get("step"))
-        if step is None or not all(self._items.is_tensor(names.get(key, "")) for key in (FIRST, SECOND)):
-            raise IncompleteError(f"{self.place.path}: {member} lacks a moment or its step. Copy the folder again.")
-        return Parameter(name, self._items.tensor(names[FIRST]), self._items.tensor(names[SECOND]), None, step)
+    def _entry(self, names: Mapping[str, str]) -> state_dict.Entry:
+        def opened(slot: str, name: str) -> Any:
+            if slot == STEP or not self._items.is_tensor(name):
+                return self._items.value(name)
+            return self._items.tensor(name) if slot in (FIRST, SECOND, MASTER) else name
+
+        return {slot: opened(slot, name) for slot, name in names.items()}
 
     def edits(self, adam: Adam) -> Iterator[Edit]:
         members = [member for group in self._groups for member in group["params"]]
+        counted = next((names[STEP] for names in self._state.values() if STEP in names), None)
+        form = state_dict.form_of(self._state)._replace(step_is_tensor=not counted or self._items.is_tensor(counted))
         items = {
             (
                 *self.place.keys,
                 *([f"state.{member}.{key}"] if self._is_flattened else ["state", str(member), key]),
             ): value
-            for member, entry in state_dict.state(adam, members, every=True).items()
+            for member, entry in state_dict.state(adam, members, every=True, form=form).items()
             for key, value in entry.items()
         }
         yield PutItems(self.place.path, items, MOVED)
         if not self._is_flattened:
-            yield from setting_edits(self, adam)
+            yield from group_edits(self.checkpoint.slot.groups_at, self._groups, adam)
         for saved, group in zip(self._groups, adam.groups, strict=True) if self._is_flattened else ():
+            settings = _settings(saved, group, adam.label)
             for member in saved["params"]:
-                yield Assign(self.place._replace(prefix=f"param_groups.{member}."), state_dict.options(group.settings))
-        if adam.loss_scale and (place := scaler.beside(self.place.path)[1]):
-            yield Assign(place, {"scale": adam.loss_scale.scale}, "loss ")
+                yield Assign(self.place._replace(prefix=f"param_groups.{member}."), settings)
+        yield from scaler.edits(scaler.beside(self.place.path), adam.loss_scale)

@@ -1,0 +1,62 @@
+"""Finds the count that gives a parameter's next update its bias correction. Optimizers keep it in three ways.
+
+- torch's Adam, and most others, count in each parameter's state. Two parameters can rightly differ.
+- The fused Adams of Apex and Transformer Engine count in the group. A count in a parameter's state is then left from a
+  file that they loaded, and is stale.
+- One fused Adam starts each parameter at the group's `step`, which it never advances. It counts in the state of the
+  group's last parameter, and uses that count for the whole group.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
+from lrshim.errors import CheckpointError
+from lrshim.optimizer.adam import Parameter
+
+
+def resolve(parameters: Sequence[Parameter], group_step: int | None, label: str) -> list[Parameter]:
+    """Return one group's parameters, each with the count that its optimizer would go on from."""
+    trained = [parameter for parameter in parameters if parameter.first]
+    shared = None if group_step is None or not trained else _shared_step(trained, group_step, label)
+    resolved = [p if shared is None or not p.first else replace(p, step=shared) for p in parameters]
+    if any(not p.step and p.second and any(block.any() for block in islice(p.second.blocks(), 1)) for p in resolved):
+        raise CheckpointError(
+            f"{label}: The optimizer has moments at step 0, so it never advanced its bias correction, as "
+            "SkipStepAdamW does without step_increment_bugfix. No target's Adam would make the same updates."
+        )
+    return resolved
+
+
+def _shared_step(trained: Sequence[Parameter], group_step: int, label: str) -> int | None:
+    """Return the count that the whole group uses, or None if each parameter has its own."""
+    counts = [parameter.step for parameter in trained]
+    if max(counts) < group_step:
+        return group_step
+    advanced = [parameter for parameter in trained if parameter.step > group_step]
+    if not advanced or group_step not in counts:
+        return None
+    # Past step 0, the group's count may be one that torch's Adam loaded and ignored.
+    if group_step and (len(advanced) > 1 or advanced[0] is not trained[-1]):
+        return None
+    dtypes = {parameter.first.dtype for parameter in trained if parameter.first}
+    if len(advanced) != len(dtypes) or len({parameter.step for parameter in advanced}) > 1:
+        raise CheckpointError(
+            f"{label}: FusedAdam miscounted the steps of a group, which happens if the group mixes dtypes or its last "
+            "parameter sometimes has no gradient. No target's Adam would use the same bias correction."
+        )
+    return advanced[0].step
+
+
+def require_one(parameters: Sequence[Parameter], label: str) -> int:
+    """Return the count of a group, for a target that keeps one count in each group."""
+    trained = [parameter for parameter in parameters if parameter.first]
+    step = max((parameter.step for parameter in trained), default=0)
+    if behind := next((parameter for parameter in trained if parameter.step != step), None):
+        raise CheckpointError(
+            f"{label}: {behind.name} has had {behind.step} of its group's {step} optimizer steps, and the target's "
+            "fused Adam keeps one count for a group. Give a target that uses torch's AdamW."
+        )
+    return step
