@@ -18,13 +18,14 @@ from lrshim.frameworks.deepspeed.checkpoint import TRACKERS, UNIVERSAL, engine_p
 from lrshim.frameworks.deepspeed.zero import INNER, MASTER, Engine
 from lrshim.frameworks.torch import receivers
 from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.adam import Adam, key_of, unwrapped
+from lrshim.optimizer.adam import Adam, LossScale, key_of, unwrapped
 from lrshim.optimizer.kinds import FIRST, SECOND
 from lrshim.optimizer.matching import Matched
 from lrshim.run.exported import Export
 from lrshim.run.receiver import Models, Receiver
 from lrshim.run.rewriting import schedule_edits
 from lrshim.run.stamp import is_plain_data
+from lrshim.schedule.values import is_number
 
 #: The loader only asks that it is later than 0.3.17.
 _VERSION = "0.14.3"
@@ -72,8 +73,16 @@ def plan(target: Receiver, export: Export, matched: Matched, step: int, config: 
     is_named = own and own.tag != root and not own.tag.name.startswith("global_step")
     tag = root / (own.tag.name if own and is_named else f"global_step{step}")
     frozen = _untrained(own.weights if own else target.weights, matched)
-    scales = adam.loss_scale and (not own or view(own.config.get("fp16")).get("enabled") is True)
+    fp16 = view(own.config.get("fp16")) if own else {"enabled": adam.precision == "fp16"}
+    # A loaded scaler replaces the engine's own, so a target in another precision must not get one.
+    scaler = _scaler_entries(adam.loss_scale, fp16) if adam.loss_scale and fp16.get("enabled") is True else {}
     groups = state_dict.new(adam, receivers.rates_for(export), None)["param_groups"]
+    if view(config.get("zero_optimization")).get("stage") == 3 and len({group["lr"] for group in groups}) > 1:
+        raise CheckpointError(
+            f"{root}: The target runs ZeRO stage 3, which loads one learning rate for all groups from a universal "
+            "checkpoint, and the source's groups differ. Give --into a folder of the weights alone, and launch at "
+            "stage 1 or 2."
+        )
     stub = {
         **_client_state(own, step),
         "module": {name: tensor for name, tensor in frozen.items() if own or tensor.size <= _LARGEST_BUFFER},
@@ -84,16 +93,12 @@ def plan(target: Receiver, export: Export, matched: Matched, step: int, config: 
         **({} if export.source.samples is None else {"global_samples": export.source.samples}),
         "dp_world_size": 1,
         "mp_world_size": 1,
-        "ds_config": dict(config),
+        "ds_config": {**config, **({} if adam.clipping is None else {"gradient_clipping": adam.clipping})},
         "ds_version": _VERSION,
     }
     edits = (
         *_parameter_files(tag / "zero", adam),
-        Replace(
-            Place(tag / UNIVERSAL),
-            _optimizer_file(adam, groups, adam.loss_scale.scale if adam.loss_scale and scales else None),
-            "new, with the groups",
-        ),
+        Replace(Place(tag / UNIVERSAL), {**_optimizer_file(adam, groups), **scaler}, "new, with the groups"),
         *(Replace(Place(tag / name), stub, "new, with the counters and the scheduler") for name in _STUBS),
         WriteText(root / TRACKERS[1], tag.name, (tag.name,)),
     )
@@ -128,25 +133,45 @@ def _parameter_files(zero: Path, adam: Adam) -> Iterator[Edit]:
         yield Replace(Place(folder / "step.pt"), tensors.filled((), adam.step), change)
 
 
-def _optimizer_file(adam: Adam, groups: list[dict[str, Any]], scale: float | None) -> dict[str, Any]:
-    """A group's keys are laid over the live one's, so those that choose an implementation stay out."""
-    switches = ("foreach", "fused", "capturable", "differentiable", "params")
-    groups = [{key: value for key, value in group.items() if key not in switches} for group in groups]
+def _optimizer_file(adam: Adam, groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """A group's keys are laid over the live one's, so those that choose an implementation stay out.
+
+    The names stay out too: the live group has one flat slice in place of its parameters.
+    """
+    left_out = ("foreach", "fused", "capturable", "differentiable", "params", state_dict.NAMES)
+    # Apex's FusedAdam counts in the group. Stage 3 of earlier releases replaces the live group with the saved one.
+    for_fused_adams = {"step": adam.step, "bias_correction": True}
+    groups = [{**{k: v for k, v in group.items() if k not in left_out}, **for_fused_adams} for group in groups]
     # Stage 3 gives the first group's settings to all, and one step to all. Only with `fused` does it copy that.
     shared = {key: value for key, value in groups[0].items() if all(group.get(key) == value for group in groups)}
     return {
         "param_groups": [{**group, "params": [index]} for index, group in enumerate(groups)],
         INNER: {"state": {0: {"step": adam.step}}, "param_groups": [{**shared, "fused": True, "params": [0]}]},
         "ds_version": _VERSION,
-        **({"loss_scaler": _scaler(scale), "dynamic_loss_scale": True} if scale else {}),
     }
 
 
-def _scaler(scale: float) -> Instance:
-    state = {"cur_scale": scale, "cur_iter": 0, "last_overflow_iter": -1, "scale_factor": 2.0, "scale_window": 1000}
-    state |= {"min_scale": 1, "delayed_shift": 2, "cur_hysteresis": 2, "consecutive_hysteresis": False}
-    rest = {"raise_error_at_min_scale": True, "dynamic": True, "dtype": Global("torch", "float16")}
-    return Instance(Global("deepspeed.runtime.fp16.loss_scaler", "DynamicLossScaler"), {**state, **rest})
+def _scaler_entries(source: LossScale, fp16: Mapping[str, Any]) -> dict[str, Any]:
+    """What the source does not record comes from the target's `fp16` section, or is the engine's default."""
+
+    def configured(key: str, default: int) -> Any:
+        return fp16[key] if is_number(fp16.get(key)) else default
+
+    state: dict[str, Any] = {"cur_scale": source.scale, "dynamic": source.is_dynamic}
+    if source.is_dynamic:
+        state |= {
+            "cur_iter": source.steps_since_overflow,
+            "last_overflow_iter": -1,
+            "scale_factor": source.growth_factor or 2.0,
+            "scale_window": source.growth_interval or configured("loss_scale_window", 1000),
+            "min_scale": configured("min_loss_scale", 1),
+            **dict.fromkeys(("delayed_shift", "cur_hysteresis"), configured("hysteresis", 2)),
+            "consecutive_hysteresis": fp16.get("consecutive_hysteresis") is True,
+            "raise_error_at_min_scale": True,
+            "dtype": Global("torch", "float16"),
+        }
+    kind = Global("deepspeed.runtime.fp16.loss_scaler", "DynamicLossScaler" if source.is_dynamic else "LossScaler")
+    return {"loss_scaler": Instance(kind, state), "dynamic_loss_scale": source.is_dynamic}
 
 
 def _notes(groups: list[dict[str, Any]], frozen: Mapping[str, tensors.Tensor]) -> Iterator[str]:
@@ -170,12 +195,10 @@ class Universal(Receiver):
     def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
         is_coupled = adam.is_decoupled is False and adam.decays
         saved = view(self._own.config.get("optimizer")) if self._own else {}
-        new = {
-            "type": "Adam" if is_coupled else "AdamW",
-            "params": {"torch_adam": True, **({"adam_w_mode": False} if is_coupled else {})},
-        }
-        section = saved or new
+        section = saved or {"type": "Adam" if is_coupled else "AdamW", "params": {"torch_adam": True}}
         params = {**view(section.get("params")), **state_dict.options(adam.main), "lr": export.conversion.base_lrs[0]}
+        if adam.decays and str(section.get("type")).lower() == "adam":
+            params["adam_w_mode"] = not is_coupled  # earlier releases dropped this key from the config that they saved
         built = (
             {}
             if self._own and not saved

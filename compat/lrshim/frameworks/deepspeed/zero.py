@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -19,14 +19,15 @@ from lrshim.formats.torchfile.nodes import Opaque, at, view
 from lrshim.formats.torchfile.storages import size_of
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.deepspeed.checkpoint import UNIVERSAL, is_engine_file, model_files
-from lrshim.optimizer import kinds, naming, state_dict
-from lrshim.optimizer.adam import Adam, LossScale, Parameter, unwrapped
+from lrshim.frameworks.deepspeed.settings import SavedConfig
+from lrshim.optimizer import naming, state_dict
+from lrshim.optimizer.adam import Adam, Parameter, unwrapped
 from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError, as_incomplete
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.store import Store
-from lrshim.schedule.values import is_number
 
 INNER, MASTER = "optimizer_state_dict", "fp32"
+_UNIVERSAL_SLOTS = (FIRST, SECOND, MASTER, "step")
 Shapes = dict[str, Shape]
 
 
@@ -82,9 +83,13 @@ class Engine(Store):
     def model(self) -> TorchFile:
         return TorchFile(model_files(self.tag)[0], with_tensors=True)
 
+    @cached_property
+    def _saved_config(self) -> SavedConfig:
+        return SavedConfig.of(self.model)
+
     @property
     def config(self) -> Mapping[str, Any]:
-        return view(self.model.plain(at(self.model.root, ["ds_config"])))
+        return self._saved_config.values
 
     @cached_property
     def weights(self) -> Weights:
@@ -112,27 +117,21 @@ class Engine(Store):
         is_split = len({re.sub(r".*mp_rank_", "", path.name) for path in model_files(self.tag)}) > 1
         if is_split or any(self.tag.glob("layer_*")) or any(self.tag.glob("expp_rank_*")):
             raise CheckpointError(
-                f"{self.tag}: Its model is split by tensor, pipeline or expert parallelism, and lrshim joins only "
-                "ZeRO's shards. Convert without --optimizer."
+                f"{self.tag}: The model is split by tensor, pipeline or expert parallelism. lrshim joins only ZeRO's "
+                "shards."
             )
-        named = view(self.config.get("optimizer"))
-        if named and str(named.get("type")).lower() not in ("adam", "adamw", "fusedadam"):
-            raise kinds.not_adam(str(named.get("type")), self.tag)
-        adam = self._universal() if self._is_universal else self._sharded() if self._is_sharded else self._unsharded()
-        clipping = self.config.get("gradient_clipping")
-        is_bf16 = view(self.config.get("bf16", self.config.get("bfloat16"))).get("enabled") is True
-        adam = replace(adam, clipping=clipping if is_number(clipping) else None, precision="bf16" if is_bf16 else None)
-        if adam.is_decoupled is None and named:
-            is_adamw = str(named["type"]).lower() == "adamw" or view(named.get("params")).get("adam_w_mode", True)
-            return replace(adam, is_decoupled=bool(is_adamw))
-        return adam
+        self._saved_config.require_movable(self.tag)
+        return self._universal() if self._is_universal else self._sharded() if self._is_sharded else self._unsharded()
 
-    def _scale(self, file: TorchFile, top: Mapping[Any, Any]) -> LossScale | None:
-        scale = file.plain(view(top.get("loss_scaler")).get("cur_scale", top.get("cur_scale")))
-        return (
-            LossScale(float(scale))
-            if is_number(scale) and (top.get("dynamic_loss_scale") is True or scale != 1)
-            else None
+    def _with_settings(self, adam: Adam, file: TorchFile, wrapper: Mapping[Any, Any]) -> Adam:
+        """`wrapper` is the state of the engine's optimizer wrapper, which is in `file`."""
+        config = self._saved_config
+        return replace(
+            adam,
+            is_decoupled=config.is_decoupled if adam.is_decoupled is None else adam.is_decoupled,
+            loss_scale=config.loss_scale(file, wrapper),
+            clipping=config.clipping(wrapper),
+            precision=config.precision,
         )
 
     @cached_property
@@ -159,10 +158,15 @@ class Engine(Store):
         keys = self.holders[0].keys
         adam, outer = state_dict.read(self.model, at(self.model.root, keys)), view(at(self.model.root, keys[:-1]))
         if listed := outer.get("fp32_groups") or [[node] for node in outer.get("fp32_groups_flat", ())]:
-            masters = (self.model.tensor(node) for nodes in listed for node in nodes)
-            adam = adam.with_each(replace(p, master=next(masters, None)) for p in adam.parameters)
+            masters = [self.model.tensor(node) for nodes in listed for node in nodes]
+            if len(masters) != len(list(adam.parameters)) or not all(masters):
+                raise IncompleteError(
+                    f"{self.model.label}: The master weights are not one for each parameter of the optimizer. Use "
+                    "another copy of the checkpoint."
+                )
+            adam = adam.with_each(replace(p, master=m) for p, m in zip(adam.parameters, masters, strict=True))
         adam = naming.cut_up(adam, self.weights) if "fp32_groups_flat" in outer else adam
-        return replace(adam, loss_scale=self._scale(self.model, outer))
+        return self._with_settings(adam, self.model, outer)
 
     def _sharded(self) -> Adam:
         shards = [_shard(path) for path in self._paths]
@@ -172,19 +176,32 @@ class Engine(Store):
             is_alike = adam.step == lead.adam.step and len(masters) == len(self._shapes) == len(list(adam.parameters))
             if not (is_alike and all(masters) and set(counts if type(counts) is list else [counts]) == {len(shards)}):
                 raise _mismatched(file)
+            if adam.step and not all(flat.first for flat in adam.parameters):
+                raise IncompleteError(
+                    f"{file.label}: A slice of this shard has no moments, as partial offload saved it in earlier "
+                    "releases. Use a checkpoint that has all of the optimizer's state."
+                )
         split = _interleaved if "fp32_flat_groups" in lead.top else _by_mappings
         parts = [list(split(shards, index, shapes)) for index, shapes in enumerate(self._shapes)]
         own = self._by_groups(parts, [len(group.parameters) for group in lead.adam.groups])
         groups = tuple(replace(g, parameters=tuple(named)) for g, named in zip(lead.adam.groups, own, strict=True))
-        return replace(lead.adam, label=str(self.tag), groups=groups, loss_scale=self._scale(lead.file, lead.top))
+        listed = {name for shapes in self._shapes for name in shapes}
+        unread = tuple(dict.fromkeys(name for shard in shards for name in _unread(shard, listed)))
+        adam = replace(lead.adam, label=str(self.tag), groups=groups, unread=unread)
+        return self._with_settings(adam, lead.file, lead.top)
 
     def _universal(self) -> Adam:
-        file = TorchFile(self._paths[0])
+        file, zero = TorchFile(self._paths[0]), self.tag / "zero"
         groups = state_dict.groups_in(file, file.root)
-        step = as_count(file.plain(at(file.root, (INNER, "state", 0, "step"))))
-        parts = [[_whole(self.tag / "zero", *item, step) for item in shapes.items()] for shapes in self._shapes]
+        # Stage 3 saves one step for all, and a fused Adam that counts in its groups leaves no step.pt.
+        counts = (file.plain(at(file.root, (INNER, "state", 0, "step"))), groups[0].get("step"))
+        step = next((count for count in map(as_count, counts) if count), None)
+        parts = [[_whole(zero, *item, step) for item in shapes.items()] for shapes in self._shapes]
         own = self._by_groups(parts, [len(state_dict.members(group, file.label)) for group in groups])
-        return replace(state_dict.assembled(str(self.tag), groups, own), loss_scale=self._scale(file, view(file.root)))
+        read = {zero / name / f"{slot}.pt" for shapes in self._shapes for name in shapes for slot in _UNIVERSAL_SLOTS}
+        unread = tuple(path.relative_to(self.tag).as_posix() for path in sorted({*zero.glob("*/*.pt")} - read))
+        adam = replace(state_dict.assembled(str(self.tag), groups, own), unread=unread)
+        return self._with_settings(adam, file, view(file.root))
 
 
 def _by_rank(paths: Iterable[Path]) -> list[Path]:
@@ -201,6 +218,17 @@ def _shard(path: Path) -> _Shard:
     listed = top.get("fp32_flat_groups", top.get("single_partition_of_fp32_groups"))
     adam = state_dict.read(file, top.get("base_optimizer_state", top.get(INNER)))
     return _Shard(file, top, adam, [file.tensor(node) for node in listed] if type(listed) is list else [])
+
+
+def _unread(shard: _Shard, listed: Collection[str]) -> Iterator[str]:
+    """Yield the slots that Adam does not have, and the pieces of parameters that the model file does not list."""
+    yield from shard.adam.unread
+    for record in shard.top.get("param_slice_mappings") or ():
+        yield from (str(name) for name in view(record) if name not in listed)
+
+
+def _step(shards: Sequence[_Shard], index: int) -> int:
+    return list(shards[0].adam.parameters)[index].step
 
 
 def _piece(shard: _Shard, index: int, start: int, count: int) -> list[Tensor | None]:
@@ -226,7 +254,7 @@ def _by_mappings(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterat
         spans = [(shard, _span(record[name])) for shard, record in zip(shards, records, strict=True) if name in record]
         if sum(count for _, (_, count) in spans) != math.prod(shape):
             raise _mismatched((spans[-1][0] if spans else shards[-1]).file)
-        yield _joined(name, shape, [_piece(shard, index, *span) for shard, span in spans], shards[0].adam.step)
+        yield _joined(name, shape, [_piece(shard, index, *span) for shard, span in spans], _step(shards, index))
 
 
 def _span(address: Any) -> tuple[int, int]:
@@ -244,7 +272,7 @@ def _interleaved(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterat
             raise _mismatched(shard.file)
     start = 0
     for (name, shape), count in zip(shapes.items(), counts, strict=True):
-        yield _joined(name, shape, [_piece(shard, index, start, count) for shard in shards], shards[0].adam.step)
+        yield _joined(name, shape, [_piece(shard, index, start, count) for shard in shards], _step(shards, index))
         start += count
 
 
@@ -261,5 +289,6 @@ def _whole(zero: Path, name: str, shape: Shape, step: int | None) -> Parameter:
     with as_incomplete():
         if step is None or (folder / "step.pt").exists():
             file = TorchFile(folder / "step.pt")
-            step = as_count(file.plain(file.root)) or 0
+            if (step := as_count(file.plain(file.root))) is None:
+                raise _mismatched(file)
         return Parameter(unwrapped(name), tensor(FIRST), tensor(SECOND), tensor(MASTER), step)
