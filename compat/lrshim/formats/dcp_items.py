@@ -45,6 +45,9 @@ class Items:
         chunks = self.chunks(name)
         if shape is None or sum(tile.size for _, tile in chunks) != tensors.filled(shape).size:
             raise CheckpointError(f"{self.index.folder}: The chunks of {name} do not cover it. Copy it again.")
+        if chunks and all(tile.shape and tile.size == tile.shape[-1] for _, tile in chunks):
+            # Pieces of rows follow each other. Joined as tiles, a long row would be read whole for each block.
+            return tensors.joined([tile for _, tile in sorted(chunks, key=lambda chunk: chunk[0])]).shaped(shape)
         return tensors.tiled(shape, chunks) if all(shape) else tensors.filled(shape)
 
     def chunks(self, name: str) -> list[tuple[Shape, Tensor]]:

@@ -11,7 +11,7 @@ from lrshim.formats import tensors
 from lrshim.formats.tensors import Tensor
 from lrshim.optimizer import matching
 from lrshim.optimizer.adam import Parameter
-from lrshim.optimizer.kinds import IncompleteError
+from lrshim.optimizer.kinds import IncompleteError, only_remainders
 
 #: A weight's name, and which part of it this is.
 Part = TypeVar("Part", bound=tuple[str, Hashable])
@@ -22,6 +22,8 @@ def found_in(
     flats: Iterable[Parameter], parts: Mapping[Part, Tensor], alignment: int, is_padded_with_zeros: bool
 ) -> dict[Part, Parameter]:
     """Each weight starts at a multiple of `alignment`, and its parts follow each other. One may be in several flats."""
+    import numpy as np
+
     by_head: dict[tuple[str, int], dict[bytes, list[Part]]] = {}
     for key, tensor in parts.items():
         count = min(_HEAD, tensor.size)
@@ -29,7 +31,8 @@ def found_in(
 
     def at(master: Tensor, start: int) -> Iterator[Part]:
         for (dtype, count), heads in by_head.items():
-            head = master.cast(dtype).read(start, min(master.size, start + count)).tobytes()
+            with np.errstate(invalid="ignore"):  # padding that was never set can hold a NaN
+                head = master.cast(dtype).read(start, min(master.size, start + count)).tobytes()
             for key in (key for key in heads.get(head, ()) if start + parts[key].size <= master.size):
                 if matching.precision_of(master.part(start, parts[key].shape), parts[key]):
                     yield key
@@ -43,9 +46,11 @@ def found_in(
             keys = [key for key in at(master, start) if is_aligned or is_padded_with_zeros or key[0] == last]
             if not keys:
                 stop = min(master.size, start + alignment - (start - base) % alignment)
-                if is_aligned and master.read(start, stop).any():
+                if is_aligned and _are_remainders(master.part(start, (stop - start,))):
+                    raise only_remainders(flat.name)
+                if is_aligned and any(tensor.read(start, stop).any() for tensor in flat.whole):
                     raise IncompleteError(
-                        f"{flat.name}: Its masters from {start} on are not the weights beside them. "
+                        f"{flat.name}: The master weights from index {start} on match no weight of the model. "
                         "Copy the checkpoint again."
                     )
                 start, last = stop, ""
@@ -63,6 +68,12 @@ def found_in(
             base = start if not is_aligned and keys[0][0] != last else base
             start, last = start + parts[keys[0]].size, keys[0][0]
     return found
+
+
+def _are_remainders(masters: Tensor) -> bool:
+    """Whether these are the 16-bit integers of a precision-aware optimizer, copied into a buffer of floats."""
+    values = tensors.decoded(masters.read(0, masters.size), masters.dtype)
+    return bool((values == values.round()).all() and 1 < abs(values).max() <= 1 << 15)
 
 
 def are_equal(one: Parameter, other: Parameter) -> bool:

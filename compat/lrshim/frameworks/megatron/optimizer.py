@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from lrshim.errors import CheckpointError
-from lrshim.formats import dcp, tensors
+from lrshim.formats import dcp
 from lrshim.formats.dcp_items import Items
 from lrshim.formats.plan import Place
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.formats.weights import Weights
-from lrshim.frameworks.megatron import groups, rank_files, ranks, stacks
+from lrshim.frameworks.megatron import groups, rank_files, ranks, stacks, torch_dist
 from lrshim.frameworks.megatron.checkpoint import Megatron
-from lrshim.optimizer import flat, kinds
+from lrshim.optimizer import kinds
 from lrshim.optimizer.adam import Adam, Group, LossScale, Parameter, Settings
-from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError
+from lrshim.optimizer.kinds import IncompleteError
 from lrshim.run import facts
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.store import Store
 from lrshim.schedule.values import DECOUPLED, is_number
 
-_NAMED = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(exp_avg|exp_avg_sq|param|fp32_param)\.(.+)")
-_BUCKET = re.compile(rf"(.*optimizer\.distributed\..*bucket_idx_\d+)\.{FIRST}")
 PADDING = (
     "Megatron's padded vocabulary rows take part in its softmax, so the loss differs from that of the other side. "
     "To avoid that, run Megatron and its converter with --make-vocab-size-divisible-by 1."
@@ -65,11 +63,22 @@ class Saved(Store):
 
     @property
     def has_moments(self) -> bool:
-        return not self._is_by_rank or super().has_moments or any(self.checkpoint.folder.glob(f"*/{rank_files.FLAT}"))
+        if self._is_by_rank:
+            return super().has_moments or any(self.checkpoint.folder.glob(f"*/{rank_files.FLAT}"))
+        if not dcp.is_distributed(self.checkpoint.folder):
+            return any(self.checkpoint.folder.glob(f"*optimizer.state.{kinds.FIRST}.*"))  # zarr has a folder a tensor
+        return torch_dist.has_moments(self._items)
 
     @property
     def keeps_masters(self) -> bool:
-        return self.holders[0].keys[-2:] == ("optimizer", "optimizer") or self._is_flat
+        if self._is_by_rank:
+            return self.holders[0].keys.count("optimizer") > 1 or self._is_flat
+        return self._is_flat or (dcp.is_distributed(self.checkpoint.folder) and torch_dist.has_masters(self._items))
+
+    @property
+    def buffers(self) -> frozenset[str]:
+        """The tensors among the weights that Megatron is known not to train."""
+        return frozenset(filter(stacks.is_buffer, self.weights.tensors))
 
     @cached_property
     def _items(self) -> Items:
@@ -78,9 +87,10 @@ class Saved(Store):
     @cached_property
     def _top(self) -> tuple[TorchFile, Mapping[Any, Any]]:
         top = self.checkpoint.tops[0]
-        if top.path.is_dir() and not top.item:
+        if (top.path.is_dir() and not top.item) or not (self._is_by_rank or dcp.is_distributed(self.checkpoint.folder)):
             raise CheckpointError(
-                f"{top.path}: lrshim reads Adam's state from the torch and torch_dist formats. Save it as one."
+                f"{self.checkpoint.folder}: lrshim reads Adam's state only from the torch and torch_dist formats. "
+                "Resume the run in Megatron, and save it with --ckpt-format torch_dist."
             )
         file, node = opened(top)
         return file, view(node)
@@ -103,96 +113,67 @@ class Saved(Store):
         folder, top = self.checkpoint.folder, self.checkpoint.tops[0]
         if self._is_by_rank:
             for rank in ranks.folders(folder) if self._is_flat else ():
-                rank_files.flats_in(rank / rank_files.FLAT)
-        elif top.item or not top.path.is_dir():
-            stems = {name.replace(SECOND, FIRST) for name in self._items.names if FIRST in name}
-            needed = (name for stem in stems for name in (stem, stem.replace(FIRST, SECOND)))
-            if absent := next((name for name in needed if not self._items.is_tensor(name)), None):
-                raise IncompleteError(f"{folder}: It lacks {absent}. Copy the checkpoint again.")
+                rank_files.buffers_at(rank / rank_files.FLAT)
+        elif dcp.is_distributed(folder) and (top.item or not top.path.is_dir()):
+            torch_dist.require_both_moments(self._items)
         return None
 
     def read(self) -> Adam:
         label = str(self.checkpoint.folder)
         if (kind := self._argument("optimizer") or "adam") != "adam" or self.kind not in kinds.ADAMS:
             raise kinds.not_adam(self.kind if kind == "adam" else str(kind), label)
-        held = (
-            self._by_rank.parameters if self._is_by_rank else self._in_buckets() if self._is_flat else self._by_name()
-        )
-        parameters = [replace(parameter, step=self._step()) for parameter in held]
-        if not parameters or not all(tensor.is_floating for parameter in parameters for tensor in parameter.whole):
-            raise CheckpointError(
-                f"{label}: Its optimizer's state is in a form that lrshim does not read. Save it without the "
-                "precision-aware optimizer, and with --dist-ckpt-optim-fully-reshardable."
-            )
+        if self._is_by_rank:
+            # Each rank's one file has every parameter that the rank trains.
+            state = torch_dist.State(self._by_rank.parameters, self._by_rank.unread, is_whole=True)
+        else:
+            state = torch_dist.in_buckets(self._items) if self._is_flat else torch_dist.by_name(self._items)
+        step = self._step() if state.parameters else 0
         clipping = self._argument("clip_grad")
         return Adam(
             label,
-            self._grouped(parameters),
-            self._argument("decoupled_weight_decay") is not False,
-            self._scale(),
-            clipping if is_number(clipping) else None,
+            self._grouped(replace(parameter, step=step) for parameter in state.parameters),
+            is_decoupled=self._argument("decoupled_weight_decay") is not False,
+            loss_scale=self._loss_scale(),
+            clipping=clipping if is_number(clipping) else None,
+            precision=self._precision(),
+            unread=state.unread,
+            lists_members=state.is_whole,
         )
 
+    def _precision(self) -> str | None:
+        flags = {name: self._argument(name) for name in ("bf16", "fp16")}
+        if enabled := next((name for name, flag in flags.items() if flag is True), None):
+            return enabled
+        return "fp32" if all(flag is False for flag in flags.values()) else None
+
     def _step(self) -> int:
-        step = self.checkpoint.progress.optimizer_steps
-        if step is None:
-            file, holder = opened(self.holders[0])
-            step = as_count(file.plain(at(holder, ("state", "common_step"))))
-        if step is None:
-            raise IncompleteError(f"{self.checkpoint.folder}: It lacks Adam's step. Use another checkpoint.")
-        return step
+        """A fused Adam counts in its groups. For torch's, Megatron saves one step beside the state."""
+        # The loop's own count will not do in its place, since that includes the steps that a loss scaler skipped.
+        for file, holder in map(opened, self.holders):
+            state = view(at(holder, ["state"]))
+            nodes = [*at(holder, ["param_groups"]), *islice(state.values(), 1)]
+            saved = (state.get("common_step"), *(view(node).get("step") for node in nodes))
+            if counts := [count for count in map(as_count, map(file.plain, saved)) if count is not None]:
+                return max(counts)
+        raise IncompleteError(f"{self.checkpoint.folder}: The checkpoint lacks Adam's step. Use another one.")
 
-    def _scale(self) -> LossScale | None:
-        file, node = self._top[0], at(self._top[1], ("optimizer", "grad_scaler"))
-        if name := next(
-            (name for name in ([] if self._is_by_rank else self._items.names) if ".grad_scaler/" in name), None
-        ):
-            file, node = opened(Place(self.checkpoint.folder, name, (0,))) if node is None else (file, node)
-        scale = file.plain(view(node).get("scale"))
-        return LossScale(float(scale)) if is_number(scale) else None
-
-    def _by_name(self) -> Iterator[Parameter]:
-        items, named = self._items, {}  # type: ignore[var-annotated]
-        for found in filter(None, map(_NAMED.fullmatch, items.names)):
-            named.setdefault(found[2], {})[found[1].removeprefix("fp32_")] = found[0]
-        for name, own in named.items():
-            if not (items.is_tensor(name) and FIRST in own and SECOND in own):
-                raise IncompleteError(
-                    f"{items.index.folder}: {name} lacks a moment or its weight. Copy the folder again."
-                )
-            held = [items.tensor(item) for item in (own[FIRST], own[SECOND], own.get("param", name))]
-            if {tensor.shape for tensor in held} != {self._items.tensor(name).shape}:
-                return
-            for layer in zip(*(stacks.layers(name, tensor) for tensor in held), strict=True):
-                yield Parameter(layer[0][0], layer[0][1], layer[1][1], layer[2][1])
-
-    def _in_buckets(self) -> Iterator[Parameter]:
-        """The index has each rank's part of each weight, and a bucket has some of those parts in a row."""
-        items = self._items
-        buckets = [found[1] for found in map(_BUCKET.fullmatch, items.names) if found]
-        if not all(
-            items.is_tensor(f"{bucket}.{key}") and items.tensor(f"{bucket}.{key}").is_floating
-            for bucket in buckets
-            for key in (SECOND, "param")
-        ):
-            return
-        flats = []
-        for bucket in buckets:
-            first, second, master = (items.tensor(f"{bucket}.{key}") for key in (FIRST, SECOND, "param"))
-            flats.append(Parameter(f"{items.index.folder}/{bucket}", first, second, master))
-        chunks = {name: items.chunks(name) for name in stacks.weight_names(items) if not stacks.is_buffer(name)}
-        parts = {(name, corner): tile for name, own in chunks.items() for corner, tile in own}
-        found = flat.found_in(flats, parts, rank_files.ALIGNMENT, is_padded_with_zeros=False)
-        for name, own in chunks.items():
-            pieces = [(corner, found[name, corner].whole) for corner, _ in own if (name, corner) in found]
-            if pieces and len(pieces) < len(own):
-                raise IncompleteError(f"{items.index.folder}: A part of {name} has no moments. Copy the folder again.")
-            shape = items.tensor(name).shape
-            held = [
-                tensors.tiled(shape, [(corner, whole[part]) for corner, whole in pieces]) for part in range(3) if pieces
-            ]
-            for layer in zip(*(stacks.layers(name, tensor) for tensor in held), strict=True):
-                yield Parameter(layer[0][0], layer[0][1], layer[1][1], layer[2][1])
+    def _loss_scale(self) -> LossScale | None:
+        if is_number(constant := self._argument("loss_scale")) and constant and self._precision() != "fp32":
+            return LossScale(float(constant), is_dynamic=False)
+        # The scaler is saved beside the groups: in the same dict, or in the next item.
+        holder = self.holders[0]
+        place = holder._replace(keys=(*holder.keys[:-1], "grad_scaler"))
+        if "dp_group_idx" in holder.item:
+            item = holder.item.replace(".optimizer/", ".grad_scaler/")
+            if item not in self._items.names:
+                return None
+            place = holder._replace(item=item)
+        file, node = opened(place)
+        state = view(file.plain(node))
+        if (scale := state.get("scale")) is None or not is_number(scale):
+            return None
+        window, count = as_count(self._argument("loss_scale_window")), as_count(state.get("growth_tracker"))
+        return LossScale(float(scale), True, window, 2.0, 0.5, count or 0)  # Megatron has no flags for the factors
 
     def _grouped(self, parameters: Iterable[Parameter]) -> tuple[Group, ...]:
         """Few formats record a parameter's group, so it follows from Megatron's rule."""
@@ -202,8 +183,8 @@ class Saved(Store):
             home = saved[homes.setdefault((group.get("wd_mult") == 0, bool(group.get(DECOUPLED))), index)]
             if home != group or not {"beta1", "beta2", "eps"} <= group.keys():
                 raise CheckpointError(
-                    f"{self.checkpoint.folder}: It has groups of the script's own, and does not say what is in "
-                    "them. Leave out --optimizer."
+                    f"{self.checkpoint.folder}: The optimizer has groups of the script's own. The checkpoint does not "
+                    "say which parameters are in them."
                 )
         members: list[list[Parameter]] = [[] for _ in saved]
         decays_qk = stacks.decays_qk_norms(view(self._top[1].get("args")))

@@ -17,7 +17,7 @@ from lrshim.formats.torchfile.nodes import at, view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.megatron import ranks, stacks
 from lrshim.optimizer import flat, naming, state_dict
-from lrshim.optimizer.adam import Parameter
+from lrshim.optimizer.adam import Adam, Parameter
 from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError, as_incomplete
 
 FLAT, ALIGNMENT = "distrib_optim.pt", 64
@@ -27,12 +27,21 @@ _ROW_PARALLEL = re.compile(r".*\.(linear_proj|linear_fc2|out_proj|dense|dense_4h
 class Joined(NamedTuple):
     weights: Weights
     parameters: list[Parameter]
+    unread: tuple[str, ...]
+
+
+class Buffers(NamedTuple):
+    """The distributed optimizer's flat buffers, and the names of any other tensors beside them."""
+
+    flats: list[Parameter]
+    unread: tuple[str, ...]
 
 
 class _Rank(NamedTuple):
     label: str
     weights: dict[str, Tensor]
     parameters: dict[str, Parameter]
+    unread: tuple[str, ...]
 
 
 def joined(iteration: Path) -> Joined:
@@ -54,7 +63,8 @@ def joined(iteration: Path) -> Joined:
                 continue
             weights[full := f"stage{stage}.{name}" if stage else name] = weight
             parameters += [replace(parameter, name=full)] if parameter else []
-    return Joined(Weights(str(iteration), weights), parameters)
+    unread = dict.fromkeys(name for own in stages.values() for rank in own for name in rank.unread)
+    return Joined(Weights(str(iteration), weights), parameters, tuple(unread))
 
 
 def _whole(name: str, own: Sequence[_Rank]) -> tuple[Tensor, Parameter | None]:
@@ -88,10 +98,17 @@ def _rank(folder: Path) -> _Rank:
     outer = at(file.root, ["optimizer"])
     if type(outer) is list and len(outer) > 1:
         raise CheckpointError(f"{file.label}: It has several optimizers. Save it as torch_dist.")
+    outer = outer[0] if type(outer) is list and outer else outer
     inner = view(outer).get("optimizer", outer)
     trainable = {name: tensor for name, tensor in weights.items() if not stacks.is_buffer(name)}
-    found = _indexed(file, outer, inner, trainable) if "state" in view(inner) else _flat(folder / FLAT, trainable)
-    return _Rank(file.label, weights, {str(parameter.name): parameter for parameter in found})
+    if "state" in view(inner):
+        adam = state_dict.read(file, inner)
+        found, unread = list(_indexed(file, outer, adam, trainable)), adam.unread
+    else:
+        flats, unread = buffers_at(folder / FLAT)
+        parts = {(name, 0): tensor for name, tensor in trainable.items()}
+        found = list(flat.found_in(flats, parts, ALIGNMENT, is_padded_with_zeros=True).values())
+    return _Rank(file.label, weights, {str(parameter.name): parameter for parameter in found}, unread)
 
 
 def _tensors(file: TorchFile, node: Any, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -102,9 +119,9 @@ def _tensors(file: TorchFile, node: Any, name: str) -> Iterator[tuple[str, Tenso
         yield from _tensors(file, inner, f"{name}.{key}")
 
 
-def _indexed(file: TorchFile, outer: Any, inner: Any, weights: dict[str, Tensor]) -> Iterator[Parameter]:
+def _indexed(file: TorchFile, outer: Any, adam: Adam, weights: dict[str, Tensor]) -> Iterator[Parameter]:
     held = Weights(file.label, weights)
-    adam = naming.named(state_dict.read(file, inner), [replace(naming.Model.of(held), groups=[list(weights)])], held)
+    adam = naming.named(adam, [replace(naming.Model.of(held), groups=[list(weights)])], held)
     for index, group in enumerate(adam.groups):
         masters = iter(at(outer, ("fp32_from_fp16_params", index)) or ())
         for parameter in group.parameters:
@@ -115,17 +132,27 @@ def _indexed(file: TorchFile, outer: Any, inner: Any, weights: dict[str, Tensor]
             yield replace(parameter, master=master)
 
 
-def flats_in(path: Path) -> list[Parameter]:
-    """Empty for a form that lrshim does not read."""
+def buffers_at(path: Path) -> Buffers:
     with as_incomplete():
         file = TorchFile(path, with_tensors=True)
-        buffers = [view(own) for by_type in view(file.root).values() for own in view(by_type).values()]
-        held = [[file.tensor(buffer.get(key)) for key in (FIRST, SECOND, "param")] for buffer in buffers]
-    return (
-        [Parameter(str(path), first, second, master) for first, second, master in held] if all(map(all, held)) else []
-    )
+    return buffers_in(file, file.root)
 
 
-def _flat(path: Path, weights: dict[str, Tensor]) -> list[Parameter]:
-    parts = {(name, 0): tensor for name, tensor in weights.items()}
-    return list(flat.found_in(flats_in(path), parts, ALIGNMENT, is_padded_with_zeros=True).values())
+def buffers_in(file: TorchFile, state: Any) -> Buffers:
+    """`state` has a dict for each gradient buffer, with one entry for its dtype."""
+    slots, flats, unread = (FIRST, SECOND, "param"), [], []
+    for index, buffer in ((key, view(own)) for key, by_type in view(state).items() for own in view(by_type).values()):
+        with as_incomplete():
+            held = {slot: tensor for slot, node in buffer.items() if (tensor := file.tensor(node))}
+        if not held:
+            continue
+        if lacking := next((slot for slot in slots if slot not in held), None):
+            raise IncompleteError(f"{file.label}: Buffer {index} has no {lacking}. Use another copy of the checkpoint.")
+        flats.append(Parameter(file.label, held[FIRST], held[SECOND], held["param"]))
+        unread += [f"{index}.{slot}" for slot in held if slot not in slots]
+    if not flats:
+        raise CheckpointError(
+            f"{file.label}: The file has several optimizers, or a tensor for each bucket as early releases saved them. "
+            "Resume the run in Megatron, and save it with --ckpt-format torch_dist."
+        )
+    return Buffers(flats, tuple(unread))

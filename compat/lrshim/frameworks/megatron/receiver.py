@@ -18,7 +18,7 @@ from lrshim.frameworks.megatron import flags, groups, optimizer, stacks
 from lrshim.frameworks.megatron.checkpoint import Megatron
 from lrshim.frameworks.megatron.distributed import COMMON_FILE
 from lrshim.optimizer import state_dict
-from lrshim.optimizer.adam import Adam
+from lrshim.optimizer.adam import Adam, LossScale
 from lrshim.optimizer.kinds import FIRST, SECOND
 from lrshim.optimizer.matching import Matched
 from lrshim.run.checkpoint import Checkpoint, Groups
@@ -46,6 +46,13 @@ def of(checkpoint: Megatron) -> Receiver:
     return Reshardable(blank, stacks.weights_in(checkpoint.folder, Items(checkpoint.folder)))
 
 
+def _loss_scale_flags(scale: LossScale | None) -> dict[str, Any]:
+    """Megatron loads a dynamic scale and its count. The window, and a static scale, come from the launch."""
+    if scale and not scale.is_dynamic:
+        return {"--loss-scale": scale.scale}
+    return {"--loss-scale-window": scale.growth_interval} if scale and scale.growth_interval else {}
+
+
 @dataclass(frozen=True)
 class Reshardable(Receiver):
     checkpoint: Megatron
@@ -66,7 +73,7 @@ class Reshardable(Receiver):
         if adam.groups[1].settings.weight_decay and exempt:
             raise CheckpointError(
                 f"{adam.label}: It decays {exempt[0]}, and Megatron decays no bias and no vector. The updates would "
-                "differ, so choose another target or leave out --optimizer."
+                "differ, so choose another target."
             )
         adam.require_one_step()
         return adam
@@ -74,18 +81,29 @@ class Reshardable(Receiver):
     def receive(self, state: State, adam: Adam) -> tuple[State, Groups]:
         return self.checkpoint.receive(state)
 
+    def _half_precision(self, adam: Adam) -> list[str]:
+        """A load casts float32 weights, so with those the run goes on in the source's precision."""
+        dtypes = {tensor.dtype for tensor in self.weights.tensors.values()}
+        return ["bf16"] if "bfloat16" in dtypes else ["fp16"] if "float16" in dtypes else adam.half_precision
+
+    def _loss_scale(self, adam: Adam) -> LossScale | None:
+        return adam.loss_scale if self._half_precision(adam) == ["fp16"] else None
+
     def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
-        types = {tensor.dtype for tensor in self.weights.tensors.values()}
-        precision = {"--bf16": True} if "bfloat16" in types else {"--fp16": True} if "float16" in types else {}
+        precision = {f"--{name}": True for name in self._half_precision(adam)}
         # Unless it is told, Megatron pads the vocabulary anew for each parallelism, and loads such rows as zeros.
         embeddings = (t for name, t in self.weights.tensors.items() if name.endswith("word_embeddings.weight"))
         vocabulary = {"--padded-vocab-size": embedding.shape[0]} if (embedding := next(embeddings, None)) else {}
         clipping = {} if adam.clipping is None else {"--clip-grad": adam.clipping}
+        # At any other size the experts have a second optimizer, whose groups this checkpoint lacks.
+        has_experts = any(".experts." in name for name in self.weights.tensors)
         return {
+            **({"--expert-model-parallel-size": 1} if has_experts else {}),
             "--use-distributed-optimizer": True,
             "--ckpt-format": "torch_dist",
             "--no-load-rng": True,
             **precision,
+            **_loss_scale_flags(self._loss_scale(adam)),
             **vocabulary,
             **clipping,
         }
@@ -102,12 +120,8 @@ class Reshardable(Receiver):
             *self._common(export, adam, is_new),
             *plan.edits,
         )
-        notes = ["Leave --no-load-rng out again once the run has saved a checkpoint of its own."]
-        if any(".experts." in name for name in self.weights.tensors):
-            notes.append(
-                "It loads with --expert-model-parallel-size 1. Any other size needs a second optimizer's groups."
-            )
-        return replace(plan, edits=edits, notes=(*plan.notes, *notes))
+        note = "Leave --no-load-rng out again once the run has saved a checkpoint of its own."
+        return replace(plan, edits=edits, notes=(*plan.notes, note))
 
     @cached_property
     def _top(self) -> Mapping[str, Any]:
@@ -137,10 +151,10 @@ class Reshardable(Receiver):
             rates = setup.scheduler.onto_group(setup, update, group)
             built.append({**_FLAGS, **group, **bounds, **state_dict.options(own.settings), **rates, "step": adam.step})
         state: dict[str, Any] = {"optimizer": {"param_groups": built}, "param_state_sharding_type": _FORM}
-        if adam.loss_scale:
+        if (scale := self._loss_scale(adam)) and scale.is_dynamic:
             state["grad_scaler"] = {
-                "scale": tensors.filled((1,), adam.loss_scale.scale),
-                "growth_tracker": 0,
+                "scale": tensors.filled((1,), scale.scale),
+                "growth_tracker": scale.steps_since_overflow,
                 "hysteresis_tracker": 2,
             }
         top = self.checkpoint.tops[0]
