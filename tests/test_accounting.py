@@ -117,7 +117,9 @@ def test_an_optimizer_that_was_handed_to_trainer_is_not_taken_for_its_own(tmp_pa
     arguments = transformers.TrainingArguments(str(tmp_path / "run"), **options)
     transformers.Trainer(model, arguments, train_dataset=data, optimizers=(script.optimizer, None)).train()
     checkpoint = tmp_path / "run/checkpoint-4"
-    assert "--names" in refused(["convert", checkpoint, "--to", "deepspeed", "--into", checkpoint, "-o", tmp_path / "out"])
+    assert "--names" in refused(
+        ["convert", checkpoint, "--to", "deepspeed", "--into", checkpoint, "-o", tmp_path / "out"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -142,7 +144,9 @@ def test_a_list_that_does_not_fit_is_refused_by_its_line(damage, line, word, tmp
 def test_a_list_is_checked_where_the_names_are_known_too(tmp_path):
     source = saved("engine", 3, stage=1)
     (tmp_path / "names").write_text("\n".join(list(load_file(source.weights / "model.safetensors"))[:-1]))
-    assert "model.norm.weight" in refused(to_trainer(source.folder, source.weights, tmp_path, "--names", tmp_path / "names"))
+    assert "model.norm.weight" in refused(
+        to_trainer(source.folder, source.weights, tmp_path, "--names", tmp_path / "names")
+    )
 
 
 def test_one_list_is_not_taken_for_both_sides(tmp_path):
@@ -188,14 +192,18 @@ def test_the_output_has_only_the_proved_weights(stale, tmp_path):
 def test_a_source_with_two_sets_of_weights_is_refused(tmp_path):
     copy = shutil.copytree(saved("trainer", 2, model="llama").folder, tmp_path / "copy")
     torch.save(model_for({}).state_dict(), copy / "pytorch_model.bin")
-    assert "pytorch_model.bin" in refused(["convert", copy, "--to", "deepspeed", "--into", copy, "-o", tmp_path / "out"])
+    assert "pytorch_model.bin" in refused(
+        ["convert", copy, "--to", "deepspeed", "--into", copy, "-o", tmp_path / "out"]
+    )
 
 
 @pytest.mark.parametrize(("name", "prefix"), [("model.pt", ""), ("pytorch_model.bin", "_orig_mod.module.")])
 def test_weights_that_trainer_would_not_load_are_written_so_that_it_does(name, prefix, tmp_path):
     source = saved("trainer", 2, model="llama")
     into = shutil.copytree(source.weights, tmp_path / "weights", ignore=lambda _, names: set(names) - {"config.json"})
-    torch.save({prefix + key: value for key, value in load_file(source.weights / "model.safetensors").items()}, into / name)
+    torch.save(
+        {prefix + key: value for key, value in load_file(source.weights / "model.safetensors").items()}, into / name
+    )
     out = source.convert("transformers", into, tmp_path / "out")
     assert list(weights_in(tmp_path / "out")) == ["model.safetensors"]
     source.assert_goes_on(resumed("trainer", tmp_path / "out", out))
@@ -234,7 +242,10 @@ def with_a_nan(entry, weights):
     ("damage", "words"),
     [
         (with_a_nan, "exp_avg_sq of model.layers.0.mlp.up_proj.weight has a NaN"),
-        (lambda entry, _: entry["exp_avg"][1].fill_(torch.inf), "exp_avg of model.layers.0.mlp.up_proj.weight has an inf"),
+        (
+            lambda entry, _: entry["exp_avg"][1].fill_(torch.inf),
+            "exp_avg of model.layers.0.mlp.up_proj.weight has an inf",
+        ),
         (lambda entry, _: entry["exp_avg_sq"].neg_(), "up_proj.weight has a negative value"),
         (lambda _, weights: weights["lm_head.weight"][2].fill_(torch.nan), "weight of lm_head.weight has a NaN"),
         (lambda entry, _: entry.update({k: entry[k].T for k in ("exp_avg", "exp_avg_sq")}), "has the shape (12, 23)"),
@@ -245,7 +256,9 @@ def test_a_faulty_tensor_is_refused_by_name(damage, words, tmp_path):
     script = llama_script(named=True)
     with torch.no_grad():
         damage(script.optimizer.state[script.model.model.layers[0].mlp.up_proj.weight], script.model.state_dict())
-    assert words in refused(to_trainer(script.save(tmp_path / "run"), pretrained(script.model, tmp_path / "w"), tmp_path))
+    assert words in refused(
+        to_trainer(script.save(tmp_path / "run"), pretrained(script.model, tmp_path / "w"), tmp_path)
+    )
 
 
 def test_a_nan_in_the_targets_weights_is_called_that(tmp_path):
@@ -303,7 +316,9 @@ def test_a_stub_whose_weights_have_moved_is_not_taken_for_another_run(tmp_path):
     script = llama_script(named=True)
     source = script.save(tmp_path / "run")
     stub = Script.of(script.model, [script.names], named=True).train(1).save(tmp_path / "stub")
-    assert "is not the source's" in refused(["convert", source, "--to", "torch", "--into", stub, "-o", tmp_path / "out"])
+    assert "is not the source's" in refused(
+        ["convert", source, "--to", "torch", "--into", stub, "-o", tmp_path / "out"]
+    )
 
 
 def test_a_loop_that_is_named_gets_its_own_checkpoint(tmp_path):
@@ -373,7 +388,10 @@ def test_lora_between_trainer_and_a_script_that_hands_adam_every_parameter(with_
     source.assert_goes_on(resumed("accelerated", tmp_path / "there", out, **options))
 
     source = saved("accelerated", **options)
-    shutil.copy(saved("trainer", 2, model="lora").folder / "config.json", into := shutil.copytree(source.weights, tmp_path / "w"))
+    shutil.copy(
+        saved("trainer", 2, model="lora").folder / "config.json",
+        into := shutil.copytree(source.weights, tmp_path / "w"),
+    )
     out = source.convert("transformers", into, tmp_path / "out", "--model-order")
     source.assert_goes_on(resumed("trainer", tmp_path / "out", out, model="lora"))
 

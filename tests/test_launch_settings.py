@@ -42,7 +42,9 @@ def codes(checkpoint, arguments, *flags, runner="python"):
 def samples_used(folder, resume=None, **arguments):
     """The first token of each sample, by optimizer step. It takes 8 values, so a step's multiset tells steps apart."""
     model, seen = model_for({}), []
-    model.register_forward_pre_hook(lambda _, args, kwargs: seen.extend(kwargs["input_ids"][:, 0].tolist()), with_kwargs=True)
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: seen.extend(kwargs["input_ids"][:, 0].tolist()), with_kwargs=True
+    )
     train(folder, resume, model=model, **arguments)
     return seen
 
@@ -138,7 +140,9 @@ def test_a_larger_batch_overwrites_nothing_and_repeats_no_sample(run, tmp_path):
 
 
 def weights_of(checkpoint, folder):
-    return shutil.copytree(checkpoint, folder, ignore=lambda _, names: set(names) - {"config.json", "model.safetensors"})
+    return shutil.copytree(
+        checkpoint, folder, ignore=lambda _, names: set(names) - {"config.json", "model.safetensors"}
+    )
 
 
 def test_the_sources_intervals_and_data_order_go_on(run, tmp_path):
@@ -186,7 +190,10 @@ def test_accelerates_lengths_are_for_a_number_of_processes(tmp_path):
     done = source.convert("accelerate", source.weights, out, "--to-processes", 2)
     assert record_of(out)["requires"]["processes"] == 2
     arguments = {"learning_rate": 2e-2, "lr_scheduler_type": "cosine", "max_grad_norm": 0}
-    arguments |= {"warmup_steps": done["settings"]["num_warmup_steps"], "max_steps": done["settings"]["num_training_steps"]}
+    arguments |= {
+        "warmup_steps": done["settings"]["num_warmup_steps"],
+        "max_steps": done["settings"]["num_training_steps"],
+    }
     for count, found in ((2, False), (4, True)):
         launch = {**arguments, "per_device_train_batch_size": 12 // count}
         assert ("processes-changed" in codes(out, launch, runner=f"accelerate launch --num_processes {count}")) == found
@@ -217,9 +224,16 @@ def test_an_adapters_settings(change, found, tmp_path):
     train(tmp_path / "run", model=model_for({"model": "lora"}), **RUN)
     assert codes(tmp_path / "run/checkpoint-20", {**RUN, **change}) == found
     if found == ["load-fails"]:
-        config = peft.LoraConfig(r=change.get("lora_r", 3), target_modules=change.get("lora_target", "q_proj,v_proj,o_proj").split(","))
+        config = peft.LoraConfig(
+            r=change.get("lora_r", 3), target_modules=change.get("lora_target", "q_proj,v_proj,o_proj").split(",")
+        )
         with pytest.raises((RuntimeError, ValueError)):
-            train(tmp_path / "next", tmp_path / "run/checkpoint-20", model=peft.get_peft_model(model_for({}), config), **RUN)
+            train(
+                tmp_path / "next",
+                tmp_path / "run/checkpoint-20",
+                model=peft.get_peft_model(model_for({}), config),
+                **RUN,
+            )
 
 
 def emptied(path):
@@ -276,7 +290,12 @@ def test_the_same_in_other_layouts(loop, ranks, options, name, damage, tmp_path)
 )
 def test_megatrons_settings(change, code, tmp_path):
     folder = shutil.copytree(megatron_moves.saved("llama").folder, tmp_path / "run")
-    launch = ["--", "torchrun", "pretrain_gpt.py", *loops.words(megatron_moves.SETUP, megatron_moves.RUN, "--load", folder)]
+    launch = [
+        "--",
+        "torchrun",
+        "pretrain_gpt.py",
+        *loops.words(megatron_moves.SETUP, megatron_moves.RUN, "--load", folder),
+    ]
     shutil.copytree(folder / "iter_0000006", folder / "iter_0000012")
     assert finding_codes(folder, *launch) == []
     assert finding_codes(folder, *launch, *change.format(run=folder).split()) == [code]
@@ -287,7 +306,9 @@ def test_megatrons_flags_for_a_moved_optimizer(tmp_path):
     done = source.convert("megatron", megatron_moves.converted("llama", source.weights, tmp_path / "in"), out)
 
     def found(folder, launch):
-        return finding_codes(folder, "--", "torchrun", "pretrain_gpt.py", *loops.words(megatron_moves.SETUP, launch, "--load", folder))
+        return finding_codes(
+            folder, "--", "torchrun", "pretrain_gpt.py", *loops.words(megatron_moves.SETUP, launch, "--load", folder)
+        )
 
     assert found(out, done["launch"]) == []
     for flag in ("--no-load-rng", "--use-distributed-optimizer"):

@@ -57,7 +57,11 @@ class Script:
 
     def save_parts(self, folder, wrapped=None):
         folder.mkdir()
-        for name, part in {"model": wrapped or self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}.items():
+        for name, part in {
+            "model": wrapped or self.model,
+            "optimizer": self.optimizer,
+            "scheduler": self.scheduler,
+        }.items():
             torch.save(part.state_dict(), folder / f"{name}.pt")
         return folder
 
