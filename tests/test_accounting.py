@@ -249,7 +249,7 @@ def with_a_nan(entry, weights):
         (lambda entry, _: entry["exp_avg_sq"].neg_(), "up_proj.weight has a negative value"),
         (lambda _, weights: weights["lm_head.weight"][2].fill_(torch.nan), "weight of lm_head.weight has a NaN"),
         (lambda entry, _: entry.update({k: entry[k].T for k in ("exp_avg", "exp_avg_sq")}), "has the shape (12, 23)"),
-        (lambda entry, _: entry["step"].zero_(), "up_proj.weight has moments and a step count of 0"),
+        (lambda entry, _: entry["step"].zero_(), "has moments at step 0"),
     ],
 )
 def test_a_faulty_tensor_is_refused_by_name(damage, words, tmp_path):
@@ -299,13 +299,13 @@ def test_the_state_moves_unless_it_is_left_behind(tmp_path):
     assert moved["optimizer_state"] == "moved"
     source.assert_goes_on(resumed("trainer", tmp_path / "out", moved))
     said = lrshim_cli(*to_trainer(source.folder, source.weights, tmp_path / "out", "--no-optimizer")).stdout
-    assert "NOT moved. The moments restart" in said
+    assert "NOT moved, and the moments start at 0" in said
 
 
 def test_another_runs_checkpoint_takes_only_the_schedule(tmp_path):
     source, other = saved("engine", 3, stage=1), saved("trainer", 2, model="llama").folder
     said = lrshim_cli(*to_trainer(source.folder, other, tmp_path)).stdout
-    assert "The target keeps its own state" in said and record_of(tmp_path / "out")["optimizer_state"] == "kept"
+    assert "the target keeps its own state" in said and record_of(tmp_path / "out")["optimizer_state"] == "kept"
     before, after = (torch.load(folder / "optimizer.pt")["state"] for folder in (other, tmp_path / "out"))
     assert all(torch.equal(before[index]["exp_avg"], after[index]["exp_avg"]) for index in before)
     assert finding_codes(tmp_path / "out") == []

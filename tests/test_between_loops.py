@@ -37,7 +37,15 @@ def test_from_megatron_to_trainer(setup, tmp_path):
     source = saved(setup=setup)
     tiny_model().save_pretrained(tmp_path / "weights")
     out = as_json(
-        "convert", source.folder, "--to", "transformers", "--into", tmp_path / "weights", "-o", tmp_path / "o"
+        "convert",
+        source.folder,
+        "--to",
+        "transformers",
+        "--into",
+        tmp_path / "weights",
+        "--no-optimizer",
+        "-o",
+        tmp_path / "o",
     )
     progress = tmp_path / "o/trainer_state.json"
     progress.write_text(json.dumps({**json.loads(progress.read_text()), "save_steps": 10}))

@@ -35,7 +35,8 @@ def the_guides_checkpoints(folder):
         "examples": ROOT / "examples",
     }.items():
         shutil.copytree(source, folder / name)
-    (folder / "launch.sh").write_text(shlex.join(["python", "pretrain_gpt.py", *loops.words(SCHEDULE)]))
+    launch = loops.words(megatron_moves.SETUP, SCHEDULE, "--micro-batch-size 8 --load megatron-run")
+    (folder / "launch.sh").write_text(shlex.join(["python", "pretrain_gpt.py", *launch]))
     model = model_for({"model": "as megatron's llama"})
     train(folder / "hf-run", model=model, learning_rate=5e-4, warmup_steps=2, max_steps=20)
     megatron_moves.converted("llama", folder / "hf-run/checkpoint-10", folder / "megatron-weights")

@@ -311,11 +311,11 @@ def test_megatrons_flags_for_a_moved_optimizer(tmp_path):
         )
 
     assert found(out, done["launch"]) == []
-    for flag in ("--no-load-rng", "--use-distributed-optimizer"):
-        launch = {**done["launch"], flag: None}
-        assert found(out, launch) == ["load-fails"]
-        with pytest.raises(loops.LaunchError):
-            megatron_moves.in_megatron("llama", out, {"launch": launch})
+    launch = {**done["launch"], "--use-distributed-optimizer": None}
+    assert found(out, launch) == ["load-fails"]
+    with pytest.raises(loops.LaunchError):
+        megatron_moves.in_megatron("llama", out, {"launch": launch})
+    assert found(out, {**done["launch"], "--padded-vocab-size": None}) == ["model-changed"]
     # A later save into the same folder outdates the record, and the flag that skips the random state.
     megatron_moves.in_megatron("llama", out, done, f"--save {out} --save-interval 8", save_at=8)
     assert found(out, done["launch"]) == ["random-state-skipped"]

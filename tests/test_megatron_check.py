@@ -165,6 +165,7 @@ def test_new_betas_are_ignored(release, tmp_path):
 def test_a_launch_as_its_words():
     run = saved()
     command = ["--", "srun", "torchrun", "--nproc_per_node", 1, "pretrain_gpt.py", *words(run.setup, run.schedule)]
+    command += ["--load", run.folder]
     assert lrshim_cli("check", run.folder, "--quiet", *command).output == ""
     assert "equality-check" in lrshim_cli("check", run.folder, "--quiet", *command, "--lr", 5e-4, status=1).output
 

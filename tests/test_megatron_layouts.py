@@ -14,6 +14,7 @@ from support.loops import LaunchError
 from support.megatron import DECOUPLED, FOUR_RANKS, PER_RANK, USE_CHECKPOINT, damage, saved
 from support.runs import DATA, MEGATRON, Run, assert_same_rates, megatron_settings, rates_of, stock
 
+LOADS_IT = ["--ignore", "other-checkpoint"]
 FSDP = (
     "--ckpt-format fsdp_dtensor --use-megatron-fsdp --use-distributed-optimizer --untie-embeddings-and-output-weights"
 )
@@ -85,7 +86,7 @@ def test_a_stored_torch_dist_sample():
     expected = Run(MEGATRON, megatron_settings(min_lr=1e-4, lr_warmup_steps=80, lr_decay_steps=800, **wsd), stock)
     state = lrshim.read(DATA / "megatron-0.21-torch-dist")
     assert_same_rates(rates_of(state.at(0), 120), expected.take(120))
-    assert (state.step, finding_codes(DATA / "megatron-0.21-torch-dist")) == (70, [])
+    assert (state.step, finding_codes(DATA / "megatron-0.21-torch-dist")) == (70, ["optimizer-missing"])
 
 
 def before_0_16(groups, step=10):
@@ -146,20 +147,20 @@ def test_a_megatron_bridge_config(section, changes, codes, bridge, tmp_path):
     folder, config = bridge
     assert_same_rates(rates_of(lrshim.read(folder), 14), saved().rest)
     (tmp_path / "next.yaml").write_text(yaml.safe_dump({**config, section: {**config[section], **changes}}))
-    assert finding_codes(folder, "--config", tmp_path / "next.yaml") == codes
+    assert finding_codes(folder, "--config", tmp_path / "next.yaml", *LOADS_IT) == codes
 
 
 def test_into_megatron_bridge_prints_its_keys(bridge, tmp_path):
     folder, config = bridge
     source = saved({"--lr": 5e-4, "--weight-decay": 0.01, "--train-iters": 20})
     out = as_json("convert", source.folder, "--to", "megatron", "--into", folder, "-o", tmp_path / "out")
-    for override in shlex.split(out["notes"][-2].partition("flags: ")[2]):
+    for override in shlex.split(next(note for note in out["notes"] if "flags: " in note).partition("flags: ")[2]):
         key, _, value = override.partition("=")
         section, name = key.split(".")
         assert name in config[section]
         config[section][name] = json.loads(value)
     assert config["scheduler"]["start_weight_decay"] == 0.01
     (tmp_path / "next.yaml").write_text(yaml.safe_dump(config))
-    assert finding_codes(tmp_path / "out", "--config", tmp_path / "next.yaml") == []
-    assert finding_codes(tmp_path / "out", "--config", tmp_path / "out/iter_0000010/run_config.yaml") == []
+    assert finding_codes(tmp_path / "out", "--config", tmp_path / "next.yaml", *LOADS_IT) == []
+    assert finding_codes(tmp_path / "out", "--config", tmp_path / "out/iter_0000010/run_config.yaml", *LOADS_IT) == []
     assert finding_codes(folder, "--config", tmp_path / "next.yaml") == ["equality-check"]

@@ -219,7 +219,9 @@ def test_no_load_optim_is_no_substitute_for_finetune(tmp_path):
 
 def test_weights_alone_take_no_schedule_and_get_the_fresh_flags(tmp_path):
     source, weights = saved(), saved(setup=f"{PER_RANK} --no-save-optim")
-    message = refusal("convert", source.folder, "--to", "megatron", "--into", weights.folder, "-o", tmp_path / "out")
+    message = refusal(
+        "convert", source.folder, "--to", "megatron", "--into", weights.folder, "--no-optimizer", "-o", tmp_path / "out"
+    )
     assert " ".join(loops.words(printed(source, "--fresh")["launch"])) in message
     assert "lrshim.resume" in message
     assert "no scheduler state" in refusal("inspect", weights.folder)

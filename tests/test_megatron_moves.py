@@ -34,7 +34,7 @@ def test_to_trainer(model, flags, ranks, tmp_path):
     out = source.convert("transformers", source.weights, tmp_path / "out", "--optimizer")
     source.assert_goes_on(resumed("trainer", tmp_path / "out", out, **built))
     if not flags:
-        out = source.convert("transformers", source.weights, tmp_path / "reset")
+        out = source.convert("transformers", source.weights, tmp_path / "reset", "--no-optimizer")
         assert source.gap(resumed("trainer", tmp_path / "reset", out, **built)) > 1e-3
 
 
@@ -42,7 +42,11 @@ def test_to_trainer(model, flags, ranks, tmp_path):
 def test_from_trainer(model, flags, ranks, tmp_path):
     source = moves.saved("trainer", model=f"as megatron's {model}")
     out = source.convert("megatron", converted(model, source.weights, tmp_path / "in"), tmp_path / "out", "--optimizer")
-    launch = ["torchrun", "pretrain_gpt.py", *loops.words(SETUP, MODELS[model], out["launch"])]
+    launch = [
+        "torchrun",
+        "pretrain_gpt.py",
+        *loops.words(SETUP, MODELS[model], out["launch"], "--load", tmp_path / "out"),
+    ]
     assert as_json("inspect", tmp_path / "out")["optimizer"]["step"] == AT
     assert finding_codes_of(tmp_path / "out", launch) == []
     source.assert_goes_on(in_megatron(model, tmp_path / "out", out, flags, ranks=ranks))
@@ -91,7 +95,7 @@ def test_to_deepspeed(tmp_path):
 def test_from_bmtrain(tmp_path):
     source = moves.saved("bmt", 2, model="as megatron's llama", decay=0.0)
     into = converted("llama", source.weights, tmp_path / "in")
-    out = source.convert("megatron", into, tmp_path / "out", "--optimizer", "--batch-size", 12)
+    out = source.convert("megatron", into, tmp_path / "out", "--model-order", "--batch-size", 12)
     source.assert_goes_on(in_megatron("llama", tmp_path / "out", out))
 
 
@@ -111,17 +115,17 @@ def test_from_bf16_there_and_back_bit_for_bit(flags, ranks, tmp_path):
     assert source.gap(again) < (1e-5 if TORCH in flags else 1e-12)
 
 
-def test_padded_rows_are_named_with_the_flag_that_avoids_them(tmp_path):
-    padded = "--make-vocab-size-divisible-by 64"
+def test_padded_rows_are_refused_with_the_flag_that_avoids_them(tmp_path):
+    padded, accepted = "--make-vocab-size-divisible-by 64", ["--ignore", "padded-vocabulary"]
     source = saved("llama", padded)
-    out = source.convert("transformers", source.weights, tmp_path / "there", "--optimizer")
-    assert "last 24 rows" in " ".join(out["notes"]) and "--make-vocab-size-divisible-by 1" in " ".join(out["notes"])
+    said = refusal("convert", source.folder, "--to", "hf", "--into", source.weights, "-o", tmp_path / "there")
+    assert "last 24 rows" in said and "--make-vocab-size-divisible-by 1" in said and " ".join(accepted) in said
+    out = source.convert("transformers", source.weights, tmp_path / "there", *accepted)
     assert source.gap(resumed("trainer", tmp_path / "there", out, model="as megatron's llama")) > 1e-3
     into = converted("llama", source.weights, tmp_path / "in", padded)
-    out = as_json(
-        "convert", tmp_path / "there", "--to", "megatron", "--optimizer", "--into", into, "-o", tmp_path / "out"
-    )
-    assert "24 rows of padding" in " ".join(out["notes"]) and "softmax" in " ".join(out["notes"])
+    back = ["convert", tmp_path / "there", "--to", "megatron", "--into", into, "-o", tmp_path / "out"]
+    assert "24 rows of padding" in refusal(*back) and "softmax" in refusal(*back)
+    out = as_json(*back, *accepted)
     assert len(in_megatron("llama", tmp_path / "out", out, padded)) == 8
 
 
@@ -155,10 +159,10 @@ def test_from_lightning_and_back(tmp_path):
     built = {"model": "as megatron's llama"}
     source = moves.saved("lit", **built)
     into = converted("llama", source.weights, tmp_path / "in")
-    out = source.convert("megatron", into, tmp_path / "out", "--optimizer", "--batch-size", 12)
+    out = source.convert("megatron", into, tmp_path / "out", "--model-order", "--batch-size", 12)
     source.assert_goes_on(in_megatron("llama", tmp_path / "out", out, "--clip-grad 0"))
 
     source, target = saved("llama"), tmp_path / "target"
     loops.whole_run("lit", weights=source.weights, save=target, save_at=1, until=1, **built)
-    out = source.convert("lightning", target / "last.ckpt", tmp_path / "out.ckpt", "--optimizer")
+    out = source.convert("lightning", target / "last.ckpt", tmp_path / "out.ckpt", "--model-order")
     source.assert_goes_on(resumed("lit", tmp_path / "out.ckpt", out, **built))

@@ -42,6 +42,12 @@ def source_of(name):
     return saved(loop, ranks, **options), {"model": options.get("model", "llama")}
 
 
+def order_of(name):
+    """Only a script's own indexed optimizer needs the user's word."""
+    is_indexed = SOURCES[name][0] in ("accelerated", "own_file", "booster", "bmt") or name == "zero 0"
+    return ["--model-order"] if is_indexed else []
+
+
 def weights_alone(source, folder):
     skipped = shutil.ignore_patterns("*.pt", "*.bin", "*.pth", "trainer_state.json", "global_step*", "latest")
     return shutil.copytree(source.weights, folder / "weights", ignore=skipped)
@@ -51,11 +57,11 @@ def weights_alone(source, folder):
 def test_to_trainer(name, tmp_path):
     source, model = source_of(name)
     into = weights_alone(source, tmp_path)
-    out = source.convert("transformers", into, tmp_path / "out", "--optimizer")
+    out = source.convert("transformers", into, tmp_path / "out", *order_of(name))
     assert finding_codes(tmp_path / "out") == []
     source.assert_goes_on(resumed("trainer", tmp_path / "out", out, **model))
     if "lora" not in name:
-        out = source.convert("transformers", into, tmp_path / "reset")
+        out = source.convert("transformers", into, tmp_path / "reset", "--no-optimizer")
         assert source.gap(resumed("trainer", tmp_path / "reset", out, **model)) > 1e-3
 
 
@@ -86,7 +92,7 @@ def test_from_trainer_into_its_weights(name, model, tmp_path):
     assert finding_codes(tmp_path / "out") == []
     source.assert_goes_on(resumed(loop, tmp_path / "out", out, ranks, **options))
     if "--layout" in flags and model == "llama":
-        out = source.convert(to, source.folder, tmp_path / "reset", *flags)
+        out = source.convert(to, source.folder, tmp_path / "reset", "--no-optimizer", *flags)
         assert "adam_beta1" not in out["launch"] and out["optimizer"]["adam_beta1"] == 0.8
         again = resumed(loop, tmp_path / "reset", out, ranks, **options)
         assert again.rates()[0] == pytest.approx(source.unbroken.rates(AT)[0]) and source.gap(again) > 1e-3
@@ -117,11 +123,11 @@ def test_from_trainer_into_a_checkpoint_of_the_targets_own(name, tmp_path):
     still = {"weights": source.weights, "save": tmp_path / "target", "save_at": 1, "until": 2}
     loops.whole_run(loop, ranks, **options, **still)
     target = tmp_path / "target" / ("checkpoint-1" if loop == "trainer" else "")
-    out = source.convert(to, target, tmp_path / "out", "--optimizer")
+    out = source.convert(to, target, tmp_path / "out", *order_of(name))
     options = {key: value for key, value in options.items() if key != "launch"}
     source.assert_goes_on(resumed(loop, tmp_path / "out", out, later_ranks, **options))
     if loop in ("own_file", "distributed", "bmt"):
-        out = source.convert(to, target, tmp_path / "reset")
+        out = source.convert(to, target, tmp_path / "reset", "--no-optimizer")
         assert source.gap(resumed(loop, tmp_path / "reset", out, ranks, **options)) > 1e-3
 
 
@@ -142,7 +148,7 @@ def test_bmtrain_on_another_number_of_ranks(tmp_path):
     source = saved("bmt", 3)
     (tmp_path / "weights").mkdir()
     shutil.copy(source.folder / "model.pt", tmp_path / "weights")
-    out = source.convert("bmtrain", tmp_path / "weights", tmp_path / "out", "--optimizer")
+    out = source.convert("bmtrain", tmp_path / "weights", tmp_path / "out", "--model-order")
     source.assert_goes_on(resumed("bmt", tmp_path / "out", out, 2))
 
 
@@ -155,7 +161,7 @@ def test_coupled_decay_moves_only_to_an_optimizer_that_has_it(tmp_path):
     assert "coupled" in refusal(
         "convert", saved("trainer", 2, model="llama").folder, "--to", "bmtrain", *into, source.weights
     )
-    out = source.convert("deepspeed", source.weights, tmp_path / "out", "--optimizer")
+    out = source.convert("deepspeed", source.weights, tmp_path / "out", "--model-order")
     source.assert_goes_on(resumed("engine", tmp_path / "out", out, 2, stage=2))
 
 

@@ -16,8 +16,10 @@ from torch.distributed.checkpoint.state_dict import (
 
 import lrshim
 from lrshim.export.into import plan_into
+from lrshim.export.request import Target
 from lrshim.reading.layouts import open_checkpoint
 from lrshim.run.given import Given
+from lrshim.run.training import Training
 from support.checkpoints import source_rates, updates
 from support.commands import as_json, refusal, sets
 from support.megatron import saved
@@ -176,7 +178,8 @@ def test_a_distributed_checkpoint_of_a_plain_script(flatten, layout, tmp_path):
 @pytest.mark.parametrize("target", ["megatron", "transformers"])
 def test_a_rewrite_is_a_function_of_the_snapshot_alone(target):
     into = {"megatron": saved().folder, "transformers": DATA / "stored/carried-1.pt"}[target]
-    export, plan = plan_into(lrshim.read(saved().folder), target, into, Given(), None, carry=False)
+    source, opened = lrshim.read(saved().folder), open_checkpoint(into, Given())
+    _, export, plan, *_ = plan_into(source, opened, Target(into, target), Given(), Training())
     untouched = open_checkpoint(into, Given())
     assert untouched.rewrite(export).edits == untouched.rewrite(export).edits == plan.edits != ()
     with pytest.raises(FrozenInstanceError):

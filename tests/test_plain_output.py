@@ -39,7 +39,7 @@ def zero():
 
 AS_UNIVERSAL = ("--optimizer", "--layout", "deepspeed")
 CONVERSIONS = {
-    "to weights": lambda: [saved().folder, "--to", "transformers", "--into", weights()],
+    "to weights": lambda: [saved().folder, "--to", "transformers", "--into", weights(), "--no-optimizer"],
     "to trainer": lambda: [saved().folder, "--to", "transformers", "--into", trainer()],
     "to megatron": lambda: [trainer(), "--to", "megatron", "--into", saved().folder],
     "to an engine": lambda: [saved().folder, "--to", "deepspeed", "--into", zero().folder],

@@ -122,10 +122,10 @@ def into_trainer(source, target, folder, *flags):
 
 def test_a_larger_batch_skips_as_many_samples(target, tmp_path):
     out, seen = into_trainer(saved().folder, target, tmp_path, "--to-batch-size", 16), Iterations()
-    used = train(tmp_path / "again", tmp_path / "out", [seen], per_device_train_batch_size=16, **out["launch"])
+    used = train(tmp_path / "again", tmp_path / "out", [seen], **out["launch"])
     assert seen.first * 16 == 10 * BATCH
     assert_same_rates(used, source_rates()[::2])
-    assert "goes on where the source left it: after 80 samples" in out["notes"][-1]
+    assert "goes on after 80 samples" in out["notes"][-1]
     same = as_json("diff", saved().folder, tmp_path / "again", "--batch-size", 16)
     assert (same["same"], same["by"]) == (True, "samples")
 

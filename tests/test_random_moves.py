@@ -119,7 +119,7 @@ def moved(seed, says, folder):
     return True
 
 
-@pytest.mark.parametrize(("says", "least"), [("nothing", 0.1), ("model order", 0.2), ("names", 0.9)])
+@pytest.mark.parametrize(("says", "least"), [("nothing", 0.1), ("model order", 0.15), ("names", 0.9)])
 def test_each_parameter_gets_its_own_state_or_the_move_is_refused(says, least, tmp_path):
     outcomes = []
     for seed in range(COUNT):

@@ -93,7 +93,9 @@ class TestDeepSpeed:
         assert_same_rates(in_groups(report["under trainer, resumed"], 2), source_rates())
         assert_same_rates(in_groups(report["engine's, resumed"], 2), source_rates())
         (folder / "ds.json").write_text('{"train_batch_size": 8}')
-        assert finding_codes(folder / "trainer/checkpoint-10", "--config", folder / "ds.json") == []
+        assert (
+            finding_codes(folder / "trainer/checkpoint-10", "--config", folder / "ds.json", "--to-processes", 1) == []
+        )
         assert finding_codes(folder / "zero1", "--config", folder / "ds.json") == ["scheduler-skipped"]
 
     def test_new_betas_are_ignored(self, done):

@@ -103,7 +103,17 @@ def test_the_callback_never_rewinds_a_carried_run(source, tmp_path):
 
 def test_into_weights_alone(source, tmp_path):
     tiny_model().save_pretrained(tmp_path / "weights")
-    out = as_json("convert", source, "--to", "transformers", "--into", tmp_path / "weights", "-o", tmp_path / "out")
+    out = as_json(
+        "convert",
+        source,
+        "--to",
+        "transformers",
+        "--into",
+        tmp_path / "weights",
+        "--no-optimizer",
+        "-o",
+        tmp_path / "out",
+    )
     assert any("moments restart" in note for note in out["notes"])
     assert [group["weight_decay"] for group in torch.load(tmp_path / "out/optimizer.pt")["param_groups"]] == [0.1, 0.0]
     assert_same_rates(train(tmp_path / "again", tmp_path / "out", **out["launch"]), source_rates())
@@ -116,7 +126,15 @@ def test_a_model_that_needs_its_own_code_is_refused(source, tmp_path):
         '{"architectures": ["Custom"], "auto_map": {"AutoModel": "m.Custom"}}'
     )
     assert "CarryCallback" in refusal(
-        "convert", source, "--to", "transformers", "--into", tmp_path / "weights", "-o", tmp_path / "o"
+        "convert",
+        source,
+        "--to",
+        "transformers",
+        "--into",
+        tmp_path / "weights",
+        "--no-optimizer",
+        "-o",
+        tmp_path / "o",
     )
 
 

@@ -42,7 +42,15 @@ CHANGES = {
     "adam_epsilon": [1e-6],
     "logging_steps": [5],
 }
-ON_THE_CURVE = {"setting-ignored", "stops-short", "ends-in-warmup", "ends-early", "climbs"}
+ON_THE_CURVE = {
+    "batch-changed",
+    "data-changed",
+    "setting-ignored",
+    "stops-short",
+    "ends-in-warmup",
+    "ends-early",
+    "climbs",
+}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +62,7 @@ def saved(tmp_path_factory):
         if name not in made:
             folder, at = tmp_path_factory.mktemp(name), arguments["save_steps"]
             made[name] = folder / f"checkpoint-{at}", train(folder, **arguments)[at:]
-        return (*made[name], arguments)
+        return (*made[name], {**arguments, "resume_from_checkpoint": str(made[name][0])})
 
     return run
 
@@ -68,7 +76,7 @@ def launch(arguments, form, folder):
     if form == "words":
         return ["--", *command(arguments)]
     (folder / form).write_text(shlex.join(command(arguments)) if form == "a.sh" else yaml.safe_dump(arguments))
-    return ["--config", str(folder / form)]
+    return ["--config", str(folder / form), *(["--to-processes", "1"] if form == "a.yaml" else [])]
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
@@ -101,6 +109,10 @@ def test_a_random_launch(seed, saved, tmp_path):
     really = {"learning_rate": group["initial_lr"], "adam_beta2": group["betas"][1], "adam_epsilon": group["eps"]}
     really["weight_decay"] = group["weight_decay"]
     is_ignored = any(arguments.get(name, value) != value for name, value in really.items())
+    batches = [
+        run["per_device_train_batch_size"] * run.get("gradient_accumulation_steps", 1) for run in (before, arguments)
+    ]
+    assert ("batch-changed" in codes) == (batches[0] != batches[1])
     assert is_ignored == any("the saved" in f["cause"] for f in report["findings"] if f["code"] == "setting-ignored")
 
 
@@ -148,10 +160,15 @@ def test_nothing_passes_on_a_guess(old, new, asked, answer, saved, tmp_path):
         ("steps", "--max_steps 20", "--max_steps 8", ["schedule-spent"]),
         ("steps", "--max_steps 20", "--max_steps 20 --optim adafactor", ["load-fails"]),
         ("steps", "--max_steps 20", "--max_steps 2e1", ["load-fails"]),
-        ("steps", "python", "torchrun --nproc_per_node 2", []),
-        ("ratio", "python", "deepspeed --include localhost:0,1", ["schedule-spent"]),
-        ("ratio", "python", "echo num_processes: 2 > a.yml; accelerate launch --config_file a.yml", ["schedule-spent"]),
-        ("ratio", "python", "torchrun --nproc_per_node 2", ["schedule-spent"]),
+        ("steps", "python", "torchrun --nproc_per_node 2", ["batch-changed"]),
+        ("ratio", "python", "deepspeed --include localhost:0,1", ["schedule-spent", "batch-changed"]),
+        (
+            "ratio",
+            "python",
+            "echo num_processes: 2 > a.yml; accelerate launch --config_file a.yml",
+            ["schedule-spent", "batch-changed"],
+        ),
+        ("ratio", "python", "torchrun --nproc_per_node 2", ["schedule-spent", "batch-changed"]),
         ("epochs", "python", "torchrun --standalone --nproc_per_node 1", []),
     ],
 )
@@ -162,21 +179,19 @@ def test_findings_of_a_script(run, old, new, codes, saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("loads", "codes", "note"),
+    ("loads", "status", "said"),
     [
-        (lambda own: own, [], None),
-        (lambda own: True, [], None),
-        (lambda own: own.with_name("checkpoint-16"), ["other-checkpoint"], None),
-        (lambda own: "/in/a/container", [], "must lead to it"),
-        (lambda own: None, [], "It has no --resume_from_checkpoint"),
+        (lambda own: own, 0, "No findings"),
+        (lambda own: own.with_name("checkpoint-16"), 1, "other-checkpoint"),
+        (lambda own: True, 2, "does not spell out"),
+        (lambda own: "/in/a/container", 2, "does not lead to this checkpoint"),
+        (lambda own: None, 2, "has no --resume_from_checkpoint"),
     ],
 )
-def test_the_checkpoint_that_a_command_loads(loads, codes, note, saved):
+def test_the_checkpoint_that_a_command_loads(loads, status, said, saved):
     folder, _, arguments = saved("steps")
     words = ["--", *command({**arguments, "resume_from_checkpoint": loads(folder)})]
-    report = json.loads(lrshim_cli("check", folder, "--json", *words, status=len(codes)).stdout)
-    assert [f["code"] for f in report["findings"]] == codes
-    assert [note in said for said in report["notes"] if "loads this checkpoint" in said] == [True] * bool(note)
+    assert said in lrshim_cli("check", folder, *words, status=status).output
     lrshim_cli("check", folder, "--ignore", "other-checkpoint", *words)
 
 
@@ -187,7 +202,8 @@ def test_the_command_in_a_fix_runs(change, saved, tmp_path):
     words = report["findings"][0]["fix"].split("`")[1].replace("--end N", "--end 40").split()
     filled = {"CHECKPOINT": folder, "N": 2, "RATE": 3e-4, "OUT": tmp_path / "out"}
     launch = as_json(*(filled.get(word, word) for word in words[1:]))["launch"]
-    assert "No findings" in lrshim_cli("check", tmp_path / "out", "--", *command({**arguments, **launch})).stdout
+    launch = {**arguments, **launch, "resume_from_checkpoint": tmp_path / "out"}
+    assert "No findings" in lrshim_cli("check", tmp_path / "out", "--", *command(launch)).stdout
 
 
 def test_a_launch_without_the_two_dashes(saved):

@@ -150,7 +150,7 @@ def test_lightning_by_epochs_as_a_target(at, every, tmp_path):
         "lit", weights=tmp_path / "source.weights", save=tmp_path / "target", save_at=at - 3, **job, **steps
     )
     into = ["--into", tmp_path / "target/last.ckpt", "-o", tmp_path / "out.ckpt", "--optimizer"]
-    out = as_json("convert", tmp_path / "source/last.ckpt", "--to", "lightning", *into)
+    out = as_json("convert", tmp_path / "source/last.ckpt", "--to", "lightning", *into, "--model-order")
     built = {key: out[key] for key in ("scheduler", "settings", "base_lrs")}
     again = loops.whole_run("lit", load=tmp_path / "out.ckpt", **job, **built)
     assert_same_rates(again.rates(), unbroken.rates(at))

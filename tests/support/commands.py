@@ -19,7 +19,7 @@ RECEIPT = ".lrshim-output.json"
 
 def lrshim_cli(*arguments, status=0):
     result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
-    assert result.exit_code == status, result.output
+    assert result.exit_code == status, " ".join(result.output.split())
     return result
 
 
@@ -32,8 +32,8 @@ def refusal(*arguments):
 
 
 def finding_codes(*arguments):
-    result = CliRunner().invoke(main, ["check", *map(str, arguments), "--json"], catch_exceptions=False)
-    assert result.exit_code in (0, 1), result.output
+    result = CliRunner().invoke(main, ["check", "--json", *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code in (0, 1), " ".join(result.output.split())
     codes = [finding["code"] for finding in json.loads(result.stdout)["findings"]]
     assert result.exit_code == bool(codes)
     return codes

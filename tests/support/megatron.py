@@ -67,14 +67,14 @@ class Saved:
         options = {"release": self.release, "ranks": self.ranks, **options}
         return loops.megatron(self.setup, schedule, "--load", folder or self.folder, **options)
 
-    def script(self, schedule, folder):
-        path = folder / "launch.sh"
-        path.write_text(shlex.join(["torchrun", "pretrain_gpt.py", *loops.words(self.setup, schedule)]))
+    def script(self, schedule, folder, loads=None):
+        path, words = folder / "launch.sh", loops.words(self.setup, schedule, "--load", loads or self.folder)
+        path.write_text(shlex.join(["torchrun", "pretrain_gpt.py", *words]))
         return path
 
     def advised(self, launch, scratch, folder=None, *facts, **options):
         """Launch with flags that lrshim printed, which `check` has to pass."""
-        assert finding_codes(folder or self.folder, "--config", self.script(launch, scratch), *facts) == []
+        assert finding_codes(folder or self.folder, "--config", self.script(launch, scratch, folder), *facts) == []
         return self.launch(launch, folder, **options)
 
     def take(self, source, scratch, *flags):

@@ -51,14 +51,18 @@ class Script:
 
     def save(self, folder, wrapped=None):
         folder.mkdir()
-        parts = {"model": wrapped or self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
+        parts = {
+            "model": self.model if wrapped is None else wrapped,
+            "optimizer": self.optimizer,
+            "scheduler": self.scheduler,
+        }
         torch.save({name: part.state_dict() for name, part in parts.items()}, folder / "last.pt")
         return folder
 
     def save_parts(self, folder, wrapped=None):
         folder.mkdir()
         for name, part in {
-            "model": wrapped or self.model,
+            "model": self.model if wrapped is None else wrapped,
             "optimizer": self.optimizer,
             "scheduler": self.scheduler,
         }.items():

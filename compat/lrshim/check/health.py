@@ -116,7 +116,8 @@ def _hold_to_the_run(
 ) -> None:
     """All that a launch must keep besides the schedule."""
     launch = known(found)
-    if (load := launch.get("load")) and loading.OTHER not in given.ignore:
+    # A single file is loaded by a script's own code, and not by a launcher's setting.
+    if (load := launch.get("load")) and checkpoint.root.is_dir() and loading.OTHER not in given.ignore:
         loading.examine(load, checkpoint, is_a_command, report)
     if checkpoint.slot.state and not read.setup and loading.CARRY_LOST not in given.ignore:
         loading.examine_carrier(checkpoint, config, report)

@@ -23,7 +23,8 @@ def examine(load: Load, checkpoint: Checkpoint, is_a_command: bool, report: Repo
     """Only a command's own words are sure to be meant from the current folder."""
     if load.path is not None and os.path.exists(load.path):
         loaded = _checkpoint_at(Path(load.path))
-        if loaded.resolve() in (checkpoint.own_folder.resolve(), checkpoint.root.resolve()):
+        # A loop can keep the scheduler in a subfolder of what its launch names.
+        if loaded and checkpoint.own_folder.resolve().is_relative_to(loaded.resolve()):
             return
         if (
             is_a_command
@@ -33,7 +34,9 @@ def examine(load: Load, checkpoint: Checkpoint, is_a_command: bool, report: Repo
             fix = (
                 f"Correct {load.setting}, or check that checkpoint. If it is a copy of this one, give --ignore {OTHER}."
             )
-            report.findings.append(Finding(OTHER, f"The launch loads {loaded}, and not {checkpoint.own_folder}.", fix))
+            report.findings.append(
+                Finding(OTHER, f"The launch loads {loaded or load.path}, and not {checkpoint.own_folder}.", fix)
+            )
             return
     if not load.is_set:
         cause = f"The launch has no {load.setting}, so it may start from scratch. Set that to {checkpoint.root}"
@@ -47,12 +50,12 @@ def examine(load: Load, checkpoint: Checkpoint, is_a_command: bool, report: Repo
     report.questions.append(MissingFactError(f"{cause}. {way}, give --ignore {OTHER}.", "ignore"))
 
 
-def _checkpoint_at(path: Path) -> Path:
+def _checkpoint_at(path: Path) -> Path | None:
     """A run's folder leads to its latest checkpoint."""
     try:
         return layouts.open_checkpoint(path, Given()).own_folder
     except LrshimError:
-        return path
+        return None
 
 
 def examine_carrier(checkpoint: Checkpoint, config: Config, report: Report) -> None:

@@ -30,7 +30,10 @@ def examine(found: Facts, saved: Mapping[str, Any], ignored: Collection[str], re
 
 
 def _counts(finding: Finding, ignored: Collection[str], report: Report) -> bool:
-    if finding.code == BATCH_CHANGED and any("--to-batch-size" in other.fix for other in report.findings):
+    # A scheduler that counts samples has already found the other batch.
+    counts_samples = report.state and report.state.clock.unit == "sample"
+    is_reported = counts_samples and any(other.code in ("equality-check", "curve-changes") for other in report.findings)
+    if finding.code == BATCH_CHANGED and is_reported:
         return False
     return finding.code in _NEVER_MEANT or finding.code not in ignored
 

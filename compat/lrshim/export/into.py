@@ -82,7 +82,7 @@ def suited(
 ) -> tuple[State, Groups, list[list[Scheduler]]]:
     """The source on the target's ticks and groups, those groups, and the schedulers that can stand there."""
     with about(checkpoint.root):
-        choices = _choices(checkpoint, targets(to, superseded=True))
+        choices = choices_for(checkpoint, targets(to, superseded=True))
         return *_received(checkpoint, receive, _on_its_ticks(state, checkpoint, given), choices[0]), choices
 
 
@@ -107,12 +107,12 @@ def fitted_to(state: State, checkpoint: Checkpoint, target: Target, given: Given
 def takes(checkpoint: Checkpoint, wanted: Sequence[Scheduler]) -> bool:
     """Whether one of these can stand where the checkpoint's scheduler does."""
     try:
-        return bool(_choices(checkpoint, list(wanted)))
+        return bool(choices_for(checkpoint, list(wanted)))
     except CheckpointError:
         return False
 
 
-def _choices(checkpoint: Checkpoint, wanted: list[Scheduler]) -> list[list[Scheduler]]:
+def choices_for(checkpoint: Checkpoint, wanted: list[Scheduler]) -> list[list[Scheduler]]:
     """The schedulers that save what the checkpoint holds, and then others that its script could switch to."""
     if checkpoint.slot.state is None:
         return [[scheduler for scheduler in wanted if not scheduler.superseded] or wanted]

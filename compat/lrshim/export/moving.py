@@ -129,7 +129,10 @@ def _planned(
     trained = {parameter.key for parameter in adam.parameters}
     model = Model.of(receiver.weights)
     frozen = [name for name in model.shapes if key_of(name) not in trained]
-    needed, is_new = receiver.requirements(exported, adam), not (receiver.store or receiver.checkpoint.launched)
+    needed, is_new = (
+        receiver.requirements(exported, adam),
+        not (receiver.store or receiver.checkpoint.launched or receiver.loads_by_name),
+    )
     return Planned(state, exported, plan, receiver.checkpoint, adam, frozen, needed, is_new)
 
 

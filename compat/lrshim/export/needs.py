@@ -22,7 +22,7 @@ def of_target(to: str) -> Need:
 
 def of_checkpoint(target: Target) -> Need:
     def need(read: Read, given: Given) -> Read:
-        from lrshim.export import into, moving, receivers, whole_checkpoint
+        from lrshim.export import into, moving, optimizer_choice, receivers
         from lrshim.run.checkpoint import Checkpoint
         from lrshim.run.launch_record import MOVED
         from lrshim.run.store import store_of
@@ -30,7 +30,7 @@ def of_checkpoint(target: Target) -> Need:
         source = read.snapshot if isinstance(read.snapshot, Checkpoint) else None
         if not opened:
             checkpoint = receivers.opened(target.path)
-            choice = whole_checkpoint.choose(source, checkpoint, receivers.for_its_loop(target, checkpoint))
+            choice = optimizer_choice.choose(source, checkpoint, receivers.for_its_loop(target, checkpoint))
             opened.append((checkpoint, choice.outcome == MOVED))
         checkpoint, is_moved = opened[0]
         if is_moved and (store := store_of(source)):

@@ -56,7 +56,12 @@ def receiver_at(target: Target, checkpoint: Checkpoint) -> tuple[Receiver, froze
     held, layout = weights.at(root), target.layout
     entries = [framework, *([layout] if layout in registry.NAMES else []), "torch"]
     makers = (registry.framework(name).makers().get(layout if name != layout else "") for name in entries)
-    made = next(filter(None, makers))(Checkpoint(label=str(root), root=root), held)
+    try:
+        made = next(filter(None, makers))(Checkpoint(label=str(root), root=root), held)
+    except CheckpointError:
+        if not layout:  # a checkpoint that --to does not fit has a better way forward
+            into.choices_for(checkpoint, targets(target.to, superseded=True))
+        raise
     old = {place.path for place in (*checkpoint.slot.state_at, *(store.holders if store else ()))}
     return _with_weights(made), frozenset({*old, *checkpoint.training_files()}) - held.files
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -67,7 +67,10 @@ def _matched(
     adam: Adam, own: Weights, target: Weights, model: Model | None, receiver: Receiver
 ) -> tuple[Weights, Matched]:
     """By the parameters' names if those fit, and otherwise by the weights' values."""
-    root = receiver.checkpoint.root
+    root, keys = receiver.checkpoint.root, set(map(key_of, target.tensors))
+    # A script may hand its optimizer the frozen base too, which an adapter's file does not have.
+    if all(parameter.key in keys for parameter in adam.parameters if parameter.first):
+        adam = adam.keeping(lambda parameter: parameter.key in keys)
     if not matching.are_all_named_in(target, adam.parameters) and not any(matching.with_prefixes_of(target, adam, own)):
         target = as_parameters(target, model_at(root))
     sides = [(adam, own), *matching.with_prefixes_of(target, adam, own)]
@@ -107,17 +110,11 @@ def _accounted(found: Matched, own: Weights, target: Weights, model: Model | Non
     return accounting.with_tied_copies(found, own, target, model)
 
 
-def are_the_sources(source: Store, target: Store, is_a_stub: bool) -> bool | None:
-    """Whether a whole checkpoint has the source's weights, and so is not of another run. None if nothing shows it.
-
-    A checkpoint of the same model after a single step was saved to receive the run, so it counts whatever its values.
-    """
-    own, theirs = _values_of(source), _values_of(target)
-    if not (own and theirs):
-        return None
+def are_the_same(own: Mapping[str, Tensor], theirs: Mapping[str, Tensor], by_names_alone: bool) -> bool:
+    """A first look at whether two sets of weights are of one step of one run. A move then proves every value."""
     common = [key for key in own if key in theirs and own[key].shape == theirs[key].shape]
     differing = [key for key in common if not matching.begin_alike(own[key], theirs[key])]
-    if len(common) == min(len(own), len(theirs)) and (is_a_stub or not differing):
+    if len(common) == min(len(own), len(theirs)) and (by_names_alone or not differing):
         return True
     matrices = [key for key in common if len(own[key].shape) > 1]
     if 2 * len(set(matrices) & set(differing)) > len(matrices):
@@ -128,7 +125,7 @@ def are_the_sources(source: Store, target: Store, is_a_stub: bool) -> bool | Non
     return mapping.has_every_matrix(larger, smaller)
 
 
-def _values_of(store: Store) -> dict[str, Tensor]:
+def values_of(store: Store) -> dict[str, Tensor]:
     """Its weights. A layout that shards them has only the masters."""
     if any(tensor.is_floating and not tensor.size for tensor in store.weights.tensors.values()):
         return {key_of(p.name): p.master for p in store.adam.parameters if p.name and p.master and p.master.size}

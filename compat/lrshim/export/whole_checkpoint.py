@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import filecmp
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lrshim.errors import CheckpointError, InexactError, LrshimError, about
+from lrshim.errors import InexactError, LrshimError, about
 from lrshim.export import data_place, into, receivers
 from lrshim.export.into import Planned
+from lrshim.export.optimizer_choice import LEAVE_IT, Choice, choose
 from lrshim.export.request import Target
 from lrshim.formats import weights
 from lrshim.formats.plan import Plan, WriteText
@@ -21,18 +21,6 @@ from lrshim.run.launch_record import KEPT, MOVED, RESTARTED, LaunchRecord
 from lrshim.run.store import Store, store_of
 from lrshim.run.training import NOT_RECORDED, Training
 from lrshim.schedule.values import is_number
-
-_LEAVE_IT = "To leave the optimizer's state behind and move only the schedule, give --no-optimizer."
-
-
-class Choice(NamedTuple):
-    """What becomes of the optimizer's state."""
-
-    outcome: str
-    #: As the summary says it.
-    words: str
-    #: Whether the output is the source's run, and not another one that only takes its schedule.
-    is_the_same_run: bool = True
 
 
 class Converted(NamedTuple):
@@ -55,7 +43,8 @@ def plan(read: Read, target: Target, given: Given) -> Converted:
     is_in_place = choice.outcome == KEPT and choice.is_the_same_run
     training = _training(read, source, checkpoint, choice, given)
     has_only_weights = type(checkpoint) is Checkpoint
-    if choice.outcome == MOVED or (choice.outcome == RESTARTED and (target.layout or has_only_weights)):
+    is_new = choice.outcome == RESTARTED and choice.is_the_same_run and (target.layout or has_only_weights)
+    if choice.outcome == MOVED or is_new:
         planned = _with_an_optimizer(read, store_of(source), checkpoint, target, given, training, choice)
     else:
         planned = _with_the_schedule(read, checkpoint, target, given, training, choice)
@@ -67,53 +56,6 @@ def plan(read: Read, target: Target, given: Given) -> Converted:
     return Converted(
         planned.exported, _with_record(planned, record, choice, data), choice, record, data, planned.has_new_groups
     )
-
-
-def choose(source: Checkpoint | None, checkpoint: Checkpoint, target: Target) -> Choice:
-    store, own = store_of(source), store_of(checkpoint)
-    if target.optimizer:
-        if store is None:
-            raise CheckpointError(
-                f"{source.root if source else 'The source'}: There is no optimizer state in it. Give the whole "
-                "checkpoint's folder, or leave out --optimizer."
-            )
-        return Choice(MOVED, "moved")
-    is_whole = bool(own and own.has_moments and receivers.keeps_its_layout(target, checkpoint))
-    if store and own and is_whole and _is_a_copy(store, own):
-        return Choice(KEPT, "kept as it is")
-    has_state = bool(store and store.has_moments)
-    why = "--no-optimizer leaves the source's behind" if has_state else "the source has none"
-    if store and has_state and target.optimizer is None:
-        if not (own and is_whole and _is_another_run(store, own)):
-            return Choice(MOVED, "moved")
-        why = "its weights are not the source's, so only the schedule moves"
-    if is_whole:
-        return Choice(KEPT, f"NOT moved. The target keeps its own state: {why}", is_the_same_run=False)
-    return Choice(RESTARTED, f"NOT moved. The moments restart at 0: {why}")
-
-
-def _is_a_copy(source: Store, target: Store) -> bool:
-    ours, theirs = ([place.path for place in store.holders] for store in (source, target))
-    if len(ours) != len(theirs):
-        return False
-    pairs = list(zip(ours, theirs, strict=True))
-    if all(one.resolve() == other.resolve() for one, other in pairs):
-        return source.holders[0].keys == target.holders[0].keys
-    # Some layouts keep the moments outside the files that have the groups.
-    has_moments_there = source.holding.state_keys and source.holders[0].keys == target.holders[0].keys
-    return bool(has_moments_there) and all(a.is_file() and b.is_file() and filecmp.cmp(a, b, False) for a, b in pairs)
-
-
-def _is_another_run(source: Store, target: Store) -> bool:
-    from lrshim.export import weights_match
-
-    steps = target.checkpoint.progress.optimizer_steps
-    is_a_stub = steps is not None and steps <= 1
-    try:
-        are_the_same = weights_match.are_the_sources(source, target, is_a_stub)
-    except CheckpointError:
-        are_the_same = None
-    return not is_a_stub if are_the_same is None else not are_the_same
 
 
 def _training(read: Read, source: Checkpoint | None, checkpoint: Checkpoint, choice: Choice, given: Given) -> Training:
@@ -141,7 +83,7 @@ def _with_an_optimizer(
         return moving.plan_move(read.state, store, checkpoint, target, given, training)
     except LrshimError as error:
         if not isinstance(error, InexactError):
-            error.args = (f"{error} {_LEAVE_IT}", *error.args[1:])
+            error.args = (f"{error} {LEAVE_IT}", *error.args[1:])
         raise
 
 
@@ -190,7 +132,7 @@ def _with_record(planned: Planned, record: LaunchRecord, choice: Choice, data: s
     plan, batch_size = planned.plan, planned.exported.training.batch_size
     notes = [*plan.notes, Aside(data)]
     if choice.outcome != MOVED:
-        notes.append(Aside(f"The optimizer's state is {choice.words}."))
+        notes.insert(-1, Aside(f"The optimizer's state is {choice.words}."))
     own = planned.checkpoint.launch.get("batch_size")
     if own and is_number(own.value) and batch_size not in (None, own.value):
         note = (

@@ -8,7 +8,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from lrshim.errors import CheckpointError
+from lrshim.errors import CheckpointError, DamagedFileError
 from lrshim.formats.files import is_placeholder, is_there
 from lrshim.formats.torchfile import values
 from lrshim.formats.torchfile.file import TorchFile, write_new
@@ -55,7 +55,7 @@ class Index:
             if is_placeholder(path):
                 continue  # refused if an item in it is needed
             if not path.is_file():
-                raise CheckpointError(f"{path}: This rank's file is missing. Copy the checkpoint again.")
+                raise DamagedFileError(f"{path}: This rank's file is missing.", "Copy the checkpoint again.")
             if path.stat().st_size < end:
                 TorchFile(path, 0, end)  # refuses, and says whether it is empty or truncated
 

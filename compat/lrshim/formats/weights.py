@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lrshim.errors import CheckpointError, DamagedFileError
-from lrshim.formats import dcp, dcp_items, files, safetensors, tensors
+from lrshim.formats import dcp, dcp_items, files, flat_safetensors, safetensors, tensors
 from lrshim.formats.plan import Edit, Make, Place, PutItems, Replace
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile import storages
@@ -133,6 +133,8 @@ def _has_only_weights(path: Path) -> bool:
 def _may_hold_them(path: Path) -> bool:
     if path.is_dir():
         return bool(re.search("model|weight", path.name)) or dcp.is_distributed(path)
+    if path.suffix == safetensors.SUFFIX:
+        return not flat_safetensors.is_optimizer(path)
     if path.suffix:
         return path.suffix in _SUFFIXES
     with files.opened_as_it_is(path) as file:

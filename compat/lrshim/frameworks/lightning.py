@@ -33,7 +33,7 @@ class Lightning(Checkpoint):
     updates: int
 
     precedence = 50
-    counts_its_epochs = saves_at_once = True
+    counts_its_epochs = has_independent_counters = True
 
     @property
     def layout_name(self) -> str:

@@ -232,6 +232,7 @@ LAUNCH = LaunchKind("OLMo-core", lambda args: args.has("train_module.optim"), _r
 
 class _Saved(Checkpoint):
     precedence = 45
+    has_independent_counters = True
 
     @classmethod
     def at(cls, folder: Path, given: Given) -> Checkpoint | None:

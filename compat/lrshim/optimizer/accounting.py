@@ -70,6 +70,18 @@ def require_finite_weight(weights: Weights, name: str) -> None:
         raise CheckpointError(f"{weights.label}: The weight {name} has {fault}. {_EARLIER}")
 
 
+def have_equal_totals(one: Adam, other: Adam) -> bool:
+    """Whether two optimizers have the same moments, as far as sums show. Those need no names and no order."""
+
+    def total(slots: Iterable[Tensor | None]) -> float:
+        blocks = (tensors.decoded(block, slot.dtype) for slot in slots if slot for block in slot.blocks())
+        return sum(float(abs(block).sum(dtype="<f8")) for block in blocks)
+
+    firsts = (total(p.first for p in adam.parameters) for adam in (one, other))
+    seconds = (total(p.second for p in adam.parameters) for adam in (one, other))
+    return math.isclose(*firsts, rel_tol=1e-6) and math.isclose(*seconds, rel_tol=1e-6)
+
+
 def _bounds(tensor: Tensor) -> tuple[float, float]:
     """The least and the greatest value, which are NaN if any value is."""
     import numpy as np

@@ -52,8 +52,9 @@ class Checkpoint(Snapshot):
     loader: ClassVar[str] = ""
     #: Whether the loop takes its intervals of saving, logging and evaluating from the checkpoint.
     keeps_intervals: ClassVar[bool] = False
-    #: Whether the optimizer's step is saved together with the loop's counters, so that both are of one save.
-    saves_at_once: ClassVar[bool] = False
+    #: Whether the optimizer's step may rightly differ from the loop's counters: the loop skips or repeats optimizer
+    #: steps without recording that, or saves all counters in one file, which cannot be of two saves.
+    has_independent_counters: ClassVar[bool] = False
     #: A pattern for what a script has if it follows a carried curve, and that in words.
     carrier: ClassVar[tuple[str, str]] = (r"\b(from|import) lrshim\b", "lrshim's drop-in scheduler")
 
@@ -78,6 +79,13 @@ class Checkpoint(Snapshot):
             name: fact.value for name, fact in self.launch.items() if fact.is_known and not _is_a_default(name, fact)
         }
         return self.record.over(saved) if self.record else saved
+
+    @property
+    def unread_optimizer(self) -> Path | None:
+        """A file that has optimizer state by its name, if no optimizer was found in the checkpoint."""
+        if self.slot.groups_at or not self.own_folder.is_dir():
+            return None
+        return next((path for path in sorted(self.own_folder.glob("*optim*")) if _holds_state(path)), None)
 
     def has_built(self, adam: Adam) -> bool:
         """Whether the framework, and not the script, built this optimizer."""
@@ -127,6 +135,11 @@ class Checkpoint(Snapshot):
     def rewrite(self, export: Export) -> Plan:
         notes = () if self.slot.groups else ("There are no optimizer groups, so set each `lr` yourself after loading.",)
         return Plan(self.root, schedule_edits(self.slot, export), notes)
+
+
+def _holds_state(path: Path) -> bool:
+    """Some frameworks put "optim" in the name of the file that has the weights too."""
+    return "model" not in path.name and path.suffix not in (".json", ".yaml", ".txt", ".py")
 
 
 def _is_a_default(name: str, fact: Fact) -> bool:

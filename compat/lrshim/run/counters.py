@@ -18,7 +18,7 @@ def disagreement(
     """`is_scaled` says whether the optimizer has a loss scaler, which skips a step after an overflow."""
     checkpoint = store.checkpoint
     progress, record = checkpoint.progress, checkpoint.record
-    if checkpoint.saves_at_once or OPTIMIZER_STEP in given.ignore or _is_explained_by(given):
+    if checkpoint.has_independent_counters or OPTIMIZER_STEP in given.ignore or _is_explained_by(given):
         return None
     if record:
         counters = {"the conversion that wrote it": record.optimizer_step}

@@ -38,6 +38,8 @@ class Receiver:
 
     #: What it does to the loss if a move adds or drops rows of padding.
     on_padding: ClassVar[str] = ""
+    #: Whether its loader finds each parameter's state by name, so that the order within a group does not matter.
+    loads_by_name: ClassVar[bool] = False
 
     @classmethod
     def beside(cls, folder: Checkpoint, weights: Weights) -> Receiver:

@@ -49,7 +49,9 @@ class Accelerate(Checkpoint):
 
     def loaded_files(self) -> list[Path]:
         own = [*super().loaded_files()]
-        needed = [] if own or engine_files(self.root) else [self.root / "model.safetensors"]
+        # An engine or a script's own hook can save the weights under other names.
+        has_others = any(path.is_dir() or path.suffix == ".safetensors" for path in self.root.iterdir())
+        needed = [] if own or has_others else [self.root / "model.safetensors"]
         patterns = ("model_*.safetensors", "custom_checkpoint_*", "*sampler*.bin", "random_states_*.pkl", "scaler.pt")
         return [*needed, *own, *(path for pattern in patterns for path in sorted(self.root.glob(pattern)))]
 

@@ -35,6 +35,8 @@ _PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 _FIRST_SCALE = 65536.0
 _LARGEST_FP16 = 65504.0
 
+_WEIGHTS = "model.pt"
+
 
 class _Rank(NamedTuple):
     place: Place
@@ -254,6 +256,16 @@ class Gathered(Receiver):
             return adam.loss_scale or LossScale(_FIRST_SCALE)
         return None if adam.precision == "fp16" else adam.loss_scale
 
+    def loadable(self, matched: Matched, models: Models) -> Weights:
+        """`bmtrain.load` takes one torch file."""
+        entry = self.weights.entry
+        if not self.checkpoint.root.is_dir() or (entry and entry.suffix in (".pt", ".pth", ".bin", ".ckpt")):
+            return self.weights
+        return self.saved_anew(_WEIGHTS, with_tied_names=True)
+
+    def requirements(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+        return _manager_arguments(self._loss_scale(adam))
+
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         root, adam = receivers.folder_of(self), matched.adam
         _require_one_kind_of_decay(adam, self.weights)
@@ -273,7 +285,8 @@ class Gathered(Receiver):
             notes.append(f"The source has no loss scale, so the fp16 target's starts at {scale.scale:g}.")
         if arguments := ", ".join(f"{name}={value:g}" for name, value in _manager_arguments(scale).items()):
             notes.append(f"To scale the loss as the source does, build the OptimManager with {arguments}.")
-        return Plan(root, (Replace(Place(root / _FILE), manager, receivers.NEW),), tuple(notes))
+        rewritten = self.weights.replacing({}, "") if self.weights.home else ()
+        return Plan(root, (Replace(Place(root / _FILE), manager, receivers.NEW), *rewritten), tuple(notes))
 
 
 def _manager_arguments(scale: LossScale | None) -> dict[str, float]:

@@ -102,7 +102,7 @@ def plan(target: Receiver, export: Export, matched: Matched, step: int, config: 
         *(Replace(Place(tag / name), stub, "new, with the counters and the scheduler") for name in _STUBS),
         WriteText(root / TRACKERS[1], tag.name, (tag.name,)),
     )
-    return Plan(root, edits, (*_notes(groups, frozen), _LATER), frozenset(engine_paths(root)))
+    return Plan(root, edits, (*_notes(frozen), _LATER), frozenset(engine_paths(root)))
 
 
 def _untrained(held: Weights, matched: Matched) -> dict[str, tensors.Tensor]:
@@ -174,9 +174,7 @@ def _scaler_entries(source: LossScale, fp16: Mapping[str, Any]) -> dict[str, Any
     return {"loss_scaler": Instance(kind, state), "dynamic_loss_scale": source.is_dynamic}
 
 
-def _notes(groups: list[dict[str, Any]], frozen: Mapping[str, tensors.Tensor]) -> Iterator[str]:
-    if len({group["lr"] for group in groups}) > 1:
-        yield "The groups have different rates, which only stages 1 and 2 load. At stage 3 the first update is off."
+def _notes(frozen: Mapping[str, tensors.Tensor]) -> Iterator[str]:
     if named := next((name for name, tensor in frozen.items() if tensor.is_floating), None):
         yield f"A universal checkpoint loads no frozen weights. If {named} is one, build the model with them."
 
@@ -184,6 +182,8 @@ def _notes(groups: list[dict[str, Any]], frozen: Mapping[str, tensors.Tensor]) -
 @dataclass(frozen=True)
 class Universal(Receiver):
     """For a script's own loop around the engine."""
+
+    loads_by_name = True
 
     @property
     def _own(self) -> Engine | None:

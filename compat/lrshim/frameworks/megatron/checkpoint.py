@@ -45,7 +45,7 @@ class Megatron(Checkpoint):
     tops: tuple[Place, ...]
 
     precedence = 40
-    launched = knows_its_embeddings = saves_at_once = True
+    launched = knows_its_embeddings = has_independent_counters = True
     loader = "Megatron"
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,7 +29,7 @@ from lrshim.run.snapshot import Slot
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap
 
-_FORM = "fully_reshardable"
+_FORM, _FIRST_TO_LOAD_IT = "fully_reshardable", (0, 15)
 #: A load finds each group by these keys and its bounds.
 _GROUPS = tuple(FrozenMap({"wd_mult": share, "lr_mult": 1.0}) for share in (1.0, 0.0))
 _FLAGS = {"is_expert_parallel": False, "is_decoupled_lr": False, "default_config": True, "bias_correction": True}
@@ -79,6 +80,11 @@ class Reshardable(Receiver):
         return adam
 
     def receive(self, state: State, adam: Adam) -> tuple[State, Groups]:
+        if state.to_version and tuple(map(int, re.findall(r"\d+", state.to_version)[:2])) < _FIRST_TO_LOAD_IT:
+            raise CheckpointError(
+                f"megatron-core {state.to_version} cannot load the reshardable optimizer state that lrshim writes. "
+                "Resume on 0.15 or later, and give that release as --to-version."
+            )
         return self.checkpoint.receive(state)
 
     def _half_precision(self, adam: Adam) -> list[str]:

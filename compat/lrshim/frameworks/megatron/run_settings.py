@@ -78,11 +78,14 @@ def _loading(launch: Launch) -> Finding | None:
     }
     if not needed["moved"]:
         return None
-    lacking = [] if _skips_rng(launch) else ["--no-load-rng"]
+    lacking = []
     if not launch.flag("use_distributed_optimizer") and not launch.sectioned:
         lacking.append("--use-distributed-optimizer")
     if needed["expert_parallel"] and launch.count("expert_model_parallel_size", 1) != needed["expert_parallel"]:
         lacking.append(f"--expert-model-parallel-size {needed['expert_parallel']}")
+    if launch.args.is_on("use_precision_aware_optimizer"):
+        cause = "The moved optimizer has float32 state, which the precision-aware optimizer does not load."
+        return Finding("load-fails", cause, "Take --use-precision-aware-optimizer out.")
     if lacking:
         cause = f"The moved optimizer does not load without {' '.join(lacking)}."
         return Finding("load-fails", cause, f"Launch with {' '.join(lacking)}.")

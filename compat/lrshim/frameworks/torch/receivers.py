@@ -93,15 +93,17 @@ class OwnFiles(Receiver):
         edits = [
             Replace(Place(root / "optimizer.pt"), state_dict.new(adam, updates, None), NEW),
             *scheduler_file(root / "scheduler.pt", export),
-            *([scaler.new(root, adam.loss_scale)] if adam.loss_scale else []),
+            *([scaler.new(root, adam.loss_scale)] if adam.loss_scale and adam.precision == "fp16" else []),
             *self.with_masters(matched),
         ]
         return Plan(root, tuple(edits), (f"{how_to_build(adam)} Then load optimizer.pt and scheduler.pt.",))
 
 
 class Fsdp(Receiver):
+    loads_by_name = True
+
     def grouped(self, adam: Adam, models: Models) -> Adam:
-        return adam  # it loads by name
+        return adam
 
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         root = folder_of(self)

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from lrshim.errors import CheckpointError, about
-from lrshim.formats import files, weights
+from lrshim.formats import files
 from lrshim.formats.plan import Plan
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
@@ -156,7 +156,8 @@ class Trainer(Checkpoint):
             return []
         own = [*super().loaded_files()]
         # An engine has the weights in its own files.
-        needed = [self.root / STATE, *([] if own or self.engine else [self.root / weights.PRETRAINED_FILES[0]])]
+        usual = "adapter_model.safetensors" if files.is_there(self.root / _ADAPTER) else "model.safetensors"
+        needed = [self.root / STATE, *([] if own or self.engine else [self.root / usual])]
         random = sorted(self.root.glob("rng_state*.pth"))
         if any(path.name != "rng_state.pth" for path in random) and not self.record:
             random += [

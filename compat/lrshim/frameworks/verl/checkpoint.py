@@ -20,6 +20,7 @@ _SHARD = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_(\d{1,
 class Sharded(Checkpoint):
     #: Before Megatron's layout, whose tracker file has the same name.
     precedence = 39
+    has_independent_counters = True
 
     @classmethod
     def at(cls, folder: Path, given: Given) -> Checkpoint | None:
