@@ -329,6 +329,7 @@ def test_a_loop_that_is_named_gets_its_own_checkpoint(tmp_path):
     assert "Trainer" not in lrshim_cli("convert", source.folder, "--to", "accelerate").stdout
     out = as_json(*words, "accelerate", "--to-processes", 2, "-o", tmp_path / "out")
     source.assert_goes_on(resumed("accelerated", tmp_path / "out", out, 2))
+    assert finding_codes(tmp_path / "out") == [] and as_json("inspect", tmp_path / "out")["processes"] == 2
     assert "not a checkpoint of lightning" in refusal(*words, "lightning", "-o", tmp_path / "no")
 
 

@@ -10,7 +10,7 @@ import yaml
 from loops.shared_job import model_for
 from support import loops, megatron_moves, moves
 from support.checkpoints import train
-from support.commands import as_json, finding_codes, fingerprint, lrshim_cli, refusal
+from support.commands import ROOT, as_json, finding_codes, fingerprint, lrshim_cli, refusal
 from support.own_script import record_of
 
 pytestmark = pytest.mark.xdist_group("moves")
@@ -197,6 +197,22 @@ def test_accelerates_lengths_are_for_a_number_of_processes(tmp_path):
     for count, found in ((2, False), (4, True)):
         launch = {**arguments, "per_device_train_batch_size": 12 // count}
         assert ("processes-changed" in codes(out, launch, runner=f"accelerate launch --num_processes {count}")) == found
+
+
+def test_a_stored_record_still_holds_a_launch(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data/stored/launch-1", tmp_path / "out")
+    arguments = {**record_of(folder)["launch"], "per_device_train_batch_size": 12, "max_grad_norm": 0}
+    assert codes(folder, arguments, "--processes", 1) == []
+    assert codes(folder, {**arguments, "fp16": True}, "--processes", 1) == ["precision-changed"]
+    (folder / "lrshim-launch.json").write_text(json.dumps({**record_of(folder), "version": 9}))
+    assert "Upgrade lrshim" in refusal("check", folder, "--processes", 1, *command(folder, arguments))
+
+
+def test_master_weights_are_not_rounded_again(tmp_path):
+    source, out = moves.saved("engine", 2, stage=1, dump=True, launch={"bf16": {"enabled": True}}), tmp_path / "out"
+    launch = source.convert("transformers", source.weights, out, "--to-processes", 1)["launch"]
+    assert codes(out, {**launch, "dtype": "float32"}) == []
+    assert codes(out, {**launch, "dtype": "bfloat16"}) == codes(out, {**launch, "bf16": False}) == ["precision-changed"]
 
 
 def test_a_launch_that_does_not_carry_the_curve_is_not_passed(run, tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ LAUNCHES = os.environ.get("LRSHIM_LAUNCHES", "0.17.1:10,0.19.2:8,0.20.1:10,0.21.
 CASES = [
     on(release, seed) for pair in LAUNCHES.split(",") for release, n in [pair.split(":")] for seed in range(int(n))
 ]
-ON_THE_CURVE = ("setting-ignored", "stops-short", "ends-in-warmup", "ends-early")
+ON_THE_CURVE = ("batch-changed", "data-changed", "setting-ignored", "stops-short", "ends-in-warmup", "ends-early")
 CHANGES = [
     {"--lr": 5e-4},
     {"--lr": 3e-3, "--min-lr": 2e-4},

@@ -114,7 +114,7 @@ def test_the_engines_defaults_are_those_of_its_release(release, clipping, is_dec
 
 
 def test_a_universal_checkpoint_is_accounted_for(tmp_path):
-    to_engine(moves.saved("engine", 1, stage=0), tmp_path / "out")
+    to_engine(moves.saved("engine", 1, stage=0), tmp_path / "out", "--model-order")
     zero = tmp_path / f"out/global_step{AT}/zero"
     assert all("param_names" not in group for group in torch.load(zero / "optimizer_state.pt")["param_groups"])
     assert (adam_of(tmp_path / "out").unread, adam_of(tmp_path / "out").clipping) == ((), 0)

@@ -39,6 +39,10 @@ if TYPE_CHECKING:
 _OFF_THE_CURVE = ("position-ahead", "position-behind", "rate-jump", "curve-changes")
 _MOST_EPOCHS_TRIED = 64
 _DAMAGED = "file-damaged"
+_FROM_THE_LAUNCH = (
+    "The checkpoint does not record its whole schedule, so the rest was taken from the launch, and a change in that "
+    "part does not show. To compare it too, give the run's own settings with --scheduler and --set."
+)
 
 
 def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str] = ()) -> Report:
@@ -50,7 +54,7 @@ def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str
     with about(path):
         try:
             snapshot = sources.snapshot_of(path, given)
-            read = _read(snapshot, given, config)
+            read, doubts = _read(snapshot, given, config)
         except RanksDisagreeError as error:
             cause, _, fix = str(error).rpartition(". ")
             return Report(findings=[Finding("ranks-disagree", cause + ".", fix)])
@@ -64,7 +68,7 @@ def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str
             raise
         snapshot = snapshot if isinstance(snapshot, Snapshot) else Snapshot(label=str(path))
         state = adjust.from_here_on(read.state, given)
-        report = Report(state, [*snapshot.findings, *saved.rates(read, state)])
+        report = Report(state, [*snapshot.findings, *saved.rates(read, state)], doubts=doubts)
         report.notes = [note for note in state.notes if all(note != finding.cause for finding in report.findings)]
         if read.setup:
             saved.position(state, read.setup, snapshot.progress, report)
@@ -212,9 +216,10 @@ def _from_weights(skipped: list[Finding], launch: NextLaunch) -> Outcome:
     return Outcome(notes=[note])
 
 
-def _read(snapshot: Snapshot | State, given: Given, config: Config | None) -> Reading:
+def _read(snapshot: Snapshot | State, given: Given, config: Config | None) -> tuple[Reading, list[str]]:
+    """The saved curve, and a doubt if the launch that is to be checked had to supply some of that curve."""
     if isinstance(snapshot, State):
-        return Reading(adjust.confirmed(snapshot, given, {}))
+        return Reading(adjust.confirmed(snapshot, given, {})), []
     try:
         read = weigh.weigh(snapshot, given, {})
         read.state.clock.require_size()
@@ -227,4 +232,5 @@ def _read(snapshot: Snapshot | State, given: Given, config: Config | None) -> Re
             read = weigh.weigh(
                 snapshot, given, {k: v._replace(assumed=True) for k, v in found.items() if k != "release"}
             )
-    return read
+        return read, [_FROM_THE_LAUNCH]
+    return read, []

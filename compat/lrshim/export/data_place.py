@@ -14,7 +14,7 @@ def note(source: State, reached: DataPlace | None, has_one_order: bool = False) 
     updates, samples = source.step + source.lead.updates, source.samples
     used = f"{updates} updates of data" if samples is None else f"{samples} samples"
     if reached is None:
-        return f"The place in the data is not moved. Start your data loader after the {used} that the source used."
+        return f"Start your data loader after {used}: its place is not moved."
     if samples is None or reached.samples is None:
         kept = reached.updates == updates
         there = f"{reached.updates} updates, at the source's batch size"

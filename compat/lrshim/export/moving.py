@@ -130,7 +130,7 @@ def _planned(
     model = Model.of(receiver.weights)
     frozen = [name for name in model.shapes if key_of(name) not in trained]
     needed, is_new = (
-        receiver.requirements(exported, adam),
+        receiver.requirements(exported, matched._replace(adam=adam)),
         not (receiver.store or receiver.checkpoint.launched or receiver.loads_by_name),
     )
     return Planned(state, exported, plan, receiver.checkpoint, adam, frozen, needed, is_new)

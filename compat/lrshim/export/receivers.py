@@ -63,6 +63,8 @@ def receiver_at(target: Target, checkpoint: Checkpoint) -> tuple[Receiver, froze
             into.choices_for(checkpoint, targets(target.to, superseded=True))
         raise
     old = {place.path for place in (*checkpoint.slot.state_at, *(store.holders if store else ()))}
+    if made.checkpoint.loader != checkpoint.loader:
+        old.update(checkpoint.loop_files())
     return _with_weights(made), frozenset({*old, *checkpoint.training_files()}) - held.files
 
 

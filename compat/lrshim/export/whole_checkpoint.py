@@ -63,7 +63,8 @@ def _training(read: Read, source: Checkpoint | None, checkpoint: Checkpoint, cho
     own = source if choice.is_the_same_run else checkpoint
     training = Training.among(own.settings) if own else Training()
     batch_size = read.state.batch_size or (None if choice.is_the_same_run else training.batch_size)
-    return replace(training, batch_size=batch_size, processes=given.to_processes, loader=own.loader if own else "")
+    training = replace(training, loader=own.loader if own else "", is_the_sources=choice.is_the_same_run)
+    return replace(training, batch_size=batch_size, processes=given.to_processes)
 
 
 def _with_an_optimizer(

@@ -110,6 +110,10 @@ class Checkpoint(Snapshot):
         """Those beside its slot's that a checkpoint of another layout has no use for."""
         return ()
 
+    def loop_files(self) -> Iterable[Path]:
+        """Those that only its own loop reads. Left in another loop's checkpoint, they would make it look like this one."""
+        return ()
+
     @classmethod
     def at(cls, folder: Path, given: Given) -> Checkpoint | None:
         """The checkpoint in a folder, if it has this layout."""

@@ -82,7 +82,7 @@ class Receiver:
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         raise NotImplementedError
 
-    def requirements(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+    def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
         """The settings of its framework's own that `check` must find in the next launch."""
         return {}
 

@@ -14,7 +14,7 @@ from lrshim.formats import weights
 from lrshim.formats.plan import Edit, Place
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import kinds
-from lrshim.optimizer.adam import Adam
+from lrshim.optimizer.adam import Adam, key_of
 from lrshim.optimizer.kinds import Holding
 from lrshim.optimizer.naming import Model
 from lrshim.run import registry
@@ -124,7 +124,10 @@ def models_of(own: tuple[Weights, Path], *others: tuple[Weights, Path]) -> Itera
     if described and not described.is_in(weights):
         yield described
     for other in others:
-        yield from (model for model in models_of(other) if model.is_in(weights))
+        for model in models_of(other):
+            # One side may have only an adapter's weights, and the other its base too.
+            if model.is_in(weights) or set(map(key_of, weights.tensors)) <= set(map(key_of, model.shapes)):
+                yield model
 
 
 def model_at(folder: Path, build: bool = True) -> Model | None:

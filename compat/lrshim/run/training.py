@@ -39,6 +39,8 @@ class Training:
     #: The loop whose data loader the run uses, and the settings that decide that loader's order.
     loader: str = ""
     data_order: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether these are the settings of the source's own run, whose earlier checkpoints a launch must not destroy.
+    is_the_sources: bool = False
     #: The processes of the next launch, if the user has said.
     processes: int | None = None
 

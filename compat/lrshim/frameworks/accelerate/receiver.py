@@ -47,7 +47,7 @@ class SavedState(Receiver):
         own = {live.get(key_of(name), name): tensor for name, tensor in self.weights.tensors.items()}
         return replace(self.saved_anew(WEIGHTS[0]), tensors={**model.load_base(), **own})
 
-    def requirements(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+    def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
         """A prepared scheduler is stepped once for each process."""
         return {"processes": round(export.setup.clock.size)} if export.setup.scheduler.per_process else {}
 

@@ -263,8 +263,8 @@ class Gathered(Receiver):
             return self.weights
         return self.saved_anew(_WEIGHTS, with_tied_names=True)
 
-    def requirements(self, export: Export, adam: Adam) -> Mapping[str, Any]:
-        return _manager_arguments(self._loss_scale(adam))
+    def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
+        return _manager_arguments(self._loss_scale(matched.adam))
 
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         root, adam = receivers.folder_of(self), matched.adam

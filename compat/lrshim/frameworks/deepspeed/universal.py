@@ -192,7 +192,7 @@ class Universal(Receiver):
     def grouped(self, adam: Adam, models: Models) -> Adam:
         return grouped(adam, self.own, models)
 
-    def requirements(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+    def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
         """Stage 3 loads only the settings that all groups share."""
         return {"max_zero_stage": 2} if len({group["lr"] for group in export.conversion.param_groups}) > 1 else {}
 

@@ -114,14 +114,14 @@ class Reshardable(Receiver):
             **clipping,
         }
 
-    def requirements(self, export: Export, adam: Adam) -> Mapping[str, Any]:
-        launch, has_experts = self.launch(export, adam), any(".experts." in name for name in self.weights.tensors)
+    def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
+        launch = self.launch(export, matched.adam)
         precision = next((name for name in ("bf16", "fp16") if f"--{name}" in launch), "fp32")
         return {
             "moved": True,
             "precision": precision,
             "vocabulary": launch.get("--padded-vocab-size"),
-            "expert_parallel": 1 if has_experts else None,
+            "expert_parallel": launch.get("--expert-model-parallel-size"),
         }
 
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:

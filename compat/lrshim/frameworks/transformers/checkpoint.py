@@ -129,6 +129,9 @@ class Trainer(Checkpoint):
     def training_files(self) -> list[Path]:
         return [self.root / "scaler.pt", *(self.engine.training_files() if self.engine else ())]
 
+    def loop_files(self) -> list[Path]:
+        return [self.root / STATE, self.root / ARGUMENTS, *self.root.glob("rng_state*.pth")]
+
     def has_built(self, adam: Adam) -> bool:
         """Trainer can be handed an optimizer. Its own has at most two groups, with the settings of its arguments."""
         if self.engine and self.engine.config.get("optimizer"):
@@ -176,7 +179,8 @@ class Trainer(Checkpoint):
         }
         # Trainer names a checkpoint after global_step, so a run that counts from further back reuses names.
         step = export.setup.scheduler.launcher.iteration(export.setup)
-        if export.output and step < export.source.step + export.source.lead.updates:
+        has_saved_so_far = export.training.is_the_sources and export.training.loader == self.loader
+        if export.output and has_saved_so_far and step < export.source.step + export.source.lead.updates:
             added["output_dir"] = run_settings.new_output_dir(export.output)
         return added
 

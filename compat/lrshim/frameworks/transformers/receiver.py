@@ -74,6 +74,9 @@ class Plain(Receiver):
             return {**clipping, **dict.fromkeys(own, True)}
         return {**clipping, **dict.fromkeys(own, False), **dict.fromkeys(adam.half_precision, True)}
 
+    def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
+        return {"model_dtype": "float32"} if matched.rounded else {}
+
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         return rewriting.plan(self.checkpoint, export, lambda step: self._files(export, matched, models, step))
 
@@ -130,9 +133,9 @@ class WithEngine(Plain):
     def loadable(self, matched: Matched, models: Models) -> Weights:
         return self.weights
 
-    def requirements(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+    def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
         """Stage 3 loads only the settings that all groups share, and Trainer builds its second group with no decay."""
-        decays = [group.settings.weight_decay for group in adam.groups]
+        decays = [group.settings.weight_decay for group in matched.adam.groups]
         rates = {update["lr"] for update in export.conversion.param_groups}
         return {"max_zero_stage": 2} if len(rates) > 1 or (len(set(decays)) > 1 and decays[1]) else {}
 

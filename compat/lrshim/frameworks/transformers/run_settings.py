@@ -104,6 +104,7 @@ def changes(args: Arguments, has_trainers_defaults: bool, total: Callable[[], An
     found: Recipes = {
         "clipping": partial(_clipping, args, has_trainers_defaults),
         "precision": partial(_precision, args, has_trainers_defaults),
+        "model_dtype": partial(_model_dtype, args),
         "data_skip": partial(_data_skip, args),
         "saves": partial(_saves, args),
         "zero_stage": lambda: engine.stage_change(args, engine.opened(args)),
@@ -133,6 +134,15 @@ def _precision(args: Arguments, has_defaults: bool) -> Finding | None:
         if args.has(name) and not args.is_automatic(name):
             args.get(name)  # raises if a variable that is not known decides it
     return training.precision_change(args, launched, _PRECISIONS)
+
+
+def _model_dtype(args: Arguments) -> Finding | None:
+    """After a move, the weights in the file can be float32 masters."""
+    flag = next(filter(args.has, ("torch_dtype", "dtype")), None) if training.saved(args, "model_dtype") else None
+    if flag is None or args.is_automatic(flag):
+        return None
+    what = "the model's dtype, which rounds the master weights"
+    return training.changed(training.PRECISION_CHANGED, what, args.text(flag), "float32", f"Set {flag} to float32.")
 
 
 def _data_skip(args: Arguments) -> Finding | None:
