@@ -78,8 +78,8 @@ def test_bmtrains_precision_is_that_of_its_weights():
     assert (adam.precision, adam.loss_scale.scale) == ("bf16", 64)
 
 
-def to_engine(source, out):
-    return source.convert("deepspeed", source.weights, out, "--optimizer")
+def to_engine(source, out, *flags):
+    return source.convert("deepspeed", source.weights, out, *flags)
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ class Checkpoint(Snapshot):
         return ()
 
     def loop_files(self) -> Iterable[Path]:
-        """Those that only its own loop reads. Left in another loop's checkpoint, they would make it look like this one."""
+        """Those that only its own loop reads. They would make another loop's checkpoint look like this one."""
         return ()
 
     @classmethod
