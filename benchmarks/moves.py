@@ -52,7 +52,7 @@ def main():
         with tempfile.TemporaryDirectory() as name:
             run, weights, out = (Path(name, part) for part in ("run", "run.weights", "out"))
             loops.whole_run("engine", 2, stage=2, sizes=sizes, save=run, save_at=4, until=5)
-            moving = [*LRSHIM, "convert", run, "--optimizer", "-o", out, "--to"]
+            moving = [*LRSHIM, "convert", run, "--optimizer", "--ignore", "padded-vocabulary", "-o", out, "--to"]
             moves = {
                 "To universal": [*moving, "deepspeed", "--into", run],
                 "To Trainer": [*moving, "transformers", "--into", weights],

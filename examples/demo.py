@@ -87,7 +87,7 @@ def in_trainer(folder, samples, arguments, resume=None):
 
 
 def converted(folder):
-    command = f"convert deepspeed-run --to transformers --into weights --optimizer --until {UPDATES} -o resumed"
+    command = f"convert deepspeed-run --to transformers --into weights --until {UPDATES} -o resumed"
     print(f"\n$ lrshim {command}", flush=True)
     words = [sys.executable, "-m", "lrshim", *command.split(), "--force"]
     subprocess.run(words, cwd=folder, check=True)
