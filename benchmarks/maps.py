@@ -19,7 +19,7 @@ MODELS = {"7B": (32, 4096, 4096, 11_008), "70B": (80, 8192, 1024, 28_672)}
 
 def lazy(values):
     flat = values.reshape(-1).view(tensors.CODES["float32"])
-    return tensors.Tensor("float32", values.shape, lambda start, stop: flat[start:stop])
+    return tensors.in_memory("float32", values.shape, flat)
 
 
 def both_sides(layers, hidden, keys, mlp):

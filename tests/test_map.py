@@ -17,7 +17,7 @@ from lrshim.optimizer.naming import Model
 def lazy(values):
     dtype = str(values.dtype).removeprefix("torch.")
     flat = values.contiguous().view(-1).view(torch.uint8).numpy().view(tensors.CODES[dtype])
-    return tensors.Tensor(dtype, tuple(values.shape), lambda start, stop: flat[start:stop])
+    return tensors.in_memory(dtype, tuple(values.shape), flat)
 
 
 def eager(tensor):

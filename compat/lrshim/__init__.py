@@ -20,15 +20,18 @@ __all__ = [
     "LrshimWarning",
     "MissingFactError",
     "State",
+    "check",
     "convert",
+    "diff",
     "read",
     "release",
     "replan",
+    "replan_checkpoint",
     "resume",
 ]
 
 if TYPE_CHECKING:
-    from lrshim.api import Conversion, State, convert, read, release, replan, resume
+    from lrshim.api import Conversion, State, check, convert, diff, read, release, replan, replan_checkpoint, resume
 else:
 
     def __getattr__(name: str) -> Any:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from lrshim.commands.replanning import Changes
 from lrshim.errors import LrshimError, about, warn
 from lrshim.export import needs
 from lrshim.export.conversion import export, targets
@@ -13,7 +18,23 @@ from lrshim.run.exported import Conversion
 from lrshim.run.given import Given
 from lrshim.schedule.state import State
 
-__all__ = ["Conversion", "State", "convert", "read", "release", "replan", "resume"]
+if TYPE_CHECKING:
+    from lrshim.checking.report import Report
+    from lrshim.commands.diff import Difference
+
+__all__ = [
+    "Conversion",
+    "State",
+    "check",
+    "convert",
+    "diff",
+    "read",
+    "release",
+    "replan",
+    "replan_checkpoint",
+    "resume",
+]
+PathLike = str | os.PathLike[str]
 
 
 def read(source: Any, **facts: Any) -> State:
@@ -45,14 +66,58 @@ def release(adapter: Any) -> None:
     _adapter(adapter)[0]._release()
 
 
-def convert(source: Any, to: str, tolerance: float | None = None, fresh: bool = False, **facts: Any) -> Conversion:
+def convert(
+    source: Any,
+    to: str,
+    tolerance: float | None = None,
+    fresh: bool = False,
+    *,
+    output: PathLike | None = None,
+    into: PathLike | None = None,
+    layout: str | None = None,
+    optimizer: bool | None = None,
+    model_order: bool = False,
+    names: PathLike | None = None,
+    to_names: PathLike | None = None,
+    from_optimizer: str | None = None,
+    intervals: Mapping[str, int] | None = None,
+    carry: bool = False,
+    force: bool = False,
+    link: bool = False,
+    **facts: Any,
+) -> Conversion:
     """Find settings with which a stock scheduler follows the source's curve up to the horizon.
 
     `to` is a framework or one of its schedulers. An inexact result raises InexactError, unless its largest
     error, as a fraction of the peak, is within `tolerance`. With `fresh`, the target starts at its own
     step 0 and loads no state.
+
+    With `output` it also writes the scheduler's state, and with `into` a whole checkpoint. The other keywords are
+    the options of `lrshim convert`.
     """
+    from lrshim.commands import convert as converting
+
+    request = converting.Request(
+        source,
+        to,
+        _path(output),
+        _path(into),
+        optimizer,
+        layout,
+        _path(names),
+        _path(to_names),
+        model_order,
+        intervals or {},
+        from_optimizer,
+        carry,
+        fresh,
+        tolerance,
+        force,
+        link,
+    )
     given = Given.of(facts)
+    if any((output, into, layout, optimizer, model_order, names, to_names, from_optimizer, intervals, carry)):
+        return converting.convert(request, given).conversion
     with questions.all_at_once(source, given, [needs.of_target(to)]):
         state = sources.state_in_updates(source, given)
         with about(sources.label(source)):
@@ -60,6 +125,59 @@ def convert(source: Any, to: str, tolerance: float | None = None, fresh: bool = 
     for caution in exported.setup.scheduler.cautions(exported.setup):
         warn(caution)
     return exported.conversion
+
+
+def check(
+    checkpoint: PathLike, command: str | Sequence[Any] | None = None, log: PathLike | None = None, **facts: Any
+) -> Report:
+    """Say whether a checkpoint is whole, and whether a launch goes on with the same run.
+
+    `command` is the launch's words, or one line of them. `config=` gives a script or a config file in its place.
+    """
+    from lrshim.commands import check as checking
+
+    words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command or ()]
+    return checking.check(Path(checkpoint), words, _path(log), Given.of(facts))
+
+
+def diff(a: Any, b: Any, **facts: Any) -> Difference:
+    """Say whether two runs go on along the same curve. Each fact goes to whichever of them lacks it."""
+    from lrshim.commands import diff as comparing
+
+    given = Given.of(facts)
+    return comparing.diff(a, b, given, given)
+
+
+def replan_checkpoint(
+    checkpoint: PathLike,
+    output: PathLike,
+    *,
+    end: int | None = None,
+    decay: str | None = None,
+    floor: float | None = None,
+    rewarm: int | None = None,
+    peak: float | None = None,
+    intervals: Mapping[str, int] | None = None,
+    tolerance: float | None = None,
+    carry: bool = False,
+    force: bool = False,
+    link: bool = False,
+    **facts: Any,
+) -> Conversion:
+    """Write a copy of a checkpoint that goes on with a new plan, in its own framework. `replan` explains the plan."""
+    from lrshim.commands import convert as converting
+
+    request = converting.Request(
+        Path(checkpoint),
+        output=Path(output),
+        intervals=intervals or {},
+        carry=carry,
+        tolerance=tolerance,
+        force=force,
+        link=link,
+        changes=Changes(end, decay, floor, rewarm, peak),
+    )
+    return converting.replan(request, Given.of(facts)).conversion
 
 
 def replan(
@@ -79,6 +197,10 @@ def replan(
     from lrshim.schedule.replan import replanned
 
     return replanned(read(state), end, decay, floor, rewarm, peak)
+
+
+def _path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path)
 
 
 def _adapter(outer: Any) -> tuple[Any, int | None]:

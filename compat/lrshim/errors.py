@@ -111,12 +111,17 @@ def missing_settings(cause: str, wanted: dict[str, str]) -> MissingFactError:
     return error
 
 
+def _names(message: str, label: str) -> bool:
+    """Whether a message starts with this input or a path inside it. A path can be a plain word, such as "weights"."""
+    return message.startswith(label) and message[len(label) : len(label) + 1] in (":", "/", "#", ",")
+
+
 @contextmanager
 def about(label: object) -> Iterator[None]:
     """Make each refusal raised inside name its input."""
     try:
         yield
     except LrshimError as error:
-        if str(label) not in str(error).split(": ")[0]:
+        if not _names(str(error), str(label)):
             error.args = (f"{label}: {error}", *error.args[1:])
         raise

@@ -10,7 +10,6 @@ import click
 from lrshim.cli import options, terminal
 from lrshim.cli.command import Command
 from lrshim.cli.inspect import name_of, place
-from lrshim.reading import questions
 
 _EXAMPLES = """\
 lrshim check run --quiet -- torchrun train.py --lr 3e-4 ...
@@ -42,23 +41,12 @@ def check(checkpoint: Path, command: tuple[str, ...], log: Path | None, as_json:
     With a launch, also whether that launch goes on with the same run. Give the launch as its own words after --,
     or as a file with --config. It is read, never run.
     """
-    from lrshim.check import health
+    from lrshim.commands import check as checking
 
-    given = options.to_facts(facts)
-    with questions.all_at_once(checkpoint, given):
-        report = health.check(checkpoint, given, log, command)
+    report = checking.check(checkpoint, command, log, options.to_facts(facts))
     state, findings = report.state, report.findings
     if as_json:
-        known = {"scheduler": state.scheduler, "step": state.step, "next_lr": state.next_rates} if state else {}
-        terminal.print_json(
-            {
-                "healthy": not findings,
-                **known,
-                **({} if report.loads is None else {"loads": report.loads}),
-                "findings": [f._asdict() for f in findings],
-                "notes": [*report.notes, *report.doubts],
-            }
-        )
+        terminal.print_json(report.as_dict())
     else:
         if state:
             terminal.table(

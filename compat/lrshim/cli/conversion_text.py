@@ -3,57 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lrshim.cli import terminal
 from lrshim.cli.inspect import name_of, place
-from lrshim.export import data_place
+from lrshim.commands.convert import Result
 from lrshim.formats import pasteable
 from lrshim.formats.pasteable import keywords
 from lrshim.run import launch_record
-from lrshim.run.exported import Aside, Conversion, Export, optimizer_settings
+from lrshim.run.exported import Aside, Conversion, optimizer_settings
 from lrshim.run.launch_record import MOVED
 from lrshim.run.training import NOT_RECORDED
-from lrshim.schedule.state import State
-
-if TYPE_CHECKING:
-    from lrshim.export.whole_checkpoint import Converted
-    from lrshim.formats.output import Written
-    from lrshim.formats.plan import Plan
 
 _INDENT = "    "
 
 
-@dataclass(frozen=True)
-class Result:
-    source: State
-    exported: Export
-    is_carried: bool
-    output: Path | None = None
-    #: For a whole checkpoint.
-    whole: Converted | None = None
-    written: Written | None = None
-
-    @property
-    def plan(self) -> Plan | None:
-        return self.whole.plan if self.whole else None
-
-
 def print_json(result: Result) -> None:
-    conversion, output = result.exported.conversion, result.output and str(result.output)
+    conversion, output = result.conversion, result.output and str(result.output)
     public = {item.name: getattr(conversion, item.name) for item in fields(conversion)}
-    if result.whole:
-        public |= {"optimizer_state": result.whole.record.optimizer_state, "requires": result.whole.record.requires}
-    terminal.print_json({**public, "notes": _notes(result), "output": output, "changes": _changes_by_file(result)})
+    terminal.print_json({**public, "output": output, "changes": _changes_by_file(result)})
 
 
 def show(result: Result, verbose: bool) -> None:
     terminal.table(_summary(result, verbose))
     for title, lines in _to_paste(result, verbose).items():
         terminal.block(title, lines)
-    notes = _notes(result)
+    notes = result.conversion.notes
     asides = {note for note in notes if isinstance(note, Aside) or note in result.exported.asides}
     terminal.notes(note for note in notes if verbose or not result.plan or note not in asides)
     for where, items in sorted(_changes_by_file(result).items()) if verbose else ():
@@ -98,20 +75,6 @@ def _requirements(requires: Mapping[str, Any]) -> str:
     if requires.get("clipping") == NOT_RECORDED:
         listed.append("the source's gradient clipping, which its checkpoint does not record")
     return "; ".join(listed).replace("1 processes", "1 process")
-
-
-def _notes(result: Result) -> list[str]:
-    conversion, plan = result.exported.conversion, result.plan
-    if plan:
-        return [*conversion.notes, *plan.notes, *(result.written.notes if result.written else ())]
-    notes = [*conversion.notes, data_place.note(result.source, None)]
-    if result.output and "base_lrs" in (conversion.state_dict or {}) and not result.is_carried:
-        notes.append(
-            f"The state's number of groups is {len(conversion.base_lrs)}. If the optimizer has another, give --groups."
-        )
-        if conversion.launch and (note := result.exported.setup.scheduler.launcher.state_file_note):
-            notes.insert(0, note)
-    return notes
 
 
 def _changes_by_file(result: Result) -> dict[str, list[str]]:

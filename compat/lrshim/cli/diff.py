@@ -10,7 +10,7 @@ import click
 from lrshim.cli import options, terminal
 from lrshim.cli.command import Command
 from lrshim.cli.inspect import name_of, place
-from lrshim.errors import missing
+from lrshim.commands import diff as comparing
 
 
 @click.command(cls=Command, epilog="lrshim diff run resumed")
@@ -36,25 +36,13 @@ def diff(
 
     Each fact goes to whichever of them lacks it.
     """
-    from lrshim.schedule import comparison
-
     own = {"scheduler": b_scheduler, "settings": b_set, "config": b_config}
-    first = options.one_of_several(a, options.to_facts(facts))
-    second = options.one_of_several(b, options.to_facts({**facts, **own} if any(own.values()) else facts))
-    if len(first.groups) != len(second.groups) and not (first.shares_one_curve or second.shares_one_curve):
-        raise missing(
-            "groups",
-            f"{a} has {len(first.groups)} groups and {b} {len(second.groups)}",
-            "those to compare, as in 0,1",
-        )
-    found = comparison.of(first, second)
+    b_facts = options.to_facts({**facts, **own} if any(own.values()) else facts)
+    difference = comparing.diff(a, b, options.to_facts(facts), b_facts)
+    first, second, found = difference.a, difference.b, difference.comparison
     gap, start, count, notes = found.gap, found.start, found.count, found.notes
     if as_json:
-        where = {
-            "first_update": gap.parts_at,
-            "max_gap": gap.error,
-            "max_gap_update": None if gap.exact else gap.update,
-        }
+        where = {name: getattr(difference, name) for name in ("first_update", "max_gap", "max_gap_update")}
         sides = {
             name: {"scheduler": s.scheduler, "step": s.step, "next_lr": s.next_rates}
             for name, s in (("a", first), ("b", second))

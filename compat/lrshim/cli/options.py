@@ -5,20 +5,16 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import click
 
-from lrshim.errors import MissingFactError, SettingsError
-from lrshim.formats.scalars import as_count, as_number
-from lrshim.reading import questions
-from lrshim.reading.sources import Read, state_in_updates
+from lrshim.commands.replanning import Changes
+from lrshim.errors import SettingsError
+from lrshim.formats.scalars import as_number
 from lrshim.run.given import Given
-from lrshim.run.training import INTERVALS
-from lrshim.schedule.state import State
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -58,19 +54,6 @@ interval = click.option(
 )
 
 
-class Changes(NamedTuple):
-    """The arguments of `lrshim.replan`."""
-
-    end: int | None
-    decay: str | None
-    floor: float | None
-    rewarm: int | None
-    peak: float | None
-
-    def __bool__(self) -> bool:
-        return any(change is not None for change in self)
-
-
 def _all(flags: list[Any], command: _F) -> _F:
     return reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
 
@@ -95,12 +78,6 @@ def new_plan(command: _F) -> _F:
 def to_changes(options: dict[str, Any]) -> Changes:
     """Takes them out of the options."""
     return Changes(*map(options.pop, Changes._fields))
-
-
-def replanning(changes: Changes) -> Callable[[Read, Given], Read]:
-    from lrshim.schedule.replan import replanned
-
-    return lambda read, given: read._replace(state=replanned(read.state, *changes)) if changes else read
 
 
 def facts(command: _F) -> _F:
@@ -145,16 +122,10 @@ def _pairs(flag: str, form: str, pairs: Iterable[str]) -> dict[str, str]:
     return {name.strip(): value for name, _, value in (pair.partition("=") for pair in pairs)}
 
 
-def to_intervals(pairs: Iterable[str]) -> dict[str, int]:
-    found = {}
-    for name, text in _pairs("--interval", "KIND=N", pairs).items():
-        kind, count = name.lower().removesuffix("_steps").removesuffix("ging"), as_count(as_number(text))
-        if kind not in INTERVALS or not count:
-            raise SettingsError(
-                f"--interval {name}={text} is not valid. Give save, log or eval, and a number of steps."
-            )
-        found[kind] = count
-    return found
+def to_intervals(pairs: Iterable[str]) -> dict[str, Any]:
+    """Trainer's own names will do too, as in logging_steps=10."""
+    written = _pairs("--interval", "KIND=N", pairs)
+    return {name.lower().removesuffix("_steps").removesuffix("ging"): parsed(text) for name, text in written.items()}
 
 
 def to_facts(options: dict[str, Any]) -> Given:
@@ -168,20 +139,3 @@ def to_facts(options: dict[str, Any]) -> Given:
             f"--lr {options['lr']} has a comma where a point may be meant. Write the rate with a point."
         )
     return Given.of({**given, "settings": settings, "env": _pairs("--env", "NAME=VALUE", options.get("env") or ())})
-
-
-def one_of_several(path: Path, given: Given) -> State:
-    """With several sources, the facts that describe a scheduler go only to those that lack them."""
-    shared = {
-        name: getattr(given, name) for name in ("until", "to_batch_size", "to_version", "groups", "env", "ignore")
-    }
-    try:
-        state = state_in_updates(path, Given.of(shared))
-        return replace(state, batch_size=state.batch_size or given.batch_size)
-    except MissingFactError:
-        pass
-    try:
-        return state_in_updates(path, Given.of({**vars(given), "scheduler": None, "settings": None, "config": None}))
-    except MissingFactError:
-        with questions.all_at_once(path, given):
-            return state_in_updates(path, given)

@@ -12,6 +12,7 @@ from lrshim.cli import options, terminal
 from lrshim.cli.chart import Chart, Series, as_image, as_text
 from lrshim.cli.command import Command
 from lrshim.cli.curve_text import last_shown
+from lrshim.commands.diff import one_of_several
 from lrshim.errors import LrshimError, about, require
 from lrshim.export.conversion import export, targets
 from lrshim.reading import questions
@@ -66,14 +67,14 @@ def plot(
             force,
         )
     if len(sources) > 1:
-        states = {str(path): options.one_of_several(path, facts) for path in sources}
+        states = {str(path): one_of_several(path, facts) for path in sources}
     else:
         only = sources[0] if sources else None
-        with questions.all_at_once(only, facts, [options.replanning(changes)]):
+        with questions.all_at_once(only, facts, [changes.applied]):
             states = {str(only or "the run"): state_in_updates(only, facts)}
     first_name, planned = next(iter(states.items()))
     with about(first_name):
-        planned = options.replanning(changes)(Read(planned), facts).state
+        planned = changes.applied(Read(planned), facts).state
     chart, notes = Chart(), [note for note in planned.notes if note not in states[first_name].notes]
     last = max(last_shown(state) for state in (*states.values(), planned))
     for name, state in states.items():

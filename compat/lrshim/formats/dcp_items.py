@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import dcp, files, tensors
 from lrshim.formats.plan import Make
-from lrshim.formats.tensors import Shape, Tensor
+from lrshim.formats.tensors import Shape, Tensor, Values
 from lrshim.formats.torchfile import pickler
 from lrshim.formats.torchfile.file import TorchFile, length_of, write_new
 from lrshim.formats.torchfile.nodes import Global, Instance, Opaque, at, view
@@ -72,18 +73,33 @@ class Items:
             raise CheckpointError(
                 f"{self.index.folder}: {name} is in {dtype:.30}, which lrshim does not read. Save it in bf16 or wider."
             )
+        return Tensor(dtype, shape, _Chunk(*self.index.place(info), name, dtype, math.prod(shape)))
 
-        @cache
-        def opened() -> Tensor:
-            item = TorchFile(*self.index.place(info), with_tensors=True)
-            tile = item.tensor(item.root)
-            if not tile or (tile.size, tile.dtype) != (math.prod(shape), dtype):
-                raise CheckpointError(
-                    f"{item.path}: A chunk of {name} is not what the index says. Copy the folder again."
-                )
-            return tile
 
-        return Tensor(dtype, shape, lambda start, stop: opened().read(start, stop))
+@dataclass(frozen=True)
+class _Chunk:
+    """A torch file inside a rank's file, which is opened when its values are first read."""
+
+    path: Path
+    offset: int
+    length: int
+    #: What the index says of it.
+    name: str
+    dtype: str
+    size: int
+
+    @cached_property
+    def _tensor(self) -> Tensor:
+        item = TorchFile(self.path, self.offset, self.length, with_tensors=True)
+        tile = item.tensor(item.root)
+        if not tile or (tile.size, tile.dtype) != (self.size, self.dtype):
+            raise CheckpointError(
+                f"{self.path}: A chunk of {self.name} is not what the index says. Copy the folder again."
+            )
+        return tile
+
+    def __call__(self, start: int, stop: int) -> Values:
+        return self._tensor.read(start, stop)
 
 
 def flattened(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:

@@ -16,7 +16,7 @@ from typing import Any
 from lrshim.errors import CheckpointError, about
 from lrshim.formats import files, safetensors, tensors
 from lrshim.formats.plan import Make
-from lrshim.formats.tensors import Tensor, Values
+from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile import pickler, unpickler, values
 
 _GROUPS, _PICKLED = "param_groups", "non_tensor_keys"
@@ -81,11 +81,7 @@ def _unpickled(tensor: Tensor) -> Any:
 
 
 def _pickled(value: Any) -> Tensor:
+    import numpy as np
+
     data = pickler.dumps(value)
-
-    def read(start: int, stop: int) -> Values:
-        import numpy as np
-
-        return np.frombuffer(data[start:stop], "u1")
-
-    return Tensor("uint8", (len(data),), read)
+    return tensors.in_memory("uint8", (len(data),), np.frombuffer(data, "u1"))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 
 from lrshim.formats import tensors
-from lrshim.formats.tensors import BLOCK, CODES, Tensor, Values
+from lrshim.formats.tensors import BLOCK, CODES, ByRows, Tensor, Values
 
 _BAND = 8 * BLOCK
 #: Rows this far apart are read in one piece.
@@ -21,13 +23,17 @@ def transposed(tensor: Tensor) -> Tensor:
     if outer:
         slabs = (tensor.part(start, (height, width)) for start in range(0, tensor.size, height * width))
         return tensors.joined(list(map(transposed, slabs))).shaped((*outer, width, height))
-    step = max(1, _BAND // height)
+    return Tensor(tensor.dtype, (width, height), _Transposed(height, tensor))
 
-    def rows(first: int, last: int) -> Values:
+
+@dataclass(frozen=True, eq=False)
+class _Transposed(ByRows):
+    matrix: Tensor
+
+    def rows(self, first: int, last: int) -> Values:
+        step = max(1, _BAND // self.width)
         starts = range(first - first % step, last, step)
-        return np.concatenate([_band(tensor, at, step)[max(first - at, 0) : last - at] for at in starts])
-
-    return tensors.of_rows(tensor.dtype, (width, height), height, rows)
+        return np.concatenate([_band(self.matrix, at, step)[max(first - at, 0) : last - at] for at in starts])
 
 
 @lru_cache(4)
@@ -47,22 +53,36 @@ def gathered(matrices: Sequence[Tensor], which: Values, rows: Values) -> Tensor:
     matrices = [matrix.cast(dtype) for matrix in matrices]
     if len(matrices) == 1 and (np.diff(rows) == 1).all():
         return matrices[0].part(int(rows[0]) * width, (len(rows), width))
+    return Tensor(dtype, (len(rows), width), _Gathered(width, tuple(matrices), which, rows))
 
-    def read(first: int, last: int) -> Values:
-        values, order = np.empty((last - first, width), CODES[dtype]), np.lexsort((rows[first:last], which[first:last]))
-        owners, wanted = which[first:last][order], rows[first:last][order]
+
+@dataclass(frozen=True, eq=False)
+class _Gathered(ByRows):
+    matrices: tuple[Tensor, ...]
+    which: Values
+    source_rows: Values
+
+    def rows(self, first: int, last: int) -> Values:
+        width, which, rows = self.width, self.which[first:last], self.source_rows[first:last]
+        values, order = np.empty((last - first, width), CODES[self.matrices[0].dtype]), np.lexsort((rows, which))
+        owners, wanted = which[order], rows[order]
         breaks = [0, *(np.flatnonzero((np.diff(owners) != 0) | (np.diff(wanted) > _NEAR)) + 1), len(order)]
-        for start, stop in zip(breaks, breaks[1:], strict=False):  # noqa: RUF007
+        for start, stop in pairwise(breaks):
             low, high = int(wanted[start]), int(wanted[stop - 1]) + 1
-            piece = matrices[owners[start]].read(low * width, high * width).reshape(-1, width)
+            piece = self.matrices[owners[start]].read(low * width, high * width).reshape(-1, width)
             values[order[start:stop]] = piece[wanted[start:stop] - low]
         return values
 
-    return tensors.of_rows(dtype, (len(rows), width), width, read)
-
 
 def shifted(tensor: Tensor, by: float) -> Tensor:
-    def read(start: int, stop: int) -> Values:
-        return tensors.decoded(tensor.read(start, stop), tensor.dtype).astype("<f4") + np.float32(by)  # type: ignore[no-any-return]
+    return Tensor("float32", tensor.shape, _Shifted(tensor, by)) if by else tensor
 
-    return Tensor("float32", tensor.shape, read) if by else tensor
+
+@dataclass(frozen=True)
+class _Shifted:
+    source: Tensor
+    by: float
+
+    def __call__(self, start: int, stop: int) -> Values:
+        values = tensors.decoded(self.source.read(start, stop), self.source.dtype)
+        return values.astype("<f4") + np.float32(self.by)  # type: ignore[no-any-return]

@@ -1,4 +1,8 @@
-"""Tensors that stay on the disk, and are read a block at a time."""
+"""Tensors that stay on the disk, and are read a block at a time.
+
+A tensor is plain data that says where its values come from: a range of a file, or a part, cast or join of others.
+It can be pickled, and read in another process.
+"""
 
 from __future__ import annotations
 
@@ -63,12 +67,31 @@ class Tensor:
         """Some of its values, from a flat index on."""
         assert 0 <= first <= self.size - math.prod(shape)
         origin = self.origin and (self.origin[0], self.origin[1] + first * self.width)
-        return Tensor(self.dtype, shape, lambda start, stop: self.read(first + start, first + stop), origin)
+        return Tensor(self.dtype, shape, _Part(self, first), origin)
 
     def cast(self, dtype: str, factor: float = 1) -> Tensor:
         if (dtype, factor) == (self.dtype, 1):
             return self
-        return Tensor(dtype, self.shape, lambda *span: encoded(decoded(self.read(*span), self.dtype) * factor, dtype))
+        return Tensor(dtype, self.shape, _Cast(self, dtype, factor))
+
+
+@dataclass(frozen=True)
+class _Part:
+    whole: Tensor
+    first: int
+
+    def __call__(self, start: int, stop: int) -> Values:
+        return self.whole.read(self.first + start, self.first + stop)
+
+
+@dataclass(frozen=True)
+class _Cast:
+    source: Tensor
+    dtype: str
+    factor: float
+
+    def __call__(self, start: int, stop: int) -> Values:
+        return encoded(decoded(self.source.read(start, stop), self.source.dtype) * self.factor, self.dtype)
 
 
 def decoded(raw: Values, dtype: str) -> Values:
@@ -90,57 +113,95 @@ def encoded(values: Values, dtype: str) -> Values:
 
 
 def stored(path: Path, offset: int, dtype: str, shape: Shape) -> Tensor:
-    def read(start: int, stop: int) -> Values:
+    return Tensor(dtype, shape, _FileRange(path, offset, dtype), (path, offset))
+
+
+@dataclass(frozen=True)
+class _FileRange:
+    path: Path
+    offset: int
+    dtype: str
+
+    def __call__(self, start: int, stop: int) -> Values:
         import numpy as np
 
-        values = np.empty(stop - start, CODES[dtype])
-        with files.reading(path), path.open("rb", buffering=0) as file:
-            count = os.preadv(file.fileno(), [values.view("u1").data], offset + start * values.itemsize)
+        values = np.empty(stop - start, CODES[self.dtype])
+        with files.reading(self.path), self.path.open("rb", buffering=0) as file:
+            count = os.preadv(file.fileno(), [values.view("u1").data], self.offset + start * values.itemsize)
         if count != values.nbytes:
-            raise CheckpointError(f"{path}: It ends inside a tensor. Copy the file again.")
+            raise CheckpointError(f"{self.path}: It ends inside a tensor. Copy the file again.")
         return values
 
-    return Tensor(dtype, shape, read, (path, offset))
+
+def in_memory(dtype: str, shape: Shape, flat: Values) -> Tensor:
+    return Tensor(dtype, shape, _Array(flat))
+
+
+@dataclass(frozen=True, eq=False)
+class _Array:
+    flat: Values
+
+    def __call__(self, start: int, stop: int) -> Values:
+        return self.flat[start:stop]
 
 
 def filled(shape: Shape, value: float = 0, dtype: str = "float32") -> Tensor:
-    def read(start: int, stop: int) -> Values:
+    return Tensor(dtype, shape, _Constant(value, dtype))
+
+
+@dataclass(frozen=True)
+class _Constant:
+    value: float
+    dtype: str
+
+    def __call__(self, start: int, stop: int) -> Values:
         import numpy as np
 
-        return encoded(np.full(stop - start, value, "<f8"), dtype)
-
-    return Tensor(dtype, shape, read)
+        return encoded(np.full(stop - start, self.value, "<f8"), self.dtype)
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
     """One after the other, as a flat tensor."""
     if len(parts) == 1:
         return parts[0].shaped((parts[0].size,))
-    starts = [0, *accumulate(part.size for part in parts)]
+    starts = (0, *accumulate(part.size for part in parts))
     dtype = next((part.dtype for part in parts if part.size), parts[0].dtype)
+    return Tensor(dtype, (starts[-1],), _Joined(tuple(parts), starts, dtype))
 
-    def read(start: int, stop: int) -> Values:
+
+@dataclass(frozen=True)
+class _Joined:
+    parts: tuple[Tensor, ...]
+    #: The flat index at which each part starts, and the total size.
+    starts: tuple[int, ...]
+    dtype: str
+
+    def __call__(self, start: int, stop: int) -> Values:
         import numpy as np
 
-        pieces = [np.empty(0, CODES[dtype])]
-        for index in range(bisect_right(starts, start) - 1, len(parts)):
-            if starts[index] >= stop:
+        pieces = [np.empty(0, CODES[self.dtype])]
+        for index in range(bisect_right(self.starts, start) - 1, len(self.parts)):
+            low, high = self.starts[index : index + 2]
+            if low >= stop:
                 break
-            span = (max(start, starts[index]) - starts[index], min(stop, starts[index + 1]) - starts[index])
-            pieces += [parts[index].cast(dtype).read(*span)] if span[1] else []
+            if high > low:
+                pieces.append(self.parts[index].cast(self.dtype).read(max(start, low) - low, min(stop, high) - low))
         return pieces[1] if len(pieces) == 2 else np.concatenate(pieces)
 
-    return Tensor(dtype, (starts[-1],), read)
 
+@dataclass(frozen=True, eq=False)
+class ByRows:
+    """The values of a tensor that is put together a row of `width` values at a time."""
 
-def of_rows(dtype: str, shape: Shape, width: int, rows: Callable[[int, int], Values]) -> Tensor:
-    """A tensor that is put together a row of `width` values at a time."""
+    width: int
 
-    def read(start: int, stop: int) -> Values:
-        first = start // width
-        return rows(first, -(-stop // width)).reshape(-1)[start - first * width : stop - first * width]
+    def rows(self, first: int, last: int) -> Values:
+        raise NotImplementedError
 
-    return Tensor(dtype, shape, read)
+    def __call__(self, start: int, stop: int) -> Values:
+        first = start // self.width
+        skipped = first * self.width
+        return self.rows(first, -(-stop // self.width)).reshape(-1)[start - skipped : stop - skipped]
 
 
 def tiled(shape: Shape, tiles: Sequence[tuple[Shape, Tensor]]) -> Tensor:
@@ -158,52 +219,55 @@ def tiled(shape: Shape, tiles: Sequence[tuple[Shape, Tensor]]) -> Tensor:
             for index in range(shape[0])
         )
         return joined([tiled(shape[1:], slab) for slab in slabs]).shaped(shape)
-    dtype = tiles[0][1].dtype
+    return Tensor(tiles[0][1].dtype, shape, _Tiled(shape[1], tuple(tiles)))
 
-    def rows(first: int, last: int) -> Values:
+
+@dataclass(frozen=True, eq=False)
+class _Tiled(ByRows):
+    tiles: tuple[tuple[Shape, Tensor], ...]
+
+    def rows(self, first: int, last: int) -> Values:
         import numpy as np
 
-        values = np.empty((last - first, shape[1]), CODES[dtype])
-        for (top, left), tile in tiles:
+        values = np.empty((last - first, self.width), CODES[self.tiles[0][1].dtype])
+        for (top, left), tile in self.tiles:
             low, high, width = max(first, top), min(last, top + tile.shape[0]), tile.shape[1]
             if low < high:
                 piece = tile.read((low - top) * width, (high - top) * width).reshape(-1, width)
                 values[low - first : high - first, left : left + width] = piece
         return values
 
-    return of_rows(dtype, shape, shape[1], rows)
-
-
-def picked(source: Tensor, shape: Shape, indexes: Callable[[int, int], Values]) -> Tensor:
-    """Values from anywhere in another. `indexes` gives their flat places there, for a range of its own."""
-
-    def read(start: int, stop: int) -> Values:
-        import numpy as np
-
-        wanted, values = indexes(start, stop), np.empty(stop - start, CODES[source.dtype])
-        order = np.argsort(wanted, kind="stable")
-        wanted, done = wanted[order], 0
-        while done < len(wanted):
-            low = int(wanted[done])
-            until = int(np.searchsorted(wanted, low + 4 * BLOCK))
-            values[order[done:until]] = source.read(low, int(wanted[until - 1]) + 1)[wanted[done:until] - low]
-            done = until
-        return values
-
-    return Tensor(source.dtype, shape, read)
-
 
 def strided(storage: Tensor, offset: int, shape: Shape, strides: Shape) -> Tensor:
-    def indexes(start: int, stop: int) -> Values:
-        import numpy as np
-
-        along = np.unravel_index(np.arange(start, stop), shape)
-        return sum((index * stride for index, stride in zip(along, strides, strict=True)), np.asarray(offset))
-
     steps = zip(shape, strides, contiguous_strides(shape), strict=True)
     if all(length == 1 or stride == usual for length, stride, usual in steps) or not math.prod(shape):
         return storage.part(offset if math.prod(shape) else 0, shape)
-    return picked(storage, shape, indexes)
+    return Tensor(storage.dtype, shape, _Strided(storage, offset, shape, strides))
+
+
+@dataclass(frozen=True)
+class _Strided:
+    storage: Tensor
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    def __call__(self, start: int, stop: int) -> Values:
+        import numpy as np
+
+        along = np.unravel_index(np.arange(start, stop), self.shape)
+        wanted = sum(
+            (index * stride for index, stride in zip(along, self.strides, strict=True)), np.asarray(self.offset)
+        )
+        # In the storage's order, so that each stretch of the storage is read once.
+        order = np.argsort(wanted, kind="stable")
+        wanted, values, done = wanted[order], np.empty(stop - start, CODES[self.storage.dtype]), 0
+        while done < len(wanted):
+            low = int(wanted[done])
+            until = int(np.searchsorted(wanted, low + 4 * BLOCK))
+            values[order[done:until]] = self.storage.read(low, int(wanted[until - 1]) + 1)[wanted[done:until] - low]
+            done = until
+        return values
 
 
 def are_equal(one: Tensor, other: Tensor) -> bool:

@@ -14,7 +14,7 @@ from lrshim.formats import dcp, dcp_items, files, flat_safetensors, safetensors,
 from lrshim.formats.plan import Edit, Make, Place, PutItems, Replace
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile import storages
-from lrshim.formats.torchfile.file import TorchFile, write_new
+from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 
 #: FSDP's two forms of one set of weights. The launch chooses between them, so a checkpoint may have both.
@@ -57,11 +57,11 @@ class Weights:
     def replacing(self, new: Mapping[str, Tensor], change: str) -> Iterator[Edit]:
         if self.home:
             whole = {**self.tensors, **new}
-            write = (
-                partial(safetensors.write, whole, None) if self.home.suffix == safetensors.SUFFIX else _saving(whole)
-            )
             change = "the weights, under the names and in the file that a resume loads"
-            yield Make(self.home, write, tensors.bytes_in(whole), change)
+            if self.home.suffix == safetensors.SUFFIX:
+                yield Make(self.home, partial(safetensors.write, whole, None), tensors.bytes_in(whole), change)
+            else:
+                yield Replace(Place(self.home), whole, change)
             return
         by_file: dict[Path, dict[Any, Tensor]] = {}
         for name, tensor in new.items():
@@ -75,10 +75,6 @@ class Weights:
                 yield Make(path, partial(safetensors.write, held, metadata), tensors.bytes_in(held), change)
             else:
                 yield from (Replace(Place(path, keys=keys), tensor, change) for keys, tensor in own.items())
-
-
-def _saving(state: Mapping[str, Tensor]) -> files.Writer:
-    return lambda out, advance: write_new(out, dict(state), advance)
 
 
 def at(path: Path) -> Weights:

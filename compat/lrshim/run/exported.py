@@ -37,6 +37,9 @@ class Conversion:
     notes: tuple[str, ...]
     #: The source's betas, epsilon and weight decay, as far as it records them, in the target's spelling.
     optimizer: dict[str, Any] = field(default_factory=dict)
+    #: For a whole checkpoint: "moved", "kept" or "restarted", and what the next launch must have.
+    optimizer_state: str | None = None
+    requires: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

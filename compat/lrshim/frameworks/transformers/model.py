@@ -12,7 +12,7 @@ from typing import Any
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import files, weights
-from lrshim.formats.tensors import CODES, Tensor
+from lrshim.formats.tensors import CODES, Tensor, in_memory
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.transformers import decoders
 from lrshim.optimizer import naming
@@ -136,7 +136,7 @@ def _loaded(folder: Path) -> Weights:
     def lazy(values: Any) -> Tensor:
         dtype = str(values.dtype).removeprefix("torch.")
         flat = values.detach().reshape(-1).view(torch.uint8).numpy().view(CODES[dtype])
-        return Tensor(dtype, tuple(values.shape), lambda start, stop: flat[start:stop])
+        return in_memory(dtype, tuple(values.shape), flat)
 
     aliases = described(folder).ties
     held = {name: lazy(values) for name, values in model.state_dict().items() if name not in aliases}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from lrshim.check.next_launch import Outcome
+from lrshim.checking.next_launch import Outcome
 from lrshim.errors import MissingFactError
 from lrshim.run.launcher import Finding
 from lrshim.schedule.state import State
@@ -21,6 +22,21 @@ class Report:
     doubts: list[str] = field(default_factory=list)
     #: Whether the launch given as a config gets as far as its first update; None without one.
     loads: bool | None = None
+
+    @property
+    def healthy(self) -> bool:
+        return not self.findings
+
+    def as_dict(self) -> dict[str, Any]:
+        """As `lrshim check --json` prints it."""
+        state = self.state
+        return {
+            "healthy": self.healthy,
+            **({"scheduler": state.scheduler, "step": state.step, "next_lr": state.next_rates} if state else {}),
+            **({} if self.loads is None else {"loads": self.loads}),
+            "findings": [finding._asdict() for finding in self.findings],
+            "notes": [*self.notes, *self.doubts],
+        }
 
     def ask(self) -> None:
         """Raise the open questions, unless a finding settles the verdict anyway."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lrshim.check.report import Report
+from lrshim.checking.report import Report
 from lrshim.errors import MissingFactError, missing
 from lrshim.run.facts import Facts, known
 from lrshim.run.launcher import Finding

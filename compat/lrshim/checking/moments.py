@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lrshim.check.report import Report
+from lrshim.checking.report import Report
 from lrshim.errors import CheckpointError, DamagedFileError
 from lrshim.optimizer.adam import Adam
 from lrshim.optimizer.kinds import ADAMS, IncompleteError

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from lrshim.check import ignored
-from lrshim.check.next_launch import NextLaunch, Outcome, failing
+from lrshim.checking import ignored
+from lrshim.checking.next_launch import NextLaunch, Outcome, failing
 from lrshim.errors import ContradictionError, LrshimError, SettingsError, missing_settings
 from lrshim.reading.ledger import same
 from lrshim.run import registry

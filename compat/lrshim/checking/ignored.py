@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lrshim.check.next_launch import NextLaunch
+from lrshim.checking.next_launch import NextLaunch
 from lrshim.reading.ledger import same
 from lrshim.run.launcher import Finding
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lrshim.check.report import Report
+from lrshim.checking.report import Report
 from lrshim.export.target import release_for
 from lrshim.reading.saved_rates import Reading
 from lrshim.run.launcher import Finding

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from lrshim.check.next_launch import NextLaunch, Outcome
+from lrshim.checking.next_launch import NextLaunch, Outcome
 from lrshim.errors import missing
 from lrshim.reading.releases import of_source, settled
 from lrshim.run import releases

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from lrshim.check.report import Report
+from lrshim.checking.report import Report
 from lrshim.errors import LrshimError, MissingFactError
 from lrshim.formats import files
 from lrshim.reading import layouts

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from lrshim.check.report import Report
+from lrshim.checking.report import Report
 from lrshim.errors import MissingFactError
 from lrshim.logs.match import by_updates, in_any_order, match
 from lrshim.logs.points import Log, Points

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lrshim.check import length, loading, moments, next_release, relaunch, run_settings, saved
-from lrshim.check.next_launch import NextLaunch, Outcome
-from lrshim.check.report import Report
+from lrshim.checking import length, loading, moments, next_release, relaunch, run_settings, saved
+from lrshim.checking.next_launch import NextLaunch, Outcome
+from lrshim.checking.report import Report
 from lrshim.errors import (
     CheckpointError,
     DamagedFileError,
@@ -90,7 +90,7 @@ def check(path: Path, given: Given, log_path: Path | None, command: Sequence[str
         else:
             report.findings += _length(state, read, report.findings)
         if log:
-            from lrshim.check import logged
+            from lrshim.checking import logged
 
             logged.compare_with(read, snapshot.progress, log, report)
         report.ask()

@@ -1,0 +1,53 @@
+"""A plan is plain data: pickled and carried out in another process, it writes the same bytes."""
+
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+from lrshim.export import whole_checkpoint
+from lrshim.export.request import Target
+from lrshim.formats import output
+from lrshim.formats.destination import Destination
+from lrshim.reading import sources
+from lrshim.run.given import Given
+from support import megatron_moves, moves
+from support.commands import fingerprint
+
+pytestmark = pytest.mark.xdist_group("moves")
+EXECUTE = """
+import pickle, sys
+from pathlib import Path
+from lrshim.formats import output
+from lrshim.formats.destination import Destination
+output.execute(pickle.load(sys.stdin.buffer), Destination.claim(Path(sys.argv[1]), [], False), False, lambda size: None)
+"""
+SPLIT = f"{megatron_moves.BUCKETS} {megatron_moves.TP}"
+
+
+def to_megatron(folder):
+    source = moves.saved("trainer", model="as megatron's gpt2")
+    return source, Target(megatron_moves.converted("gpt2", source.weights, folder / "in"), "megatron")
+
+
+def beside_its_weights(make, to, layout=""):
+    return lambda folder: (source := make(), Target(source.weights, to, layout))
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        beside_its_weights(lambda: megatron_moves.saved("llama", SPLIT, 4), "transformers"),
+        beside_its_weights(lambda: megatron_moves.saved("gpt2"), "transformers", "fsdp"),
+        beside_its_weights(lambda: moves.saved("engine", 3, stage=3), "deepspeed"),
+        beside_its_weights(lambda: moves.saved("engine", 2, stage=2, model="experts"), "transformers"),
+        to_megatron,
+    ],
+)
+def test_another_process_writes_the_same_bytes(move, tmp_path):
+    source, target = move(tmp_path)
+    plan = whole_checkpoint.plan(sources.in_updates(source.folder, Given()), target, Given()).plan
+    subprocess.run([sys.executable, "-c", EXECUTE, tmp_path / "there"], input=pickle.dumps(plan), check=True)
+    output.execute(plan, Destination.claim(tmp_path / "here", [], False), False, lambda size: None)
+    assert fingerprint(tmp_path / "there") == fingerprint(tmp_path / "here") != fingerprint(target.path)
