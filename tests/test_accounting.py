@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -333,7 +334,57 @@ def test_a_loop_that_is_named_gets_its_own_checkpoint(tmp_path):
     assert "not a checkpoint of lightning" in refusal(*words, "lightning", "-o", tmp_path / "no")
 
 
+def test_a_stub_gets_the_sources_buffers_and_counters(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(7, 4), torch.nn.BatchNorm1d(6), torch.nn.Linear(4, 4))
+    names = [[name for name, _ in model.named_parameters()]]
+    source = Script.of(model, names).train().save(tmp_path / "run")
+    stub = Script.of(model, names, lr=0.0).train(1).save(tmp_path / "stub") / "last.pt"
+    torch.save({**torch.load(stub), "step": 1, "iter_num": 0, "seed": 1}, stub)
+    as_json("convert", source, "--to", "torch", "--into", stub, "--model-order", "-o", tmp_path / "out.pt")
+    before, after = torch.load(source / "last.pt")["model"], torch.load(tmp_path / "out.pt")
+    assert all(torch.equal(after["model"][name], before[name]) for name in before)
+    assert (after["step"], after["iter_num"], after["seed"]) == (STEPS, STEPS - 1, 1)
+
+
+def test_a_script_is_told_all_that_it_must_build(tmp_path):
+    source = saved("trainer", launch={"max_grad_norm": 0.3})
+    said = lrshim_cli("convert", source.folder, "--to", "accelerate", "--into", source.weights, "-o", tmp_path / "out")
+    assert "clipped to a norm of 0.3; fp32 precision" in " ".join(said.stdout.split())
+    code = said.stdout.partition("before the model is wrapped:\n")[2].partition("\n\n")[0]
+    exec(textwrap.dedent(code), built := {"json": json, "model": model_for({})})
+    torch.optim.AdamW(built["groups"]).load_state_dict(torch.load(tmp_path / "out/optimizer.bin"))
+    assert [group["lr"] for group in built["groups"]] == [2e-2] * 2
+    # A second move still knows what the first recorded.
+    again = as_json(*to_trainer(tmp_path / "out", source.weights, tmp_path / "second"))
+    assert again["requires"].items() >= {"batch_size": 12, "clipping": 0.3}.items()
+
+
 # Ordinary inputs
+
+
+def test_a_module_that_the_config_knows_nothing_of(tmp_path):
+    def with_a_head():
+        model = model_for({})
+        model.value_head = torch.nn.Linear(37, 37, bias=False)
+        model.lm_head.register_forward_hook(lambda module, inputs, output: model.value_head(output))
+        return model
+
+    script = Script.of(model := with_a_head(), [[name for name, _ in model.named_parameters()]]).train()
+    as_json(*to_trainer(script.save(tmp_path / "run"), pretrained(model, tmp_path / "w"), tmp_path, "--model-order"))
+    assert_same_moments(trainers_moments(tmp_path / "out", with_a_head()), script.moments)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_an_adapter_whose_base_is_not_here_moves_by_a_list(use_dora, tmp_path):
+    import peft
+
+    model = peft.get_peft_model(model_for({}), peft.LoraConfig(r=2, target_modules=["q_proj"], use_dora=use_dora))
+    script = Script.of(model, [[name for name, p in model.named_parameters() if p.requires_grad]]).train()
+    into = ["--into", pretrained(model, tmp_path / "adapter"), "--names", script.write_names(tmp_path / "names")]
+    as_json("convert", script.save(tmp_path / "run"), "--to", "accelerate", *into, "-o", tmp_path / "out")
+    assert not model.load_state_dict(load_file(tmp_path / "out/model.safetensors"), strict=False).unexpected_keys
+    wanted = script.moments
+    assert_same_moments(script.load_optimizer(torch.load(tmp_path / "out/optimizer.bin")).moments, wanted)
 
 
 @pytest.mark.parametrize("model", ["neox", "experts"])

@@ -226,7 +226,7 @@ def test_plot(tmp_path):
 def test_output_fits_80_columns_without_colour(command, monkeypatch):
     monkeypatch.chdir(SAMPLE)
     monkeypatch.setenv("COLUMNS", "80")
-    output = lrshim_cli(command[0], ".", *command[1:]).stdout
+    output = lrshim_cli(command[0], ".", *command[1:], status=command == ["check"]).stdout  # the sample has no moments
     assert 20 < max(map(len, output.splitlines())) <= 80
     assert "\x1b" not in output
 

@@ -152,7 +152,7 @@ def test_the_sources_intervals_and_data_order_go_on(run, tmp_path):
     seen = samples_used(tmp_path / "next", out, **{"save_steps": 500, "logging_steps": 500, **done["launch"]})
     assert seen == samples_used(tmp_path / "unbroken", **RUN)[80:]
     state = json.loads((tmp_path / "next/checkpoint-20/trainer_state.json").read_text())
-    assert [row["step"] for row in state["log_history"]] == [12, 14, 16, 18, 20]
+    assert [row["step"] for row in state["log_history"]] == list(range(2, 21, 2))
 
 
 def test_an_interval_can_be_set_without_editing_a_file(run, tmp_path):
@@ -197,6 +197,42 @@ def test_accelerates_lengths_are_for_a_number_of_processes(tmp_path):
     for count, found in ((2, False), (4, True)):
         launch = {**arguments, "per_device_train_batch_size": 12 // count}
         assert ("processes-changed" in codes(out, launch, runner=f"accelerate launch --num_processes {count}")) == found
+
+
+def test_a_requeue_that_loads_the_converted_folder_again_is_reported(run, tmp_path):
+    into, out = weights_of(run / "checkpoint-10", tmp_path / "weights"), tmp_path / "out"
+    launch = {**RUN, **as_json("convert", run, "--to", "transformers", "--into", into, "-o", out)["launch"]}
+    assert codes(out, {**launch, "output_dir": out}) == []
+    train(out, out, model=model_for({}), **launch)
+    assert codes(out, {**launch, "output_dir": out}) == ["overwrites-checkpoints"]
+
+
+def test_what_changes_nothing_is_no_finding(run, tmp_path):
+    folder = shutil.copytree(run, tmp_path / "run")
+    (folder / "checkpoint-20").mkdir()  # as after an interrupted save
+    assert codes(folder / "checkpoint-10", {**RUN, "output_dir": folder, "data_seed": 7}) == []
+    assert samples_used(tmp_path / "a", **RUN, data_seed=7) == samples_used(tmp_path / "b", **RUN)
+
+
+def test_trainers_best_checkpoint_goes_on(run, tmp_path):
+    source = shutil.copytree(run / "checkpoint-10", tmp_path / "source")
+    state = {**json.loads((source / "trainer_state.json").read_text()), "best_metric": 0.25, "best_global_step": 5}
+    (source / "trainer_state.json").write_text(json.dumps(state))
+    out = as_json("convert", source, "--to", "hf", "--into", weights_of(source, tmp_path / "w"), "-o", tmp_path / "out")
+    train(tmp_path / "next", tmp_path / "out", model=model_for({}), **out["launch"])
+    assert json.loads((tmp_path / "next/checkpoint-20/trainer_state.json").read_text())["best_metric"] == 0.25
+
+
+def test_past_an_epoch_the_count_of_samples_is_not_claimed_to_be_exact(run):
+    notes = " ".join(as_json("replan", run, "--to-batch-size", 4)["notes"])
+    assert "short batch" in notes and "where the source left it" not in notes
+
+
+def test_a_carried_curve_runs_for_the_runs_own_length(tmp_path):
+    source = moves.saved("own_file", scheduler="torch.StepLR", settings={"step_size": 4})
+    into = ["--into", source.weights, "--model-order", "--carry", "--until", 14, "-o", tmp_path / "out"]
+    launch = as_json("convert", source.folder, "--to", "transformers", *into)["launch"]
+    assert launch["max_steps"] - json.loads((tmp_path / "out/trainer_state.json").read_text())["global_step"] == 8
 
 
 def test_a_stored_record_still_holds_a_launch(tmp_path):

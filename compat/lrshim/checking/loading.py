@@ -22,9 +22,11 @@ OTHER, CARRY_LOST = "other-checkpoint", "carry-lost"
 def examine(load: Load, checkpoint: Checkpoint, is_a_command: bool, report: Report) -> None:
     """Only a command's own words are sure to be meant from the current folder."""
     if load.path is not None and os.path.exists(load.path):
-        loaded = _checkpoint_at(Path(load.path))
+        loaded = _checkpoint_at(Path(load.path)) if load.takes_the_latest else None
         # A loop can keep the scheduler in a subfolder of what its launch names.
         if loaded and checkpoint.own_folder.resolve().is_relative_to(loaded.resolve()):
+            return
+        if not load.takes_the_latest and Path(load.path).resolve() == checkpoint.root.resolve():
             return
         if (
             is_a_command

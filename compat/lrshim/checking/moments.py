@@ -52,7 +52,8 @@ def _idle(store: Store, adam: Adam, report: Report, given: Given) -> None:
         return
     cause = f"Adam has no moments for {len(idle)} of its parameters, from {idle[0]}."
     # A script may hand Adam its frozen parameters too.
-    if INCOMPLETE in given.ignore or not store.checkpoint.own_loop:
+    # So does a conversion, with the members that had no moments in its source.
+    if INCOMPLETE in given.ignore or not store.checkpoint.own_loop or store.checkpoint.record:
         report.notes.append(cause)
     else:
         fix = f"Use another copy of the checkpoint. If those never get a gradient, give --ignore {INCOMPLETE}."

@@ -13,7 +13,7 @@ from lrshim.commands.convert import Result
 from lrshim.formats import pasteable
 from lrshim.formats.pasteable import keywords
 from lrshim.run import launch_record
-from lrshim.run.exported import Aside, Conversion, optimizer_settings
+from lrshim.run.exported import Aside, Conversion, Export, optimizer_settings
 from lrshim.run.launch_record import MOVED
 from lrshim.run.training import NOT_RECORDED
 
@@ -58,13 +58,13 @@ def _summary(result: Result, verbose: bool) -> dict[str, object]:
     settings = ", ".join(f"{name} {value:g}" for name, value in optimizer_settings(source).items())
     if not result.whole:
         return rows | ({"Optimizer": f"the source's has {settings}"} if settings else {})
-    choice, needed = result.whole.choice, _requirements(result.whole.record.requires)
+    choice, needed = result.whole.choice, _requirements(result.whole.record.requires, result.exported)
     rows["Optimizer"] = f"moved, with {settings}" if choice.outcome == MOVED and settings else choice.words
     rows["Data"] = result.whole.data
     return rows | ({"Launch needs": needed} if needed else {})
 
 
-def _requirements(requires: Mapping[str, Any]) -> str:
+def _requirements(requires: Mapping[str, Any], exported: Export) -> str:
     """Those that the printed launch may not spell out."""
     words = {
         "batch_size": "a global batch of {} samples",
@@ -74,6 +74,11 @@ def _requirements(requires: Mapping[str, Any]) -> str:
     listed = [text.format(requires[name]) for name, text in words.items() if name in requires]
     if requires.get("clipping") == NOT_RECORDED:
         listed.append("the source's gradient clipping, which its checkpoint does not record")
+    if exported.is_for_a_script and not exported.loading:  # no launch is printed that would have these two
+        if (clipping := requires.get("clipping", NOT_RECORDED)) != NOT_RECORDED:
+            listed.append(f"gradients clipped to a norm of {clipping:g}" if clipping else "no gradient clipping")
+        if "precision" in requires:
+            listed.append(f"{requires['precision']} precision")
     return "; ".join(listed).replace("1 processes", "1 process")
 
 
@@ -112,7 +117,7 @@ def _groups(result: Result) -> dict[str, list[str]]:
         "named = dict(model.named_parameters())",
         "groups = [",
         f'{_INDENT}{{"params": [named[name] for name in group["parameters"]],',
-        f'{_INDENT} "weight_decay": group["weight_decay"]}}',
+        f'{_INDENT} "lr": group["initial_lr"], "weight_decay": group["weight_decay"]}}',
         f'{_INDENT}for group in saved["groups"]',
         "]",
     ]
@@ -128,7 +133,8 @@ def _python(conversion: Conversion, carried: bool, state_file: Path | None) -> l
         else [f"{_INDENT}optimizer{'=optimizer' * ('schedulers' in conversion.settings)},"]
     )
     lines = [f"from lrshim.{framework} import {name}"] if carried else []
-    lines += [f"# Build the optimizer with lr={bases!r}, and then:", f"scheduler = {name}(", *first]
+    built = "optimizer's groups" if isinstance(bases, list) else "optimizer"
+    lines += [f"# Build the {built} with lr={bases!r}, and then:", f"scheduler = {name}(", *first]
     lines += [*keywords(conversion.settings, _INDENT), ")"]
     if state_file:
         updates = conversion.param_groups

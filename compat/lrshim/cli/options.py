@@ -123,7 +123,7 @@ def _pairs(flag: str, form: str, pairs: Iterable[str]) -> dict[str, str]:
 
 
 def to_intervals(pairs: Iterable[str]) -> dict[str, Any]:
-    """Trainer's own names will do too, as in logging_steps=10."""
+    """The loop's own names will do too, as in logging_steps=10."""
     written = _pairs("--interval", "KIND=N", pairs)
     return {name.lower().removesuffix("_steps").removesuffix("ging"): parsed(text) for name, text in written.items()}
 

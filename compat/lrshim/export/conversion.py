@@ -134,6 +134,8 @@ def _conversion(
     launch = {} if by_updates else scheduler.launcher.launch(setup)
     if launch is None:
         notes.append("The framework's launcher cannot express these settings, so build the scheduler yourself.")
+    elif carried and launch and (own_length := scheduler.launcher.carrying(launch, setup)):
+        launch = own_length
     elif launch and setup.last is not None and scheduler.launcher.length(setup) != setup.last:
         notes.append(f"Launched this way, the run ends at {scheduler.launcher.length(setup)}, not at {setup.last}.")
     if launch and scheduler.launcher.has_one_rate and len(set(scheduler.base_lrs(setup))) > 1:

@@ -5,6 +5,10 @@ from __future__ import annotations
 from lrshim.formats.plan import DataPlace
 from lrshim.schedule.state import State
 
+BY_WHOLE_BATCHES = (
+    "That counts whole batches. If the source's epochs ended in a short batch, it used up to one batch less in each."
+)
+
 
 def note(source: State, reached: DataPlace | None, has_one_order: bool = False) -> str:
     """`reached` is where the target's loader goes on, if the conversion sets that.

@@ -65,7 +65,7 @@ def with_training(
         )
     training = replace(training, intervals={**training.intervals, **target.intervals})
     if training.loader != checkpoint.loader:  # one loader's seed means nothing to another
-        training = replace(training, data_order={})
+        training = replace(training, data_order={}, loop_state={})
     exported = replace(exported, training=training, optimizer_step=optimizer_step, output=target.output)
     with about(target.path):
         launch = merged(exported.conversion.launch, checkpoint.launch_for(exported))

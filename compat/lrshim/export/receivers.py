@@ -34,8 +34,8 @@ def for_its_loop(target: Target, checkpoint: Checkpoint) -> Target:
     if loop in registry.LAYOUTS:
         return replace(target, layout=loop)
     raise CheckpointError(
-        f"It is not a checkpoint of {loop}, and lrshim does not make one from weights. Let your module load these "
-        "weights, make one optimizer step at a learning rate of 0, save, and give that checkpoint to --into."
+        f"It is not a checkpoint of {loop}, and lrshim does not make one from weights. Let your module load the "
+        "weights, make one optimizer step at a learning rate of 0, save, and give that file itself to --into."
     )
 
 
@@ -59,7 +59,7 @@ def receiver_at(target: Target, checkpoint: Checkpoint) -> tuple[Receiver, froze
     try:
         made = next(filter(None, makers))(Checkpoint(label=str(root), root=root), held)
     except CheckpointError:
-        if not layout:  # a checkpoint that --to does not fit has a better way forward
+        if not (layout or target.optimizer):  # a checkpoint that --to does not fit has a better way forward
             into.choices_for(checkpoint, targets(target.to, superseded=True))
         raise
     old = {place.path for place in (*checkpoint.slot.state_at, *(store.holders if store else ()))}

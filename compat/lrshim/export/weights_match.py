@@ -74,17 +74,19 @@ def _matched(
     if not matching.are_all_named_in(target, adam.parameters) and not any(matching.with_prefixes_of(target, adam, own)):
         target = as_parameters(target, model_at(root))
     sides = [(adam, own), *matching.with_prefixes_of(target, adam, own)]
-    refusal, proved = None, []
+    refusal, proved, may_restore = None, [], bool(receiver.store and target.places)
     for renamed, saved in sides:
         if matching.has_the_same_parameters(renamed, target):
             try:
-                proved.append((matching.by_name(renamed, saved, target), saved))
+                proved.append((matching.by_name(renamed, saved, target, may_restore), saved))
             except OtherWeightsError as error:
                 refusal = refusal or error  # unless a converter has only reordered some rows
             if proved and renamed is adam:
                 break
     if len(proved) == 1:
         return target, _accounted(*proved[0], target, model, receiver)
+    if refusal and not refusal.is_trained:
+        raise refusal
     from lrshim.optimizer import mapping
 
     described = model_at(root)

@@ -19,7 +19,7 @@ from lrshim.run.exported import Aside, Export
 from lrshim.run.given import Given
 from lrshim.run.launch_record import KEPT, MOVED, RESTARTED, LaunchRecord
 from lrshim.run.store import Store, store_of
-from lrshim.run.training import NOT_RECORDED, Training
+from lrshim.run.training import NOT_RECORDED, SHORT_BATCHES, Training
 from lrshim.schedule.values import is_number
 
 
@@ -51,7 +51,11 @@ def plan(read: Read, target: Target, given: Given) -> Converted:
     has_one_loader = source and source.loader == planned.checkpoint.loader != "" and choice.is_the_same_run
     is_counted_anew = planned.exported.source.sources.keys() & {"target_ticks", "target_updates"}
     counted = planned.source if planned.source.batch_size or is_counted_anew else planned.exported.source
-    data = data_place.note(counted, planned.plan.data_place, bool(is_in_place or has_one_loader))
+    has_one_order = bool(is_in_place or has_one_loader)
+    data = data_place.note(counted, planned.plan.data_place, has_one_order)
+    saved = source.settings if source else {}
+    if saved.get(SHORT_BATCHES) and not (has_one_order and saved.get("batch_size") == training.batch_size):
+        data = f"{data_place.note(counted, planned.plan.data_place)} {data_place.BY_WHOLE_BATCHES}"
     record = _record(planned, choice)
     return Converted(
         planned.exported, _with_record(planned, record, choice, data), choice, record, data, planned.has_new_groups
@@ -64,6 +68,7 @@ def _training(read: Read, source: Checkpoint | None, checkpoint: Checkpoint, cho
     training = Training.among(own.settings) if own else Training()
     batch_size = read.state.batch_size or (None if choice.is_the_same_run else training.batch_size)
     training = replace(training, loader=own.loader if own else "", is_the_sources=choice.is_the_same_run)
+    training = replace(training, loop_state=own.loop_state if own else {})
     return replace(training, batch_size=batch_size, processes=given.to_processes)
 
 
@@ -112,8 +117,15 @@ def _record(planned: Planned, choice: Choice) -> LaunchRecord:
         **planned.requirements,
     }
     groups = [
-        {"lr": update["lr"], **group.settings._asdict(), "parameters": [p.name for p in group.parameters]}
-        for group, update in zip(adam.groups if adam else (), conversion.param_groups, strict=False)
+        {
+            "initial_lr": base,
+            "lr": update["lr"],
+            **group.settings._asdict(),
+            "parameters": [p.name for p in group.parameters],
+        }
+        for group, base, update in zip(
+            adam.groups if adam else (), conversion.base_lrs, conversion.param_groups, strict=False
+        )
     ]
     return LaunchRecord(
         conversion.launch,

@@ -24,7 +24,7 @@ def unwrapped(name: str) -> str:
 
 def key_of(name: str) -> str:
     """What a parameter's name and its weight's have in common. An adapter's file leaves the adapter's name out."""
-    return _ADAPTERS.sub("", unwrapped(name))
+    return _ADAPTERS.sub("", unwrapped(name)).replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")
 
 
 class Settings(NamedTuple):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import NamedTuple
 
 from lrshim.errors import CheckpointError
@@ -20,12 +21,12 @@ _NARROW = ("bfloat16", "float16")
 class OtherWeightsError(CheckpointError):
     """A weight of the target's does not have the source's values."""
 
-    def __init__(self, adam: Adam, target: Weights, name: str) -> None:
+    def __init__(self, adam: Adam, target: Weights, name: str, is_trained: bool = True) -> None:
         super().__init__(
             f"{target.label}: Its {name} is not the source's. The weights are from another update, or a converter has "
             f"scaled or folded them. Give --into the converted weights of the checkpoint that has {adam.label}."
         )
-        self.name = name
+        self.name, self.is_trained = name, is_trained
 
 
 class Matched(NamedTuple):
@@ -35,6 +36,8 @@ class Matched(NamedTuple):
     rounded: dict[str, Tensor]
     #: For each weight that has rows of padding on one side only, a sentence that says so.
     padding: tuple[str, ...] = ()
+    #: The source's values of buffers that the target's one step has changed, such as a running mean.
+    restored: Mapping[str, Tensor] = MappingProxyType({})
 
 
 def precision_of(master: Tensor, weight: Tensor) -> str | None:
@@ -146,8 +149,11 @@ def are_all_named_in(weights: Weights, parameters: Iterable[Parameter]) -> bool:
     return {parameter.key for parameter in parameters} <= set(map(key_of, weights.tensors))
 
 
-def by_name(adam: Adam, own: Weights, target: Weights) -> Matched:
-    """Proves each of the target's weights that the source has, trained or frozen."""
+def by_name(adam: Adam, own: Weights, target: Weights, may_restore: bool) -> Matched:
+    """Proves each of the target's weights that the source has, trained or frozen.
+
+    With `may_restore`, one that is not trained and differs gets the source's values.
+    """
     names = weights_names(adam, target)
     rounded: dict[str, Tensor] = {}
     for parameter in adam.parameters:
@@ -157,12 +163,17 @@ def by_name(adam: Adam, own: Weights, target: Weights) -> Matched:
             raise OtherWeightsError(adam, target, name)
         if precision != master.dtype:
             rounded[name] = master
-    trained, saved = set(names.values()), by_key(own)
+    trained, saved = set(names.values()), {key_of(name): tensor for name, tensor in own.tensors.items() if tensor.size}
+    restored = {}
     for name, tensor in target.tensors.items():
         frozen = saved.get(key_of(name)) if tensor.size and name not in trained else None
-        if frozen and not are_one_weight(frozen, tensor):
-            raise OtherWeightsError(adam, target, name)
-    return Matched(adam, rounded)
+        if not frozen or (are_one_weight if tensor.is_floating else tensors.are_equal)(frozen, tensor):
+            continue
+        if may_restore and frozen.shape == tensor.shape:
+            restored[name] = frozen
+        elif tensor.is_floating:
+            raise OtherWeightsError(adam, target, name, is_trained=False)
+    return Matched(adam, rounded, restored=restored)
 
 
 def with_prefixes_of(target: Weights, adam: Adam, own: Weights) -> Iterator[tuple[Adam, Weights]]:
@@ -178,6 +189,6 @@ def with_prefixes_of(target: Weights, adam: Adam, own: Weights) -> Iterator[tupl
         for new in (key.removesuffix(rest) for key in theirs if f".{key}".endswith(f".{rest}")):
             if new != old and all(new + key.removeprefix(old) in theirs for key in keys):
                 renamed = (replace(p, name=new + str(p.name).removeprefix(old)) for p in adam.parameters)
-                inner = {key: tensor for key, tensor in by_key(own).items() if key.startswith(old)}
+                inner = {key_of(name): t for name, t in own.tensors.items() if key_of(name).startswith(old)}
                 moved = {new + key.removeprefix(old): tensor for key, tensor in inner.items()}
                 yield adam.with_each(renamed), replace(own, tensors=moved)

@@ -44,7 +44,7 @@ def snapshot_of(source: Any, given: Given) -> Snapshot | State:
     elif isinstance(source, (str, os.PathLike)):
         from lrshim.reading import layouts
 
-        checkpoint = layouts.open_checkpoint(Path(source), given)
+        checkpoint = layouts.open_checkpoint(Path(source), given).with_the_recorded_batch()
         snapshot = checkpoint.as_source(
             given, lambda described: weigh.weigh(described, given, config_facts(given)).state
         )

@@ -27,6 +27,8 @@ class Load(NamedTuple):
     is_set: bool
     #: None where the launch does not spell one out.
     path: str | None
+    #: Whether the path may be a run's folder, from which the loop takes the latest checkpoint.
+    takes_the_latest: bool = True
 
 
 def asking_for(variables: Iterable[str]) -> str:

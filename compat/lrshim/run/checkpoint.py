@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import files, weights
-from lrshim.formats.plan import Plan
+from lrshim.formats.plan import Edit, Plan
 from lrshim.optimizer.adam import Adam
 from lrshim.run.exported import Export
 from lrshim.run.facts import Fact
 from lrshim.run.given import Given
+from lrshim.run.launch_record import NAME as RECORD_NAME
 from lrshim.run.launch_record import LaunchRecord
 from lrshim.run.rewriting import schedule_edits
 from lrshim.run.snapshot import Snapshot
@@ -86,6 +87,22 @@ class Checkpoint(Snapshot):
         if self.slot.groups_at or not self.own_folder.is_dir():
             return None
         return next((path for path in sorted(self.own_folder.glob("*optim*")) if _holds_state(path)), None)
+
+    @property
+    def loop_state(self) -> Mapping[str, Any]:
+        """What its loop keeps besides the counters, for a move to the same loop."""
+        return {}
+
+    def with_the_recorded_batch(self) -> Checkpoint:
+        """A conversion records the batch size, which the files of most loops do not."""
+        batch_size = self.record and self.record.requires.get("batch_size")
+        if type(batch_size) is not int or batch_size < 1 or "batch_size" in self.launch:
+            return self
+        return replace(self, launch={**self.launch, "batch_size": Fact(batch_size, RECORD_NAME, assumed=True)})
+
+    def counter_edits(self, old_step: int, new_step: int) -> Iterable[Edit]:
+        """For a move in place: the edits to a script's own counters, which `rewrite` knows nothing of."""
+        return ()
 
     def has_built(self, adam: Adam) -> bool:
         """Whether the framework, and not the script, built this optimizer."""

@@ -71,6 +71,10 @@ class Launcher:
         betas = {"betas": [settings["beta1"], settings["beta2"]]} if "beta2" in settings else {}
         return {**betas, **{name: settings[name] for name in ("eps", "weight_decay") if name in settings}}
 
+    def carrying(self, launch: dict[str, Any], setup: Setup) -> dict[str, Any] | None:
+        """The launch for a carried curve, if that can have the run's own length where the nearest fit's has not."""
+        return None
+
     def length(self, setup: Setup) -> float | None:
         """The counter at which it would end the run."""
         return setup.last

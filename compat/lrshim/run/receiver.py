@@ -88,10 +88,10 @@ class Receiver:
 
     def with_masters(self, matched: Matched) -> Iterable[Edit]:
         """For an optimizer that updates the weights themselves."""
-        by_key = {key_of(name): master for name, master in matched.rounded.items()}
+        by_key = {key_of(name): master for name, master in {**matched.restored, **matched.rounded}.items()}
         for held in (self.weights, *self.other_forms):
             masters = {name: by_key[key_of(name)] for name in held.tensors if key_of(name) in by_key}
-            yield from held.replacing(masters, "the source's master weights, in place of their rounding")
+            yield from held.replacing(masters, "the source's master weights and buffers")
 
     @cached_property
     def other_forms(self) -> list[Weights]:
@@ -120,5 +120,6 @@ class InPlace(Receiver):
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         assert self.store
         plan = self.checkpoint.rewrite(export)
-        masters = () if self.store.keeps_masters else self.with_masters(matched)
-        return replace(plan, edits=(*self.store.edits(matched.adam), *masters, *plan.edits))
+        masters = self.with_masters(matched._replace(rounded={}) if self.store.keeps_masters else matched)
+        counters = self.checkpoint.counter_edits(self.store.adam.step, matched.adam.step)
+        return replace(plan, edits=(*self.store.edits(matched.adam), *masters, *counters, *plan.edits))

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from lrshim.errors import MissingFactError
 from lrshim.run.arguments import Arguments
@@ -14,8 +15,17 @@ from lrshim.run.launcher import Finding
 OVERWRITES = "overwrites-checkpoints"
 
 
-def losses(args: Arguments, setting: str, name_pattern: str, kept: int | None = None) -> Finding | None:
-    """`name_pattern` captures the step in a checkpoint's name. `kept` is how many the launch keeps, if it rotates."""
+class Saves(NamedTuple):
+    """How a loop's checkpoints look."""
+
+    #: Captures the step in a checkpoint's name.
+    name_pattern: str
+    #: A save that was interrupted has none of these files, and is no loss.
+    last_files: tuple[str, ...]
+
+
+def losses(args: Arguments, setting: str, saves: Saves, kept: int | None = None) -> Finding | None:
+    """`kept` is how many the launch keeps, if it rotates."""
     checkpoint, step = args.saved.get("folder"), args.saved.get("iteration")
     if checkpoint is None or step is None:
         return None
@@ -23,10 +33,10 @@ def losses(args: Arguments, setting: str, name_pattern: str, kept: int | None = 
         folder = args.path(setting)
     except MissingFactError:
         # The run's own folder is the likely one, so the question is asked only if that one would lose something.
-        if any(number > step for number in _numbered(checkpoint.parent, name_pattern)):
+        if any(number > step for number in _numbered(checkpoint.parent, saves)):
             raise
         return None
-    existing = _numbered(folder, name_pattern) if folder else {}
+    existing = _numbered(folder, saves) if folder else {}
     fix = f"Set {setting} to a new folder. If they may go, give --ignore {OVERWRITES}."
     if later := [path for number, path in sorted(existing.items()) if number > step]:
         cause = f"The launch resumes at step {step} and saves into {folder}, where it would overwrite {_listed(later)}."
@@ -36,15 +46,16 @@ def losses(args: Arguments, setting: str, name_pattern: str, kept: int | None = 
     rotates_as_before = is_own and args.saved.get("run.checkpoints_kept", math.inf) <= (kept or 0)
     if kept and existing and not rotates_as_before:
         oldest = [path for _, path in sorted(existing.items())]
-        cause = f"The launch keeps only {kept} checkpoints in {folder}, so its saves would delete {_listed(oldest)}."
+        cause = f"The launch keeps only the latest {kept} in {folder}, so its saves would delete {_listed(oldest)}."
         return Finding(OVERWRITES, cause, fix)
     return None
 
 
-def _numbered(folder: Path, name_pattern: str) -> dict[int, Path]:
+def _numbered(folder: Path, saves: Saves) -> dict[int, Path]:
     if not os.path.isdir(folder) or not os.access(folder, os.R_OK):
         return {}
-    return {int(found[1]): path for path in folder.iterdir() if (found := re.fullmatch(name_pattern, path.name))}
+    named = {int(found[1]): path for path in folder.iterdir() if (found := re.fullmatch(saves.name_pattern, path.name))}
+    return {step: path for step, path in named.items() if any(any(path.glob(last)) for last in saves.last_files)}
 
 
 def _listed(paths: list[Path]) -> str:

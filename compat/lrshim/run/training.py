@@ -17,6 +17,8 @@ SAVED = "run."
 CHANGE = "change."
 #: The value of a setting that a conversion's source did not record.
 NOT_RECORDED = "not recorded"
+#: The fact that a run has finished an epoch whose last batch may have been short.
+SHORT_BATCHES = f"{SAVED}may_have_short_batches"
 INTERVALS = ("save", "log", "eval")
 BATCH_CHANGED, CLIPPING_CHANGED, PRECISION_CHANGED = "batch-changed", "clipping-changed", "precision-changed"
 DATA_CHANGED = "data-changed"
@@ -39,6 +41,8 @@ class Training:
     #: The loop whose data loader the run uses, and the settings that decide that loader's order.
     loader: str = ""
     data_order: Mapping[str, Any] = field(default_factory=dict)
+    #: What that loop keeps besides its counters, such as its best metric so far.
+    loop_state: Mapping[str, Any] = field(default_factory=dict)
     #: Whether these are the settings of the source's own run, whose earlier checkpoints a launch must not destroy.
     is_the_sources: bool = False
     #: The processes of the next launch, if the user has said.

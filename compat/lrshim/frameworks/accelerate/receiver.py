@@ -31,21 +31,17 @@ class SavedState(Receiver):
     def loadable(self, matched: Matched, models: Models) -> Weights:
         held, root = self.weights, receivers.folder_of(self)
         if (root / "adapter_config.json").exists():
-            return self._with_the_base(models)
+            return self._with_the_base(matched, models)
         is_wrapped = any(name != unwrapped(name) for name in held.tensors)
         is_opened = held.home or (held.entry and held.entry.name in WEIGHTS)
         return held if is_opened and not is_wrapped else self.saved_anew(WEIGHTS[0])
 
-    def _with_the_base(self, models: Models) -> Weights:
+    def _with_the_base(self, matched: Matched, models: Models) -> Weights:
         """An adapter's file has neither the base's weights nor the names that the live model has."""
-        model = next((model for model in models() if model.load_base), None)
-        if not (model and model.load_base):
-            raise naming.OrderError(
-                f"{self.weights.label}: The target loads by name, and an adapter's file has others."
-            )
-        live = {key_of(name): name for name in model.with_frozen}
+        live = {parameter.key: str(parameter.name) for parameter in naming.as_in(matched.adam, models()).parameters}
+        load_base = next((model.load_base for model in models() if model.load_base), dict)
         own = {live.get(key_of(name), name): tensor for name, tensor in self.weights.tensors.items()}
-        return replace(self.saved_anew(WEIGHTS[0]), tensors={**model.load_base(), **own})
+        return replace(self.saved_anew(WEIGHTS[0]), tensors={**load_base(), **own})
 
     def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
         """A prepared scheduler is stepped once for each process."""

@@ -12,6 +12,7 @@ from lrshim.run.launcher import Finding
 from lrshim.run.training import CHANGE, SAVED
 
 DEFAULT_SEED = 1234
+_SAVES = saving.Saves(r"iter_(\d{7,18})", (".metadata", "mp_rank_*/*.pt"))
 _PRECISIONS = {"bf16": "--bf16", "fp16": "--fp16"}
 _RANDOM_STATE = "random-state-skipped"
 
@@ -60,7 +61,7 @@ def _changes(launch: Launch) -> Recipes:
         "precision": precision,
         "seed": partial(data, "seed", "--seed", DEFAULT_SEED if has_defaults else None),
         "seq_length": partial(data, "seq_length", "--seq-length", None),
-        "saves": partial(saving.losses, args, launch.path("save"), r"iter_(\d{7,18})"),
+        "saves": partial(saving.losses, args, launch.path("save"), _SAVES),
         "loading": partial(_loading, launch),
         "random_state": partial(_random_state, launch),
     }

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import dcp, files, flat_safetensors, safetensors
-from lrshim.formats.plan import Place, Plan
+from lrshim.formats.plan import Assign, Edit, Place, Plan
 from lrshim.formats.torchfile import archive
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import view
 from lrshim.run import assembly, contents, facts
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.contents import Contents, SavedScheduler
@@ -22,10 +24,22 @@ _RANK = re.compile(r"(?<=rank[-_])\d+")
 _TRAINING_STATE = re.compile(r"sched|optim(?!-)|\.opt$")
 #: Weights, and the moments of a sharded optimizer, whose groups are in a file of their own.
 _NO_GROUPS = re.compile(r"pytorch_model.*|pytorch_optim([-.].*)?\.bin|random_states.*")
+_COUNTERS = ("step", "steps", "global_step", "global_steps", "completed_steps", "iter", "iter_num", "iteration")
 _MOST_LEVELS, _MOST_ENTRIES = 3, 20_000
 
 
-class OwnFile(Checkpoint):
+class _OfAScript(Checkpoint):
+    def counter_edits(self, old_step: int, new_step: int) -> Iterator[Edit]:
+        """A counter of the script's that stands at the optimizer's step, or at that step's index, goes with it."""
+        places = (*self.slot.state_at, *(groups[0].place for groups in self.slot.groups_at))
+        for path in dict.fromkeys(place.path for place in places if place.keys and place.path.is_file()):
+            top = view(TorchFile(path).root)
+            counts = {key: top[key] for key in _COUNTERS if type(top.get(key)) is int}
+            moved = {key: count + new_step - old_step for key, count in counts.items() if old_step - count in (0, 1)}
+            yield Assign(Place(path), moved, "the script's ")
+
+
+class OwnFile(_OfAScript):
     """A bare state, or a script's checkpoint with one inside."""
 
     precedence = Checkpoint.LAST_RESORT + 1
@@ -47,7 +61,7 @@ class OwnFile(Checkpoint):
         return super().rewrite(export)
 
 
-class OwnFolder(Checkpoint):
+class OwnFolder(_OfAScript):
     precedence = Checkpoint.LAST_RESORT + 2
 
     @classmethod

@@ -57,6 +57,9 @@ class TrainerLauncher(Launcher):
             "lr_scheduler_kwargs": kwargs,
         }
 
+    def carrying(self, launch: dict[str, Any], setup: Setup) -> dict[str, Any] | None:
+        return None if setup.to_go is None else {**launch, "max_steps": self.iteration(setup) + setup.to_go}
+
     def optimizer(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         return {ADAM_ARGUMENTS[name]: value for name, value in settings.items()}
 

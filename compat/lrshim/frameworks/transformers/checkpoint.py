@@ -49,7 +49,7 @@ class Trainer(Checkpoint):
 
     @classmethod
     def at(cls, folder: Path, given: Given) -> Checkpoint | None:
-        whole = files.is_there(folder / SCHEDULER) and files.is_there(folder / ARGUMENTS)
+        whole = files.is_there(folder / SCHEDULER) and any(files.is_there(folder / name) for name in (ARGUMENTS, STATE))
         # A finished run leaves a trainer_state.json beside its checkpoints, which hold more.
         if whole or (files.is_there(folder / STATE) and not any(folder.glob("checkpoint-[0-9]*/"))):
             return cls.in_folder(folder, given)
@@ -128,6 +128,10 @@ class Trainer(Checkpoint):
 
     def training_files(self) -> list[Path]:
         return [self.root / "scaler.pt", *(self.engine.training_files() if self.engine else ())]
+
+    @property
+    def loop_state(self) -> Mapping[str, Any]:
+        return self.trainer_state
 
     def loop_files(self) -> list[Path]:
         return [self.root / STATE, self.root / ARGUMENTS, *self.root.glob("rng_state*.pth")]

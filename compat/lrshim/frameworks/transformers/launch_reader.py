@@ -104,7 +104,7 @@ class Reader:
         if load and load.is_set and load.path is None and self.args.is_literal("resume_from_checkpoint"):
             folder = self.args.load("output_dir")
             return folder and load._replace(path=folder.path)
-        return load
+        return load and load._replace(takes_the_latest=False)
 
     def per_epoch(self) -> range | None:
         if count := self.args.told.get("steps_per_epoch"):

@@ -147,7 +147,9 @@ def _with_adapter(folder: Path) -> Any:
     settings = files.read_json(folder / ADAPTER)
     path = next(_base_configs(folder, settings), None)
     if path is None or settings.get("peft_type") != "LORA" or settings.get("megatron_config"):
-        raise CheckpointError(f"{folder}: Only a LoRA adapter with its base model's {CONFIG} beside it can be built.")
+        raise CheckpointError(
+            f"{folder}: To build a LoRA adapter's model, put its base model's {CONFIG} in this folder."
+        )
     model = _built(path)
     try:
         import peft
@@ -184,7 +186,8 @@ def trainers_groups(adam: Adam, models: Iterable[Model], folder: Path) -> list[l
     model = naming.having(shapes, models)
     if model is None or model.is_stated or not (model.groups or is_plain):
         with suppress(CheckpointError):
-            model = at(folder) or model
+            # A script may have added a module, such as a value head, that the config knows nothing of.
+            model = naming.having(shapes, filter(None, [at(folder)])) or model
     if model is None:
         raise naming.OrderError(f"{folder}: Trainer's groups follow the model's order, which nothing here gives.")
     if model.is_stated and len(model.shapes) > 2 and list(model.shapes) == sorted(model.shapes):

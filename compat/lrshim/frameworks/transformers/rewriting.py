@@ -40,7 +40,8 @@ def plan(trainer: Trainer, export: Export, optimizer: Callable[[int], Plan] | No
         base = optimizer(step)
     else:
         base = engine.rewrite_at(export, step, in_engine) if engine else Plan(root, tuple(_optimizer(trainer, export)))
-    edits, state = list(base.edits), trainer.trainer_state
+    # From another Trainer, the best checkpoint so far and the callbacks' state go on too.
+    edits, state = list(base.edits), export.training.loop_state or trainer.trainer_state
     if files.is_there(root / SCHEDULER) or not in_engine:
         edits.append(Replace(Place(root / SCHEDULER), conversion.state_dict, f"the state of {conversion.scheduler}"))
     counters = {"global_step": step, **({"max_steps": total} if total else {}), **_loop_settings(trainer, export)}
@@ -97,8 +98,11 @@ def _loop_settings(trainer: Trainer, export: Export) -> dict[str, Any]:
     name, devices = "per_device_train_batch_size", as_count(arguments.get("_n_gpu")) or 1
     if micro := export.conversion.launch.get(name):
         found["train_batch_size"] = micro * devices
-    elif "train_batch_size" not in trainer.trainer_state:
-        found["train_batch_size"] = (as_count(arguments.get(name)) or export.training.micro_batch_size or 8) * devices
+    else:
+        found["train_batch_size"] = (
+            trainer.trainer_state.get("train_batch_size")
+            or (as_count(arguments.get(name)) or export.training.micro_batch_size or 8) * devices
+        )
     return found
 
 

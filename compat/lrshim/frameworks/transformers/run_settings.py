@@ -29,6 +29,7 @@ _DATA_ORDER = {
     "group_by_length": False,
     "train_sampling_strategy": "random",
 }
+_SAVES = saving.Saves(r"checkpoint-(\d{1,18})", ("trainer_state.json",))
 _PRECISIONS = {"bf16": "bf16", "fp16": "fp16"}
 #: Each setting of a LoRA adapter, by its name in adapter_config.json, with its names in the launchers.
 _ADAPTER = {
@@ -53,9 +54,17 @@ def saved(arguments: Mapping[str, Any], state: Mapping[str, Any], adapter: Mappi
         found[f"{kind}_interval"] = as_count(state.get(name, DEFAULT_INTERVAL))
     for name in _DATA_ORDER.keys() & arguments.keys():
         found[f"data.{name}"] = arguments[name] if isinstance(arguments[name], (int, str)) else "None"
+    found["data.data_seed"] = _data_seed(found.get("data.data_seed"), found.get("data.seed"))
+    has_finished_an_epoch = is_number(state.get("epoch")) and state["epoch"] >= 1
+    found["may_have_short_batches"] = (has_finished_an_epoch and not arguments.get("dataloader_drop_last")) or None
     for name in _ADAPTER if adapter.get("peft_type") == "LORA" else ():
         found[f"adapter.{name}"] = adapter.get(name)
     return {SAVED + name: value for name, value in found.items() if value is not None}
+
+
+def _data_seed(data_seed: Any, seed: Any) -> Any:
+    """A data_seed that equals the seed gives the same order as none."""
+    return "None" if data_seed is not None and data_seed == seed else data_seed
 
 
 def data_order_arguments(wanted: Training, own: Mapping[str, Any]) -> dict[str, Any]:
@@ -158,6 +167,8 @@ def _data_order(args: Arguments, name: str, has_defaults: bool) -> Finding | Non
     if training.saved(args, f"data.{name}") is None or not (has_defaults or args.has(name)):
         return None
     launched = args.is_on(name) if isinstance(default, bool) else args.get(name, default)
+    if name == "data_seed":
+        launched = _data_seed(launched, args.get("seed", _DATA_ORDER["seed"]))
     return training.data_change(args, name, name, launched)
 
 
@@ -180,7 +191,7 @@ def _saves(args: Arguments) -> Finding | None:
     kept = (
         args.count("save_total_limit") if args.is_literal("save_total_limit") and args.is_on("save_total_limit") else 0
     )
-    return saving.losses(args, "output_dir", r"checkpoint-(\d{1,18})", kept if kept > 0 else None)
+    return saving.losses(args, "output_dir", _SAVES, kept if kept > 0 else None)
 
 
 def _adapter(args: Arguments, name: str) -> Finding | None:
