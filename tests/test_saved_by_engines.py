@@ -8,27 +8,15 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from lrshim.reading.layouts import open_checkpoint
-from lrshim.run.given import Given
-from lrshim.run.store import store_of
 from support import loops, megatron_moves, moves
 from support.commands import as_json, finding_codes, refusal
 from support.moves import AT
+from support.optimizer_files import adam_of, edit
 
 pytestmark = pytest.mark.xdist_group("moves")
 DATA = Path(__file__).parent / "data"
 COSINE = ("bmtrain.Cosine", {"start_lr": 0.02, "warmup_iter": 2, "end_iter": 10})
 MIXED = {"dtype": "float16", "bias_dtype": "float32", "optimizer": "AdamOptimizer", "loss_scale": 65536}
-
-
-def adam_of(path):
-    return store_of(open_checkpoint(path, Given())).adam
-
-
-def edit(path, change):
-    state = torch.load(path, weights_only=False)
-    change(state)
-    torch.save(state, path)
 
 
 def bmtrain_run(**options):

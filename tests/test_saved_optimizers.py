@@ -10,10 +10,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
-from lrshim.reading.layouts import open_checkpoint
-from lrshim.run.given import Given
-from lrshim.run.store import store_of
 from support.commands import as_json, finding_codes, refusal
+from support.optimizer_files import adam_of, edit
 
 pytestmark = pytest.mark.xdist_group("saved optimizers")
 STEPS = 4
@@ -71,16 +69,6 @@ def moved(job, source, folder):
 
 def assert_goes_on(job, resumed):
     torch.testing.assert_close(resumed.train(3), job.train(3), rtol=0, atol=1e-6)
-
-
-def adam_of(path):
-    return store_of(open_checkpoint(path, Given())).adam
-
-
-def edit(path, change):
-    state = torch.load(path, weights_only=False)
-    change(state)
-    torch.save(state, path)
 
 
 @torch.no_grad()

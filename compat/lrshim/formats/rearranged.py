@@ -26,7 +26,7 @@ def transposed(tensor: Tensor) -> Tensor:
     return Tensor(tensor.dtype, (width, height), _Transposed(height, tensor))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class _Transposed(ByRows):
     matrix: Tensor
 
@@ -56,7 +56,7 @@ def gathered(matrices: Sequence[Tensor], which: Values, rows: Values) -> Tensor:
     return Tensor(dtype, (len(rows), width), _Gathered(width, tuple(matrices), which, rows))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class _Gathered(ByRows):
     matrices: tuple[Tensor, ...]
     which: Values
@@ -78,7 +78,7 @@ def shifted(tensor: Tensor, by: float) -> Tensor:
     return Tensor("float32", tensor.shape, _Shifted(tensor, by)) if by else tensor
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class _Shifted:
     source: Tensor
     by: float

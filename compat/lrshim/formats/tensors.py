@@ -75,7 +75,7 @@ class Tensor:
         return Tensor(dtype, self.shape, _Cast(self, dtype, factor))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class _Part:
     whole: Tensor
     first: int
@@ -84,7 +84,7 @@ class _Part:
         return self.whole.read(self.first + start, self.first + stop)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class _Cast:
     source: Tensor
     dtype: str
@@ -116,7 +116,7 @@ def stored(path: Path, offset: int, dtype: str, shape: Shape) -> Tensor:
     return Tensor(dtype, shape, _FileRange(path, offset, dtype), (path, offset))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class _FileRange:
     path: Path
     offset: int
@@ -137,7 +137,7 @@ def in_memory(dtype: str, shape: Shape, flat: Values) -> Tensor:
     return Tensor(dtype, shape, _Array(flat))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class _Array:
     flat: Values
 
@@ -149,7 +149,7 @@ def filled(shape: Shape, value: float = 0, dtype: str = "float32") -> Tensor:
     return Tensor(dtype, shape, _Constant(value, dtype))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class _Constant:
     value: float
     dtype: str
@@ -169,7 +169,7 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     return Tensor(dtype, (starts[-1],), _Joined(tuple(parts), starts, dtype))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class _Joined:
     parts: tuple[Tensor, ...]
     #: The flat index at which each part starts, and the total size.
@@ -189,7 +189,7 @@ class _Joined:
         return pieces[1] if len(pieces) == 2 else np.concatenate(pieces)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class ByRows:
     """The values of a tensor that is put together a row of `width` values at a time."""
 
@@ -222,7 +222,7 @@ def tiled(shape: Shape, tiles: Sequence[tuple[Shape, Tensor]]) -> Tensor:
     return Tensor(tiles[0][1].dtype, shape, _Tiled(shape[1], tuple(tiles)))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class _Tiled(ByRows):
     tiles: tuple[tuple[Shape, Tensor], ...]
 
@@ -245,7 +245,7 @@ def strided(storage: Tensor, offset: int, shape: Shape, strides: Shape) -> Tenso
     return Tensor(storage.dtype, shape, _Strided(storage, offset, shape, strides))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class _Strided:
     storage: Tensor
     offset: int

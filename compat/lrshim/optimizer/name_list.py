@@ -30,9 +30,9 @@ class NameList:
         """From a file with a name a line, or with a list as Python or JSON prints it."""
         lines: dict[str, int] = {}
         for number, line in enumerate(files.read_text(path, most_mib=64).splitlines(), 1):
-            for word in _WORD.findall(line.partition("#")[0]):
-                if _NUMBERING.fullmatch(word):
-                    continue
+            words = _WORD.findall(line.partition("#")[0])
+            # A number beside a name only counts the lines. By itself it is a name, as in a ParameterList.
+            for word in [word for word in words if not _NUMBERING.fullmatch(word)] or words:
                 if (name := unwrapped(word)) in lines:
                     raise CheckpointError(
                         f"{path}, line {number}: {name:.200} is on line {lines[name]} too. {_PRINT_AGAIN}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 
@@ -64,6 +63,8 @@ def _head(tensor: Tensor) -> Tensor:
 
 
 def _digest(tensor: Tensor, rounding: Rounding) -> bytes:
+    import hashlib
+
     digest = hashlib.blake2b(digest_size=16)
     for block in tensor.blocks():
         digest.update(rounding(tensors.decoded(block, tensor.dtype)).tobytes())

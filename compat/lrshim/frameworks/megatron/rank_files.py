@@ -16,7 +16,7 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.megatron import ranks, stacks
-from lrshim.optimizer import flat, naming, owners, state_dict
+from lrshim.optimizer import flat, naming, state_dict
 from lrshim.optimizer.adam import Adam, Parameter
 from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError, as_incomplete
 
@@ -120,6 +120,8 @@ def _tensors(file: TorchFile, node: Any, name: str) -> Iterator[tuple[str, Tenso
 
 
 def _indexed(file: TorchFile, outer: Any, adam: Adam, weights: dict[str, Tensor]) -> Iterator[Parameter]:
+    from lrshim.optimizer import owners
+
     held = Weights(file.label, weights)
     evidence = owners.Evidence(held, lambda: [naming.Model.of(held)], is_built_by_the_framework=True)
     adam = owners.by_evidence(adam, evidence)
