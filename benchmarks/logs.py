@@ -23,15 +23,25 @@ print(len([(int(found[1]), float(found[2])) for line in open(sys.argv[1]) if (fo
 
 
 def main():
-    header("Lines", "Bare pass (s)", "`check --log` (s)", "Ratio", "Memory (MiB)")
-    for lines in LINES:
+    header("Lines", "They print", "Bare pass (s)", "`check --log` (s)", "Ratio", "Memory (MiB)")
+    for lines, lag in (*((count, 0) for count in LINES), (LINES[1], 1)):
+        # Older forks print the learning rate that was just used, and no count of samples.
+        line = _LINE.replace("consumed samples: {2:12d} | ", "") if lag else _LINE
         with tempfile.TemporaryDirectory() as name:
             state, log, total = Path(name, "state.json"), Path(name, "train.log"), 2 * lines
             lengths = {"lr_warmup_steps": 0, "lr_decay_steps": total * BATCH, "num_steps": lines * BATCH}
             state.write_text(json.dumps({"max_lr": PEAK, "min_lr": 0.0, "lr_decay_style": "cosine", **lengths}))
             with log.open("w") as out:
                 for k in range(1, lines + 1):
-                    out.write(_LINE.format(k, total, k * BATCH, PEAK * (1 + math.cos(math.pi * k / total)) / 2))
+                    out.write(line.format(k, total, k * BATCH, PEAK * (1 + math.cos(math.pi * (k - lag) / total)) / 2))
             check = [*LRSHIM, "check", state, "--batch-size", BATCH, "--log", log]
             bare, ours = in_turn([[sys.executable, "-c", BARE, log], check], 5)
-            row(f"{lines:,}", f"{bare.wall:.2f}", f"{ours.wall:.2f}", f"{ours.wall / bare.wall:.1f}", f"{ours.mib:.0f}")
+            printed = "the rate just used" if lag else "the next rate"
+            row(
+                f"{lines:,}",
+                printed,
+                f"{bare.wall:.2f}",
+                f"{ours.wall:.2f}",
+                f"{ours.wall / bare.wall:.1f}",
+                f"{ours.mib:.0f}",
+            )

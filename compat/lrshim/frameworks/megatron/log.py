@@ -12,18 +12,25 @@ _ITERATION = r"iteration +(\d{1,15}) */"
 _RATE = rf"(?<![a-z] )learning[ _]rate:? +{_NUMBER} *(?:\||$)"
 _SAMPLES = r"consumed samples: +(\d{1,15})"
 _SKIPPED = r"skipped iterations: +(\d{1,9})"
-_USUAL_LINE = rf"{_ITERATION} *\d+ \| {_SAMPLES}.{{0,300}}\| learning rate: {_NUMBER} \|.{{0,1000}}{_SKIPPED}"
+#: The usual line, in parts. Releases and forks differ in whether they print the samples and the skipped iterations.
+_START, _THEN_SAMPLES = rf"{_ITERATION} *\d+ ", rf"\| {_SAMPLES}"
+_THEN_RATE, _THEN_SKIPPED = rf".{{0,300}}\| learning rate: {_NUMBER} \|", rf".{{0,1000}}{_SKIPPED}"
 
 
 def read_lines(text: str) -> LogColumns:
     whole, _, last = text.rpartition("\n") if not text.endswith("\n") else ("", "", "")
     # While the run writes, its last line can end inside a number.
     text = whole if whole and not last.rstrip().endswith("|") else text
-    rows, mentions = re.findall(_USUAL_LINE, text), text.count("learning")
+    has_samples, has_skipped = "consumed samples" in text, "skipped iterations" in text
+    usual = _START + (_THEN_SAMPLES if has_samples else "") + _THEN_RATE + (_THEN_SKIPPED if has_skipped else "")
+    rows, mentions = re.findall(usual, text), text.count("learning")
     if len(rows) != mentions and len(rows) != mentions - text.count("decoupled learning"):
-        rows = list(_any_lines(text))
-    steps, samples, rates, skipped = zip(*rows, strict=True) if rows else [()] * 4
-    return LogColumns(steps, rates, samples, skipped)
+        rows, has_samples, has_skipped = list(_any_lines(text)), True, True
+    if not rows:
+        return LogColumns((), ())
+    steps, *columns = zip(*rows, strict=True)
+    samples = columns.pop(0) if has_samples else ()
+    return LogColumns(steps, columns[0], samples, columns[1] if has_skipped else ())
 
 
 def _any_lines(text: str) -> Iterator[tuple[str, str, str, str]]:
