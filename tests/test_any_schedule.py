@@ -97,7 +97,9 @@ def test_a_random_function_is_carried_through_a_save_and_a_load(seed):
                 outs.append(lrshim.convert(state, to, batch_size=BATCH))
             except lrshim.InexactError:
                 continue
-        assert_same_rates(exported(outs[0]).take(len(rest)), rest, state.peak)
+        assert outs
+        for out in outs:
+            assert_same_rates(exported(out).take(len(rest)), rest, state.peak)
 
 
 def test_a_million_updates_are_stored_once_and_end():

@@ -147,15 +147,24 @@ def test_a_periodic_curve_is_as_small_with_any_number_of_cycles():
     assert len(sizes) == 1
 
 
+#: Each is made of shapes that torch has too, so a refusal is a fault.
+ALWAYS_TO_TORCH = (
+    *(f"bmtrain.{name}" for name in ("NoDecay", "Linear", "Cosine", "Exponential")),
+    *(f"transformers.get_{name}" for name in ("constant_schedule", "constant_schedule_with_warmup")),
+    HF_LINEAR,
+)
+
+
 @pytest.mark.parametrize("name", zoo.ADAPTED)
 def test_to_torchs_own(name):
     for seed in range(4):
         case = zoo.draw(name, seed)
         run = case.run().after(case.length // 3 if seed % 2 else 1)
+        facts = {"batch_size": BATCH, "steps_per_epoch": 4, "until": case.length}
         try:
-            out = lrshim.convert(run.scheduler, "torch", batch_size=BATCH, steps_per_epoch=4, until=case.length)
+            out = lrshim.convert(run.scheduler, "torch", **facts)
         except lrshim.InexactError:
-            assert name not in (HF_LINEAR, "bmtrain.Cosine", "transformers.get_cosine_schedule_with_warmup") or seed
+            assert name not in ALWAYS_TO_TORCH, seed
             continue
         rest = run.take(case.length - run.done)
         target = exported(out)

@@ -1,5 +1,6 @@
 """What the commands print for a person: the verdict, the curve in words, all questions at once, and the help."""
 
+import math
 import re
 import shlex
 from itertools import product
@@ -202,16 +203,24 @@ def test_a_class_that_its_package_lacks_is_pointed_out():
 @pytest.mark.parametrize("scheduler", registry.schedulers(), ids=lambda scheduler: scheduler.name)
 def test_a_setting_of_the_wrong_type_is_refused(scheduler):
     usual = {name: _setting(name) for name in (*scheduler.required, *scheduler.unsaved)}
+    needed = ("warmup", "lr_decay_tokens", "seq_length", "num_tokens", "min_lr_rate", "num_stable_steps")
+    needed = (*needed, "lr_warmup_tokens")
+    usual |= {name: _setting(name) for name in needed if name in scheduler.parameters}
     if "schedulers" in usual:
         usual["schedulers"] = [{"scheduler": "torch.ConstantLR"}] * 2
     facts = {"scheduler": scheduler.name, "step": 3, "batch_size": 2, "steps_per_epoch": 2, "lr": 1e-3}
-    refused = 0
+    unchanged = lrshim.read(None, settings=usual, **facts)
     for name, value in product(scheduler.parameters, (None, 1, 0, -1, "x", [], [1], ["x"], [[1]], {}, {"a": 1}, [{}])):
         try:
-            lrshim.read(None, settings={**usual, name: value}, **facts).lr(5)
+            state = lrshim.read(None, settings={**usual, name: value}, **facts)
+            rate = state.lr(5)
         except lrshim.LrshimError:
-            refused += 1
-    assert refused or not scheduler.parameters
+            continue
+        assert math.isfinite(rate), (name, value)
+        # Text, or a list or dict of anything but numbers, may pass only for a setting that the curve does not use.
+        # The old AnnealingLRs take any decay_style that they do not know for a constant.
+        if value in ("x", ["x"], [[1]], {"a": 1}, [{}]) and name != "decay_style":
+            assert [state.lr(k) for k in (3, 5, 50)] == [unchanged.lr(k) for k in (3, 5, 50)], (name, value)
 
 
 @pytest.mark.parametrize("command", ["inspect", "plot --until 5000", "convert --to torch", "replan --end 5000"])

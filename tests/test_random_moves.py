@@ -129,5 +129,4 @@ def test_each_parameter_gets_its_own_state_or_the_move_is_refused(says, least, t
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    print(f"{sum(outcomes)} of {COUNT} moved; refused: {[seed for seed, done in enumerate(outcomes) if not done]}")
-    assert sum(outcomes) >= least * COUNT
+    assert sum(outcomes) >= least * COUNT, f"refused: {[seed for seed, done in enumerate(outcomes) if not done]}"
