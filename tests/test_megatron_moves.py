@@ -81,7 +81,7 @@ def test_there_and_back_on_an_older_release(tmp_path):
 
 def test_to_another_parallelism(tmp_path):
     source = saved("llama", f"{BUCKETS} {TP}", 4)
-    out = source.convert("megatron", source.folder, tmp_path / "out", "--optimizer")
+    out = source.convert("megatron", source.folder, tmp_path / "out")
     source.assert_goes_on(in_megatron("llama", tmp_path / "out", out, PP, ranks=2))
     assert finding_codes(tmp_path / "out") == []
 

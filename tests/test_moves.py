@@ -134,7 +134,7 @@ def test_from_trainer_into_a_checkpoint_of_the_targets_own(name, tmp_path):
 @pytest.mark.parametrize(("name", "ranks", "stage"), [("zero 1", 2, 3), ("zero 3", 4, 2), ("zero 2, tied", 1, 1)])
 def test_zero_on_another_number_of_ranks(name, ranks, stage, tmp_path):
     source, model = source_of(name)
-    out = source.convert("deepspeed", source.folder, tmp_path / "out", "--optimizer")
+    out = source.convert("deepspeed", source.folder, tmp_path / "out")
     source.assert_goes_on(resumed("engine", tmp_path / "out", out, ranks, stage=stage, **model))
     stub = torch.load(tmp_path / f"out/global_step{AT}/mp_rank_00_model_states.pt", weights_only=False)
     assert stub["note"] == "the script's own"
@@ -271,7 +271,7 @@ def test_frozen_weights_at_stage_3_are_kept_and_named(tmp_path):
 
 def test_a_layout_that_the_target_has_already_keeps_its_moments(tmp_path):
     source, _ = source_of("zero 1")
-    out = source.convert("deepspeed", source.folder, tmp_path / "out", "--layout", "deepspeed")
+    out = source.convert("deepspeed", source.folder, tmp_path / "out", "--layout", "deepspeed", "--no-optimizer")
     launch = {**out["launch"], "optimizer": {"type": "AdamW", "params": {"lr": out["base_lrs"][0], "torch_adam": True}}}
     source.assert_goes_on(resumed("engine", tmp_path / "out", out, 3, stage=1, launch=launch))
 

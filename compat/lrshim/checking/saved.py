@@ -14,7 +14,7 @@ from lrshim.run.scheduler import Setup
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
 
-_REWRITE = "`lrshim convert CHECKPOINT --to FRAMEWORK --into CHECKPOINT -o OUT`"
+_REWRITE = "`lrshim convert CHECKPOINT --to FRAMEWORK --into CHECKPOINT --no-optimizer -o OUT`"
 
 
 def rates(read: Reading, state: State) -> Iterator[Finding]:

@@ -72,7 +72,7 @@ class Request:
                 is_valid, f"The interval {kind}={steps} is not valid. Give save, log or eval, and a number of steps"
             )
 
-    def target(self, into: Path) -> Target:
+    def target(self, into: Path, facts: Given) -> Target:
         return Target(
             into,
             self.to,
@@ -85,6 +85,7 @@ class Request:
             self.to_names,
             self.model_order,
             self.from_optimizer == "adamw" if self.from_optimizer else None,
+            bool(self.changes or facts.to_batch_size or self.carry),
             self.intervals,
         )
 
@@ -137,7 +138,9 @@ def convert(request: Request, facts: Given, progress: Progress = _silently) -> R
         "--optimizer, --layout, --interval and the optimizer's other flags are for a whole checkpoint. Give --into",
     )
     destination = _claimed(request, facts)
-    of_the_target = needs.of_checkpoint(request.target(request.into)) if request.into else needs.of_target(request.to)
+    of_the_target = (
+        needs.of_checkpoint(request.target(request.into, facts)) if request.into else needs.of_target(request.to)
+    )
     with questions.all_at_once(request.source, facts, [request.changes.applied, of_the_target]):
         return _converted(request, sources.in_updates(request.source, facts), facts, destination, progress)
 
@@ -184,7 +187,7 @@ def _converted(
         return _as_a_state(request, read.state, destination)
     from lrshim.export import whole_checkpoint
 
-    converted = whole_checkpoint.plan(read, request.target(request.into), facts)
+    converted = whole_checkpoint.plan(read, request.target(request.into, facts), facts)
     result = Result(read.state, converted.exported, request.carry, request.output, converted)
     if not destination:
         return result

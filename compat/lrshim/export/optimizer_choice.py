@@ -41,7 +41,9 @@ def choose(source: Checkpoint | None, checkpoint: Checkpoint, target: Target) ->
     has_moments = bool(own and own.has_moments)
     is_whole = (has_moments or checkpoint.slot.state is not None) and receivers.keeps_its_layout(target, checkpoint)
     if source and is_whole and _is_a_copy(source, checkpoint):
-        return Choice(KEPT, "kept as it is")
+        # With nothing else to change, a conversion into the source itself is made to load it on other ranks.
+        is_to_reshard = own and own.is_tied_to_its_ranks and target.optimizer is None and not target.changes_the_run
+        return _MOVE if is_to_reshard else Choice(KEPT, "kept as it is")
     if source and source.unread_optimizer and target.optimizer is None and not is_whole:
         raise CheckpointError(f"{source.unread_optimizer}: lrshim does not read this optimizer state. {LEAVE_IT}")
     if not (store and store.has_moments):

@@ -25,4 +25,6 @@ class Target:
     model_order: bool = False
     #: What the user says of the source's weight decay.
     is_decoupled: bool | None = None
+    #: Whether the user asks for another plan or batch size than the source has.
+    changes_the_run: bool = False
     intervals: Mapping[str, int] = field(default_factory=dict)

@@ -60,6 +60,11 @@ class Store:
         return False
 
     @property
+    def is_tied_to_its_ranks(self) -> bool:
+        """Whether it loads only at the parallelism that saved it, until a move writes it anew."""
+        return False
+
+    @property
     def holders(self) -> list[Place]:
         """Each place that has a list of groups."""
         places = (group.place for groups in self.checkpoint.slot.groups_at for group in groups)

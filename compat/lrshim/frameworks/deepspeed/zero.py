@@ -62,6 +62,10 @@ class Engine(Store):
         return self._paths[0].name.endswith("_optim_states.pt")
 
     @property
+    def is_tied_to_its_ranks(self) -> bool:
+        return self._is_sharded
+
+    @property
     def tag(self) -> Path:
         return self._paths[0].parents[self._is_universal]
 

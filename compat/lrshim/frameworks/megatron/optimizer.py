@@ -58,6 +58,10 @@ class Saved(Store):
         )
 
     @property
+    def is_tied_to_its_ranks(self) -> bool:
+        return self._is_flat and not self._is_by_rank  # the torch format cannot be written anew in place
+
+    @property
     def layout(self) -> str:
         return f"Megatron's {'torch' if self._is_by_rank else 'torch_dist'} format" + ", flat" * self._is_flat
 

@@ -50,7 +50,10 @@ class TokenFork(ParamScheduler):
         return "the value of --lr-decay-tokens, or None" if setting == "lr_decay_tokens" else super().describe(setting)
 
     def check(self, settings: Settings) -> None:
+        counts_tokens = settings.get("lr_decay_tokens") is not None or settings.get("lr_warmup_tokens")
         require(settings["seq_length"] != 0, "seq_length must be positive")
+        if counts_tokens and "seq_length" in settings and settings.get("num_tokens") is not None:
+            require(settings["seq_length"] is not None, "seq_length must be set where the lengths are in tokens")
 
     def matches(self, state: Settings) -> bool:
         return "num_tokens" in state and self._key("warmup_tokens") in state
