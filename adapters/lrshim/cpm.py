@@ -8,7 +8,7 @@ from typing import Any
 from lrshim._adapter.groups import copy_of, one_for_each, scaled, set_rates
 from lrshim.bmtrain import WarmupLRScheduler
 from lrshim.errors import require, warn
-from lrshim.frameworks import cpm as formulas
+from lrshim.frameworks.cpm import schedulers as formulas
 from lrshim.run.scheduler import Parsed
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import plain

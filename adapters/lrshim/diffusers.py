@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Any
 
 from lrshim._adapter.lambda_lr import LambdaSchedule, default_lr, factory_named, taken_by
-from lrshim.frameworks import diffusers as formulas
+from lrshim.frameworks.diffusers import schedulers as formulas
 from lrshim.frameworks.transformers.factors import lengths
 
 __all__ = [

@@ -8,7 +8,7 @@ from typing import Any
 from lrshim._adapter.base import Adapter
 from lrshim._adapter.groups import Group, put
 from lrshim.errors import warn
-from lrshim.frameworks import epoch as formulas
+from lrshim.frameworks.epoch import schedulers as formulas
 from lrshim.schedule.values import plain
 
 __all__ = ["LinearScheduler", "Scheduler", "Scheduler_fsdp", "get_grad_norm_"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from lrshim._adapter.lambda_lr import LambdaSchedule
-from lrshim.frameworks import llm_studio as formulas
+from lrshim.frameworks.llm_studio import schedulers as formulas
 from lrshim.frameworks.transformers.factors import lengths
 
 __all__ = [

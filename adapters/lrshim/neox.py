@@ -7,7 +7,7 @@ from typing import Any
 
 from lrshim._adapter.annealing import PolicyAdapter
 from lrshim._adapter.groups import put, set_rate
-from lrshim.frameworks import neox as formulas
+from lrshim.frameworks.neox import schedulers as formulas
 from lrshim.schedule.values import plain
 
 __all__ = ["AnnealingLR"]

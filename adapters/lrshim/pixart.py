@@ -7,7 +7,7 @@ from typing import Any
 from lrshim import diffusers
 from lrshim._adapter.lambda_lr import LambdaSchedule
 from lrshim.errors import require
-from lrshim.frameworks import pixart as formulas
+from lrshim.frameworks.pixart import schedulers as formulas
 from lrshim.frameworks.transformers.factors import lengths
 
 __all__ = ["build_lr_scheduler", "get_cosine_decay_to_constant_with_warmup"]

@@ -1,31 +1,17 @@
-"""H2O LLM Studio's schedulers, whose floor is a clamp, and its cfg.yaml."""
+"""Reads LLM Studio's cfg.yaml."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import missing
-from lrshim.frameworks.torch.lambda_lr import LambdaFactory
-from lrshim.frameworks.transformers import factors
-from lrshim.frameworks.transformers.factors import BOUNDED, WARMUP
+from lrshim.frameworks.llm_studio.schedulers import CLAMP
 from lrshim.run.arguments import Arguments, Recipes
-from lrshim.run.framework import Framework
 from lrshim.run.launch_kind import LaunchKind
-from lrshim.run.scheduler import Offers
 from lrshim.schedule.values import snap
 
 if TYPE_CHECKING:
-    from lrshim.schedule.outline import Outline
-
-_CLAMP = "min_learning_rate_ratio"
-
-
-class LlmStudio(LambdaFactory):
-    inert = ("num_training_steps", _CLAMP)
-
-
-def _offer_linear(o: Outline) -> Offers:
-    yield factors.lengths(o.warmup, o.reaches(0), **{_CLAMP: o.ratio(o.floor)})
+    pass
 
 
 def _recipes(args: Arguments) -> Recipes:
@@ -48,34 +34,9 @@ def _recipes(args: Arguments) -> Recipes:
         "ticks_per_update": lambda: args.count("training.grad_accumulation", 1),
         "settings.num_warmup_steps": lambda: steps("warmup_epochs"),
         "settings.num_training_steps": lambda: steps("epochs"),
-        f"settings.{_CLAMP}": lambda: args.number(f"training.{_CLAMP}", 0.0),
+        f"settings.{CLAMP}": lambda: args.number(f"training.{CLAMP}", 0.0),
     }
 
-
-CONSTANT = LlmStudio(
-    "llm_studio.constant_schedule_with_warmup",
-    factors.constant_with_warmup,
-    factors.offer_constant_with_warmup,
-    required=WARMUP,
-    aliases=("constant",),
-    partial_of="_get_constant_schedule_with_warmup_lr_lambda",
-)
-LINEAR = LlmStudio(
-    "llm_studio.get_linear_schedule_with_warmup",
-    lambda s: factors.linear(s, clamp=s[_CLAMP]),
-    _offer_linear,
-    defaults={_CLAMP: 0.0},
-    aliases=("linear",),
-    **BOUNDED,
-)
-COSINE = LlmStudio(
-    "llm_studio.get_cosine_schedule_with_warmup",
-    lambda s: factors.cosine(s, clamp=s[_CLAMP]),
-    lambda o: factors.offer_cosine(o, **{_CLAMP: o.ratio(o.floor)}),
-    defaults={_CLAMP: 0.0, "num_cycles": 0.5},
-    aliases=("cosine",),
-    **BOUNDED,
-)
 
 _KEYS = (
     "schedule",
@@ -83,12 +44,11 @@ _KEYS = (
     "learning_rate",
     "differential_learning_rate",
     "differential_learning_rate_layers",
-    _CLAMP,
+    CLAMP,
 )
-_LAUNCH = LaunchKind(
+LAUNCH = LaunchKind(
     "LLM Studio",
     lambda args: args.has("training.schedule", "training.warmup_epochs"),
     _recipes,
     tuple(f"training.{name}" for name in _KEYS),
 )
-FRAMEWORK = Framework((CONSTANT, LINEAR, COSINE), (_LAUNCH,), aliases=("llmstudio", "h2o"))

@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from lrshim.run.arguments import Arguments, Recipes
-from lrshim.run.framework import Framework
-from lrshim.run.launch_kind import LaunchKind
 from lrshim.run.launcher import Launcher
 from lrshim.run.scheduler import Offers, Parsed, Scheduler, Settings, Setup, amount, amounts, value_of
 from lrshim.schedule import phases
@@ -148,58 +145,6 @@ _FLAGS = {
     "lr_end_restart": "--lr_end_restart",
     "step": "--start-step",
 }
-
-
-def _recipes(args: Arguments) -> Recipes:
-    def total() -> Any:
-        return args.told.get("settings.end_iter") or args.or_told("until", lambda: args.need("train_iters"))
-
-    def length(flag: str) -> Any:
-        value = args.count(flag)
-        return int(value * total()) if value and 0 < value < 1 else value
-
-    def scheduler() -> str | None:
-        name = args.text("lr_scheduler")
-        return f"cpm.{name}" if name else "bmtrain.Noam" if args.text("lr_decay_style") == "noam" else None
-
-    def end() -> Any:
-        if scheduler() == "bmtrain.Noam":
-            return args.count("lr_decay_iters") or args.count("train_iters", -1)  # it has no use for its end
-        return total()
-
-    return {
-        "scheduler": scheduler,
-        "lr": lambda: args.number("lr"),
-        "until": lambda: args.count("train_iters"),
-        "settings.start_lr": lambda: args.number("lr"),
-        "settings.warmup_iter": lambda: length("warmup_iters"),
-        "settings.end_iter": end,
-        "settings.drop_iter": lambda: length("drop_iters"),
-        "settings.drop_begin": lambda: length("drop_begin"),
-        "settings.drop_rate": lambda: args.number("drop_rate"),
-        "settings.lr_end_restart": lambda: args.count("lr_end_restart"),
-        "settings.resume_no_optimze": lambda: args.count("resume_no_optimze"),
-        "settings.num_iter": lambda: args.count("start_step") or None,
-    }
-
-
-_MARKS = ("warmup_iters", "drop_iters", "resume_no_optimze", "lr_end_restart")
-_LAUNCH = LaunchKind(
-    "CPM",
-    lambda args: args.has(*_MARKS),
-    _recipes,
-    (
-        *_MARKS,
-        "lr",
-        "lr_scheduler",
-        "lr_decay_style",
-        "lr_decay_iters",
-        "train_iters",
-        "drop_begin",
-        "drop_rate",
-        "start_step",
-    ),
-)
 _WINDOW = {"num_iter": 0, "resume_no_optimze": 0}
 _TO_AN_END: dict[str, Any] = {"required": ("start_lr", "warmup_iter", "end_iter"), "ends_at": "end_iter"}
 
@@ -222,5 +167,3 @@ STABLE_EXP = Cpm(
     unsaved=("drop_iter", "drop_rate"),
     divides_by=lambda s: abs(s["drop_iter"]),
 )
-
-FRAMEWORK = Framework((COSINE, STABLE_DROP, STABLE_EXP), (_LAUNCH,))

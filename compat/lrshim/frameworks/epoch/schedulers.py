@@ -5,13 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from lrshim.run.arguments import Arguments, Recipes
-from lrshim.run.framework import Framework
-from lrshim.run.launch_kind import LaunchKind
 from lrshim.run.scheduler import Offers, Parsed, Scheduler, Settings, Setup, amount, value_of
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
@@ -80,15 +76,6 @@ def _offer(o: Outline) -> Offers:
     yield {"warmup_epochs": tidy(o.warmup), "epochs": tidy(o.fall_end), "lr": o.peak, "min_lr": o.bottom}
 
 
-def _recipes(args: Arguments) -> Recipes:
-    # MAE's own cosine takes the same arguments, so they only suggest the scheduler.
-    return {
-        "suggested": lambda: LINEAR.name,
-        "counts_epochs": lambda: True,
-        **{f"settings.{n}": partial(args.number, n) for n in SETTINGS},
-    }
-
-
 LINEAR = Epoch(
     "epoch.LinearScheduler",
     _linear,
@@ -98,6 +85,3 @@ LINEAR = Epoch(
     ends_at="epochs",
     divides_by=lambda s: s["epochs"] - s["warmup_epochs"],
 )
-
-_LAUNCH = LaunchKind("MAE", lambda args: args.has("warmup_epochs"), _recipes, SETTINGS)
-FRAMEWORK = Framework((LINEAR,), (_LAUNCH,), aliases=("mae",))

@@ -1,95 +1,17 @@
-"""torchtitan's scheduler, its config and its checkpoint, which does not record the curve."""
+"""Reads torchtitan's job config and its flags."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from lrshim.errors import require
-from lrshim.formats import dcp
-from lrshim.formats.scalars import as_count
 from lrshim.frameworks.torch import processes, resuming
-from lrshim.frameworks.torch.lambda_lr import LambdaFactory
-from lrshim.run import assembly, contents, facts
+from lrshim.frameworks.torchtitan.schedulers import DEFAULTS, OLD_MIN_LR_KEY, SCHEDULER, WHOLE_STATE
 from lrshim.run.arguments import UNSET, Arguments, Load, Recipes
-from lrshim.run.checkpoint import Checkpoint
-from lrshim.run.facts import Fact
-from lrshim.run.framework import Framework
-from lrshim.run.given import Given
 from lrshim.run.launch_kind import LaunchKind
-from lrshim.run.scheduler import Parsed, Scheduler, Settings, amount
-from lrshim.schedule import phases
-from lrshim.schedule.curve import Curve
 
-_DECAYS = {"linear": phases.line, "sqrt": phases.root, "cosine": phases.cosine}
-_DEFAULTS = {"warmup_steps": 200, "decay_ratio": None, "decay_type": "linear", "min_lr_factor": 0.0}
-#: The name of min_lr_factor in 0.1.
-_OLD_FLOOR = "lr_min"
 _EXCLUDABLE = {"optimizer": resuming.OPTIMIZER, "dataloader": resuming.DATA, "train_state": resuming.STEP}
-_STEP = "train_state.step"
-
-
-def _factor(s: Settings) -> Curve:
-    total = s["total_steps"]
-    warmup = min(int(s["warmup_steps"]), total)
-    length = total - warmup if s["decay_ratio"] is None else min(round(total * s["decay_ratio"]), total - warmup)
-    floor = s["min_lr_factor"] if length else 1.0
-    rise = phases.line(-1, 0, warmup - 1, 1).before(warmup - 1)
-    fall = _DECAYS[s["decay_type"]](total - length, 1, total, floor).before(total)
-    return Curve.of(rise, phases.constant(1).before(total - length), fall, phases.constant(floor))
-
-
-class _Titan(Scheduler):
-    group_keys: ClassVar[tuple[str, ...]] = ("initial_lr",)
-    choices = {"decay_type": tuple(_DECAYS)}  # noqa: RUF012
-    modules = ("torchtitan.",)
-    launcher = resuming.PartialLoader()
-
-    def rate(self, settings: Settings, group: Settings) -> Curve:
-        return self.shape(settings).scaled(group["initial_lr"])
-
-    def check(self, settings: Settings) -> None:
-        require(settings["total_steps"] >= 1, "total_steps must be positive")
-
-    def normalised(self, settings: Settings) -> dict[str, Any]:
-        return {"min_lr_factor" if name == _OLD_FLOOR else name: value for name, value in settings.items()}
-
-    def settings_of(self, live: object) -> None:
-        return None
-
-
-class _Container(_Titan):
-    """From 0.3 the container saves only its position."""
-
-    def matches(self, state: Settings) -> bool:
-        return state.keys() == {"last_epoch"}
-
-    def parse(self, state: Settings) -> Parsed:
-        return Parsed(amount(state["last_epoch"], "last_epoch"))
-
-
-class _WholeState(_Titan, LambdaFactory):
-    """Up to 0.2 the container saves the whole state of its first LambdaLR."""
-
-
-_FIELDS: dict[str, Any] = {
-    "required": ("total_steps",),
-    "defaults": _DEFAULTS,
-    "unsaved": ("warmup_steps",),
-    "ends_at": "total_steps",
-}
-SCHEDULER = _Container("torchtitan.LRSchedulersContainer", _factor, **_FIELDS)
-WHOLE_STATE = _WholeState(
-    "torchtitan.build_lr_schedulers",
-    _factor,
-    aliases=(SCHEDULER.class_name,),
-    partial_of="linear_warmup_stable_decay",
-    told_by_keys=False,
-    **_FIELDS,
-)
 
 
 class _Job:
@@ -110,12 +32,12 @@ class _Job:
 
     def setting(self, name: str) -> Any:
         section = f"{self.prefix}lr_scheduler."
-        if name == "min_lr_factor" and self.args.has(section + _OLD_FLOOR):
-            floor = self.args.number(section + _OLD_FLOOR)
+        if name == "min_lr_factor" and self.args.has(section + OLD_MIN_LR_KEY):
+            floor = self.args.number(section + OLD_MIN_LR_KEY)
             if self.args.get(section + name) not in (None, floor):
-                self.args.unknown(f"{_OLD_FLOOR} and {name} differ, and each release reads only one of them")
+                self.args.unknown(f"{OLD_MIN_LR_KEY} and {name} differ, and each release reads only one of them")
             return floor
-        value = self.value(section + name, _DEFAULTS[name])
+        value = self.value(section + name, DEFAULTS[name])
         return UNSET if value in (None, "None") else value
 
     def total(self) -> Any:
@@ -189,7 +111,7 @@ class _Job:
         args = self.args
         recipes: Recipes = {
             "scheduler": lambda: SCHEDULER.name,
-            **{f"settings.{name}": partial(self.setting, name) for name in _DEFAULTS},
+            **{f"settings.{name}": partial(self.setting, name) for name in DEFAULTS},
             "settings.total_steps": self.total,
             "until": partial(args.count, "training.steps"),
             "lr": partial(args.number, f"{self.prefix}optimizer.lr"),
@@ -213,7 +135,7 @@ def _recognises(args: Arguments) -> bool:
     return args.has("training.steps") and args.has("lr_scheduler", "optim.lr_scheduler", "parallelism", "job")
 
 
-_KEYS = (*(f"lr_scheduler.{name}" for name in (*SCHEDULER.parameters, _OLD_FLOOR)), "optimizer.*", "ema.*")
+_KEYS = (*(f"lr_scheduler.{name}" for name in (*SCHEDULER.parameters, OLD_MIN_LR_KEY)), "optimizer.*", "ema.*")
 LAUNCH = LaunchKind(
     "torchtitan",
     _recognises,
@@ -221,26 +143,3 @@ LAUNCH = LaunchKind(
     (*_KEYS, *(f"optim.{k}" for k in _KEYS), "training.steps", "profiler.*", "profiling.*", "parallelism.*", "config"),
     program=r"torchtitan[./]train\b",
 )
-
-
-class _Saved(Checkpoint):
-    precedence = 47
-
-    @classmethod
-    def at(cls, folder: Path, given: Given) -> Checkpoint | None:
-        if not dcp.is_distributed(folder):
-            return None
-        index = dcp.Index(folder)
-        if not {_STEP, "lr_scheduler.last_epoch"} <= index.places.keys():
-            return None
-        held = assembly.of_one(contents.of_file(folder))
-        step = index.item(_STEP)
-        progress = held.progress.counting(_STEP, iteration=as_count(step.plain(step.root)))
-        # A fork may have a scheduler of its own, so --scheduler outranks this.
-        names = [scheduler.name for scheduler in (SCHEDULER, WHOLE_STATE) if scheduler.matches(held.slot.state or {})]
-        named = {"scheduler": Fact(names[0], "the checkpoint's layout", assumed=True)} if names else {}
-        launch = facts.joined(held.launch, named)
-        return cls(**vars(replace(held, progress=progress, launch=launch, own_loop=True)), root=folder)
-
-
-FRAMEWORK = Framework((SCHEDULER, WHOLE_STATE), (LAUNCH,), aliases=("titan",), layouts=lambda: (_Saved,))

@@ -1,0 +1,5 @@
+"""NeMo 2."""
+
+from lrshim.frameworks.nemo.schedulers import FRAMEWORK
+
+__all__ = ["FRAMEWORK"]

@@ -1,0 +1,5 @@
+"""PixArt."""
+
+from lrshim.frameworks.pixart.schedulers import FRAMEWORK
+
+__all__ = ["FRAMEWORK"]
