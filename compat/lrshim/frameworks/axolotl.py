@@ -1,23 +1,41 @@
-"""axolotl's config, which it turns into Trainer's arguments."""
+"""Reads axolotl's config, which axolotl turns into Trainer's arguments."""
+
 
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
 
 from typing import Any
 
 from lrshim.errors import MissingFactError, missing
 from lrshim.frameworks.torch import processes, resuming
-from lrshim.frameworks.transformers.launch_reader import KEYS, Reader
-from lrshim.run.arguments import Arguments, Load, Recipes
-from lrshim.run.framework import Framework
-from lrshim.run.launch_kind import LaunchKind
+from lrshim.frameworks.transformers.config import KEYS, TrainerLaunch
 
 _NAMES = {"lr_scheduler_type": "lr_scheduler", "num_train_epochs": "num_epochs"}
 _NAMES |= {"per_device_train_batch_size": "micro_batch_size", "optim": "optimizer"}
-_DEFAULTS = {**Reader.defaults, "lr_scheduler_type": "cosine", "num_train_epochs": 1, "per_device_train_batch_size": 1}
+_DEFAULTS = {**TrainerLaunch.defaults, "lr_scheduler_type": "cosine", "num_train_epochs": 1, "per_device_train_batch_size": 1}
 _FLOOR = "cosine_min_lr_ratio"
 
 
-class _Axolotl(Reader):
+class _Axolotl(TrainerLaunch):
     names = _NAMES
     defaults = _DEFAULTS
     is_plain = False
@@ -34,7 +52,7 @@ class _Axolotl(Reader):
                 return 1
             return (processes.torchrun if launcher == "torchrun" else processes.accelerate)(args, args.runner())
 
-        return processes.counted(args, by_its_command) if "axolotl train" in args.program else super().ranks()
+        return processes.counted(args, by_its_command) if "axolotl train" in args.program_name else super().ranks()
 
     def load(self) -> Load | None:
         named = self.args.load("resume_from_checkpoint")
@@ -42,17 +60,16 @@ class _Axolotl(Reader):
             return named
         return resuming.from_folder("output_dir", lambda: self.args.text("output_dir", "./model-out"))
 
-    def recipes(self) -> Recipes:
-        return {**super().recipes(), **({"load": self.load} if self.args.saved else {})}
-
     def total_by_epochs(self) -> Any:
-        """It estimates the length from the packed data, so only an unchanged launch has a known one."""
-        saved, epochs = self.args.saved, self.value("num_train_epochs")
-        if count := self.args.told.get("steps_per_epoch"):
+        """axolotl estimates the length from the packed data, so only an unchanged launch has a known length."""
+        epochs, before = self.value("num_train_epochs"), self.saved.batching.value
+        if count := self.args.overrides.steps_per_epoch:
             return int(epochs * count)
-        if "batch_share" in saved and (epochs, self.batching()[:2]) == (saved["epochs"], saved["batching"][:2]):
-            return saved["until"]
-        if saved:
+        if before and epochs == self.saved.epochs.value:
+            now = self.batching()
+            if (now.samples, now.accumulated) == (before.samples, before.accumulated):
+                return self.args.saved.until.value
+        if self.args.is_resuming:
             raise missing("until", "axolotl works its length out from the data", "the updates of the next launch's run")
         raise MissingFactError("max_steps is not set, and axolotl works the length out from the data")
 
@@ -62,8 +79,9 @@ class _Axolotl(Reader):
             steps = self._share_of(self.total())
             is_streamed = self.args.has("pretraining_dataset") or self.args.is_on("streaming")
             # The share is of max_steps or of the epochs' updates, whichever is less.
-            if self.stated_total() and not is_streamed and steps != self.args.saved.get("settings.num_warmup_steps"):
-                if steps and not self.args.told.get("steps_per_epoch"):
+            saved_steps = self.args.saved.scheduler_args.get("num_warmup_steps", ABSENT).value
+            if self.stated_total() and not is_streamed and steps != saved_steps:
+                if steps and not self.args.overrides.steps_per_epoch:
                     cause = "The warm-up is a share of max_steps or of the epochs, whichever is shorter"
                     raise missing("steps_per_epoch", cause, "the updates in an epoch")
                 steps = steps and self._share_of(min(self.total(), self.total_by_epochs()))
@@ -73,11 +91,11 @@ class _Axolotl(Reader):
         ratio = self.args.number("warmup_ratio")
         return min(int(0.03 * total), 100) if ratio is None else int(ratio * total)
 
-    def collision(self) -> str | None:
+    def warmup_conflict(self) -> str | None:
         both = self.args.is_on("warmup_steps") and self.args.is_on("warmup_ratio")
         return "warmup_ratio is set beside warmup_steps, which axolotl refuses" if both else None
 
-    def leftover(self) -> None:
+    def leftover_warmup(self) -> None:
         return None
 
     def _has_floor(self) -> bool:
@@ -86,23 +104,24 @@ class _Axolotl(Reader):
     def kind(self) -> str:
         return "cosine_with_min_lr" if self._has_floor() else super().kind()
 
-    def own_schedule(self) -> Recipes:
-        floor: Recipes = {"settings.min_lr_rate": lambda: self.args.number(_FLOOR)} if self.args.has(_FLOOR) else {}
-        return {**super().own_schedule(), **floor}
+    def extra_scheduler_args(self) -> dict[str, Fact[Any]]:
+        found = super().extra_scheduler_args()
+        if self.args.has(_FLOOR):
+            found["min_lr_rate"] = self.args.fact(self.args.number, _FLOOR)
+        return found
 
 
 def _recognises(args: Arguments) -> bool:
     if args.is_command or args.has("lr_scheduler_type") or not args.has("learning_rate"):
         return False
-    return args.has("base_model") or (args.is_literal("lr_scheduler") and not args.section("lr_scheduler").keys())
+    return args.has("base_model") or (args.is_literal("lr_scheduler") and not args.section("lr_scheduler").names())
 
 
 LAUNCH = LaunchKind(
     "axolotl",
     _recognises,
-    lambda args: _Axolotl(args).recipes(),
+    lambda args: _Axolotl(args).read(),
     (*(key for key in KEYS if key not in _NAMES), *_NAMES.values(), _FLOOR, "profiler_steps"),
     program=r"axolotl train|axolotl\.cli\.train",
     abbreviates=False,
 )
-FRAMEWORK = Framework((), (LAUNCH,))

@@ -1,6 +1,28 @@
-"""LLaMA-Factory's arguments, which are Trainer's, and its log."""
+"""Reads LLaMA-Factory's arguments, which are Trainer's, and its log."""
+
 
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.logs.rows import LogRow
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
 
 import json
 import re
@@ -10,15 +32,12 @@ from functools import partial
 
 from lrshim.formats.scalars import as_count
 from lrshim.frameworks.torch import processes
-from lrshim.frameworks.transformers.launch_reader import KEYS, Reader
-from lrshim.run.arguments import Load, Recipes
-from lrshim.run.framework import Framework, LogRow
-from lrshim.run.launch_kind import LaunchKind
+from lrshim.frameworks.transformers.config import KEYS, TrainerLaunch
 
 _COMMAND = r"(llamafactory-cli|llamafactory\.cli|lmf) train"
 
 
-class _LlamaFactory(Reader):
+class _LlamaFactory(TrainerLaunch):
     is_plain, starts_torchrun = False, True
 
     def _part(self, name: str) -> int | None:
@@ -29,7 +48,7 @@ class _LlamaFactory(Reader):
         return rest // 3 if name == "num_stable_steps" else rest - rest // 3  # type: ignore[no-any-return]
 
     def ranks(self) -> int | None:
-        """Without NPROC_PER_NODE, its command starts a process on each visible GPU."""
+        """Without NPROC_PER_NODE, the `llamafactory-cli` command starts a process on each visible GPU."""
         args, variables = self.args, self.args.runner()
 
         def by_its_command() -> int | None:
@@ -41,10 +60,10 @@ class _LlamaFactory(Reader):
             per_node = processes.whole(variables, "NPROC_PER_NODE") or gpus
             return per_node and per_node * processes.whole(variables, "NNODES", default=1)
 
-        return processes.counted(args, by_its_command) if re.search(_COMMAND, args.program) else super().ranks()
+        return processes.counted(args, by_its_command) if re.search(_COMMAND, args.program_name) else super().ranks()
 
     def load(self) -> Load | None:
-        """It resumes from the last checkpoint in output_dir, unless overwrite_output_dir is set."""
+        """LLaMA-Factory resumes from the last checkpoint in output_dir, unless overwrite_output_dir is set."""
         named = self.args.load("resume_from_checkpoint")
         if (named and named.is_set) or self.args.is_on("overwrite_output_dir") or not self.args.has("output_dir"):
             return named
@@ -56,15 +75,13 @@ class _LlamaFactory(Reader):
             return f"stage={stage} and finetuning_type={tuning}"
         return super().skips_scheduler()
 
-    def recipes(self) -> Recipes:
-        return {**super().recipes(), "load": self.load}
-
-    def own_schedule(self) -> Recipes:
-        parts: Recipes = {f"settings.{n}": partial(self._part, n) for n in ("num_stable_steps", "num_decay_steps")}
-        return {**parts, **super().own_schedule()}
+    def extra_scheduler_args(self) -> dict[str, Fact[Any]]:
+        parts = {name: self.args.fact(self._part, name) for name in ("num_stable_steps", "num_decay_steps")}
+        return {**parts, **super().extra_scheduler_args()}
 
 
-def _read_log(text: str) -> Iterable[LogRow] | None:
+def read_log(text: str) -> Iterable[LogRow] | None:
+    """Return the rows of a trainer_log.jsonl, or None for any other text."""
     return _rows(text) if '"current_steps"' in text[:10_000] else None
 
 
@@ -79,8 +96,7 @@ def _rows(text: str) -> Iterator[LogRow]:
 LAUNCH = LaunchKind(
     "LLaMA-Factory",
     lambda args: args.has("finetuning_type", "stage") and args.has("model_name_or_path"),
-    lambda args: _LlamaFactory(args).recipes(),
+    lambda args: _LlamaFactory(args).read(),
     KEYS,
     program=_COMMAND,
 )
-FRAMEWORK = Framework((), (LAUNCH,), read_log=_read_log, log_file="trainer_log.jsonl")

@@ -1,23 +1,41 @@
-"""ms-swift's two launchers, over Trainer and over Megatron, each with defaults of its own."""
+"""Reads ms-swift's two launchers, over Trainer and over Megatron, each with defaults of its own."""
+
 
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
 
 import math
 from functools import partial
 from typing import Any
 
-from lrshim.frameworks.megatron import launch_reader as megatron
+from lrshim.frameworks.megatron import config as megatron
 from lrshim.frameworks.torch import processes
-from lrshim.frameworks.transformers.launch_reader import KEYS, Reader
-from lrshim.run.arguments import Arguments, Recipes
-from lrshim.run.framework import Framework
-from lrshim.run.launch_kind import LaunchKind
+from lrshim.frameworks.transformers.config import KEYS, TrainerLaunch
 
-_DEFAULTS = {**Reader.defaults, "lr_scheduler_type": "cosine", "per_device_train_batch_size": 1}
+_DEFAULTS = {**TrainerLaunch.defaults, "lr_scheduler_type": "cosine", "per_device_train_batch_size": 1}
 _TUNER = ("tuner_type", "train_type")
-#: They schedule a loss's weight or a conversation, not the rate.
+#: These keys schedule a loss's weight or a conversation, and not the learning rate.
 _OF_ITS_OWN = ("multi_turn_scheduler", "chord_mu_warmup_steps", "chord_mu_decay_steps", *_TUNER)
-#: Its own configs for DeepSpeed, none of which has a scheduler.
+#: ms-swift's own configs for DeepSpeed, none of which has a scheduler.
 _PRESETS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 
 
@@ -25,7 +43,7 @@ def _default_rate(args: Arguments) -> float:
     return 1e-5 if "full" in map(args.text, _TUNER) else 1e-4
 
 
-class _Swift(Reader):
+class _Swift(TrainerLaunch):
     defaults = _DEFAULTS
     is_plain, starts_torchrun = False, True
 
@@ -43,39 +61,34 @@ class _Swift(Reader):
     def skips_scheduler(self) -> str | None:
         return "resume_only_model" if self.args.is_on("resume_only_model") else super().skips_scheduler()
 
-    def recipes(self) -> Recipes:
-        return {**super().recipes(), "lr": lambda: self.value("learning_rate")}
+    def peak_lr(self) -> Any:
+        return self.value("learning_rate")
 
 
-def _megatron_recipes(args: Arguments) -> Recipes:
+def _read_megatron(args: Arguments) -> TrainingConfig:
     defaults = {"lr_decay_style": "cosine", "weight_decay": 0.1, "global_batch_size": 16, "finetune": True}
-    # Its later releases have renamed Megatron's --load. With an adapter, that is what holds the training state.
+    # ms-swift's later releases have renamed Megatron's --load. With an adapter, that is what holds the training state.
     setting = next(filter(args.has, ("mcore_adapter", "adapter_load", "mcore_model")), "load")
-    return {
-        **megatron.recipes(args.with_defaults({**defaults, "lr": _default_rate(args)})),
-        "load": partial(args.load, setting),
-        "ranks": lambda: processes.started(args, reads_variables=True) if args.saved else None,
-    }
+    config = megatron.read(args.with_defaults({**defaults, "lr": _default_rate(args)}))
+    ranks = args.fact(processes.started, args, reads_variables=True) if args.is_resuming else ABSENT
+    return replace(config, ranks=ranks, resume=replace(config.resume, load=args.fact(args.load, setting)))
 
 
 def _is_its_config(args: Arguments) -> bool:
     return args.has(*_TUNER) or (args.has("model") and args.has("dataset") and not args.is_command)
 
 
-LAUNCHES = (
-    LaunchKind(
+MEGATRON_LAUNCH = LaunchKind(
         "ms-swift",
         lambda args: _is_its_config(args) and args.has("lr", "global_batch_size", "train_iters"),
-        _megatron_recipes,
+        _read_megatron,
         (*megatron.FLAGS, *_OF_ITS_OWN, "nccl_comm_warmup"),
         program=r"\bmegatron (pt|sft|rlhf)\b|_megatron[./](pt|sft|rlhf)\b",
-    ),
-    LaunchKind(
+)
+TRAINER_LAUNCH = LaunchKind(
         "ms-swift",
         lambda args: _is_its_config(args) and args.has("learning_rate"),
-        lambda args: _Swift(args).recipes(),
+        lambda args: _Swift(args).read(),
         (*KEYS, *_OF_ITS_OWN, "resume_only_model"),
         program=r"\bswift (pt|sft|rlhf)\b|swift[./]cli[./](pt|sft|rlhf)\b",
-    ),
 )
-FRAMEWORK = Framework((), LAUNCHES)

@@ -1,1 +1,1 @@
-"""The snapshot of a run, its facts, and what a framework implements."""
+"""The types that pass between the stages: a saved run, its facts, the user's overrides, and the resolved run."""

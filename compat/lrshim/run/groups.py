@@ -1,4 +1,4 @@
-"""What an optimizer's group holds that bears on a schedule."""
+"""The options of an optimizer's parameter group that bear on its schedule."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ GROUP_KEYS = (*_NUMBERS, "is_decoupled_lr", "default_config", "betas")
 
 
 def options_of(group: Mapping[Any, Any]) -> dict[str, Any]:
-    """As numbers, which is all that a stored State has there."""
+    """Return a group's options as numbers, since a stored State can hold nothing else."""
     options = {key: plain(group[key]) for key in _NUMBERS if key in group}
     if plain(group.get("is_decoupled_lr")) is True:
         options["is_decoupled_lr"] = 1

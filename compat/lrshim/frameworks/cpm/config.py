@@ -1,19 +1,38 @@
 """Reads the flags of CPM's training scripts."""
 
+
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
 
 from typing import TYPE_CHECKING, Any
 
-from lrshim.run.arguments import Arguments, Recipes
-from lrshim.run.launch_kind import LaunchKind
 
 if TYPE_CHECKING:
     pass
 
 
-def _recipes(args: Arguments) -> Recipes:
+def _read(args: Arguments) -> TrainingConfig:
     def total() -> Any:
-        return args.told.get("settings.end_iter") or args.or_told("until", lambda: args.need("train_iters"))
+        return args.overrides.settings.get("end_iter") or args.or_override(args.overrides.until, lambda: args.need("train_iters"))
 
     def length(flag: str) -> Any:
         value = args.count(flag)
@@ -28,27 +47,29 @@ def _recipes(args: Arguments) -> Recipes:
             return args.count("lr_decay_iters") or args.count("train_iters", -1)  # it has no use for its end
         return total()
 
-    return {
-        "scheduler": scheduler,
-        "lr": lambda: args.number("lr"),
-        "until": lambda: args.count("train_iters"),
-        "settings.start_lr": lambda: args.number("lr"),
-        "settings.warmup_iter": lambda: length("warmup_iters"),
-        "settings.end_iter": end,
-        "settings.drop_iter": lambda: length("drop_iters"),
-        "settings.drop_begin": lambda: length("drop_begin"),
-        "settings.drop_rate": lambda: args.number("drop_rate"),
-        "settings.lr_end_restart": lambda: args.count("lr_end_restart"),
-        "settings.resume_no_optimze": lambda: args.count("resume_no_optimze"),
-        "settings.num_iter": lambda: args.count("start_step") or None,
-    }
+    return TrainingConfig(
+        scheduler=args.fact(scheduler),
+        lr=args.fact(args.number, "lr"),
+        until=args.fact(args.count, "train_iters"),
+        scheduler_args={
+            "start_lr": args.fact(args.number, "lr"),
+            "warmup_iter": args.fact(length, "warmup_iters"),
+            "end_iter": args.fact(end),
+            "drop_iter": args.fact(length, "drop_iters"),
+            "drop_begin": args.fact(length, "drop_begin"),
+            "drop_rate": args.fact(args.number, "drop_rate"),
+            "lr_end_restart": args.fact(args.count, "lr_end_restart"),
+            "resume_no_optimze": args.fact(args.count, "resume_no_optimze"),
+            "num_iter": args.fact(lambda: args.count("start_step") or None),
+        },
+    )
 
 
 _MARKS = ("warmup_iters", "drop_iters", "resume_no_optimze", "lr_end_restart")
 LAUNCH = LaunchKind(
     "CPM",
     lambda args: args.has(*_MARKS),
-    _recipes,
+    _read,
     (
         *_MARKS,
         "lr",

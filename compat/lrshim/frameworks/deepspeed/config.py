@@ -1,6 +1,27 @@
-"""DeepSpeed's config: by itself, or as the file that a command names."""
+"""Reads DeepSpeed's config, given by itself or as the file that a command names."""
+
 
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
 
 from collections.abc import Mapping
 from functools import partial
@@ -8,23 +29,27 @@ from typing import Any
 
 from lrshim.formats.scalars import as_number
 from lrshim.frameworks.torch import processes
-from lrshim.run import training
-from lrshim.run.arguments import Arguments, Recipes
-from lrshim.run.launch_kind import LaunchKind
-from lrshim.run.launcher import Finding
-from lrshim.run.training import CHANGE, SAVED
 
 _FLAGS = ("deepspeed_config", "ds_config", "deepspeed", "deepspeed_config_file")
 _VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"
 _SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-#: The fact that a checkpoint's own config left the clipping to the engine.
-_DEFAULT_CLIPPING = "has_default_clipping"
 OPTIMIZER_KEYS = tuple(f"optimizer.params.{name}" for name in ("lr", "betas", "eps", "weight_decay"))
 KEYS = ("scheduler.type", "scheduler.params.*", *OPTIMIZER_KEYS, *_SIZES, "flops_profiler.*", "compression_training.*")
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class EngineFacts(Facts):
+    """What a DeepSpeed checkpoint shows of the engine that saved it."""
+
+    #: The kinds of engine that load the checkpoint: "universal", "stage 0", "stage 1 or 2" or "stage 3".
+    forms: Fact[Sequence[str]] = ABSENT
+    model_parallel: Fact[int] = ABSENT
+    #: True if the saved config left the gradient clipping to the engine's default.
+    has_default_clipping: Fact[bool] = ABSENT
+
+
 def named_by(args: Arguments) -> tuple[Arguments, str] | None:
-    """The arguments and the key that give a config's path, if the launch has one."""
+    """Return the arguments and the key that give the path of a DeepSpeed config, if the launch has one."""
     places = [*((args, flag) for flag in _FLAGS), (args.runner(), _FLAGS[-1]), (args.runner(), _VARIABLE)]
     if found := next(((holder, key) for holder, key in places if holder.names_a_file(key)), None):
         return found
@@ -36,10 +61,10 @@ def is_used_by(args: Arguments) -> bool:
     return bool(named_by(args)) or args.runner_config().get("distributed_type") == "DEEPSPEED"
 
 
-def opened(args: Arguments) -> Arguments:
-    """The config that a launch names; an empty one if it names none."""
+def config_of(args: Arguments) -> Arguments:
+    """Return the DeepSpeed config that a launch names, or an empty config if it names none."""
     found = named_by(args)
-    return found[0].opened(found[1]) if found else args.section("no such section")
+    return found[0].open_config(found[1]) if found else args.section("no such section")
 
 
 def scheduler_of(config: Arguments) -> str | None:
@@ -48,25 +73,27 @@ def scheduler_of(config: Arguments) -> str | None:
     return kind and ("deepspeed." if kind.startswith(("Warmup", "OneCycle", "LRRange")) else "torch.") + kind  # type: ignore[no-any-return]
 
 
-def scheduler_recipes(config: Arguments, automatic: Recipes | None = None) -> Recipes:
-    """`automatic` has what a loop around the engine puts for "auto"."""
+def read_scheduler(
+    args: Arguments, config: Arguments, automatic: Mapping[str, Callable[[], Any]] | None = None
+) -> TrainingConfig:
+    """Return the facts in the config's `scheduler` section. `automatic` has what the loop puts in place of "auto"."""
     params = config.section("scheduler.params")
 
     def parameter(name: str) -> Any:
-        if params.is_automatic(name) and name in (automatic or {}):
-            return (automatic or {})[name]()
+        if automatic and name in automatic and params.is_automatic(name):
+            return automatic[name]()
         value = params.get(name)
         return [as_number(item) for item in value] if isinstance(value, list) else value
 
-    return {
-        "scheduler": partial(scheduler_of, config),
-        "passes_on": params.keys,
-        **{f"settings.{name}": partial(parameter, name) for name in params.keys()},  # noqa: SIM118
-    }
+    return TrainingConfig(
+        scheduler=args.fact(scheduler_of, config),
+        forwarded_args=args.stated(params.names()),
+        scheduler_args={name: args.fact(parameter, name) for name in params.names()},
+    )
 
 
-def optimizer_recipes(config: Arguments) -> Recipes:
-    """What the saved groups overwrite."""
+def _overwritten(args: Arguments, config: Arguments) -> dict[str, Fact[float]]:
+    """Return the settings of the config's `optimizer` section that the saved groups replace on a load."""
 
     def stated(name: str) -> Any:
         return None if config.is_automatic(f"optimizer.params.{name}") else config.get(f"optimizer.params.{name}")
@@ -75,9 +102,17 @@ def optimizer_recipes(config: Arguments) -> Recipes:
         betas = stated("betas")
         return as_number(betas[index]) if isinstance(betas, list) and len(betas) > index else None
 
+    def lr() -> Any:
+        """Without a scheduler of the engine's, the saved scheduler brings its own peak."""
+        is_stated = config.is_literal("optimizer.params.lr") and not config.has("scheduler.type")
+        return config.number("optimizer.params.lr") if is_stated else None
+
     return {
-        **{f"asks.{name}": partial(stated, name) for name in ("eps", "weight_decay")},
-        **{f"asks.beta{index + 1}": partial(beta, index) for index in (0, 1)},
+        "eps": args.fact(stated, "eps"),
+        "weight_decay": args.fact(stated, "weight_decay"),
+        "beta1": args.fact(beta, 0),
+        "beta2": args.fact(beta, 1),
+        "lr": args.fact(lr),
     }
 
 
@@ -90,15 +125,21 @@ def _ranks(args: Arguments, config: Arguments) -> int | None:
         return None
     whole, micro, accumulated = _sizes(config)
     implied = whole // (micro * accumulated) if whole and micro and accumulated else None
-    return processes.started(args) or (implied and implied * args.saved.get("model_parallel", 1))
+    return processes.started(args) or (implied and implied * _model_parallel(args))
+
+
+def _model_parallel(args: Arguments) -> int:
+    return args.saved.own(EngineFacts).model_parallel.value or 1
 
 
 def unloadable(args: Arguments, config: Arguments) -> str | None:
-    """Why an engine with this config does not load the optimizer's state."""
-    forms, stage = args.saved.get("engine_forms"), "zero_optimization.stage"
+    """Return why an engine with this config does not load the saved optimizer state, or None if it does."""
+    forms, stage = args.saved.own(EngineFacts).forms.value, "zero_optimization.stage"
     if not forms or not (config.is_literal(stage) or config.is_on("checkpoint.load_universal") or config.has(*_SIZES)):
         return None
-    number = config.count(stage) if config.is_literal(stage) else None if config.has("zero_optimization") else 0
+    number = None if config.has("zero_optimization") else 0
+    if config.is_literal(stage):
+        number = config.count(stage)
     if config.is_on("checkpoint.load_universal"):
         if "universal" not in forms:
             return "it has checkpoint.load_universal, and the checkpoint is not universal"
@@ -118,22 +159,22 @@ def _refusal(config: Arguments) -> str | None:
     return None
 
 
-def clipping_change(args: Arguments, config: Arguments) -> Finding | None:
-    """`args` has the checkpoint's facts. Without the key, older releases do not clip and newer ones clip to 1."""
-    stated, wanted = config.number("gradient_clipping"), training.saved(args, "clipping")
-    if stated is None and wanted is not None and not args.saved.get(_DEFAULT_CLIPPING):
+def clipping_change(args: Arguments, config: Arguments) -> Problem | None:
+    """Without `gradient_clipping`, older releases do not clip and newer ones clip to 1."""
+    stated, wanted = config.number("gradient_clipping"), args.saved.clipping.value
+    if stated is None and wanted is not None and not args.saved.own(EngineFacts).has_default_clipping.value:
         args.unknown(
             f"The config leaves out gradient_clipping, whose default depends on the release. Set it to {wanted}"
         )
-    return training.clipping_change(args, "gradient_clipping", stated, None)
+    return changes.clipping_change(args, "gradient_clipping", stated, None)
 
 
-def stage_change(args: Arguments, config: Arguments) -> Finding | None:
-    most = training.saved(args, "max_zero_stage")
+def stage_change(args: Arguments, config: Arguments) -> Problem | None:
+    most = changes.required(args).max_zero_stage
     if not most or (config.count("zero_optimization.stage") or 0) <= most:
         return None
     cause = "ZeRO stage 3 loads only the settings that all groups share, and this run's groups have their own."
-    return Finding("setting-ignored", cause, "Launch at stage 1 or 2 until the run has saved a checkpoint of its own.")
+    return Problem("setting-ignored", cause, "Launch at stage 1 or 2 until the run has saved a checkpoint of its own.")
 
 
 def _precision(config: Arguments) -> str:
@@ -141,81 +182,70 @@ def _precision(config: Arguments) -> str:
     return next((name for section, name in sections.items() if config.is_on(f"{section}.enabled")), "fp32")
 
 
-def _batch_change(args: Arguments, config: Arguments) -> Finding | None:
+def _batch_change(args: Arguments, config: Arguments) -> Problem | None:
     whole, micro, accumulated = _sizes(config)
     ranks = None if whole else processes.started(args)
-    by_ranks = micro and ranks and micro * (accumulated or 1) * ranks // args.saved.get("model_parallel", 1)
-    return training.batch_change(args, whole or by_ranks, "train_batch_size")
+    by_ranks = micro and ranks and micro * (accumulated or 1) * ranks // _model_parallel(args)
+    return changes.batch_change(args, whole or by_ranks, "train_batch_size")
 
 
 def _assumed_ranks(args: Arguments, config: Arguments) -> int | None:
-    """Not None if the launch does not give its processes, and its global batch depends on them."""
-    is_silent = args.saved.get("batch_size") and not _sizes(config)[0] and not processes.started(args)
-    return args.saved.get("needs_ranks", 1) if is_silent else None
+    """Return the checkpoint's processes, if the launch gives none and its global batch size depends on them."""
+    is_silent = args.saved.batch_size.value and not _sizes(config)[0] and not processes.started(args)
+    return (args.saved.ranks_for_the_shards.value or 1) if is_silent else None
 
 
-def _run_settings(args: Arguments, config: Arguments) -> Recipes:
-    """A config with no batch size is only a part of one, so what it leaves out is not known to be absent."""
-    if not config.has(*_SIZES[:2]):
-        return {}
-    if not args.saved:
-        return {
-            f"{SAVED}clipping": lambda: config.number("gradient_clipping"),
-            _DEFAULT_CLIPPING: lambda: not config.has("gradient_clipping") or None,
-            f"{SAVED}precision": partial(_precision, config),
-        }
-    switches = {name: f"{name}.enabled" for name in ("bf16", "fp16")}
-    is_filled_in = any(map(config.is_automatic, (*switches.values(), "gradient_clipping")))
-    own: Recipes = {
-        f"{CHANGE}clipping": partial(clipping_change, args, config),
-        f"{CHANGE}precision": lambda: training.precision_change(args, _precision(config), switches),
-    }
-    return {
-        **({} if is_filled_in else own),
-        f"{CHANGE}batch": partial(_batch_change, args, config),
-        f"{CHANGE}zero_stage": partial(stage_change, args, config),
-        "assumes_ranks": partial(_assumed_ranks, args, config),
-    }
-
-
-def _recipes(args: Arguments) -> Recipes:
-    config = opened(args) if named_by(args) else args
-
-    def asked_rate() -> Any:
-        """Without a scheduler of the engine's, the saved one brings its own peak."""
-        stated = config.is_literal("optimizer.params.lr") and not config.has("scheduler.type")
-        return config.number("optimizer.params.lr") if stated else None
-
-    return {
-        **scheduler_recipes(config),
-        **optimizer_recipes(config),
-        **_run_settings(args, config),
-        "asks.lr": asked_rate,
-        "lr": lambda: config.number("optimizer.params.lr"),
-        "batch_size": lambda: config.count("train_batch_size"),
-        "ranks": partial(_ranks, args, config),
-        "refusal": lambda: _refusal(config) or unloadable(args, config),
-    }
-
-
-def saved_ranks(config: Mapping[str, Any], data_parallel: int, model_parallel: int) -> dict[str, int]:
-    """ZeRO's shards load only on as many ranks as saved them."""
-    is_sharded = Arguments(config).is_literal("zero_optimization.stage") and Arguments(config).is_on(
-        "zero_optimization.stage"
+def _saved_settings(args: Arguments, config: Arguments) -> TrainingConfig:
+    has_default_clipping = args.stated(not config.has("gradient_clipping") or None)
+    saved = TrainingConfig(
+        clipping=args.fact(config.number, "gradient_clipping"), precision=args.fact(_precision, config)
     )
-    return {"model_parallel": model_parallel, **({"needs_ranks": data_parallel * model_parallel} if is_sharded else {})}
+    return saved.with_own(EngineFacts(has_default_clipping=has_default_clipping))
 
 
-LAUNCHES = (
-    LaunchKind(
-        "DeepSpeed", lambda args: args.has("scheduler.type") and not args.has("lr_scheduler_type"), _recipes, KEYS
-    ),
-    LaunchKind(
-        "DeepSpeed",
-        lambda args: args.has("zero_optimization", *_SIZES[:2]) or bool(named_by(args)),
-        _recipes,
-        KEYS,
-        abbreviates=False,
-        last_resort=True,
-    ),
+def _changed_settings(args: Arguments, config: Arguments) -> TrainingConfig:
+    switches = {name: f"{name}.enabled" for name in ("bf16", "fp16")}
+    found = {}
+    # With "auto", the loop around the engine fills these in, and that loop's own reader compares them.
+    if not any(map(config.is_automatic, (*switches.values(), "gradient_clipping"))):
+        found["clipping"] = args.fact(clipping_change, args, config)
+        found["precision"] = args.fact(lambda: changes.precision_change(args, _precision(config), switches))
+    found["batch"] = args.fact(_batch_change, args, config)
+    found["zero_stage"] = args.fact(stage_change, args, config)
+    return TrainingConfig(resume=ResumeFacts(changes=found, assumed_ranks=args.fact(_assumed_ranks, args, config)))
+
+
+def _read(args: Arguments) -> TrainingConfig:
+    config = config_of(args) if named_by(args) else args
+    found = replace(
+        read_scheduler(args, config),
+        lr=args.fact(config.number, "optimizer.params.lr"),
+        batch_size=args.fact(config.count, "train_batch_size"),
+        ranks=args.fact(_ranks, args, config),
+        resume=ResumeFacts(
+            refusal=args.fact(lambda: _refusal(config) or unloadable(args, config)),
+            overwritten=_overwritten(args, config),
+        ),
+    )
+    # A config with no batch size is only a part of a config, so what it leaves out is not known to be absent.
+    if not config.has(*_SIZES[:2]):
+        return found
+    return found.completed_by(_changed_settings(args, config) if args.is_resuming else _saved_settings(args, config))
+
+
+def is_sharded(config: Mapping[str, Any]) -> bool:
+    """True if a saved config has a ZeRO stage, whose shards load only on as many ranks as saved them."""
+    args = Arguments(config)
+    return args.is_literal("zero_optimization.stage") and args.is_on("zero_optimization.stage")
+
+
+WITH_A_SCHEDULER = LaunchKind(
+    "DeepSpeed", lambda args: args.has("scheduler.type") and not args.has("lr_scheduler_type"), _read, KEYS
+)
+ANY_CONFIG = LaunchKind(
+    "DeepSpeed",
+    lambda args: args.has("zero_optimization", *_SIZES[:2]) or bool(named_by(args)),
+    _read,
+    KEYS,
+    abbreviates=False,
 )

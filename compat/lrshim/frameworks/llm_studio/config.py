@@ -1,24 +1,43 @@
 """Reads LLM Studio's cfg.yaml."""
 
+
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
 
 from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import missing
 from lrshim.frameworks.llm_studio.schedulers import CLAMP
-from lrshim.run.arguments import Arguments, Recipes
-from lrshim.run.launch_kind import LaunchKind
 from lrshim.schedule.values import snap
 
 if TYPE_CHECKING:
     pass
 
 
-def _recipes(args: Arguments) -> Recipes:
+def _read(args: Arguments) -> TrainingConfig:
     def steps(epochs: str) -> float:
-        if args.told.get("steps_per_epoch") is None:
+        if args.overrides.steps_per_epoch is None:
             raise missing("steps_per_epoch", "LLM Studio's config counts epochs", "the dataloader's length")
-        return snap(args.need(f"training.{epochs}") * args.told["steps_per_epoch"])
+        return snap(args.need(f"training.{epochs}") * args.overrides.steps_per_epoch)
 
     def bases() -> Any:
         base = args.number("training.learning_rate")
@@ -27,15 +46,21 @@ def _recipes(args: Arguments) -> Recipes:
         # Its groups: with and without weight decay, first the ordinary layers and then the differential ones.
         return [base, base, *[args.number("training.differential_learning_rate")] * 2]
 
-    return {
-        "scheduler": lambda: "llm_studio" + (f".{name}" if (name := args.text("training.schedule")) else ""),
-        "lr": bases,
-        # It steps the scheduler on every batch, whether or not the optimizer steps.
-        "ticks_per_update": lambda: args.count("training.grad_accumulation", 1),
-        "settings.num_warmup_steps": lambda: steps("warmup_epochs"),
-        "settings.num_training_steps": lambda: steps("epochs"),
-        f"settings.{CLAMP}": lambda: args.number(f"training.{CLAMP}", 0.0),
-    }
+    def scheduler() -> str:
+        name = args.text("training.schedule")
+        return f"llm_studio.{name}" if name else "llm_studio"
+
+    return TrainingConfig(
+        scheduler=args.fact(scheduler),
+        lr=args.fact(bases),
+        # LLM Studio steps the scheduler on every batch, whether or not the optimizer steps.
+        accumulated_steps=args.fact(args.count, "training.grad_accumulation", 1),
+        scheduler_args={
+            "num_warmup_steps": args.fact(steps, "warmup_epochs"),
+            "num_training_steps": args.fact(steps, "epochs"),
+            CLAMP: args.fact(args.number, f"training.{CLAMP}", 0.0),
+        },
+    )
 
 
 _KEYS = (
@@ -49,6 +74,6 @@ _KEYS = (
 LAUNCH = LaunchKind(
     "LLM Studio",
     lambda args: args.has("training.schedule", "training.warmup_epochs"),
-    _recipes,
+    _read,
     tuple(f"training.{name}" for name in _KEYS),
 )

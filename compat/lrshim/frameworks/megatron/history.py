@@ -1,10 +1,30 @@
 """What changed in which release of megatron-core."""
 
+
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
 
 import sys
 
-from lrshim.run.arguments import Arguments
 from lrshim.run.releases import Release
 
 RELEASES = tuple(Release(0, minor) for minor in (15, 17, 18, 19, 20, 21))
@@ -39,33 +59,33 @@ _OF_OLD_FORKS = ("deepspeed", "deepspeed_config", "override_lr_scheduler", "use_
 
 
 def running_release_applies_lr_mult() -> bool:
-    """By the megatron.core that this program has imported, if any."""
+    """True if this program has imported a megatron.core that multiplies a group's learning rate by `lr_mult`."""
     package = sys.modules.get("megatron.core.package_info")
     return bool(package and Release(package.MAJOR, package.MINOR) <= APPLIES_LR_MULT)
 
 
 def is_saved(args: Arguments) -> bool:
-    """Whether a run saved or printed them, so that they name every argument that its release has."""
-    return "consumed_train_samples" in set(args.keys()) or _is_whole(args)
+    """True if a run saved or printed these arguments, so that they name every argument that its release has."""
+    return "consumed_train_samples" in set(args.names()) or _is_whole(args)
 
 
 def _is_whole(args: Arguments) -> bool:
-    return {"world_size", "params_dtype"} <= set(args.keys())  # Megatron works these out, so no script has both
+    return {"world_size", "params_dtype"} <= set(args.names())  # Megatron works these out, so no script has both
 
 
 def able_to_take(args: Arguments) -> tuple[Release, ...] | None:
-    """The releases that have this way to grow the batch, if there is one."""
+    """Return the releases that have the launch's way to grow the batch, or None if the batch does not grow."""
     if args.has("step_batch_size_schedule", "train.step_batch_size_schedule"):
         return tuple(release for release in RELEASES if release >= STEPS_THE_BATCH)
-    is_older = args.has(*_OF_OLD_FORKS) or (is_saved(args) and "step_batch_size_schedule" not in set(args.keys()))
+    is_older = args.has(*_OF_OLD_FORKS) or (is_saved(args) and "step_batch_size_schedule" not in set(args.names()))
     if args.has("rampup_batch_size") and is_older:
         return tuple(release for release in RELEASES if release < STEPS_THE_BATCH)
     return None
 
 
 def shown_by(args: Arguments) -> tuple[Release, ...] | None:
-    """The releases that can have saved or printed these arguments. A script shows none."""
-    names = set(args.keys())
+    """Return the releases that can have saved or printed these arguments, or None for a user's own launch."""
+    names = set(args.names())
     if not _is_whole(args):
         return None
     latest = None

@@ -1,6 +1,28 @@
 """What one release makes of a launch's flags: its batch, its length, and the scheduler's lengths in samples."""
 
+
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
+from lrshim.frameworks.megatron.facts import MegatronFacts
 
 import math
 from typing import Any
@@ -8,7 +30,6 @@ from typing import Any
 from lrshim.errors import MissingFactError
 from lrshim.frameworks.megatron import history, ramps
 from lrshim.frameworks.torch import processes
-from lrshim.run.arguments import Arguments
 from lrshim.run.releases import Release
 from lrshim.schedule.clock import Clock
 
@@ -41,8 +62,11 @@ def is_sectioned(args: Arguments) -> bool:
 
 
 class Launch:
+    """A launch's arguments as one release reads them, whether they are flags or are in the sections of a config."""
+
     def __init__(self, args: Arguments, release: Release) -> None:
         self.args, self.release, self.sectioned = args, release, is_sectioned(args)
+        self._saved_data_parallel = args.saved.own(MegatronFacts).data_parallel.value
         #: Megatron's own run_config.yaml has the same sections as Bridge's.
         self.bridge = self.sectioned and not str(args.get("_target_")).startswith("megatron.training.")
 
@@ -70,34 +94,33 @@ class Launch:
     # The batch
 
     def smallest_batch(self) -> Any:
-        """One micro-batch on each data-parallel rank."""
+        """Return the batch size of one micro-batch on each data-parallel rank."""
         return self.need("micro_batch_size") * self.data_parallel()
 
     def data_parallel(self) -> Any:
         if self.has("data_parallel_size") or self.sectioned:
             return (
                 self.count("data_parallel_size")
-                or self.args.saved.get("data_parallel")
+                or self._saved_data_parallel
                 or self.need("data_parallel_size")
             )
         if ranks := processes.started(self.args):
             size = ranks // math.prod(self.args.count(f"{name}_parallel_size", 1) for name in _SHARING_A_BATCH)
             return size or self.args.unknown("there are too few processes for the model parallelism")
-        return self.args.saved.get("data_parallel") or self.need("data_parallel_size")
+        return self._saved_data_parallel or self.need("data_parallel_size")
 
     def assumed_ranks(self) -> Any:
-        """The checkpoint's data-parallel size, if the batch depends on it and the launch does not say."""
+        """Return the checkpoint's data-parallel size, if the batch size depends on it and the launch gives none."""
         depends = self.flag("decrease_batch_size_if_needed") or not self.has(
             "global_batch_size", "step_batch_size_schedule"
         )
         is_silent = depends and not self.has("data_parallel_size") and not processes.started(self.args)
-        return self.args.saved.get("data_parallel") if is_silent else None
+        return self._saved_data_parallel if is_silent else None
 
     def stated_batch(self) -> Any:
-        """What iterations are multiplied by. Updates can be of another size."""
+        """Return the batch size by which Megatron turns iterations into samples. Real batches can be smaller."""
         by_default = not self.has("global_batch_size") and self.has("micro_batch_size")
-        return self.args.or_told(
-            "batch_size", self.smallest_batch if by_default else lambda: self.need("global_batch_size")
+        return self.args.or_override(self.args.overrides.batch_size, self.smallest_batch if by_default else lambda: self.need("global_batch_size")
         )
 
     def planned_clock(self) -> Clock:
@@ -145,13 +168,13 @@ class Launch:
         return consumed + (iterations - whole) * clock.legs(consumed)[0].size
 
     def iterations(self, name: str) -> Any:
-        """A length in iterations; --max-steps replaces the train length and the decay's."""
+        """Return a length in iterations. --max-steps replaces the train length and the decay's."""
         most = self.count("max_steps")
         return most if most and most > 0 else (name != "train" and self.count(f"{name}_iters")) or self._train_iters()
 
     def _train_iters(self) -> Any:
-        told = None if self.by_samples else self.args.told.get("until")
-        return self.args.or_told("until", lambda: self.count("train_iters")) or told
+        told = None if self.by_samples else self.args.overrides.until
+        return self.args.or_override(self.args.overrides.until, lambda: self.count("train_iters")) or told
 
     def total(self) -> Any:
         iterations = None if self.by_samples else self.iterations("train")
@@ -161,7 +184,7 @@ class Launch:
         return total
 
     def until(self) -> Any:
-        """The iteration at which the loop stops."""
+        """Return the iteration at which the loop stops."""
         if not self.by_samples:
             return self._train_iters()
         clock, total = self.planned_clock(), self.total()
@@ -169,7 +192,7 @@ class Launch:
         return (math.ceil if ends_in_a_ramp else math.floor)(clock.updates_between(0, total))
 
     def decay(self) -> Any:
-        if told := self.args.told.get("settings.lr_decay_steps") or self.args.told.get("settings.decay_steps"):
+        if told := self.args.overrides.settings.get("lr_decay_steps") or self.args.overrides.settings.get("decay_steps"):
             return told
         if self.by_samples:
             return self.count("lr_decay_samples") or self.total()

@@ -1,45 +1,73 @@
 """Reads GPT-NeoX's YAML configs."""
 
+
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
+from lrshim.frameworks.megatron.config import policy
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lrshim.frameworks.megatron import launch_reader
 from lrshim.frameworks.torch import processes
-from lrshim.run.arguments import Arguments, Recipes
-from lrshim.run.launch_kind import LaunchKind
 
 if TYPE_CHECKING:
     pass
 
 
-def _recipes(args: Arguments) -> Recipes:
+def _read(args: Arguments) -> TrainingConfig:
     def end() -> Any:
-        stated = args.told.get("settings.total_iters") or args.count("lr_decay_iters")
+        stated = args.overrides.settings.get("total_iters") or args.count("lr_decay_iters")
         return stated or int(
-            args.or_told("until", lambda: args.need("train_iters")) * (args.number("lr_decay_fraction") or 1)
+            args.or_override(args.overrides.until, lambda: args.need("train_iters")) * (args.number("lr_decay_fraction") or 1)
         )
 
-    return {
-        "suggested": lambda: "neox",
-        "may_be_old": lambda: _is_dated(args.written_keys()) or None,
-        **{f"asks.{name}": partial(_adam, args, name) for name in ("beta1", "beta2", "eps")},
-        "until": lambda: args.count("train_iters"),
-        "batch_size": lambda: args.count("train_batch_size"),
-        "settings.start_lr": lambda: args.number("optimizer.params.lr"),
-        "settings.min_lr": lambda: args.number("min_lr", 0.0),
-        "settings.total_iters": end,
-        "settings.warmup_iter": lambda: args.number("warmup", 0.01) * end(),
-        "settings.decay_style": lambda: args.text("lr_decay_style", "linear"),
-        "settings.use_mup": lambda: args.is_on("use_mup"),
-        "policy": lambda: launch_reader.policy(
-            args.is_on("override_lr_scheduler"), args.is_on("use_checkpoint_lr_scheduler")
+    def skips_scheduler() -> SchedulerSkip | None:
+        if args.is_on("no_load_optim"):
+            return SchedulerSkip("no_load_optim")
+        return SchedulerSkip("finetune", restarts_the_run=True) if args.is_on("finetune") else None
+
+    return TrainingConfig(
+        likely_scheduler=args.stated("neox"),
+        may_be_an_old_scheduler=args.stated(_is_dated(args.written_keys()) or None),
+        until=args.fact(args.count, "train_iters"),
+        batch_size=args.fact(args.count, "train_batch_size"),
+        scheduler_args={
+            "start_lr": args.fact(args.number, "optimizer.params.lr"),
+            "min_lr": args.fact(args.number, "min_lr", 0.0),
+            "total_iters": args.fact(end),
+            "warmup_iter": args.fact(lambda: args.number("warmup", 0.01) * end()),
+            "decay_style": args.fact(args.text, "lr_decay_style", "linear"),
+            "use_mup": args.fact(args.is_on, "use_mup"),
+        },
+        ranks=args.fact(processes.counted, args, partial(_ranks, args)) if args.is_resuming else ABSENT,
+        resume=ResumeFacts(
+            load=args.fact(args.load, "load"),
+            policy=args.fact(
+                lambda: policy(args.is_on("override_lr_scheduler"), args.is_on("use_checkpoint_lr_scheduler"))
+            ),
+            skips_scheduler=args.fact(skips_scheduler),
+            overwritten={name: args.fact(_adam, args, name) for name in ("beta1", "beta2", "eps")},
         ),
-        "skips_scheduler": lambda: next((name for name in ("no_load_optim", "finetune") if args.is_on(name)), None),
-        "load": partial(args.load, "load"),
-        "ranks": lambda: processes.counted(args, partial(_ranks, args)) if args.is_typed and args.saved else None,
-    }
+    )
 
 
 def _ranks(args: Arguments) -> int | None:
@@ -51,7 +79,7 @@ def _ranks(args: Arguments) -> int | None:
 
 
 def _is_dated(keys: list[str]) -> bool:
-    """Its configs had hyphens until 2023, when the formula changed too. It still takes them."""
+    """True if the keys have hyphens, as GPT-NeoX's did until 2023, when its formula changed too."""
     return any("-" in key for key in keys) and not {"train_iters", "lr_decay_iters", "lr_decay_style"} & set(keys)
 
 
@@ -59,13 +87,15 @@ def _adam(args: Arguments, name: str) -> Any:
     betas = args.get("optimizer.params.betas")
     if name == "eps":
         return args.number("optimizer.params.eps")
-    return betas[name == "beta2"] if isinstance(betas, list) and len(betas) == 2 else None
+    if not (isinstance(betas, list) and len(betas) == 2):
+        return None
+    return betas[0] if name == "beta1" else betas[1]
 
 
 LAUNCH = LaunchKind(
     "GPT-NeoX",
     lambda args: args.has("optimizer.params.lr") and args.has("train_iters", "lr_decay_style", "lr_decay_iters"),
-    _recipes,
+    _read,
     (
         *("optimizer.params.lr", "min_lr", "warmup", "lr_decay_style", "lr_decay_iters", "lr_decay_fraction"),
         *("train_iters", "override_lr_scheduler", "use_checkpoint_lr_scheduler"),

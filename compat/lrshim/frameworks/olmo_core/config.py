@@ -1,6 +1,27 @@
 """Reads OLMo-core's config, which has the whole curve."""
 
+
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
 
 from functools import partial
 from typing import Any
@@ -8,8 +29,6 @@ from typing import Any
 from lrshim.errors import MissingFactError, OwnCodeError
 from lrshim.frameworks.olmo_core.schedulers import SCHEDULERS, OlmoScheduler
 from lrshim.frameworks.torch import processes, resuming
-from lrshim.run.arguments import UNSET, Arguments, Load, Recipes
-from lrshim.run.launch_kind import LaunchKind
 
 
 def _named(args: Arguments) -> OlmoScheduler:
@@ -33,21 +52,28 @@ def _named(args: Arguments) -> OlmoScheduler:
     return found
 
 
-def _recipes(args: Arguments) -> Recipes:
-    """`args.saved` has the trainer's counters, where the config is a checkpoint's."""
-    own, scheduler, state = args.section("train_module.scheduler"), _named(args), args.saved
+class Counters(NamedTuple):
+    """The trainer's saved counters, for the config inside a checkpoint."""
+
+    step: int = 0
+    tokens_seen: int | None = None
+    max_steps: int | None = None
+
+
+_NO_COUNTERS = Counters()
+
+
+def read(args: Arguments, counters: Counters = _NO_COUNTERS) -> TrainingConfig:
+    own, scheduler = args.section("train_module.scheduler"), _named(args)
     in_tokens, size = own.text("units", "steps") == "tokens", partial(args.need, "data_loader.global_batch_size")
 
     def ahead() -> Any:
-        return (
-            state["global_train_tokens_seen"] - state["global_step"] * size()
-            if "global_train_tokens_seen" in state
-            else 0
-        )
+        """Return by how many tokens the run is ahead of its steps, as after a change of the batch size."""
+        return 0 if counters.tokens_seen is None else counters.tokens_seen - counters.step * size()
 
     def steps() -> Any:
-        if state.get("max_steps"):
-            return state["max_steps"]
+        if counters.max_steps:
+            return counters.max_steps
         unit, value = args.text("trainer.max_duration.unit"), args.need("trainer.max_duration.value")
         if unit == "steps":
             return value
@@ -65,7 +91,7 @@ def _recipes(args: Arguments) -> Recipes:
         value = own.number(
             name if own.has(name) or name not in ("warmup", "decay") else f"{name}_steps", scheduler.defaults[name]
         )
-        return UNSET if value is None else value
+        return NONE if value is None else value
 
     def rate() -> Any:
         if "'lr'" in repr(args.get("train_module.optim.group_overrides")):
@@ -76,20 +102,23 @@ def _recipes(args: Arguments) -> Recipes:
         tokens = args.count("dataset.sequence_length") or args.count("train_module.max_sequence_length")
         return size() // tokens if tokens and args.has("data_loader.global_batch_size") else None
 
-    return {
-        "scheduler": lambda: scheduler.name,
-        **{f"settings.{name}": partial(setting, name) for name in scheduler.defaults},
-        **({"settings.tokens_per_batch": size, "settings.tokens_ahead": ahead} if in_tokens else {}),
-        "settings.t_max": lambda: own.count("t_max") or length(),
-        "until": steps,
-        "lr": rate,
-        "batch_size": batch_size,
-        "optim": lambda: "adamw" if "AdamW" in args.text("train_module.optim._CLASS_", "") else None,
-        **(_loading(args) if resuming.is_checked(args) else {}),
-    }
+    scheduler_args = {name: args.fact(setting, name) for name in scheduler.defaults}
+    if in_tokens:
+        scheduler_args |= {"tokens_per_batch": args.fact(size), "tokens_ahead": args.fact(ahead)}
+    config = TrainingConfig(
+        scheduler=args.stated(scheduler.name),
+        scheduler_args={**scheduler_args, "t_max": args.fact(lambda: own.count("t_max") or length())},
+        until=args.fact(steps),
+        lr=args.fact(rate),
+        batch_size=args.fact(batch_size),
+        optimizer=args.fact(lambda: "adamw" if "AdamW" in args.text("train_module.optim._CLASS_", "") else None),
+    )
+    if not args.is_resuming:
+        return config
+    return replace(config, ranks=args.fact(processes.started, args), resume=_resume_facts(args))
 
 
-def _loading(args: Arguments) -> Recipes:
+def _resume_facts(args: Arguments) -> ResumeFacts:
     """A run resumes from its save_folder. Only while that is empty does it take load_path, with its two switches."""
 
     def load() -> Load | None:
@@ -109,15 +138,15 @@ def _loading(args: Arguments) -> Recipes:
             return "trainer.no_checkpoints"
         return switched_off("trainer.load_trainer_state")
 
-    def skips_state() -> list[resuming.Skipped]:
-        return [(setting, resuming.OPTIMIZER)] if (setting := switched_off("trainer.load_optim_state")) else []
+    def skipped_state() -> list[Problem]:
+        setting = switched_off("trainer.load_optim_state")
+        return [changes.skipped_state(setting, resuming.OPTIMIZER)] if setting else []
 
-    return {
-        "load": load,
-        "ranks": partial(processes.started, args),
-        "skips_scheduler": skips_scheduler,
-        resuming.SKIPS_STATE: skips_state,
-    }
+    return ResumeFacts(
+        load=args.fact(load),
+        skips_scheduler=args.fact(lambda: resuming.skip_if(skips_scheduler())),
+        skipped_state=args.fact(skipped_state),
+    )
 
 
-LAUNCH = LaunchKind("OLMo-core", lambda args: args.has("train_module.optim"), _recipes, ("train_module.*", "trainer.*"))
+LAUNCH = LaunchKind("OLMo-core", lambda args: args.has("train_module.optim"), read, ("train_module.*", "trainer.*"))

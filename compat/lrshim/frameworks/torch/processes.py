@@ -1,12 +1,32 @@
-"""How many processes a command starts."""
+"""Counts the processes that a command starts, by the rules of torchrun, accelerate, deepspeed, srun and mpirun."""
+
 
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
 
 import re
 from collections.abc import Callable, Sequence
 
 from lrshim.errors import MissingFactError, missing
-from lrshim.run.arguments import Arguments
 
 _PYTHON = re.compile(r"python[\d.]*|\$\w*PY\w*")
 #: These run the command that follows them exactly once.
@@ -34,8 +54,8 @@ def started(args: Arguments, reads_variables: bool = False) -> int | None:
 
 def counted(args: Arguments, count: Callable[[], int | None]) -> int | None:
     """Return --to-processes or else `count()`, and ask for that flag if a value in the count is unknown."""
-    if told := args.told.get("to_processes"):
-        return int(told)
+    if args.overrides.to_processes:
+        return args.overrides.to_processes
     try:
         return count()
     except MissingFactError as error:
@@ -45,17 +65,16 @@ def counted(args: Arguments, count: Callable[[], int | None]) -> int | None:
 
 
 def _of_command(args: Arguments, reads_variables: bool) -> int | None:
-    launch, runner = args.launch, args.runner()
+    launch, runner = args.program, args.runner()
     if launch is None or not launch.starters:
         return None
     names = [word.rpartition("/")[2] for word in launch.starters]
     # Without a Python file in the command, the runner's flags cannot be told from the program's.
-    flags = runner if _runner_among(runner.program.split()) else args
+    flags = runner if _runner_among(runner.program_name.split()) else args
     if rule := _runner_among(names):
         flags.require_all_seen()
         return rule(flags, runner)
-    runs_python = any(map(_PYTHON.fullmatch, names)) or names[0].endswith(".py")
-    if reads_variables and not launch.program.split()[0].endswith(".py"):
+    if reads_variables and not launch.name.split()[0].endswith(".py"):
         if not runner.has("NPROC_PER_NODE"):
             return None
         return whole(runner, "NPROC_PER_NODE") * whole(runner, "NNODES", default=1)
@@ -64,11 +83,17 @@ def _of_command(args: Arguments, reads_variables: bool) -> int | None:
         return _srun(tasks, runner) if "srun" in names else whole(tasks, "np", "ntasks", "c") or None
     if runner.has("WORLD_SIZE", "RANK"):  # one rank of a job that is started by hand on each node
         return whole(runner, "WORLD_SIZE") or None
-    is_direct = all(_WRAPPERS.fullmatch(name) or name.endswith(".sh") for name in launch.parents) and (
-        _PYTHON.fullmatch(names[0]) or _WRAPPERS.fullmatch(names[0]) or names[0].endswith(".py")
-    )
+    return 1 if _runs_python_once(names, launch.parents) and not args.has(*_SPAWNS) else None
+
+
+def _runs_python_once(names: Sequence[str], parents: Sequence[str]) -> bool:
+    """True if nothing between the user and the one Python script can start that script more than once."""
+    is_script = names[0].endswith(".py")
+    runs_python = is_script or any(map(_PYTHON.fullmatch, names))
+    starts_plainly = is_script or bool(_PYTHON.fullmatch(names[0]) or _WRAPPERS.fullmatch(names[0]))
+    has_plain_parents = all(_WRAPPERS.fullmatch(name) or name.endswith(".sh") for name in parents)
     has_other_script = sum(name.endswith(".py") for name in names) > 1
-    return 1 if runs_python and is_direct and not (has_other_script or args.has(*_SPAWNS)) else None
+    return runs_python and starts_plainly and has_plain_parents and not has_other_script
 
 
 def _runner_among(words: Sequence[str]) -> Callable[[Arguments, Arguments], int | None] | None:
@@ -100,7 +125,7 @@ def torchrun(flags: Arguments, variables: Arguments) -> int:
 
 def accelerate(flags: Arguments, variables: Arguments) -> int | None:
     """Without a count or a config file, the count is in the default config of the machine that runs the job."""
-    config = flags.opened("config_file") if flags.names_a_file("config_file") else Arguments({})
+    config = flags.open_config("config_file") if flags.names_a_file("config_file") else Arguments({})
     # YAML reads the type NO as false. That type starts one process, whatever num_processes says.
     if config.get("distributed_type") in ("NO", False) and not flags.has(*_DISTRIBUTED):
         return 1

@@ -1,37 +1,41 @@
-"""What is shared by trainers that resume from their own output folder, and that can leave parts of it unloaded."""
+"""Helpers for trainers that resume from their own output folder, and that can leave parts of a checkpoint unloaded."""
+
 
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 from lrshim.errors import MissingFactError
-from lrshim.run.arguments import Arguments, Load
-from lrshim.run.launcher import Finding, Launcher, Loaded, Relaunch
 from lrshim.run.scheduler import Setup
 
-#: The fact in which a launch lists its `Skipped` parts.
-SKIPS_STATE = "skips_state"
-#: A setting of the launch, and what starts over because of it.
-Skipped = tuple[str, str]
+#: The parts of a checkpoint that such a trainer can leave unloaded, as a finding names them.
 OPTIMIZER, DATA, STEP = "the optimizer's state", "the position in the data", "the count of steps"
 
 
-class PartialLoader(Launcher):
-    """Reports the parts of a checkpoint, other than the scheduler, that a launch does not load."""
-
-    def loaded(self, setup: Setup, relaunch: Relaunch) -> Loaded:
-        findings = [
-            Finding("state-skipped", f"The launch has {setting}, so {part} starts over.", "Take that setting out.")
-            for setting, part in relaunch.facts.get(SKIPS_STATE, ())
-        ]
-        return Loaded(setup, findings)
-
-
-def is_checked(args: Arguments) -> bool:
-    """True if these arguments are the next launch, which `check` compares with a checkpoint."""
-    return args.is_typed and bool(args.saved)
+def skip_if(setting: str | None) -> SchedulerSkip | None:
+    return SchedulerSkip(setting) if setting else None
 
 
 def from_folder(setting: str, path: Callable[[], str | None]) -> Load:

@@ -1,6 +1,27 @@
 """Reads torchtitan's job config and its flags."""
 
+
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
 
 import os
 from functools import partial
@@ -8,14 +29,12 @@ from typing import Any
 
 from lrshim.frameworks.torch import processes, resuming
 from lrshim.frameworks.torchtitan.schedulers import DEFAULTS, OLD_MIN_LR_KEY, SCHEDULER, WHOLE_STATE
-from lrshim.run.arguments import UNSET, Arguments, Load, Recipes
-from lrshim.run.launch_kind import LaunchKind
 
 _EXCLUDABLE = {"optimizer": resuming.OPTIMIZER, "dataloader": resuming.DATA, "train_state": resuming.STEP}
 
 
 class _Job:
-    """One launch's config. From 0.4 it has the sections `optim` and `checkpointer`."""
+    """One launch's config. From 0.4, a config has the sections `optim` and `checkpointer`."""
 
     def __init__(self, args: Arguments) -> None:
         self.args = args
@@ -38,7 +57,7 @@ class _Job:
                 self.args.unknown(f"{OLD_MIN_LR_KEY} and {name} differ, and each release reads only one of them")
             return floor
         value = self.value(section + name, DEFAULTS[name])
-        return UNSET if value in (None, "None") else value
+        return NONE if value in (None, "None") else value
 
     def total(self) -> Any:
         stated = self.value(f"{self.prefix}lr_scheduler.total_steps")
@@ -58,7 +77,7 @@ class _Job:
     def is_enabled(self) -> bool | None:
         """None for a config file that leaves checkpoints off, since a flag may turn them on."""
         stated = True if self.saving == "checkpointer" else self.switch("enable", "enable_checkpoint")
-        is_whole_command = bool(self.args.program) and not self.args.has_flag("module")
+        is_whole_command = bool(self.args.program_name) and not self.args.has_flag("module")
         return False if stated is None and is_whole_command else stated
 
     def own_folder(self) -> str:
@@ -95,38 +114,38 @@ class _Job:
             return f"{self.saving}.initial_load_path with initial_load_model_only left on"
         return None
 
-    def skips_state(self) -> list[resuming.Skipped]:
+    def skipped_state(self) -> list[Problem]:
         names = [name for name in self.excluded() if name in _EXCLUDABLE]
-        return [(f"{name} in {self.saving}.exclude_from_loading", _EXCLUDABLE[name]) for name in names]
+        return [changes.skipped_state(f"{name} in {self.saving}.exclude_from_loading", _EXCLUDABLE[name]) for name in names]
 
-    def asked(self, name: str) -> Any:
+    def overwritten(self, name: str) -> Any:
         """Return an optimizer setting that the load replaces. From 0.3 the launch's own peak is kept."""
         if name == "lr":
-            is_replaced = self.args.saved.get("scheduler") == WHOLE_STATE.name
+            is_replaced = self.args.saved.scheduler.value == WHOLE_STATE.name
         else:
             is_replaced = "optimizer" not in self.excluded()
         return self.args.number(f"{self.prefix}optimizer.{name}") if is_replaced else None
 
-    def recipes(self) -> Recipes:
+    def read(self) -> TrainingConfig:
         args = self.args
-        recipes: Recipes = {
-            "scheduler": lambda: SCHEDULER.name,
-            **{f"settings.{name}": partial(self.setting, name) for name in DEFAULTS},
-            "settings.total_steps": self.total,
-            "until": partial(args.count, "training.steps"),
-            "lr": partial(args.number, f"{self.prefix}optimizer.lr"),
-            "batch_size": self.batch_size,
-        }
-        if not resuming.is_checked(args):
-            return recipes
-        return {
-            **recipes,
-            **{f"asks.{name}": partial(self.asked, name) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")},
-            "load": self.load,
-            "ranks": partial(processes.started, args),
-            "skips_scheduler": self.skips_scheduler,
-            resuming.SKIPS_STATE: self.skips_state,
-        }
+        scheduler_args = {name: args.fact(self.setting, name) for name in DEFAULTS}
+        config = TrainingConfig(
+            scheduler=args.stated(SCHEDULER.name),
+            scheduler_args={**scheduler_args, "total_steps": args.fact(self.total)},
+            until=args.fact(args.count, "training.steps"),
+            lr=args.fact(args.number, f"{self.prefix}optimizer.lr"),
+            batch_size=args.fact(self.batch_size),
+        )
+        if not args.is_resuming:
+            return config
+        hyperparameters = ("lr", "beta1", "beta2", "eps", "weight_decay")
+        resume = ResumeFacts(
+            load=args.fact(self.load),
+            skips_scheduler=args.fact(lambda: resuming.skip_if(self.skips_scheduler())),
+            skipped_state=args.fact(self.skipped_state),
+            overwritten={name: args.fact(self.overwritten, name) for name in hyperparameters},
+        )
+        return replace(config, ranks=args.fact(processes.started, args), resume=resume)
 
 
 def _recognises(args: Arguments) -> bool:
@@ -139,7 +158,7 @@ _KEYS = (*(f"lr_scheduler.{name}" for name in (*SCHEDULER.parameters, OLD_MIN_LR
 LAUNCH = LaunchKind(
     "torchtitan",
     _recognises,
-    lambda args: _Job(args).recipes(),
+    lambda args: _Job(args).read(),
     (*_KEYS, *(f"optim.{k}" for k in _KEYS), "training.steps", "profiler.*", "profiling.*", "parallelism.*", "config"),
     program=r"torchtitan[./]train\b",
 )

@@ -20,6 +20,10 @@ class Batching(NamedTuple):
     accumulated: int
     drops_last: bool
 
+    @property
+    def batch_size(self) -> int:
+        return self.samples * self.accumulated
+
     def updates(self, size: int, drops_remainder: bool) -> int:
         batches = size // self.samples if self.drops_last else -(-size // self.samples)
         return max(1, batches // self.accumulated if drops_remainder else -(-batches // self.accumulated))

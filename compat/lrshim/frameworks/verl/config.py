@@ -1,6 +1,27 @@
 """verl's Hydra configs, and the `key=value` overrides of its commands: for RL, and for both SFT trainers."""
 
+
 from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
+from lrshim.formats.scalars import Unresolved, as_count, as_number
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
+from lrshim.schedule.values import is_number, snap
 
 import re
 from functools import partial
@@ -10,8 +31,6 @@ from lrshim.errors import MissingFactError, missing
 from lrshim.formats import configs
 from lrshim.formats.scalars import Unresolved
 from lrshim.frameworks.torch import processes, resuming
-from lrshim.run.arguments import Arguments, Load, Recipes
-from lrshim.run.launch_kind import LaunchKind
 
 _ACTOR = "actor_rollout_ref.actor"
 _OWN_PROGRAM = r"verl[./]trainer[./](main_ppo|(fsdp_)?sft_trainer)"
@@ -24,9 +43,9 @@ _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 class _Launch:
     def __init__(self, args: Arguments) -> None:
         self.args = args
-        self.is_rl = args.has("actor_rollout_ref") or "main_ppo" in args.program
+        self.is_rl = args.has("actor_rollout_ref") or "main_ppo" in args.program_name
         #: fsdp_sft_trainer builds its own scheduler, and ignores most of what the other trainers read.
-        self.is_fsdp_sft = "fsdp_sft_trainer" in args.program or args.has(
+        self.is_fsdp_sft = "fsdp_sft_trainer" in args.program_name or args.has(
             "optim.warmup_steps_ratio", "optim.lr_scheduler"
         )
         self.optim = f"{_ACTOR}.optim." if self.is_rl else "optim."
@@ -40,8 +59,8 @@ class _Launch:
             return f"the config {name:.100}"
         if folder and not (folder == "config" or folder.rstrip("/").endswith("verl/trainer/config")):
             return f"the config in {folder:.100}"
-        if args.program and not name and not re.search(_OWN_PROGRAM, args.program):
-            return f"the config of {args.program:.100}"
+        if args.program_name and not name and not re.search(_OWN_PROGRAM, args.program_name):
+            return f"the config of {args.program_name:.100}"
         listed = args.get("defaults")
         bases = [base for base in listed if isinstance(base, str)] if isinstance(listed, list) else []
         return next((f"the config {base:.100}" for base in bases if not _OWN_CONFIG.fullmatch(base)), None)
@@ -76,20 +95,20 @@ class _Launch:
         return next((count for count in stated if count and count > 0), None)
 
     def total(self) -> Any:
-        told, stated = self.args.told, self.stated_length()
+        overrides, stated = self.args.overrides, self.stated_length()
         if stated and not self.is_fsdp_sft:
             return stated
-        if count := told.get("settings.num_training_steps") or (not stated and told.get("until")):
+        if count := overrides.settings.get("num_training_steps") or (not stated and overrides.until):
             return count
         if self.is_rl:
             raise MissingFactError("trainer.total_training_steps is not set, so the length comes from the data")
-        if not told.get("steps_per_epoch"):
+        if not overrides.steps_per_epoch:
             cause = "The schedule lasts trainer.total_epochs epochs"
             cause += ", and total_training_steps only stops the run" if stated else ""
             raise missing("steps_per_epoch", cause, "the training samples over data.train_batch_size, rounded down")
         if not self.is_fsdp_sft:
             self.value("trainer.total_training_steps")
-        return self.value("trainer.total_epochs", 4) * told["steps_per_epoch"]
+        return self.value("trainer.total_epochs", 4) * overrides.steps_per_epoch
 
     def warmup(self) -> Any:
         if self.is_fsdp_sft:
@@ -101,22 +120,26 @@ class _Launch:
             self.args.unknown("lr_warmup_steps is 0 beside a warm-up ratio, and releases differ in which they take")
         return steps if steps > 0 else _number(ratio) and int(ratio * self.total())
 
-    def schedule(self) -> Recipes:
+    def schedule(self) -> TrainingConfig:
+        args = self.args
         if self.is_on_megatron():
-            return {"settings.init_lr": partial(self.first, "lr_warmup_init", default=0.0)}
+            return TrainingConfig(scheduler_args={"init_lr": args.fact(self.first, "lr_warmup_init", default=0.0)})
         shape = () if self.is_fsdp_sft else ("min_lr_ratio", "num_cycles", "zero_indexed_step")
-        return {
-            "scheduler": self.scheduler,
-            "settings.num_warmup_steps": self.warmup,
-            "settings.num_training_steps": self.total,
-            **{f"settings.{name}": partial(self.shape_setting, name) for name in shape},
-            "lr": partial(self.args.number, self.optim + "lr"),
-            "asks.lr": partial(self.args.number, self.optim + "lr"),
+        lr = args.fact(args.number, self.optim + "lr")
+        return TrainingConfig(
+            scheduler=args.fact(self.scheduler),
+            scheduler_args={
+                "num_warmup_steps": args.fact(self.warmup),
+                "num_training_steps": args.fact(self.total),
+                **{name: args.fact(self.shape_setting, name) for name in shape},
+            },
+            lr=lr,
             # RL takes an optimizer step for each mini-batch, and one scheduler step for them all. A move to another
             # loop must ask how many that is. A resume in verl is compared one scheduler step at a time.
-            "steps_per_epoch": lambda: 1 if self.is_rl and self.args.told.get("is_next_launch") else None,
-            "until": lambda: None if self.is_rl else self.stated_length(),
-        }
+            steps_per_epoch=args.stated(1 if self.is_rl and args.context.is_next_launch else None),
+            until=ABSENT if self.is_rl else args.fact(self.stated_length),
+            resume=ResumeFacts(overwritten={"lr": lr}),
+        )
 
     def shape_setting(self, name: str) -> Any:
         value = self.first(name, default=None)
@@ -128,11 +151,11 @@ class _Launch:
     def ranks(self) -> int | None:
         """The SFT trainers run under torchrun. The others start a Ray worker on each GPU that their config asks for."""
         args = self.args
-        if not (self.is_rl or "sft_trainer_ray" in args.program):
+        if not (self.is_rl or "sft_trainer_ray" in args.program_name):
             return processes.started(args)
 
         def workers() -> int | None:
-            if not (args.program or args.has("trainer.n_gpus_per_node")):
+            if not (args.program_name or args.has("trainer.n_gpus_per_node")):
                 return None
             defaults = {"trainer.n_gpus_per_node": 8 if self.is_rl else 1, "trainer.nnodes": 1}
             per_node, nodes = (processes.whole(args, path) or self.value(path, n) for path, n in defaults.items())
@@ -141,14 +164,14 @@ class _Launch:
         return processes.counted(args, workers)
 
     def refusal(self) -> str | None:
-        saved = self.args.saved.get("needs_ranks")
+        saved = self.args.saved.ranks_for_the_shards.value
         if saved and (ranks := self.ranks()) and ranks != saved:
             return f"it has {ranks} processes, and verl loads these shards only on the {saved} that saved them"
         return None
 
     def interpolated(self, path: str) -> str | None:
         """Return a setting with its references to other settings filled in, or None if one of them is not known."""
-        written = dict(configs.leaves(self.args.launch.values)) if self.args.launch else {}
+        written = dict(configs.leaves(self.args.program.values)) if self.args.program else {}
         value = written.get(path)
         if isinstance(value, Unresolved) and value.variables:
             return None
@@ -174,7 +197,7 @@ class _Launch:
     def without(self, part: str) -> str | None:
         """Return the setting that leaves this part of a checkpoint unloaded, if there is one."""
         section = f"{_ACTOR}." if self.is_rl else "trainer." if self.is_fsdp_sft else ""
-        written = dict(configs.leaves(self.args.launch.values)) if self.args.launch else {}
+        written = dict(configs.leaves(self.args.program.values)) if self.args.program else {}
         for name in ("load_contents", "save_contents"):
             path = f"{section}checkpoint.{name}"
             # By default, load_contents refers to save_contents.
@@ -187,17 +210,22 @@ class _Launch:
             return "trainer.resume_mode=disable"
         return self.without("optimizer" if self.is_on_megatron() else "extra")
 
-    def recipes(self) -> Recipes:
-        if not resuming.is_checked(self.args):
-            return self.schedule()
-        return {
-            **self.schedule(),
-            "load": self.load,
-            "ranks": self.ranks,
-            "refusal": self.refusal,
-            "skips_scheduler": self.skips_scheduler,
-            resuming.SKIPS_STATE: lambda: [(why, resuming.OPTIMIZER)] if (why := self.without("optimizer")) else None,
-        }
+    def skipped_state(self) -> list[Problem] | None:
+        setting = self.without("optimizer")
+        return [changes.skipped_state(setting, resuming.OPTIMIZER)] if setting else None
+
+    def read(self) -> TrainingConfig:
+        args, config = self.args, self.schedule()
+        if not args.is_resuming:
+            return config
+        resume = replace(
+            config.resume,
+            load=args.fact(self.load),
+            refusal=args.fact(self.refusal),
+            skips_scheduler=args.fact(lambda: resuming.skip_if(self.skips_scheduler())),
+            skipped_state=args.fact(self.skipped_state),
+        )
+        return replace(config, ranks=args.fact(self.ranks), resume=resume)
 
 
 def _number(value: Any) -> Any:
@@ -212,7 +240,7 @@ def _recognises(args: Arguments) -> bool:
 LAUNCH = LaunchKind(
     "verl",
     _recognises,
-    lambda args: _Launch(args).recipes(),
+    lambda args: _Launch(args).read(),
     (
         *("actor_rollout_ref.*", "critic.*", "reward_model.*", "optim.*", "trainer.*", "global_profiler.*"),
         *("defaults", *_NAME_FLAGS, *_FOLDER_FLAGS),

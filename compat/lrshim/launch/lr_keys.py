@@ -1,4 +1,4 @@
-"""Abbreviated flags, and keys that look like rate settings and that a launcher does not account for."""
+"""Finds abbreviated flags, and keys that look like learning-rate settings but that a launch kind does not read."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def canonical(path: object) -> str:
 
 
 def abbreviations(flags: Sequence[str], kind: LaunchKind) -> dict[str, list[str]]:
-    """For each flag that is only the beginning of some of the launcher's, those."""
+    """Return, for each abbreviated flag, the program's flags that begin with it."""
     found = {}
     for flag in flags:
         name = canonical_key(flag)
@@ -45,7 +45,7 @@ def abbreviations(flags: Sequence[str], kind: LaunchKind) -> dict[str, list[str]
     return {flag: keys for flag, keys in found.items() if keys}
 
 
-def written_out(values: Mapping[Any, Any], flags: Sequence[str], kind: LaunchKind) -> dict[Any, Any]:
+def expand_abbreviations(values: Mapping[Any, Any], flags: Sequence[str], kind: LaunchKind) -> dict[Any, Any]:
     short = abbreviations(flags, kind) if kind.abbreviates else {}
     full = {flag: keys[0] for flag, keys in short.items() if len(keys) == 1}
     spelled = {canonical_key(key) for key in full.values()}
@@ -55,24 +55,28 @@ def written_out(values: Mapping[Any, Any], flags: Sequence[str], kind: LaunchKin
     }
 
 
-def unaccounted(values: Mapping[Any, Any], flags: Sequence[str], kind: LaunchKind) -> Iterator[tuple[str, str]]:
-    """Each such key that is set, with a hint on it."""
+def unknown_keys(values: Mapping[Any, Any], flags: Sequence[str], kind: LaunchKind) -> Iterator[tuple[str, str]]:
+    """Yield each key that may set the learning rate and that this kind of launch does not read, with a hint."""
     known, short = set(kind.keys), abbreviations([flag for flag in flags if flag in values], kind)
     sections = tuple(key[:-1] for key in known if key.endswith(".*"))
-    similar = [key for key in known if looks_like_a_rate(key) or key == "max_steps"]
+    similar = [key for key in known if looks_like_an_lr(key) or key == "max_steps"]
     for count, (path, value) in enumerate(leaves(values)):
         key, has_no_space = canonical(path), value is None and ":" in path
-        if has_no_space and (key.startswith(sections) or looks_like_a_rate(key.partition(":")[0])):
+        if has_no_space and (key.startswith(sections) or looks_like_an_lr(key.partition(":")[0])):
             yield path, "In YAML, a colon needs a space after it. "
-        elif key in known or (key + ".").startswith(sections) or value is None or value is False or value == {}:
+        elif key in known or (key + ".").startswith(sections) or _is_switched_off(value):
             continue
         elif path in short:
             meant = " or ".join(f"--{name}" for name in short[path])
             yield f"--{path}", f"If it stands for {meant}, write that out: {kind.name} does not take it so. "
         elif count < _MOST_COMPARED and (close := difflib.get_close_matches(key.lower(), similar, 1, 0.9)):
             yield path, f"If it is meant to be {close[0]}, correct it. "
-        elif looks_like_a_rate(key):
+        elif looks_like_an_lr(key):
             yield path, ""
+
+
+def _is_switched_off(value: object) -> bool:
+    return value is None or value is False or value == {}
 
 
 def schedule_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
@@ -80,7 +84,7 @@ def schedule_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
     return {
         canonical_key(key): value
         for key, value in values.items()
-        if looks_like_a_rate(canonical_key(key)) and value not in (None, False, "", {}, [], ())
+        if looks_like_an_lr(canonical_key(key)) and value not in (None, False, "", {}, [], ())
     }
 
 
@@ -89,7 +93,7 @@ def is_a_group_peak(key: str) -> bool:
     return bool(_GROUP_PEAK.fullmatch(key)) and not (_SHAPE.search(key) or _BOUND.search(key))
 
 
-def looks_like_a_rate(path: str) -> bool:
+def looks_like_an_lr(path: str) -> bool:
     above, _, name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path[-200:]).lower().rpartition(".")
     if _RATE.search(name) or _RATE.search(above) or above == "scheduler":
         return True

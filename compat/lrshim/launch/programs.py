@@ -1,4 +1,4 @@
-"""What a user gives as a launch: a config, a folder of them, a log, a script, or a command's words."""
+"""The programs that a launch starts, each with its arguments: from a config, a log, a script or a command's words."""
 
 from __future__ import annotations
 
@@ -7,18 +7,21 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lrshim.errors import CheckpointError, about
-from lrshim.formats import command_line, configs, dumps, files
+from lrshim.formats import configs, dumps, files
+from lrshim.launch import command_line
 from lrshim.formats.scalars import MOST_LEVELS, Unresolved, canonical_key
 from lrshim.formats.shell import cluster
 from lrshim.formats.shell.unknowns import ARGUMENTS, MARK, Unknowns, is_known
+from lrshim.schedule.values import FrozenMap
 
 if TYPE_CHECKING:
-    from lrshim.formats.shell.commands import Command, Commands
+    from lrshim.formats.shell.commands import Command
+    from lrshim.formats.shell.disk import Disk
 
 SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs")
 #: The flags with which a program is given the rest of its arguments in a file.
@@ -36,28 +39,38 @@ _OTHER_CONFIG = re.compile(rf"@.+|.*\.(gin|cfg|ini|jsonnet)|.*(conf|cfg).*(\.py|
 _TOOLS = re.compile("grep|awk|jq|envsubst|head|tail|diff|ls|chmod|scp|git|logger|mail|curl|wandb")
 
 
-@dataclass(frozen=True)
-class Launch:
-    """One program's arguments."""
+#: Programs that are given a script to run, and words that only run the command that follows them.
+_SHELLS = re.compile(r"(ba|z|da)?sh|sbatch|ssh|pdsh|.*\.sh")
+_PREFIXES = ("exec", "time", "command", "builtin", "nohup")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+
+
+class Program(NamedTuple):
+    """One program and its arguments."""
 
     values: Mapping[Any, Any]
-    #: The config at a path that it names: a dict, or why that is not known.
-    open: Callable[[str], Mapping[Any, Any] | Unresolved]
-    #: The rest is for a command only. Its flags as written, where `values` has each as a number or as Unresolved.
-    flags: Mapping[str, Any] = field(default_factory=dict)
+    #: Opens a config file that the arguments name. It returns a dict, or why the file's content is not known.
+    open_config: Callable[[str], Mapping[Any, Any] | Unresolved]
+    # The other fields are set only for a command, and not for a config file.
+    #: The flags as they are written. `values` has each as a number or as Unresolved.
+    flags: Mapping[str, Any] = FrozenMap()
+    #: Where the command is, such as "line 12".
     place: str = ""
-    program: str = ""
-    runner: Launch | None = None
-    exported: Mapping[str, str] = field(default_factory=dict)
-    #: What may hold any flags, with and without the script's own arguments.
+    #: The words before the program's first flag.
+    name: str = ""
+    #: What starts the program, such as torchrun. Its values include the environment variables.
+    runner: Program | None = None
+    exported: Mapping[str, str] = FrozenMap()
+    #: An unknown word that may hold more flags: counting the script's own arguments, and not counting them.
     unseen: Unresolved | None = None
     unseen_but_arguments: Unresolved | None = None
+    #: The words that are neither a flag nor a flag's value.
     stray: Sequence[str] = ()
-    #: Where a broken continuation ends it, and what it would be without that.
+    #: Where a broken line continuation ends the command, and the program as it would be without that break.
     cut_at: str = ""
-    mended: Launch | None = None
+    mended: Program | None = None
     #: Each config that the command names and that is not in `values`, by its flag or, without one, by its own name.
-    unread: Mapping[str, Unresolved] = field(default_factory=dict)
+    unread: Mapping[str, Unresolved] = FrozenMap()
     #: The flags whose config files are in `values`.
     read_flags: Sequence[str] = ()
     #: The words before the program's flags, and the programs that started a shell around the command.
@@ -67,21 +80,21 @@ class Launch:
     tasks: Mapping[str, Any] | None = None
 
 
-def of_path(path: Path, environment: Mapping[str, str]) -> list[Launch]:
-    """A folder stands for all the YAML and JSON in it. A script has a launch for each program that it starts."""
+def from_path(path: Path, environment: Mapping[str, str]) -> list[Program]:
+    """Return each program that a script starts, or the one program of a config. A folder is all its YAML and JSON."""
     beside = partial(_config_beside, path if path.is_dir() else path.parent)
     if path.is_dir():
         paths = sorted(part for part in path.iterdir() if part.suffix.lower() in configs.SUFFIXES)
-        return [Launch(_merged((part.name, configs.load(part)) for part in paths), beside)]
+        return [Program(_merged((part.name, configs.load(part)) for part in paths), beside)]
     text, suffix = files.read_text(path, files.MOST_CONFIG_MIB), path.suffix.lower()
     if not (suffix in SCRIPT_SUFFIXES or text.startswith("#!")):
         if suffix not in configs.SUFFIXES and (printed := dumps.arguments(files.without_colours(text))):
-            return [Launch(printed, beside)]
+            return [Program(printed, beside)]
         if suffix in configs.SUFFIXES or configs.is_braced(text) or not re.search(r"(?m)^[^#\n]{0,2000}?--[a-z]", text):
-            return [Launch(configs.parse(text, suffix), beside)]
+            return [Program(configs.parse(text, suffix), beside)]
     if re.sub(r"(?m)^\s*#.*", "", text[:20_000]).lstrip().startswith("--"):
-        return of_words(["program", *_listed_flags(text)], environment)
-    return _of_script(text, path, environment)
+        return from_words(["program", *_listed_flags(text)], environment)
+    return _from_script(text, path, environment)
 
 
 def _listed_flags(text: str) -> list[str]:
@@ -91,18 +104,43 @@ def _listed_flags(text: str) -> list[str]:
         raise CheckpointError("A quote among its flags is not closed. Close it.") from None
 
 
-def of_words(words: Sequence[str], environment: Mapping[str, str]) -> list[Launch]:
-    return _of_script(shlex.join(words), None, environment)
+def from_words(words: Sequence[str], environment: Mapping[str, str]) -> list[Program]:
+    """Return the program in a command that a shell has already split into words, so that nothing in it is expanded.
+
+    Only a command that hands a script to another shell, as `bash train.sh` and `sbatch job.slurm` do, is interpreted.
+    """
+    from lrshim.formats.shell.commands import Command
+    from lrshim.formats.shell.disk import Disk
+    from lrshim.formats.shell.memory import Memory
+
+    if _starts_a_shell(words):
+        return _from_script(shlex.join(words), None, environment)
+    rest, memory = [MARK.sub("\ufffd", word) for word in words], Memory(environment)
+    exported = {name: value for name, value in memory.environment.items() if name.isidentifier() and value}
+    while rest and ((assignment := _ASSIGNMENT.fullmatch(rest[0])) or rest[0] in _PREFIXES):
+        if assignment:
+            exported[assignment[1]] = assignment[2]
+        del rest[0]
+    if len(rest) < 2 or _is_a_tool(rest):
+        return []
+    command = Command(rest, "the command", exported, {}, "")
+    return [_from_command(command, command.words, Disk(memory, [Path()]))]
 
 
-def _of_script(text: str, path: Path | None, environment: Mapping[str, str]) -> list[Launch]:
+def _starts_a_shell(words: Sequence[str]) -> bool:
+    """True if a shell or a script comes before any Python file. After that file, such a word is only an argument."""
+    before_python = takewhile(lambda word: not word.endswith(".py"), words)
+    return any(_SHELLS.fullmatch(word.rpartition("/")[2]) for word in before_python)
+
+
+def _from_script(text: str, path: Path | None, environment: Mapping[str, str]) -> list[Program]:
     from lrshim.formats.shell.statements import followed
 
     shell = followed(text, path, environment)
     started = (command for command in shell.started if not _is_a_tool(command.words))
     distinct = {(command.place, *command.words, *command.written.values()): command for command in started}
     try:
-        return [_of_command(command, command.words, shell) for command in distinct.values()]
+        return [_from_command(command, command.words, shell.disk) for command in distinct.values()]
     except RecursionError:
         raise CheckpointError("Its flags depend on more conditions than lrshim follows. Cut it down.") from None
 
@@ -112,12 +150,12 @@ def _is_a_tool(words: list[str]) -> bool:
     return bool(_TOOLS.fullmatch(names[0])) or any(pair == ("lrshim", "check") for pair in pairwise(names))
 
 
-def _of_command(command: Command, words: list[str], shell: Commands) -> Launch:
-    unknowns, line = shell.unknowns, command_line.parse(words, shell.unknowns)
+def _from_command(command: Command, words: list[str], disk: Disk) -> Program:
+    unknowns, line = disk.unknowns, command_line.parse(words, disk.unknowns)
 
     def opened(path: str) -> Mapping[Any, Any] | Unresolved:
         is_inline = path.lstrip().startswith("{")
-        text = path if is_inline else shell.disk.read_at(shell.disk.absolute(path, command.folder), command.written)
+        text = path if is_inline else disk.read_at(disk.absolute(path, command.folder), command.written)
         if MARK.fullmatch(text.strip()):
             return unknowns.unresolved(text)
         with about("The inline config" if is_inline else unknowns.shown(path)):
@@ -137,17 +175,17 @@ def _of_command(command: Command, words: list[str], shell: Commands) -> Launch:
         _override(values, key.split("."), _typed(text, unknowns))
     others = [word for word in line.unseen if word != unknowns.variable(ARGUMENTS)]
     is_mended = words is not command.words
-    return Launch(
+    return Program(
         values,
         opened,
         line.flags,
         command.place,
         unknowns.shown(" ".join(word for word in line.program if word not in paths)),
-        Launch(
+        Program(
             _typed({**command.exported, **variables, **line.runner_flags}, unknowns),
             opened,
             line.runner_flags,
-            program=unknowns.shown(" ".join(line.runner)),
+            name=unknowns.shown(" ".join(line.runner)),
             unseen=unresolved(line.runner_unseen),
         ),
         command.exported,
@@ -155,7 +193,7 @@ def _of_command(command: Command, words: list[str], shell: Commands) -> Launch:
         next(iter(unread), unresolved(others)),
         line.stray,
         command.cut_at,
-        _of_command(command, [*words, *command.left_behind], shell) if command.cut_at and not is_mended else None,
+        _from_command(command, [*words, *command.left_behind], disk) if command.cut_at and not is_mended else None,
         unread=other_configs,
         read_flags=read_flags,
         starters=[*map(unknowns.shown, (*line.runner, *line.program)), *task_runner],

@@ -8,15 +8,14 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from lrshim.errors import MissingFactError
+from lrshim.errors import MissingFactError, Problem
 from lrshim.run.arguments import Arguments
-from lrshim.run.launcher import Finding
 
 OVERWRITES = "overwrites-checkpoints"
 
 
 class Saves(NamedTuple):
-    """How a loop's checkpoints look."""
+    """How a training loop names its checkpoints, and how a finished one is told from an interrupted save."""
 
     #: Captures the step in a checkpoint's name.
     name_pattern: str
@@ -24,11 +23,12 @@ class Saves(NamedTuple):
     last_files: tuple[str, ...]
 
 
-def losses(args: Arguments, setting: str, saves: Saves, kept: int | None = None) -> Finding | None:
-    """`kept` is how many the launch keeps, if it rotates."""
-    checkpoint, step = args.saved.get("folder"), args.saved.get("iteration")
-    if checkpoint is None or step is None:
+def lost_checkpoints(args: Arguments, setting: str, saves: Saves, kept: int | None = None) -> Problem | None:
+    """`setting` names the launch's output folder. `kept` is how many checkpoints the launch keeps, if it rotates."""
+    resumed = args.context.checkpoint
+    if resumed is None or resumed.folder is None or resumed.iteration is None:
         return None
+    checkpoint, step = resumed.folder, resumed.iteration
     try:
         folder = args.path(setting)
     except MissingFactError:
@@ -43,7 +43,7 @@ def losses(args: Arguments, setting: str, saves: Saves, kept: int | None = None)
         return Finding(OVERWRITES, cause, fix)
     is_own = any(path.resolve() == checkpoint.resolve() for path in existing.values())
     # An ordinary requeue goes on rotating its own checkpoints, as the unbroken run would have.
-    rotates_as_before = is_own and args.saved.get("run.checkpoints_kept", math.inf) <= (kept or 0)
+    rotates_as_before = is_own and (args.saved.checkpoints_kept.value or math.inf) <= (kept or 0)
     if kept and existing and not rotates_as_before:
         oldest = [path for _, path in sorted(existing.items())]
         cause = f"The launch keeps only the latest {kept} in {folder}, so its saves would delete {_listed(oldest)}."

@@ -1,4 +1,4 @@
-"""A command's words, as the flags that its program gets."""
+"""Splits a command's words into its runner, its program and the flags of each."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class CommandLine:
 
 
 def parse(words: Sequence[str], unknowns: Unknowns) -> CommandLine:
-    """Values stay text, with their unknown parts. As in argparse, the last of a repeated flag counts."""
+    """Return a command's parts. Values stay text. As in argparse, the last value of a repeated flag counts."""
     start = _program_at(words)
     is_a_module = bool(start) and words[start - 1] in _MODULE_FLAGS
     needs_a_program = (bool(start) or is_known(words[0])) and not (is_a_module or words[start].endswith(".py"))
@@ -60,7 +60,7 @@ def parse(words: Sequence[str], unknowns: Unknowns) -> CommandLine:
 
 
 def _program_at(words: Sequence[str]) -> int:
-    """Where the words of what only starts the program end."""
+    """Return the index of the program's own first word, which follows the words of a runner such as torchrun."""
     is_a_value = False
     for index, (before, word) in enumerate(pairwise(["", *words])):
         follows_a_flag = before.startswith("--") and _FLAG.fullmatch(before) and not _SWITCH.fullmatch(_key(before))
@@ -99,7 +99,10 @@ class _Parser:
             elif (MARK.match(word) and not MARK.sub("", word)) or (word.startswith("--") and not is_known(name)):
                 if self._is_a_value(word, first_value_of, needs_a_program and not first_value_of):
                     values.append(word)
-                    self._set(flag, values) if flag else line.program.append(word)
+                    if flag:
+                        self._set(flag, values)
+                    else:
+                        line.program.append(word)
                     needs_a_program &= bool(first_value_of)
                 else:
                     flag = "" if values else flag
@@ -107,7 +110,12 @@ class _Parser:
                 line.overrides[override[1]] = override[2]
             else:
                 values.append(word)
-                self._set(flag, values) if flag else (line.stray if line.flags else line.program).append(word)
+                if flag:
+                    self._set(flag, values)
+                elif line.flags:
+                    line.stray.append(word)
+                else:
+                    line.program.append(word)
                 self._glued(word)
                 needs_a_program &= bool(flag) or word not in _SUBCOMMANDS
         return line
@@ -124,7 +132,7 @@ class _Parser:
                 self._options(mark, mark, "path")
 
     def _is_a_value(self, word: str, flag: str, may_be_the_program: bool) -> bool:
-        """Take the flags that an unknown word may hold."""
+        """Record the flags that an unknown word may hold, and return whether the word can be the value of `flag`."""
         if word.startswith("--"):
             self.line.unseen.append(word)
             return False
@@ -135,7 +143,10 @@ class _Parser:
         return any(cause[0] == "$" and _BUNDLE.search(cause) for cause in self.unknowns.causes(word))
 
     def _options(self, mark: str, outer: str, after: str) -> bool:
-        """Whether it can be a value of the flag `after`. `outer` is the word that it is an option of."""
+        """Record the flags in each text that an unknown `mark` may stand for. `outer` is the word that has the mark.
+
+        Return whether the mark can be the value of the flag `after`.
+        """
         options = self.unknowns[mark].options
         if options is None:
             if not self._takes(after, mark):

@@ -1,0 +1,4 @@
+"""The names of NeMo Automodel's files."""
+
+CONFIG = "config.yaml"
+WEIGHTS = ("consolidated",)

@@ -1,0 +1,1 @@
+"""Reads command lines, scripts and config files into a TrainingConfig."""
