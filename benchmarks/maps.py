@@ -9,8 +9,8 @@ from measure import header, row
 from lrshim.formats import tensors
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import mapping
-from lrshim.optimizer.adam import Adam, Group, Parameter, Settings
 from lrshim.optimizer.naming import Model
+from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
 
 WIDTH, VOCABULARY = 4, 32_000
 #: Layers, the hidden size, the rows of the keys, and the MLP's size.
@@ -38,8 +38,13 @@ def main():
     header("Rows as in", "Rows", "Finding the map (s)", "Its memory (MiB)", "Bytes a row")
     for name, sizes in MODELS.items():
         source, target = both_sides(*sizes)
-        parameters = tuple(Parameter(key, tensor, tensor, tensor, 1) for key, tensor in source.items())
-        adam, weights = Adam("source", (Group(Settings(0.9, 0.95, 1e-8, 0.0), parameters),)), Weights("target", target)
+        parameters = tuple(
+            ParameterState(key, {"exp_avg": tensor, "exp_avg_sq": tensor}, tensor, 1) for key, tensor in source.items()
+        )
+        adam, weights = (
+            OptimizerState("source", (ParameterGroup(Hyperparameters(0.9, 0.95, 1e-8, 0.0), parameters),)),
+            Weights("target", target),
+        )
         tracemalloc.start()
         start = time.perf_counter()
         mapping.by_values(adam, Weights("source", {}), weights, Model.of(weights))

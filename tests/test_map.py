@@ -10,8 +10,8 @@ from lrshim import CheckpointError
 from lrshim.formats import rearranged, tensors
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import lines, mapping
-from lrshim.optimizer.adam import Adam, Group, Parameter, Settings
 from lrshim.optimizer.naming import Model
+from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
 
 
 def lazy(values):
@@ -28,11 +28,17 @@ def eager(tensor):
 
 def mapped(source, target, decay=0.0):
     """`source` has each parameter's master and moments, one after the other on a first axis."""
-    parameters = tuple(Parameter(name, lazy(both[1]), lazy(both[2]), lazy(both[0]), 5) for name, both in source.items())
-    adam = Adam("source", (Group(Settings(0.9, 0.95, 1e-8, decay), parameters),))
+    parameters = tuple(
+        ParameterState(name, {"exp_avg": lazy(both[1]), "exp_avg_sq": lazy(both[2])}, lazy(both[0]), 5)
+        for name, both in source.items()
+    )
+    adam = OptimizerState("source", (ParameterGroup(Hyperparameters(0.9, 0.95, 1e-8, decay), parameters),))
     held = Weights("target", {name: lazy(weight) for name, weight in target.items()})
-    found = mapping.by_values(adam, Weights("source", {}), held, Model.of(held)).adam
-    return {p.name: torch.stack([eager(t) for t in (p.master, p.first, p.second)]) for p in found.parameters}
+    found = mapping.by_values(adam, Weights("source", {}), held, Model.of(held)).optimizer
+    return {
+        p.name: torch.stack([eager(t) for t in (p.master, p.slots["exp_avg"], p.slots["exp_avg_sq"])])
+        for p in found.parameters
+    }
 
 
 def assert_right(source, converted, dtype=torch.float32):

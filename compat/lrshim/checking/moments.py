@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from lrshim.checking.report import Report
 from lrshim.errors import CheckpointError, DamagedFileError
-from lrshim.optimizer.adam import Adam
 from lrshim.optimizer.kinds import ADAMS, IncompleteError
+from lrshim.optimizer.state import OptimizerState
 from lrshim.run import counters
 from lrshim.run.given import Given
 from lrshim.run.launch_record import RESTARTED
@@ -29,7 +29,7 @@ def examine(snapshot: Snapshot, report: Report, given: Given) -> None:
         return report.findings.append(Finding(INCOMPLETE, cause + ".", fix))
     except CheckpointError as error:
         return report.doubts.append(f"Adam's moments were not examined. {error}")
-    if not (any(parameter.first for parameter in adam.parameters) if adam else store.has_moments):
+    if not (any(parameter.has_state for parameter in adam.parameters) if adam else store.has_moments):
         return _missing(store, report, given)
     if adam:
         _idle(store, adam, report, given)
@@ -46,8 +46,8 @@ def _missing(store: Store, report: Report, given: Given) -> None:
         report.findings.append(Finding(MISSING, cause, fix))
 
 
-def _idle(store: Store, adam: Adam, report: Report, given: Given) -> None:
-    idle = [p.name or f"number {index}" for index, p in enumerate(adam.parameters) if not p.first]
+def _idle(store: Store, adam: OptimizerState, report: Report, given: Given) -> None:
+    idle = [p.name or f"number {index}" for index, p in enumerate(adam.parameters) if not p.has_state]
     if not idle:
         return
     cause = f"Adam has no moments for {len(idle)} of its parameters, from {idle[0]}."

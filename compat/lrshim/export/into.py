@@ -11,7 +11,7 @@ from lrshim.errors import CheckpointError, InexactError, MissingFactError, Setti
 from lrshim.export.conversion import carrying, export, targets
 from lrshim.export.request import Target
 from lrshim.formats.plan import Plan
-from lrshim.optimizer.adam import Adam
+from lrshim.optimizer.state import OptimizerState
 from lrshim.run import facts, registry, ticks
 from lrshim.run.checkpoint import Checkpoint, Groups, SkipsSchedulerError
 from lrshim.run.exported import Export
@@ -34,7 +34,7 @@ class Planned(NamedTuple):
     plan: Plan
     checkpoint: Checkpoint
     #: The optimizer that the plan writes, and the weights outside it. None if the target keeps its own.
-    adam: Adam | None = None
+    adam: OptimizerState | None = None
     frozen: Sequence[str] = ()
     requirements: Mapping[str, Any] = FrozenMap()
     has_new_groups: bool = False

@@ -13,9 +13,10 @@ from lrshim.export.request import Target
 from lrshim.formats import weights
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import accounting, matching
-from lrshim.optimizer.adam import Adam, Group, Parameter, Settings, key_of
-from lrshim.optimizer.matching import Matched
+from lrshim.optimizer.matching import MatchedState
+from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model, OrderError
+from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
 from lrshim.run import counters
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.exported import optimizer_settings
@@ -42,7 +43,7 @@ def plan_move(
     try:
         if store and adam:
             receiver, matched = _moved(adam, store, receiver, names, state.step, given)
-            training = replace(training, clipping=matched.adam.clipping, precision=matched.adam.precision)
+            training = replace(training, clipping=matched.optimizer.clipping, precision=matched.optimizer.precision)
         else:
             weights_match.require_one_set(receiver.weights)
             held = weights_match.as_parameters(receiver.weights, model_at(receiver.checkpoint.root))
@@ -53,13 +54,13 @@ def plan_move(
     return planned._replace(plan=replace(planned.plan, left_out=planned.plan.left_out | stale))
 
 
-def source_adam(store: Store, is_decoupled: bool | None) -> Adam:
+def source_adam(store: Store, is_decoupled: bool | None) -> OptimizerState:
     adam = store.adam
-    if not any(parameter.first for parameter in adam.parameters):
+    if not any(parameter.has_state for parameter in adam.parameters):
         raise CheckpointError(f"{adam.label}: Its optimizer has no moments yet.")
     if is_decoupled is not None and adam.is_decoupled not in (None, is_decoupled):
         raise ContradictionError(f"{adam.label}: It shows another optimizer than --from-optimizer. Leave that out.")
-    if is_decoupled is None and adam.is_decoupled is None and adam.decays:
+    if is_decoupled is None and adam.is_decoupled is None and adam.has_weight_decay:
         raise MissingFactError(
             f"{adam.label}: It does not show whether weight decay is AdamW's or is added to the gradient. "
             "Give --from-optimizer adamw or --from-optimizer adam. Fused and hybrid Adams are AdamW by default.",
@@ -70,8 +71,8 @@ def source_adam(store: Store, is_decoupled: bool | None) -> Adam:
 
 
 def _moved(
-    adam: Adam, store: Store, receiver: Receiver, names: Names, scheduler_step: int, given: Given
-) -> tuple[Receiver, Matched]:
+    adam: OptimizerState, store: Store, receiver: Receiver, names: Names, scheduler_step: int, given: Given
+) -> tuple[Receiver, MatchedState]:
     """The source's state, accounted for and under the target's names."""
     accounting.require_all_state_read(adam)
     _require_no_other_optimizer(store, receiver)
@@ -92,22 +93,22 @@ def _moved(
             f"{receiver.weights.label}: {matched.padding[0]} {why} Convert the weights so that both sides have the "
             f"same rows, or accept the difference with --ignore {PADDED}."
         )
-    receiver, adam = names.of_target(receiver, matched.adam)
-    return receiver, matched._replace(adam=adam)
+    receiver, adam = names.of_target(receiver, matched.optimizer)
+    return receiver, matched._replace(optimizer=adam)
 
 
 def _planned(
     state: State,
     receiver: Receiver,
-    matched: Matched,
+    matched: MatchedState,
     names: Names,
     target: Target,
     given: Given,
     training: Training,
     is_moved: bool,
 ) -> Planned:
-    source_groups = len(matched.adam.groups)
-    adam = receiver.grouped(matched.adam, names.models)
+    source_groups = len(matched.optimizer.groups)
+    adam = receiver.grouped(matched.optimizer, names.models)
     proved = receiver.weights
     with about(target.path):
         receiver = replace(receiver, weights=receiver.loadable(matched, names.models))
@@ -119,7 +120,7 @@ def _planned(
     launch = into.merged({**launch, **settings, **launch}, loading)
     exported = replace(exported, conversion=replace(exported.conversion, launch=launch), loading=loading)
     with about(target.path):
-        plan = receiver.plan(exported, matched._replace(adam=adam), names.models)
+        plan = receiver.plan(exported, matched._replace(optimizer=adam), names.models)
     kept = {path for held in receiver.other_forms for path in held.files}
     rivals = proved.files - receiver.weights.files
     if receiver.weights.entry or receiver.weights.home:
@@ -128,9 +129,9 @@ def _planned(
     plan = replace(plan, notes=notes, left_out=plan.left_out | (rivals - kept))
     trained = {parameter.key for parameter in adam.parameters}
     model = Model.of(receiver.weights)
-    frozen = [name for name in model.shapes if key_of(name) not in trained]
+    frozen = [name for name in model.shapes if parameter_key(name) not in trained]
     needed, is_new = (
-        receiver.requirements(exported, matched._replace(adam=adam)),
+        receiver.requirements(exported, matched._replace(optimizer=adam)),
         not (receiver.store or receiver.checkpoint.launched or receiver.loads_by_name),
     )
     return Planned(state, exported, plan, receiver.checkpoint, adam, frozen, needed, is_new)
@@ -146,8 +147,8 @@ def _require_no_other_optimizer(store: Store, receiver: Receiver) -> None:
         )
 
 
-def _require_the_same_decay(adam: Adam, receiver: Receiver) -> None:
-    if adam.decays and receiver.is_decoupled not in (None, adam.is_decoupled):
+def _require_the_same_decay(adam: OptimizerState, receiver: Receiver) -> None:
+    if adam.has_weight_decay and receiver.is_decoupled not in (None, adam.is_decoupled):
         ways = ("adds its weight decay to the gradient (Adam, coupled)", "decays the weights apart (AdamW, decoupled)")
         raise CheckpointError(
             f"{adam.label}: It {ways[bool(adam.is_decoupled)]}, and the target {ways[not adam.is_decoupled]}, so the "
@@ -155,7 +156,7 @@ def _require_the_same_decay(adam: Adam, receiver: Receiver) -> None:
         )
 
 
-def _precision(adam: Adam, held: Weights) -> str | None:
+def _precision(adam: OptimizerState, held: Weights) -> str | None:
     """A loss scale shows fp16 only beside float32 weights, since some loops scale the loss in bf16 too."""
     if adam.precision in ("fp16", "bf16"):
         return adam.precision
@@ -167,20 +168,23 @@ def _precision(adam: Adam, held: Weights) -> str | None:
     return adam.precision
 
 
-def _fresh(state: State, held: Weights, known: list[Model]) -> Matched:
+def _fresh(state: State, held: Weights, known: list[Model]) -> MatchedState:
     """Adam before its first step, on a target's weights."""
-    settings = Settings(**{**_TORCH_DEFAULTS, **optimizer_settings(state)})
+    settings = Hyperparameters(**{**_TORCH_DEFAULTS, **optimizer_settings(state)})
     model = next((model for model in known if model.groups), known[0] if known else Model.of(held))
-    trained = set(map(key_of, next((listed for listed in known if listed.is_stated), model).shapes))
+    trained = set(map(parameter_key, next((listed for listed in known if listed.is_stated), model).shapes))
     listed_groups = model.groups or [list(model.shapes)]
-    parameters = [tuple(Parameter(name) for name in names if key_of(name) in trained) for names in listed_groups]
+    parameters = [
+        tuple(ParameterState(name) for name in names if parameter_key(name) in trained) for names in listed_groups
+    ]
     groups = (
-        Group(settings._replace(weight_decay=0.0) if index else settings, own) for index, own in enumerate(parameters)
+        ParameterGroup(settings._replace(weight_decay=0.0) if index else settings, own)
+        for index, own in enumerate(parameters)
     )
-    return Matched(matching.with_masters(Adam(held.label, tuple(groups), is_decoupled=True), held), {})
+    return MatchedState(matching.with_masters(OptimizerState(held.label, tuple(groups), is_decoupled=True), held), {})
 
 
-def _in_groups(state: State, adam: Adam, sources: int) -> State:
+def _in_groups(state: State, adam: OptimizerState, sources: int) -> State:
     """Each of the target's groups follows the curve of the source's group that had its parameters."""
     origins = [group.origins for group in adam.groups]
     if len(state.groups) == sources and any(origins) and "groups" not in state.sources:
@@ -193,23 +197,23 @@ def _in_groups(state: State, adam: Adam, sources: int) -> State:
         state = regrouped(state, [own[0] if own else 0 for own in origins])
     state = regrouped(state, len(adam.groups))
     groups = (
-        replace(group, options=FrozenMap({**group.options, **own.settings._asdict()}))
+        replace(group, options=FrozenMap({**group.options, **own.hyperparameters._asdict()}))
         for group, own in zip(state.groups, adam.groups, strict=True)
     )
     return replace(state, groups=tuple(groups), sources=FrozenMap({**state.sources, "groups": "the parameters"}))
 
 
-def _notes(adam: Adam, receiver: Receiver, is_moved: bool) -> Iterator[str]:
+def _notes(adam: OptimizerState, receiver: Receiver, is_moved: bool) -> Iterator[str]:
     if not is_moved:
-        listed = ", ".join(f"{name} {value:g}" for name, value in adam.main._asdict().items())
+        listed = ", ".join(f"{name} {value:g}" for name, value in adam.main_hyperparameters._asdict().items())
         yield f"Adam's moments restart, with {listed}."
-    if is_moved and (idle := [parameter.key for parameter in adam.parameters if not parameter.first]):
+    if is_moved and (idle := [parameter.key for parameter in adam.parameters if not parameter.has_state]):
         yield (
             f"The source has no moments for {len(idle)} parameters, from {idle[0]}, which stay in the groups. "
             "If the target's optimizer leaves them out as frozen, give --names without them."
         )
     if receiver.store and (others := receiver.store.checkpoint.slot.other_optimizers):
         yield f"The target's other optimizer, {others[0]:.200}, keeps its own state. Move that in a second conversion."
-    if receiver.store and receiver.is_decoupled is None and adam.decays:
+    if receiver.store and receiver.is_decoupled is None and adam.has_weight_decay:
         kind = "AdamW" if adam.is_decoupled else "Adam with L2 decay"
         yield f"Nothing shows the target's kind of Adam. It has to be {kind}."

@@ -10,10 +10,11 @@ from pathlib import Path
 from lrshim.errors import MissingFactError
 from lrshim.export.request import Target
 from lrshim.optimizer import owners
-from lrshim.optimizer.adam import Adam, key_of
 from lrshim.optimizer.name_list import NameList
+from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model, OrderError
 from lrshim.optimizer.owners import Evidence, UnknownOrderError
+from lrshim.optimizer.state import OptimizerState
 from lrshim.run.receiver import Receiver
 from lrshim.run.store import Store, models_of, why_not_built
 
@@ -46,7 +47,7 @@ class Names:
         own = self._receiver.store
         return bool(self._source and own and own.holders[0].path.resolve() == self._source.holders[0].path.resolve())
 
-    def of_source(self, adam: Adam) -> tuple[Adam, bool]:
+    def of_source(self, adam: OptimizerState) -> tuple[OptimizerState, bool]:
         """The source's optimizer with its names, and whether a list has said which parameters are trained."""
         assert self._source
         evidence, listed = self._evidence(self._source, self._receiver), self._listed
@@ -65,7 +66,7 @@ class Names:
             raise self._question(error, "--names") from None
         return (listed.selecting_from(named), True) if listed and is_listed else (named, False)
 
-    def _is_for_the_target(self, adam: Adam, evidence: Evidence) -> bool:
+    def _is_for_the_target(self, adam: OptimizerState, evidence: Evidence) -> bool:
         if self._to_listed:
             return False
         if owners.is_named(adam):
@@ -78,7 +79,7 @@ class Names:
             return False
         return True
 
-    def of_target(self, receiver: Receiver, adam: Adam) -> tuple[Receiver, Adam]:
+    def of_target(self, receiver: Receiver, adam: OptimizerState) -> tuple[Receiver, OptimizerState]:
         """The receiver with its own optimizer's names. `adam` is the source's, under the target's names."""
         if receiver.store is None:
             return receiver, self._to_listed.selecting_from(adam) if self._to_listed else adam
@@ -94,8 +95,10 @@ class Names:
             except UnknownOrderError as error:
                 raise self._question(error, "--to-names" if self._listed else "--names") from None
         # A member that has had no gradient stays in its group, with the target's weight for a master.
-        held = {key_of(name): tensor for name, tensor in receiver.weights.tensors.items()}
-        own = own.with_each(p if p.first else replace(p, master=p.master or held.get(p.key)) for p in own.parameters)
+        held = {parameter_key(name): tensor for name, tensor in receiver.weights.tensors.items()}
+        own = own.with_parameters(
+            p if p.has_state else replace(p, master=p.master or held.get(p.key)) for p in own.parameters
+        )
         return replace(receiver, own=own), adam
 
     def models(self) -> Iterator[Model]:
@@ -143,6 +146,6 @@ class Names:
         return question
 
 
-def _lists(listed: NameList, adam: Adam) -> bool:
+def _lists(listed: NameList, adam: OptimizerState) -> bool:
     """Whether the list has the source's names, and not those of a target whose model names them otherwise."""
-    return set(map(key_of, listed.lines)) <= {parameter.key for parameter in adam.parameters}
+    return set(map(parameter_key, listed.lines)) <= {parameter.key for parameter in adam.parameters}

@@ -11,9 +11,10 @@ from lrshim.formats import weights
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import accounting, matching
-from lrshim.optimizer.adam import Adam, key_of
-from lrshim.optimizer.matching import Matched, OtherWeightsError
+from lrshim.optimizer.matching import MatchedState, OtherWeightsError
+from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model
+from lrshim.optimizer.state import OptimizerState
 from lrshim.run.receiver import Receiver
 from lrshim.run.store import Store, model_at
 
@@ -28,7 +29,7 @@ def require_one_set(held: Weights) -> None:
             )
 
 
-def source_weights(adam: Adam, store: Store) -> Weights:
+def source_weights(adam: OptimizerState, store: Store) -> Weights:
     own = store.weights
     require_one_set(own)
     if matching.are_all_named_in(own, (parameter for parameter in adam.parameters if not parameter.master)):
@@ -41,7 +42,7 @@ def as_parameters(held: Weights, model: Model | None) -> Weights:
     return model.load() if model and model.load and not model.is_in(held) else held
 
 
-def matched(adam: Adam, own: Weights, receiver: Receiver) -> tuple[Receiver, Matched]:
+def matched(adam: OptimizerState, own: Weights, receiver: Receiver) -> tuple[Receiver, MatchedState]:
     """The receiver has the first of its folder's sets of weights that is the source's."""
     refusals = []
     for held in _sets(receiver.weights):
@@ -64,13 +65,13 @@ def _sets(first: Weights) -> Iterator[Weights]:
 
 
 def _matched(
-    adam: Adam, own: Weights, target: Weights, model: Model | None, receiver: Receiver
-) -> tuple[Weights, Matched]:
+    adam: OptimizerState, own: Weights, target: Weights, model: Model | None, receiver: Receiver
+) -> tuple[Weights, MatchedState]:
     """By the parameters' names if those fit, and otherwise by the weights' values."""
-    root, keys = receiver.checkpoint.root, set(map(key_of, target.tensors))
+    root, keys = receiver.checkpoint.root, set(map(parameter_key, target.tensors))
     # A script may hand its optimizer the frozen base too, which an adapter's file does not have.
-    if all(parameter.key in keys for parameter in adam.parameters if parameter.first):
-        adam = adam.keeping(lambda parameter: parameter.key in keys)
+    if all(parameter.key in keys for parameter in adam.parameters if parameter.has_state):
+        adam = adam.filter_parameters(lambda parameter: parameter.key in keys)
     if not matching.are_all_named_in(target, adam.parameters) and not any(matching.with_prefixes_of(target, adam, own)):
         target = as_parameters(target, model_at(root))
     sides = [(adam, own), *matching.with_prefixes_of(target, adam, own)]
@@ -99,8 +100,10 @@ def _matched(
         raise refusal or error from None
 
 
-def _accounted(found: Matched, own: Weights, target: Weights, model: Model | None, receiver: Receiver) -> Matched:
-    trained = set(matching.weights_names(found.adam, target).values())
+def _accounted(
+    found: MatchedState, own: Weights, target: Weights, model: Model | None, receiver: Receiver
+) -> MatchedState:
+    trained = set(matching.weights_names(found.optimizer, target).values())
     # Building a model takes seconds, and only a weight with no state can be tied to another.
     has_others = any(t.is_floating and t.size for name, t in target.tensors.items() if name not in trained)
     if model is None and has_others and found.rounded:
@@ -108,7 +111,7 @@ def _accounted(found: Matched, own: Weights, target: Weights, model: Model | Non
     if model and not model.is_in(target):
         model = None
     if model and not receiver.store:
-        accounting.require_each_trainable(found.adam, own, target, model)
+        accounting.require_each_trainable(found.optimizer, own, target, model)
     return accounting.with_tied_copies(found, own, target, model)
 
 
@@ -130,5 +133,5 @@ def are_the_same(own: Mapping[str, Tensor], theirs: Mapping[str, Tensor], by_nam
 def values_of(store: Store) -> dict[str, Tensor]:
     """Its weights. A layout that shards them has only the masters."""
     if any(tensor.is_floating and not tensor.size for tensor in store.weights.tensors.values()):
-        return {key_of(p.name): p.master for p in store.adam.parameters if p.name and p.master and p.master.size}
+        return {parameter_key(p.name): p.master for p in store.adam.parameters if p.name and p.master and p.master.size}
     return matching.by_key(store.weights)

@@ -120,7 +120,7 @@ def _record(planned: Planned, choice: Choice) -> LaunchRecord:
         {
             "initial_lr": base,
             "lr": update["lr"],
-            **group.settings._asdict(),
+            **group.hyperparameters._asdict(),
             "parameters": [p.name for p in group.parameters],
         }
         for group, base, update in zip(

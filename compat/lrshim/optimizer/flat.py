@@ -10,8 +10,8 @@ from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
 from lrshim.formats.tensors import Tensor
 from lrshim.optimizer import matching
-from lrshim.optimizer.adam import Parameter
 from lrshim.optimizer.kinds import IncompleteError, only_remainders
+from lrshim.optimizer.state import ParameterState
 
 #: A weight's name, and which part of it this is.
 Part = TypeVar("Part", bound=tuple[str, Hashable])
@@ -19,8 +19,8 @@ _HEAD = 4
 
 
 def found_in(
-    flats: Iterable[Parameter], parts: Mapping[Part, Tensor], alignment: int, is_padded_with_zeros: bool
-) -> dict[Part, Parameter]:
+    flats: Iterable[ParameterState], parts: Mapping[Part, Tensor], alignment: int, is_padded_with_zeros: bool
+) -> dict[Part, ParameterState]:
     """Each weight starts at a multiple of `alignment`, and its parts follow each other. One may be in several flats."""
     import numpy as np
 
@@ -37,9 +37,9 @@ def found_in(
                 if matching.precision_of(master.part(start, parts[key].shape), parts[key]):
                     yield key
 
-    found: dict[Part, Parameter] = {}
+    found: dict[Part, ParameterState] = {}
     for flat in flats:
-        master, start, base, last = flat.whole[2], 0, 0, ""
+        master, start, base, last = flat.master_weights, 0, 0, ""
         while start < master.size:
             is_aligned = (start - base) % alignment == 0
             # Padding that was never set can hold anything, a stale copy of a weight too.
@@ -48,7 +48,7 @@ def found_in(
                 stop = min(master.size, start + alignment - (start - base) % alignment)
                 if is_aligned and _are_remainders(master.part(start, (stop - start,))):
                     raise only_remainders(flat.name)
-                if is_aligned and any(tensor.read(start, stop).any() for tensor in flat.whole):
+                if is_aligned and any(tensor.read(start, stop).any() for tensor in flat.all_tensors()):
                     raise IncompleteError(
                         f"{flat.name}: The master weights from index {start} on match no weight of the model. "
                         "Copy the checkpoint again."
@@ -57,8 +57,7 @@ def found_in(
                 continue
             keys = [key for key in keys if parts[key].size == max(parts[other].size for other in keys)]
             for key in keys:
-                first, second, own = (tensor.part(start, parts[key].shape) for tensor in flat.whole)
-                piece = replace(flat, name=key[0], first=first, second=second, master=own)
+                piece = replace(flat.part(start, parts[key].shape), name=key[0])
                 if len(keys) > 1 and key in found and not are_equal(found[key], piece):
                     raise CheckpointError(
                         f"{flat.name}: {keys[0][0]} has the same values as another weight, so nothing shows whose "
@@ -76,5 +75,5 @@ def _are_remainders(masters: Tensor) -> bool:
     return bool((values == values.round()).all() and 1 < abs(values).max() <= 1 << 15)
 
 
-def are_equal(one: Parameter, other: Parameter) -> bool:
-    return all(map(tensors.are_equal, one.whole, other.whole))
+def are_equal(one: ParameterState, other: ParameterState) -> bool:
+    return all(map(tensors.are_equal, one.all_tensors(), other.all_tensors()))

@@ -9,7 +9,22 @@ from typing import Any, NamedTuple
 from lrshim.errors import CheckpointError
 from lrshim.formats.torchfile.nodes import Global, Opaque, view
 
-FIRST, SECOND, STEP = "exp_avg", "exp_avg_sq", "step"
+EXP_AVG, EXP_AVG_SQ, STEP = "exp_avg", "exp_avg_sq", "step"
+
+
+class OptimizerKind(NamedTuple):
+    """Declares an optimizer whose state can be moved. Code that only rearranges state needs to know nothing else."""
+
+    name: str
+    #: The tensors that the optimizer keeps for each parameter, by its own names. Each has the parameter's shape.
+    slots: tuple[str, ...]
+    #: The slots that average squared gradients. They are never negative, and are zero until the first step.
+    second_moments: tuple[str, ...] = ()
+
+
+#: Adam and AdamW, which keep the same state.
+ADAM_KIND = OptimizerKind("Adam", (EXP_AVG, EXP_AVG_SQ), second_moments=(EXP_AVG_SQ,))
+
 #: Where Transformer Engine's FusedAdam keeps a parameter's master weights.
 MASTER = "master_param"
 ADAM, ADAMW, EITHER = "Adam", "AdamW", "Adam or AdamW"
@@ -80,7 +95,7 @@ def slots_of(entries: Iterable[Any]) -> frozenset[Any]:
     slots: set[Any] = set()
     for entry in map(view, entries):
         slots.update(entry, view(entry.get(_NESTED)))
-        if (name := class_of(entry.get(FIRST))) in _QUANTISED_CLASSES:
+        if (name := class_of(entry.get(EXP_AVG))) in _QUANTISED_CLASSES:
             slots.add(name)
     return frozenset(slots)
 
@@ -105,14 +120,14 @@ def kind_of(state_keys: Collection[Any], group: Mapping[str, Any]) -> str:
         return "AMSGrad"
     if "betas" not in group:
         return "an optimizer with no betas"
-    if "eps" not in group and SECOND not in state_keys:
+    if "eps" not in group and EXP_AVG_SQ not in state_keys:
         return "Lion"
     if "foreach" in group and "amsgrad" not in group:
         return "RAdam or Adamax"
     # A damaged Adam lacks a moment too, but it has no other slot, and its groups have the switches of an Adam.
     slots = set(map(str, state_keys)) - {STEP}
-    is_like_adam = slots <= {FIRST, SECOND, MASTER} and group.keys() & {"amsgrad", "bias_correction"}
-    if slots and not slots >= {FIRST, SECOND} and not is_like_adam:
+    is_like_adam = slots <= {EXP_AVG, EXP_AVG_SQ, MASTER} and group.keys() & {"amsgrad", "bias_correction"}
+    if slots and not slots >= {EXP_AVG, EXP_AVG_SQ} and not is_like_adam:
         return f"an optimizer that keeps {', '.join(sorted(slots)):.80}"
     if group.get("maximize") is True or False in (group.get("bias_correction"), group.get("correct_bias")):
         return "an Adam that maximises, or has no bias correction"

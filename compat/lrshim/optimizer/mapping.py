@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,14 +12,15 @@ from lrshim.formats import rearranged, tensors
 from lrshim.formats.tensors import Tensor, Values
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import lines, matching, placing, ties
-from lrshim.optimizer.adam import Adam, Parameter, key_of, unwrapped
 from lrshim.optimizer.lines import SINGLES, Catalogue, Cut
-from lrshim.optimizer.matching import Matched
+from lrshim.optimizer.matching import MatchedState
+from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.naming import Model
 from lrshim.optimizer.placing import ABSENT, PADDING, TIED, Placement
+from lrshim.optimizer.state import OptimizerState, ParameterState
 
 
-def by_values(adam: Adam, own: Weights, target: Weights, model: Model) -> Matched:
+def by_values(adam: OptimizerState, own: Weights, target: Weights, model: Model) -> MatchedState:
     """`adam` has its masters, and `model` says which of the target's weights may be parameters."""
     return _Map(adam, own, target, model).matched()
 
@@ -40,45 +41,46 @@ def has_every_matrix(own: Mapping[str, Tensor], target: Mapping[str, Tensor]) ->
 
 
 class _Map:
-    def __init__(self, adam: Adam, own: Weights, target: Weights, model: Model) -> None:
+    def __init__(self, adam: OptimizerState, own: Weights, target: Weights, model: Model) -> None:
         self.adam, self.target, self.model = adam, target, model
         self.trained = {parameter.key: parameter for parameter in adam.parameters}
         self.group_of = {key: index for index, group in enumerate(adam.groups) for key in group.keys}
         self.own = matching.distinct_weights(adam, own)
         shapes = {key: tensor.shape for key, tensor in self.own.items()}
         self.source = Catalogue(
-            {**shapes, **{key: p.whole[2].shape for key, p in self.trained.items() if p.whole[2].size}}, self._compared
+            {**shapes, **{key: p.master_weights.shape for key, p in self.trained.items() if p.master_weights.size}},
+            self._compared,
         )
-        wanted = set(map(key_of, model.shapes))
+        wanted = set(map(parameter_key, model.shapes))
         #: The name that the model has for each of the target's weights.
-        self.names = {name: model.ties.get(unwrapped(name), unwrapped(name)) for name in target.tensors}
+        self.names = {name: model.ties.get(strip_wrappers(name), strip_wrappers(name)) for name in target.tensors}
         held = {self.names[name]: tensor for name, tensor in target.tensors.items()}
-        self.held = {name: t for name, t in held.items() if key_of(name) in wanted and t.size and t.is_floating}
+        self.held = {name: t for name, t in held.items() if parameter_key(name) in wanted and t.size and t.is_floating}
         self._places: dict[str, tuple[list[Cut], Values, Values]] = {}
 
     def _compared(self, key: str, precision: str) -> Tensor:
         """A converter starts from the weights, which are a rounding of the masters."""
-        weight, master = self.own.get(key), self.trained[key].whole[2] if key in self.trained else None
+        weight, master = self.own.get(key), self.trained[key].master_weights if key in self.trained else None
         is_rounded = weight and weight.width == 2 and precision != "float32"
         return weight if weight and (not master or (is_rounded and weight.size == master.size)) else master  # type: ignore[return-value]
 
-    def matched(self) -> Matched:
+    def matched(self) -> MatchedState:
         placements = self._placements()
         dropped = self._require_each_line_once(placements)
-        groups: list[list[Parameter]] = [[] for _ in self.adam.groups]
+        groups: list[list[ParameterState]] = [[] for _ in self.adam.groups]
         masters = {}
         for placement in (placement for placement in placements if placement.is_settled):
             self._prove(placement)
             if (group := self._group(placement)) is not None:
                 groups[group].append(parameter := self._parameter(placement))
-                masters[placement.cut.name] = (parameter.whole[2], placement.precision)
+                masters[placement.cut.name] = (parameter.master_weights, placement.precision)
         moved = tuple(replace(old, parameters=tuple(new)) for old, new in zip(self.adam.groups, groups, strict=True))
         found = ((name, masters.get(own)) for name, own in self.names.items())
         rounded = {name: held[0] for name, held in found if held and held[0].dtype != held[1]}
         added = [(p.cut.name, int((p.numbers == PADDING).sum())) for p in placements if p.numbers[-1] == PADDING]
         padding = [f"{name} has {count} rows of padding that the source lacks." for name, count in added]
         padding += [f"The target lacks the last {count} rows of the source's {name}." for name, count in dropped]
-        return Matched(replace(self.adam, groups=moved), rounded, tuple(padding))
+        return MatchedState(replace(self.adam, groups=moved), rounded, tuple(padding))
 
     def _placements(self) -> list[Placement]:
         precision = lines.precisions(self.held)
@@ -116,8 +118,11 @@ class _Map:
         cuts, which, rows = self.source.located(numbers)
         if len({(self.group_of.get(cut.name), cut.shift) for cut in cuts}) > 1:
             return False
-        for part in range(3) if cuts[0].name in self.trained else ():
-            held = rearranged.gathered([cut.lines_of(self.trained[cut.name].whole[part]) for cut in cuts], which, rows)
+        if cuts[0].name not in self.trained:
+            return True
+        states = [self.trained[cut.name].with_all_slots(self.adam.kind).all_tensors() for cut in cuts]
+        for parts in zip(*states, strict=True):
+            held = rearranged.gathered(list(map(Cut.lines_of, cuts, parts)), which, rows)
             if len(np.unique(Cut("", (held.size // cuts[0].width, cuts[0].width)).hashes(held, held.dtype))) > 1:
                 return False
         return True
@@ -125,7 +130,7 @@ class _Map:
     def _require_each_line_once(self, placements: list[Placement]) -> list[tuple[str, int]]:
         """Gives the rows that are dropped from the end of a tensor of the source's."""
         uses: dict[str, list[tuple[Placement, Cut, Values]]] = {
-            key: [] for key, p in self.trained.items() if p.whole[2].size
+            key: [] for key, p in self.trained.items() if p.master_weights.size
         }
         for placement in (placement for placement in placements if placement.is_settled):
             cuts, which, rows = self._located(placement)
@@ -190,21 +195,24 @@ class _Map:
                 "group, less often or not at all. Give a target that keeps them apart."
             )
         group = self.group_of.get(cuts[0].name)
-        if group is not None and self.adam.groups[group].settings.weight_decay and any(cut.shift for cut in cuts):
+        if (
+            group is not None
+            and self.adam.groups[group].hyperparameters.weight_decay
+            and any(cut.shift for cut in cuts)
+        ):
             raise CheckpointError(
                 f"{self.target.label}: Its {name} differs from the source's by 1, so weight decay would draw it to "
                 "another value. Give a target that stores its gains as the source does."
             )
         return group
 
-    def _parameter(self, placement: Placement) -> Parameter:
+    def _parameter(self, placement: Placement) -> ParameterState:
         weight, origin = self.held[placement.cut.name], self.trained[self._located(placement)[0][0].name]
-        first, second = self._moments(placement, tensors.filled(weight.shape)) if origin.first else (None, None)
+        slots = {slot: self._slot(placement, slot, tensors.filled(weight.shape)) for slot in origin.slots}
         master = self._moved(
-            placement, lambda cut: rearranged.shifted(self.trained[cut.name].whole[2], cut.shift), weight
+            placement, lambda cut: rearranged.shifted(self.trained[cut.name].master_weights, cut.shift), weight
         )
-        return Parameter(placement.cut.name, first, second, master, origin.step)
+        return ParameterState(placement.cut.name, slots, master, origin.step)
 
-    def _moments(self, placement: Placement, zeros: Tensor) -> Iterator[Tensor]:
-        yield self._moved(placement, lambda cut: self.trained[cut.name].whole[0], zeros)
-        yield self._moved(placement, lambda cut: self.trained[cut.name].whole[1], zeros)
+    def _slot(self, placement: Placement, slot: str, zeros: Tensor) -> Tensor:
+        return self._moved(placement, lambda cut: self.trained[cut.name].slot_or_zeros(slot), zeros)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from types import MappingProxyType
 from typing import NamedTuple
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
 from lrshim.formats.tensors import Tensor, Values
 from lrshim.formats.weights import Weights
-from lrshim.optimizer.adam import Adam, Parameter, key_of
+from lrshim.optimizer.names import parameter_key
+from lrshim.optimizer.state import OptimizerState, ParameterState
 from lrshim.optimizer.value_index import ValueIndex, cut_to_bfloat16
+from lrshim.schedule.values import FrozenMap
 
 _HEAD = 64
 _NARROW = ("bfloat16", "float16")
@@ -21,7 +22,7 @@ _NARROW = ("bfloat16", "float16")
 class OtherWeightsError(CheckpointError):
     """A weight of the target's does not have the source's values."""
 
-    def __init__(self, adam: Adam, target: Weights, name: str, is_trained: bool = True) -> None:
+    def __init__(self, adam: OptimizerState, target: Weights, name: str, is_trained: bool = True) -> None:
         super().__init__(
             f"{target.label}: Its {name} is not the source's. The weights are from another update, or a converter has "
             f"scaled or folded them. Give --into the converted weights of the checkpoint that has {adam.label}."
@@ -29,15 +30,15 @@ class OtherWeightsError(CheckpointError):
         self.name, self.is_trained = name, is_trained
 
 
-class Matched(NamedTuple):
+class MatchedState(NamedTuple):
     #: Each parameter has its weight's shape, and a master.
-    adam: Adam
+    optimizer: OptimizerState
     #: The target's weights that are only a rounding of their master, with that master.
     rounded: dict[str, Tensor]
     #: For each weight that has rows of padding on one side only, a sentence that says so.
     padding: tuple[str, ...] = ()
     #: The source's values of buffers that the target's one step has changed, such as a running mean.
-    restored: Mapping[str, Tensor] = MappingProxyType({})
+    restored: Mapping[str, Tensor] = FrozenMap()
 
 
 def precision_of(master: Tensor, weight: Tensor) -> str | None:
@@ -76,7 +77,9 @@ def _are_alike(master: Values, weight: Values, dtype: str) -> bool:
 
 def by_key(weights: Weights) -> dict[str, Tensor]:
     """The floating-point weights that have values."""
-    return {key_of(name): tensor for name, tensor in weights.tensors.items() if tensor.size and tensor.is_floating}
+    return {
+        parameter_key(name): tensor for name, tensor in weights.tensors.items() if tensor.size and tensor.is_floating
+    }
 
 
 def first_difference(one: Weights, other: Weights) -> str | None:
@@ -85,11 +88,11 @@ def first_difference(one: Weights, other: Weights) -> str | None:
     return next((key for key in ours if key in theirs and not are_one_weight(ours[key], theirs[key])), None)
 
 
-def with_masters(adam: Adam, own: Weights) -> Adam:
+def with_masters(adam: OptimizerState, own: Weights) -> OptimizerState:
     """Where the optimizer keeps no copy of its own, the weights beside it are the masters."""
     names = weights_names(adam, own)
 
-    def completed(parameter: Parameter) -> Parameter:
+    def completed(parameter: ParameterState) -> ParameterState:
         weight = own.tensors.get(names.get(parameter.key, ""))
         master = parameter.master or weight
         if not master:
@@ -98,36 +101,36 @@ def with_masters(adam: Adam, own: Weights) -> Adam:
                 "are of the same update. Give the folder that has the model's file beside the optimizer's."
             )
         shape = (weight or master).shape
-        slots = {"exp_avg": parameter.first, "exp_avg_sq": parameter.second, "master weight": master}
+        slots = {**parameter.slots, "master weight": master}
         for slot, tensor in slots.items():
-            if tensor and (tensor.size != (weight or master).size or not (parameter.is_flat or tensor.shape == shape)):
+            if tensor.size != (weight or master).size or not (parameter.is_flat or tensor.shape == shape):
                 raise CheckpointError(
                     f"{adam.label}: The {slot} of {parameter.name} has the shape {tensor.shape}, and the weight has "
                     f"{shape}. Give the optimizer's state and the weights of one run."
                 )
-        return replace(parameter, master=master).shaped(shape)
+        return replace(parameter, master=master).reshape(shape)
 
-    return adam.with_each(map(completed, adam.parameters))
+    return adam.with_parameters(map(completed, adam.parameters))
 
 
-def weights_names(adam: Adam, weights: Weights) -> dict[str, str]:
+def weights_names(adam: OptimizerState, weights: Weights) -> dict[str, str]:
     """Each parameter's weight. Of two that are tied, a file may have kept the other."""
-    names = {key_of(name): name for name, tensor in weights.tensors.items() if tensor.size}
+    names = {parameter_key(name): name for name, tensor in weights.tensors.items() if tensor.size}
     keys = {parameter.key for parameter in adam.parameters}
     spare = [name for key, name in names.items() if key not in keys]
     absent = [p for p in adam.parameters if p.key not in names]
-    if len(absent) == 1 and (held := absent[0].master or absent[0].first) and len(held.shape) > 1:
+    if len(absent) == 1 and (held := absent[0].master or absent[0].first_slot) and len(held.shape) > 1:
         alike = [name for name in spare if weights.tensors[name].shape == held.shape]
         names |= {absent[0].key: alike[0]} if len(alike) == 1 else {}
     return {key: name for key, name in names.items() if key in keys}
 
 
-def has_the_same_parameters(adam: Adam, target: Weights) -> bool:
+def has_the_same_parameters(adam: OptimizerState, target: Weights) -> bool:
     names = weights_names(adam, target)
-    return all(p.key in names and target.tensors[names[p.key]].shape == p.whole[2].shape for p in adam.parameters)
+    return all(p.key in names and target.tensors[names[p.key]].shape == p.master_weights.shape for p in adam.parameters)
 
 
-def distinct_weights(adam: Adam, weights: Weights) -> dict[str, Tensor]:
+def distinct_weights(adam: OptimizerState, weights: Weights) -> dict[str, Tensor]:
     """By the keys of the parameters and of whatever is frozen, without second copies of a trained matrix.
 
     That decides no tie: a target that has both copies as parameters is refused.
@@ -141,15 +144,15 @@ def distinct_weights(adam: Adam, weights: Weights) -> dict[str, Tensor]:
             continue
         alike = (held[key] for key in values.roundings_of(tensor)) if len(tensor.shape) > 1 else ()
         if not any(other.shape == tensor.shape and are_one_weight(other, tensor) for other in alike):
-            held[key_of(name)] = tensor
+            held[parameter_key(name)] = tensor
     return held
 
 
-def are_all_named_in(weights: Weights, parameters: Iterable[Parameter]) -> bool:
-    return {parameter.key for parameter in parameters} <= set(map(key_of, weights.tensors))
+def are_all_named_in(weights: Weights, parameters: Iterable[ParameterState]) -> bool:
+    return {parameter.key for parameter in parameters} <= set(map(parameter_key, weights.tensors))
 
 
-def by_name(adam: Adam, own: Weights, target: Weights, may_restore: bool) -> Matched:
+def by_name(adam: OptimizerState, own: Weights, target: Weights, may_restore: bool) -> MatchedState:
     """Proves each of the target's weights that the source has, trained or frozen.
 
     With `may_restore`, one that is not trained and differs gets the source's values.
@@ -157,26 +160,29 @@ def by_name(adam: Adam, own: Weights, target: Weights, may_restore: bool) -> Mat
     names = weights_names(adam, target)
     rounded: dict[str, Tensor] = {}
     for parameter in adam.parameters:
-        name, master = names[parameter.key], parameter.whole[2]
+        name, master = names[parameter.key], parameter.master_weights
         precision = precision_of(master, target.tensors[name])
         if precision is None:
             raise OtherWeightsError(adam, target, name)
         if precision != master.dtype:
             rounded[name] = master
-    trained, saved = set(names.values()), {key_of(name): tensor for name, tensor in own.tensors.items() if tensor.size}
+    trained, saved = (
+        set(names.values()),
+        {parameter_key(name): tensor for name, tensor in own.tensors.items() if tensor.size},
+    )
     restored = {}
     for name, tensor in target.tensors.items():
-        frozen = saved.get(key_of(name)) if tensor.size and name not in trained else None
+        frozen = saved.get(parameter_key(name)) if tensor.size and name not in trained else None
         if not frozen or (are_one_weight if tensor.is_floating else tensors.are_equal)(frozen, tensor):
             continue
         if may_restore and frozen.shape == tensor.shape:
             restored[name] = frozen
         elif tensor.is_floating:
             raise OtherWeightsError(adam, target, name, is_trained=False)
-    return Matched(adam, rounded, restored=restored)
+    return MatchedState(adam, rounded, restored=restored)
 
 
-def with_prefixes_of(target: Weights, adam: Adam, own: Weights) -> Iterator[tuple[Adam, Weights]]:
+def with_prefixes_of(target: Weights, adam: OptimizerState, own: Weights) -> Iterator[tuple[OptimizerState, Weights]]:
     """The source under each prefix that gives its parameters the target's names, as a wrapper's `self.model` does."""
     keys = [parameter.key for parameter in adam.parameters]
     theirs = by_key(target)
@@ -189,6 +195,8 @@ def with_prefixes_of(target: Weights, adam: Adam, own: Weights) -> Iterator[tupl
         for new in (key.removesuffix(rest) for key in theirs if f".{key}".endswith(f".{rest}")):
             if new != old and all(new + key.removeprefix(old) in theirs for key in keys):
                 renamed = (replace(p, name=new + str(p.name).removeprefix(old)) for p in adam.parameters)
-                inner = {key_of(name): t for name, t in own.tensors.items() if key_of(name).startswith(old)}
+                inner = {
+                    parameter_key(name): t for name, t in own.tensors.items() if parameter_key(name).startswith(old)
+                }
                 moved = {new + key.removeprefix(old): tensor for key, tensor in inner.items()}
-                yield adam.with_each(renamed), replace(own, tensors=moved)
+                yield adam.with_parameters(renamed), replace(own, tensors=moved)

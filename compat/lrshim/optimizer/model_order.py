@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lrshim.formats.tensors import Shape
-from lrshim.optimizer.adam import Adam, Parameter, key_of
 from lrshim.optimizer.name_list import fits
+from lrshim.optimizer.names import parameter_key
+from lrshim.optimizer.state import OptimizerState, ParameterState
 
 #: The search gives up after this many partial solutions, so that its time stays in proportion to the model's size.
 _MOST_STEPS, _MOST_STEPS_A_NAME = 200_000, 200
@@ -21,7 +22,7 @@ Shapes = Mapping[str, Shape | None]
 _Choices = tuple[int, str, "_Choices"] | None
 
 
-def solutions(adam: Adam, shapes: Shapes, members: Sequence[Sequence[str]] = ()) -> list[Solution]:
+def solutions(adam: OptimizerState, shapes: Shapes, members: Sequence[Sequence[str]] = ()) -> list[Solution]:
     """At most two. `members` has the names that each group may hold, if the rule that made the groups is known.
 
     A parameter that already has a name keeps it. Two empty solutions mean that there are too many to search.
@@ -44,30 +45,32 @@ def solutions(adam: Adam, shapes: Shapes, members: Sequence[Sequence[str]] = ())
     return [earliest] if earliest == latest else [earliest, latest]
 
 
-def with_names(adam: Adam, solution: Solution) -> Adam:
+def with_names(adam: OptimizerState, solution: Solution) -> OptimizerState:
     names = (name for group in solution for name in group)
-    return adam.with_each(replace(p, name=name) for p, name in zip(adam.parameters, names, strict=True))
+    return adam.with_parameters(replace(p, name=name) for p, name in zip(adam.parameters, names, strict=True))
 
 
-def _may_be(parameter: Parameter, key: str, shape: Shape | None, taken: set[str]) -> bool:
+def _may_be(parameter: ParameterState, key: str, shape: Shape | None, taken: set[str]) -> bool:
     return parameter.key == key if parameter.name else key not in taken and fits(parameter, shape)
 
 
-def _first_fit(parameters: Sequence[Parameter], names: Sequence[str], shapes: Shapes, taken: set[str]) -> list[str]:
+def _first_fit(
+    parameters: Sequence[ParameterState], names: Sequence[str], shapes: Shapes, taken: set[str]
+) -> list[str]:
     found: list[str] = []
     for name in names:
-        if len(found) < len(parameters) and _may_be(parameters[len(found)], key_of(name), shapes[name], taken):
+        if len(found) < len(parameters) and _may_be(parameters[len(found)], parameter_key(name), shapes[name], taken):
             found.append(name)
     return found
 
 
-def _over_all_groups(groups: Sequence[Sequence[Parameter]], shapes: Shapes, taken: set[str]) -> list[Solution]:
+def _over_all_groups(groups: Sequence[Sequence[ParameterState]], shapes: Shapes, taken: set[str]) -> list[Solution]:
     """Walks the model once, with every way to have filled the groups so far."""
     total, left = sum(map(len, groups)), len(shapes)
     ways: dict[tuple[int, ...], list[_Choices]] = {(0,) * len(groups): [None]}
     steps = 0
     for name, shape in shapes.items():
-        key, left = key_of(name), left - 1
+        key, left = parameter_key(name), left - 1
         later: dict[tuple[int, ...], list[_Choices]] = {}
         for counts, paths in ways.items():
             if total - sum(counts) <= left and key not in taken:

@@ -11,8 +11,9 @@ from pathlib import Path
 from lrshim.errors import CheckpointError
 from lrshim.formats import files
 from lrshim.formats.tensors import Shape
-from lrshim.optimizer.adam import Adam, Parameter, key_of, unwrapped
+from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.naming import Model
+from lrshim.optimizer.state import OptimizerState, ParameterState
 
 _WORD = re.compile(r"[^\s,;'\"\[\]()]+")
 _NUMBERING = re.compile(r"\d+[.:]?")
@@ -33,7 +34,7 @@ class NameList:
             words = _WORD.findall(line.partition("#")[0])
             # A number beside a name only counts the lines. By itself it is a name, as in a ParameterList.
             for word in [word for word in words if not _NUMBERING.fullmatch(word)] or words:
-                if (name := unwrapped(word)) in lines:
+                if (name := strip_wrappers(word)) in lines:
                     raise CheckpointError(
                         f"{path}, line {number}: {name:.200} is on line {lines[name]} too. {_PRINT_AGAIN}"
                     )
@@ -49,44 +50,44 @@ class NameList:
     def problem(self, name: str, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.path}, line {self.lines[name]}: {cause}. {_PRINT_AGAIN}")
 
-    def applied_to(self, adam: Adam, shapes: Mapping[str, Shape | None]) -> Adam:
+    def applied_to(self, adam: OptimizerState, shapes: Mapping[str, Shape | None]) -> OptimizerState:
         """Name an indexed optimizer's parameters. `shapes` has each of the model's, by its key."""
         self.require_known(shapes)
         parameters = list(adam.parameters)
         for index, (name, parameter) in enumerate(zip(self.lines, parameters, strict=False)):
-            if not fits(parameter, shapes[key_of(name)]):
-                assert parameter.first
+            if not fits(parameter, shapes[parameter_key(name)]):
+                assert parameter.first_slot
                 raise self.problem(
                     name,
-                    f"{name} has the shape {shapes[key_of(name)]}, and the moments of parameter {index} in "
-                    f"{adam.label} have {parameter.first.shape}. A name is missing or out of place by this line",
+                    f"{name} has the shape {shapes[parameter_key(name)]}, and the moments of parameter {index} in "
+                    f"{adam.label} have {parameter.first_slot.shape}. A name is missing or out of place by this line",
                 )
         if len(self.lines) != len(parameters):
             last = list(self.lines)[min(len(self.lines) - 1, len(parameters))]
-            unlisted = shapes.keys() - set(map(key_of, self.lines))
+            unlisted = shapes.keys() - set(map(parameter_key, self.lines))
             hint = f", such as {min(unlisted)}" if len(unlisted) == len(parameters) - len(self.lines) > 0 else ""
             odd = "Names are missing" + hint if len(self.lines) < len(parameters) else f"{last} is one too many"
             raise self.problem(
                 last, f"The list has {len(self.lines)} names, and {adam.label} has {len(parameters)} parameters. {odd}"
             )
-        return adam.with_each(replace(p, name=name) for p, name in zip(parameters, self.lines, strict=True))
+        return adam.with_parameters(replace(p, name=name) for p, name in zip(parameters, self.lines, strict=True))
 
     def require_known(self, keys: Mapping[str, object]) -> None:
         for name in self.lines:
-            if key_of(name) not in keys:
+            if parameter_key(name) not in keys:
                 raise self.problem(name, f"{name!r:.200} is not the name of one of the model's parameters")
 
-    def selecting_from(self, adam: Adam) -> Adam:
+    def selecting_from(self, adam: OptimizerState) -> OptimizerState:
         """For an optimizer that has its names: the list must have each parameter with moments, and no others."""
         self.require_known({parameter.key: parameter for parameter in adam.parameters})
-        listed = set(map(key_of, self.lines))
-        if unlisted := [p.key for p in adam.parameters if p.first and p.key not in listed]:
+        listed = set(map(parameter_key, self.lines))
+        if unlisted := [p.key for p in adam.parameters if p.has_state and p.key not in listed]:
             raise self.problem(list(self.lines)[-1], f"The list ends without {unlisted[0]}, which the run trains")
-        return adam.keeping(lambda parameter: parameter.key in listed)
+        return adam.filter_parameters(lambda parameter: parameter.key in listed)
 
 
-def fits(parameter: Parameter, shape: Shape | None) -> bool:
+def fits(parameter: ParameterState, shape: Shape | None) -> bool:
     """Whether its moments can be those of a weight of this shape."""
-    if parameter.first is None or shape is None:
+    if parameter.first_slot is None or shape is None:
         return True
-    return math.prod(shape) == parameter.first.size if parameter.is_flat else shape == parameter.first.shape
+    return math.prod(shape) == parameter.first_slot.size if parameter.is_flat else shape == parameter.first_slot.shape

@@ -10,7 +10,8 @@ from lrshim.errors import CheckpointError
 from lrshim.formats.tensors import Shape, Tensor
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import matching
-from lrshim.optimizer.adam import Adam, Parameter, key_of, unwrapped
+from lrshim.optimizer.names import parameter_key, strip_wrappers
+from lrshim.optimizer.state import OptimizerState, ParameterState
 
 _BUFFERS = (".running_mean", ".running_var", ".inv_freq")
 
@@ -44,8 +45,8 @@ class Model:
         for name, tensor in weights.tensors.items():
             first = firsts.setdefault((tensor.origin, tensor.shape) if tensor.origin and tensor.size else name, name)
             if first != name:
-                ties[unwrapped(name)] = unwrapped(first)
-        held = {unwrapped(name): weights.tensors[name] for name in firsts.values()}
+                ties[strip_wrappers(name)] = strip_wrappers(first)
+        held = {strip_wrappers(name): weights.tensors[name] for name in firsts.values()}
         shapes = {
             name: tensor.shape if tensor.size else None
             for name, tensor in held.items()
@@ -55,33 +56,35 @@ class Model:
 
     def is_in(self, weights: Weights) -> bool:
         """Whether the weights have each of its trainable parameters, under one of its names."""
-        keys = {key_of(self.ties.get(unwrapped(name), name)) for name in weights.tensors}
-        return keys >= set(map(key_of, self.shapes))
+        keys = {parameter_key(self.ties.get(strip_wrappers(name), name)) for name in weights.tensors}
+        return keys >= set(map(parameter_key, self.shapes))
 
 
 def having(keys: Iterable[str], models: Iterable[Model]) -> Model | None:
     """The first model that has them all."""
     wanted = set(keys)
-    return next((model for model in models if wanted <= set(map(key_of, model.with_frozen or model.shapes))), None)
+    return next(
+        (model for model in models if wanted <= set(map(parameter_key, model.with_frozen or model.shapes))), None
+    )
 
 
-def as_in(adam: Adam, models: Iterable[Model]) -> Adam:
+def as_in(adam: OptimizerState, models: Iterable[Model]) -> OptimizerState:
     """Under the names that the live model has. Those of an adapter's weights lack the adapter's own."""
     if not any("lora_" in p.key and p.name == p.key for p in adam.parameters):
         return adam
-    live = (model for model in models if any(name != key_of(name) for name in model.shapes))
+    live = (model for model in models if any(name != parameter_key(name) for name in model.shapes))
     if (model := having((parameter.key for parameter in adam.parameters), live)) is None:
         raise OrderError(f"{adam.label}: The target loads by name, and an adapter's file has other names.")
-    names = {key_of(name): name for name in model.with_frozen or model.shapes}
-    return adam.with_each(replace(parameter, name=names[parameter.key]) for parameter in adam.parameters)
+    names = {parameter_key(name): name for name in model.with_frozen or model.shapes}
+    return adam.with_parameters(replace(parameter, name=names[parameter.key]) for parameter in adam.parameters)
 
 
-def cut_up(adam: Adam, weights: Weights) -> Adam:
+def cut_up(adam: OptimizerState, weights: Weights) -> OptimizerState:
     """Where each group is one flat tensor of whole parameters in the model's order, the masters show which."""
     flats = [group.parameters[0] for group in adam.groups]
-    own: list[list[Parameter]] = [[] for _ in flats]
+    own: list[list[ParameterState]] = [[] for _ in flats]
     starts = [0] * len(flats)
-    held = {unwrapped(name): tensor for name, tensor in weights.tensors.items()}
+    held = {strip_wrappers(name): tensor for name, tensor in weights.tensors.items()}
     for name in Model.of(weights).shapes:
         weight, fitting = held[name], []
         for index, flat in enumerate(flats):
@@ -94,11 +97,7 @@ def cut_up(adam: Adam, weights: Weights) -> Adam:
                 f"{adam.label}: The values of {name} are in two of its groups. Use a later checkpoint."
             )
         for index in fitting:
-            flat = flats[index]
-            first, second, master = (
-                t and t.part(starts[index], weight.shape) for t in (flat.first, flat.second, flat.master)
-            )
-            own[index].append(Parameter(name, first, second, master, flat.step))
+            own[index].append(replace(flats[index].part(starts[index], weight.shape), name=name, is_flat=False))
             starts[index] += weight.size
     if starts != [flat.master.size if flat.master else -1 for flat in flats]:
         raise CheckpointError(f"{adam.label}: Its master weights are not its weights, in the model's order.")

@@ -14,10 +14,11 @@ from lrshim.errors import CheckpointError
 from lrshim.formats.tensors import Shape
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import model_order
-from lrshim.optimizer.adam import Adam, Parameter, key_of
 from lrshim.optimizer.model_order import Solution
 from lrshim.optimizer.name_list import NameList
+from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model
+from lrshim.optimizer.state import OptimizerState, ParameterState
 from lrshim.optimizer.value_index import ValueIndex
 
 
@@ -46,32 +47,35 @@ class Evidence:
     is_the_source: bool = True
 
 
-def is_named(adam: Adam) -> bool:
+def is_named(adam: OptimizerState) -> bool:
     return all(parameter.name for parameter in adam.parameters)
 
 
-def by_list(adam: Adam, listed: NameList, evidence: Evidence) -> Adam:
+def by_list(adam: OptimizerState, listed: NameList, evidence: Evidence) -> OptimizerState:
     """A source's list that leaves out every member with no moments says that those are frozen."""
-    with_moments = adam.keeping(lambda parameter: parameter.first)
+    with_moments = adam.filter_parameters(lambda parameter: parameter.has_state)
     if evidence.is_the_source and len(listed.lines) == len(list(with_moments.parameters)):
         adam = with_moments
     shapes: dict[str, Shape | None] = {
-        key_of(n): t.shape if t.size else None for n, t in evidence.weights.tensors.items()
+        parameter_key(n): t.shape if t.size else None for n, t in evidence.weights.tensors.items()
     }
     # A file may lack a tied weight's name or an adapter's base, or have other keys than the model's parameters.
     models = iter(evidence.models())
-    while not shapes.keys() >= set(map(key_of, listed.lines)) and (model := next(models, None)):
-        shapes = {**{key_of(name): shape for name, shape in (model.with_frozen or model.shapes).items()}, **shapes}
+    while not shapes.keys() >= set(map(parameter_key, listed.lines)) and (model := next(models, None)):
+        shapes = {
+            **{parameter_key(name): shape for name, shape in (model.with_frozen or model.shapes).items()},
+            **shapes,
+        }
     named = listed.applied_to(adam, shapes)
     values = ValueIndex(evidence.weights.tensors)
     for parameter in named.parameters:
-        alike = set(map(key_of, values.roundings_of(parameter.master))) if parameter.master else set()
+        alike = set(map(parameter_key, values.roundings_of(parameter.master))) if parameter.master else set()
         if alike and parameter.key not in alike:
             raise listed.problem(str(parameter.name), f"The master weights in this place are those of {min(alike)}")
     return named
 
 
-def by_evidence(adam: Adam, evidence: Evidence) -> Adam:
+def by_evidence(adam: OptimizerState, evidence: Evidence) -> OptimizerState:
     """Raises UnknownOrderError unless exactly one order fits."""
     if is_named(adam):
         return adam
@@ -92,7 +96,7 @@ def by_evidence(adam: Adam, evidence: Evidence) -> Adam:
     raise UnknownOrderError(f"{lead}, and {cause}.", needs_a_list=True, lacks_a_model=lacks_a_model)
 
 
-def _in_model_order(adam: Adam, model: Model, evidence: Evidence) -> tuple[list[Solution], Adam]:
+def _in_model_order(adam: OptimizerState, model: Model, evidence: Evidence) -> tuple[list[Solution], OptimizerState]:
     """The solutions, and the optimizer that they are for, which may have lost its frozen members."""
     # The framework's rule for the groups differs between releases, so a misfit goes on to the model's order alone.
     has_a_rule = evidence.is_built_by_the_framework and model.groups
@@ -102,7 +106,7 @@ def _in_model_order(adam: Adam, model: Model, evidence: Evidence) -> tuple[list[
     if found or not model.with_frozen:
         return found, adam
     found = model_order.solutions(adam, model.with_frozen)
-    trained = adam.keeping(lambda parameter: parameter.first)
+    trained = adam.filter_parameters(lambda parameter: parameter.has_state)
     if len(found) > 1 and evidence.is_the_source and len(list(trained.parameters)) == len(model.shapes):
         # The members with no moments are the frozen base, whose order does not matter.
         return model_order.solutions(trained, model.shapes), trained
@@ -115,7 +119,7 @@ def _doubt(found: Sequence[Solution]) -> str:
     return f"the model's order leaves it open whether one is that of {one} or of {other}, as when some are frozen"
 
 
-def _without_an_order(adam: Adam, weights: Weights) -> Adam:
+def _without_an_order(adam: OptimizerState, weights: Weights) -> OptimizerState:
     """Name each parameter that fits only one weight, by its master's values or by its shape."""
     shapes = Model.of(weights).shapes
     if None in shapes.values():
@@ -132,11 +136,11 @@ def _without_an_order(adam: Adam, weights: Weights) -> Adam:
         if len(open_sets[candidates]) == 1 and len(free := candidates - taken) == 1:
             (names[open_sets[candidates][0]],) = free
             taken |= free
-    return adam.with_each(replace(p, name=name) for p, name in zip(parameters, names, strict=True))
+    return adam.with_parameters(replace(p, name=name) for p, name in zip(parameters, names, strict=True))
 
 
 def _candidates(
-    parameters: Iterable[Parameter], weights: Weights, shapes: model_order.Shapes
+    parameters: Iterable[ParameterState], weights: Weights, shapes: model_order.Shapes
 ) -> Iterator[frozenset[str]]:
     """For each parameter, the weights that it may belong to."""
     grouped: dict[object, list[str]] = {}
@@ -144,9 +148,11 @@ def _candidates(
         for likeness in (shape, math.prod(shape or ()), None):
             grouped.setdefault(likeness, []).append(name)
     alike = {likeness: frozenset(names) for likeness, names in grouped.items()}
-    by_key = {key_of(name): name for name in shapes}
-    values = ValueIndex({by_key[key_of(n)]: tensor for n, tensor in weights.tensors.items() if key_of(n) in by_key})
+    by_key = {parameter_key(name): name for name in shapes}
+    values = ValueIndex(
+        {by_key[parameter_key(n)]: tensor for n, tensor in weights.tensors.items() if parameter_key(n) in by_key}
+    )
     for parameter in parameters:
-        first = parameter.first
+        first = parameter.first_slot
         fitting = alike.get(first and (first.size if parameter.is_flat else first.shape), frozenset())
         yield fitting & values.roundings_of(parameter.master) if parameter.master else fitting

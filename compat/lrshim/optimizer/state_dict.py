@@ -12,8 +12,19 @@ from lrshim.formats.scalars import as_count
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile.nodes import view
 from lrshim.optimizer import kinds, steps
-from lrshim.optimizer.adam import Adam, Group, Parameter, Settings, unwrapped
-from lrshim.optimizer.kinds import FIRST, MASTER, SECOND, STEP, IncompleteError, as_incomplete, require_adam
+from lrshim.optimizer.kinds import (
+    ADAM_KIND,
+    EXP_AVG,
+    EXP_AVG_SQ,
+    MASTER,
+    STEP,
+    IncompleteError,
+    OptimizerKind,
+    as_incomplete,
+    require_adam,
+)
+from lrshim.optimizer.names import strip_wrappers
+from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
 from lrshim.schedule.values import is_number
 
 NAMES = "param_names"
@@ -40,12 +51,12 @@ class EntryForm(NamedTuple):
     has_master: bool = False
 
 
-def settings_of(group: Mapping[str, Any], label: str) -> Settings:
+def settings_of(group: Mapping[str, Any], label: str) -> Hyperparameters:
     betas = group.get("betas")
     values = (*betas, group.get("eps"), group.get("weight_decay", 0.0)) if isinstance(betas, (list, tuple)) else ()
     if len(values) != 4 or not all(map(is_number, values)):
         raise CheckpointError(f"{label}: A group lacks Adam's betas or epsilon. Use a whole state_dict().")
-    return Settings(*map(float, values))  # type: ignore[arg-type]
+    return Hyperparameters(*map(float, values))  # type: ignore[arg-type]
 
 
 def groups_in(file: StateFile, node: Any) -> list[dict[str, Any]]:
@@ -66,7 +77,7 @@ def members(group: Mapping[str, Any], label: str) -> list[Any]:
 def names_in(group: Mapping[str, Any], label: str) -> Sequence[str | None]:
     listed, names = members(group, label), group.get(NAMES)
     names = names if isinstance(names, list) and len(names) == len(listed) else listed
-    return [unwrapped(name) if isinstance(name, str) else None for name in names]
+    return [strip_wrappers(name) if isinstance(name, str) else None for name in names]
 
 
 def entries_in(file: StateFile, state: Any) -> dict[Any, Entry]:
@@ -82,7 +93,7 @@ def entries_in(file: StateFile, state: Any) -> dict[Any, Entry]:
         }
 
 
-def read(file: StateFile, node: Any, master_key: str = MASTER, scratch: Collection[str] = ()) -> Adam:
+def read(file: StateFile, node: Any, master_key: str = MASTER, scratch: Collection[str] = ()) -> OptimizerState:
     entries = entries_in(file, view(node).get("state"))
     return from_entries(file.label, groups_in(file, node), entries, master_key, scratch)
 
@@ -93,7 +104,7 @@ def from_entries(
     entries: Mapping[Any, Entry],
     master_key: str = MASTER,
     scratch: Collection[str] = (),
-) -> Adam:
+) -> OptimizerState:
     """Give each entry to its group's parameter. `scratch` names slots that the optimizer refills at every step."""
     slots, parameters = kinds.slots_of(entries.values()), []
     for group in groups:
@@ -104,7 +115,7 @@ def from_entries(
         ]
         parameters.append(steps.resolve(own, as_count(group.get(STEP)), label))
     listed = {member for group in groups for member in members(group, label)}
-    known = {FIRST, SECOND, STEP, master_key, *scratch}
+    known = {EXP_AVG, EXP_AVG_SQ, STEP, master_key, *scratch}
     unread = (
         f"state.{key}.{slot}".removesuffix(".")
         for key, entry in entries.items()
@@ -114,13 +125,13 @@ def from_entries(
     return replace(assembled(label, groups, parameters), unread=tuple(unread))
 
 
-def _parameter(entry: Entry, group: Mapping[str, Any], master_key: str, label: str, owner: object) -> Parameter:
+def _parameter(entry: Entry, group: Mapping[str, Any], master_key: str, label: str, owner: object) -> ParameterState:
     if not entry:
-        return Parameter()
-    held = {slot: entry[slot] for slot in (FIRST, SECOND, master_key) if entry.get(slot) is not None}
+        return ParameterState()
+    held = {slot: entry[slot] for slot in (EXP_AVG, EXP_AVG_SQ, master_key) if entry.get(slot) is not None}
     step = as_count(entry.get(STEP, group.get(STEP)))
-    if step is None or not held.keys() >= {FIRST, SECOND}:
-        lacking = next((slot for slot in (FIRST, SECOND) if slot not in held), STEP)
+    if step is None or not held.keys() >= {EXP_AVG, EXP_AVG_SQ}:
+        lacking = next((slot for slot in (EXP_AVG, EXP_AVG_SQ) if slot not in held), STEP)
         raise IncompleteError(f"{label}: Parameter {owner} has no {lacking}. Use another copy of the checkpoint.")
     for slot, value in held.items():
         if not isinstance(value, Tensor):
@@ -136,28 +147,30 @@ def _parameter(entry: Entry, group: Mapping[str, Any], master_key: str, label: s
         raise IncompleteError(
             f"{label}: The tensors of parameter {owner} differ in size. Use another copy of the checkpoint."
         )
-    return Parameter(None, held[FIRST], held[SECOND], held.get(master_key), step)
+    return ParameterState(None, {slot: held[slot] for slot in ADAM_KIND.slots}, held.get(master_key), step)
 
 
-def assembled(label: str, groups: Sequence[Mapping[str, Any]], parameters: Iterable[Iterable[Parameter]]) -> Adam:
+def assembled(
+    label: str, groups: Sequence[Mapping[str, Any]], parameters: Iterable[Iterable[ParameterState]]
+) -> OptimizerState:
     found = []
     for group, own in zip(groups, parameters, strict=True):
         require_adam((), group, label)
-        found.append(Group(settings_of(group, label), tuple(own)))
+        found.append(ParameterGroup(settings_of(group, label), tuple(own)))
     decays = {group.get(_DECOUPLED) for group in groups if group.get("weight_decay")} or {groups[0].get(_DECOUPLED)}
     if decays == {True, False}:
         raise CheckpointError(
             f"{label}: Some groups have AdamW's weight decay, and others add it to the gradient. lrshim moves only "
             "an optimizer with one kind."
         )
-    return Adam(label, tuple(found), next((kind for kind in decays if isinstance(kind, bool)), None))
+    return OptimizerState(label, tuple(found), next((kind for kind in decays if isinstance(kind, bool)), None))
 
 
-def options(settings: Settings) -> dict[str, Any]:
+def options(settings: Hyperparameters) -> dict[str, Any]:
     return {"betas": (settings.beta1, settings.beta2), "eps": settings.eps, "weight_decay": settings.weight_decay}
 
 
-def names_of(group: Group) -> dict[str, list[str]]:
+def names_of(group: ParameterGroup) -> dict[str, list[str]]:
     """Return the entry by which torch 2.6 records a group's order, or nothing if a name is not known."""
     names = [parameter.name for parameter in group.parameters if parameter.name]
     return {NAMES: names} if len(names) == len(group.parameters) else {}
@@ -171,24 +184,30 @@ def form_of(state: Any) -> EntryForm:
     return EntryForm(bool(counts) or not entries, not any(type(count) is int for count in counts), has_master)
 
 
-def _entry(parameter: Parameter, form: EntryForm) -> dict[str, Any]:
-    first, second, master = parameter.whole
+def _entry(parameter: ParameterState, kind: OptimizerKind, form: EntryForm) -> dict[str, Any]:
     step = tensors.filled((), parameter.step) if form.step_is_tensor else parameter.step
     return {
         **({STEP: step} if form.has_step else {}),
-        FIRST: first,
-        SECOND: second,
-        **({MASTER: master.cast("float32")} if form.has_master else {}),
+        **{slot: parameter.slot_or_zeros(slot) for slot in kind.slots},
+        **({MASTER: parameter.master_weights.cast("float32")} if form.has_master else {}),
     }
 
 
-def state(adam: Adam, keys: Collection[Any], every: bool = False, form: EntryForm | None = None) -> dict[Any, Any]:
+def state(
+    adam: OptimizerState, keys: Collection[Any], every: bool = False, form: EntryForm | None = None
+) -> dict[Any, Any]:
     """With `every`, a parameter that has had no gradient gets moments of 0."""
     pairs = zip(keys, adam.parameters, strict=True)
-    return {key: _entry(parameter, form or EntryForm()) for key, parameter in pairs if parameter.first or every}
+    return {
+        key: _entry(parameter, adam.kind, form or EntryForm())
+        for key, parameter in pairs
+        if parameter.has_state or every
+    }
 
 
-def new(adam: Adam, updates: Sequence[Mapping[str, Any]], fused: bool | None, by_name: bool = False) -> dict[str, Any]:
+def new(
+    adam: OptimizerState, updates: Sequence[Mapping[str, Any]], fused: bool | None, by_name: bool = False
+) -> dict[str, Any]:
     """Return a state dict with every key that torch's Adam has. `updates` has each group's learning rates.
 
     A fused Adam of another library loads only groups that have `bias_correction`, so a caller adds that to `updates`.
@@ -199,8 +218,8 @@ def new(adam: Adam, updates: Sequence[Mapping[str, Any]], fused: bool | None, by
     is_named = not by_name and all(map(names_of, adam.groups))
     groups, rest = [], iter(keys)
     for group, update in zip(adam.groups, updates, strict=True):
-        own = {**switches, **update, **options(group.settings), **(names_of(group) if is_named else {})}
-        counts = {parameter.step for parameter in group.parameters if parameter.first}
+        own = {**switches, **update, **options(group.hyperparameters), **(names_of(group) if is_named else {})}
+        counts = {parameter.step for parameter in group.parameters if parameter.has_state}
         if len(counts) > 1:
             # One count cannot stand for all, so a fused Adam must fail on this group and not start again from 0.
             own.pop("bias_correction", None)

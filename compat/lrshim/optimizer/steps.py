@@ -14,15 +14,17 @@ from dataclasses import replace
 from itertools import islice
 
 from lrshim.errors import CheckpointError
-from lrshim.optimizer.adam import Parameter
+from lrshim.optimizer.kinds import EXP_AVG_SQ
+from lrshim.optimizer.state import ParameterState
 
 
-def resolve(parameters: Sequence[Parameter], group_step: int | None, label: str) -> list[Parameter]:
+def resolve(parameters: Sequence[ParameterState], group_step: int | None, label: str) -> list[ParameterState]:
     """Return one group's parameters, each with the count that its optimizer would go on from."""
-    trained = [parameter for parameter in parameters if parameter.first]
+    trained = [parameter for parameter in parameters if parameter.has_state]
     shared = None if group_step is None or not trained else _shared_step(trained, group_step, label)
-    resolved = [p if shared is None or not p.first else replace(p, step=shared) for p in parameters]
-    if any(not p.step and p.second and any(block.any() for block in islice(p.second.blocks(), 1)) for p in resolved):
+    resolved = [p if shared is None or not p.has_state else replace(p, step=shared) for p in parameters]
+    second_moments = (p.slots[EXP_AVG_SQ] for p in resolved if not p.step and EXP_AVG_SQ in p.slots)
+    if any(block.any() for moment in second_moments for block in islice(moment.blocks(), 1)):
         raise CheckpointError(
             f"{label}: The optimizer has moments at step 0, so it never advanced its bias correction, as "
             "SkipStepAdamW does without step_increment_bugfix. No target's Adam would make the same updates."
@@ -30,7 +32,7 @@ def resolve(parameters: Sequence[Parameter], group_step: int | None, label: str)
     return resolved
 
 
-def _shared_step(trained: Sequence[Parameter], group_step: int, label: str) -> int | None:
+def _shared_step(trained: Sequence[ParameterState], group_step: int, label: str) -> int | None:
     """Return the count that the whole group uses, or None if each parameter has its own."""
     counts = [parameter.step for parameter in trained]
     if max(counts) < group_step:
@@ -41,7 +43,7 @@ def _shared_step(trained: Sequence[Parameter], group_step: int, label: str) -> i
     # Past step 0, the group's count may be one that torch's Adam loaded and ignored.
     if group_step and (len(advanced) > 1 or advanced[0] is not trained[-1]):
         return None
-    dtypes = {parameter.first.dtype for parameter in trained if parameter.first}
+    dtypes = {slot.dtype for parameter in trained if (slot := parameter.first_slot)}
     if len(advanced) != len(dtypes) or len({parameter.step for parameter in advanced}) > 1:
         raise CheckpointError(
             f"{label}: FusedAdam miscounted the steps of a group, which happens if the group mixes dtypes or its last "
@@ -50,9 +52,9 @@ def _shared_step(trained: Sequence[Parameter], group_step: int, label: str) -> i
     return advanced[0].step
 
 
-def require_one(parameters: Sequence[Parameter], label: str) -> int:
+def require_one(parameters: Sequence[ParameterState], label: str) -> int:
     """Return the count of a group, for a target that keeps one count in each group."""
-    trained = [parameter for parameter in parameters if parameter.first]
+    trained = [parameter for parameter in parameters if parameter.has_state]
     step = max((parameter.step for parameter in trained), default=0)
     if behind := next((parameter for parameter in trained if parameter.step != step), None):
         raise CheckpointError(

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from lrshim.formats.tensors import Values
-from lrshim.optimizer.adam import key_of
 from lrshim.optimizer.lines import Catalogue, Cut
+from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.placing import ABSENT, TIED, Placement
 
 
@@ -53,7 +53,7 @@ def _as_one_slice(placement: Placement, source: Catalogue) -> None:
 
 
 def _pattern(name: str) -> tuple[str, list[str]]:
-    return re.sub(r"\d+", "#", key_of(name)), re.findall(r"\d+", name)
+    return re.sub(r"\d+", "#", parameter_key(name)), re.findall(r"\d+", name)
 
 
 def _like_its_namesakes(placement: Placement, everyone: Sequence[Placement], source: Catalogue) -> None:
@@ -65,7 +65,8 @@ def _like_its_namesakes(placement: Placement, everyone: Sequence[Placement], sou
         own = (
             cut
             for cut in source.cuts
-            if replace(cut, name=key_of(cut.name)) == replace(placement.cut, name=key_of(placement.cut.name))
+            if replace(cut, name=parameter_key(cut.name))
+            == replace(placement.cut, name=parameter_key(placement.cut.name))
         )
         proposed = [source.first_of[cut] + np.arange(cut.count) for cut in own]
     if proposed and proposed[0] is not None and all(np.array_equal(proposed[0], other) for other in proposed):  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from lrshim.errors import CheckpointError
 from lrshim.formats import files, weights
 from lrshim.formats.plan import Edit, Plan
-from lrshim.optimizer.adam import Adam
+from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
 from lrshim.run.facts import Fact
 from lrshim.run.given import Given
@@ -104,7 +104,7 @@ class Checkpoint(Snapshot):
         """For a move in place: the edits to a script's own counters, which `rewrite` knows nothing of."""
         return ()
 
-    def has_built(self, adam: Adam) -> bool:
+    def has_built(self, adam: OptimizerState) -> bool:
         """Whether the framework, and not the script, built this optimizer."""
         return False
 

@@ -12,9 +12,10 @@ from lrshim.formats import weights
 from lrshim.formats.plan import Edit, Plan
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import matching, naming
-from lrshim.optimizer.adam import Adam, key_of, unwrapped
-from lrshim.optimizer.matching import Matched
+from lrshim.optimizer.matching import MatchedState
+from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.naming import Model
+from lrshim.optimizer.state import OptimizerState
 from lrshim.run.checkpoint import Checkpoint, Groups
 from lrshim.run.exported import Export
 from lrshim.run.store import Store
@@ -34,7 +35,7 @@ class Receiver:
     #: The state that it has now, if the new one takes its place.
     store: Store | None = None
     #: That state, with its parameters named.
-    own: Adam | None = None
+    own: OptimizerState | None = None
 
     #: What it does to the loss if a move adds or drops rows of padding.
     on_padding: ClassVar[str] = ""
@@ -50,47 +51,51 @@ class Receiver:
         """None if its optimizer can be built as the source's was, or if nothing shows it."""
         return self.store.adam.is_decoupled if self.store else None
 
-    def grouped(self, adam: Adam, models: Models) -> Adam:
+    def grouped(self, adam: OptimizerState, models: Models) -> OptimizerState:
         """In the target's groups and order, and under its names."""
         if self.own:
-            return adam.in_place_of(self.own)
+            return adam.regroup_like(self.own)
         model = naming.having((parameter.key for parameter in adam.parameters), models())
         if model is None:
             raise naming.OrderError(f"{self.weights.label}: Nothing gives the order of its parameters.")
-        places = {key_of(name): index for index, name in enumerate(model.with_frozen or model.shapes)}
-        return adam.regrouped([sorted(group.keys, key=places.__getitem__) for group in adam.groups])
+        places = {parameter_key(name): index for index, name in enumerate(model.with_frozen or model.shapes)}
+        return adam.regroup([sorted(group.keys, key=places.__getitem__) for group in adam.groups])
 
-    def loadable(self, matched: Matched, models: Models) -> Weights:
+    def loadable(self, matched: MatchedState, models: Models) -> Weights:
         """Its weights, in a file that the target loads."""
         return self.weights
 
     def saved_anew(self, name: str, with_tied_names: bool = False) -> Weights:
         """Its weights under the bare model's names, to be written to a new file in place of the ones that have them."""
         aliases = {} if with_tied_names else Model.of(self.weights).ties
-        held = {unwrapped(own): tensor for own, tensor in self.weights.tensors.items() if unwrapped(own) not in aliases}
+        held = {
+            strip_wrappers(own): tensor
+            for own, tensor in self.weights.tensors.items()
+            if strip_wrappers(own) not in aliases
+        }
         return Weights(self.weights.label, held, self.weights.is_ordered, home=self.checkpoint.root / name)
 
-    def receive(self, state: State, adam: Adam) -> tuple[State, Groups]:
+    def receive(self, state: State, adam: OptimizerState) -> tuple[State, Groups]:
         if self.store:
             state = self.checkpoint.receive(state)[0]
-        return state, [{"weight_decay": group.settings.weight_decay} for group in adam.groups]
+        return state, [{"weight_decay": group.hyperparameters.weight_decay} for group in adam.groups]
 
-    def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+    def launch(self, export: Export, adam: OptimizerState) -> Mapping[str, Any]:
         """What the target needs in order to load it, besides the schedule's and the optimizer's settings."""
         return {}
 
-    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
+    def plan(self, export: Export, matched: MatchedState, models: Models) -> Plan:
         raise NotImplementedError
 
-    def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
+    def requirements(self, export: Export, matched: MatchedState) -> Mapping[str, Any]:
         """The settings of its framework's own that `check` must find in the next launch."""
         return {}
 
-    def with_masters(self, matched: Matched) -> Iterable[Edit]:
+    def with_masters(self, matched: MatchedState) -> Iterable[Edit]:
         """For an optimizer that updates the weights themselves."""
-        by_key = {key_of(name): master for name, master in {**matched.restored, **matched.rounded}.items()}
+        by_key = {parameter_key(name): master for name, master in {**matched.restored, **matched.rounded}.items()}
         for held in (self.weights, *self.other_forms):
-            masters = {name: by_key[key_of(name)] for name in held.tensors if key_of(name) in by_key}
+            masters = {name: by_key[parameter_key(name)] for name in held.tensors if parameter_key(name) in by_key}
             yield from held.replacing(masters, "the source's master weights and buffers")
 
     @cached_property
@@ -117,9 +122,9 @@ def only_its_own_layout(folder: Checkpoint, weights: Weights) -> Receiver:
 class InPlace(Receiver):
     """A checkpoint that keeps its files and its groups."""
 
-    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
+    def plan(self, export: Export, matched: MatchedState, models: Models) -> Plan:
         assert self.store
         plan = self.checkpoint.rewrite(export)
         masters = self.with_masters(matched._replace(rounded={}) if self.store.keeps_masters else matched)
-        counters = self.checkpoint.counter_edits(self.store.adam.step, matched.adam.step)
-        return replace(plan, edits=(*self.store.edits(matched.adam), *masters, *counters, *plan.edits))
+        counters = self.checkpoint.counter_edits(self.store.adam.step, matched.optimizer.step)
+        return replace(plan, edits=(*self.store.edits(matched.optimizer), *masters, *counters, *plan.edits))

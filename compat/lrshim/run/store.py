@@ -14,9 +14,10 @@ from lrshim.formats import weights
 from lrshim.formats.plan import Edit, Place
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import kinds
-from lrshim.optimizer.adam import Adam, key_of
 from lrshim.optimizer.kinds import Holding
+from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model
+from lrshim.optimizer.state import OptimizerState
 from lrshim.run import registry
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.training import Training
@@ -75,15 +76,15 @@ class Store:
         """The weights that are known to be no parameters, for a layout whose groups do not list their members."""
         return frozenset()
 
-    def read(self) -> Adam:
+    def read(self) -> OptimizerState:
         raise NotImplementedError
 
-    def examined(self) -> Adam | None:
+    def examined(self) -> OptimizerState | None:
         """As far as that takes no pass over the values. It refuses what is incomplete."""
         return self.adam
 
     @cached_property
-    def adam(self) -> Adam:
+    def adam(self) -> OptimizerState:
         """With what the saved launch says of it."""
         launch, found = self.checkpoint.settings, self.read()
         stated, training = launch.get("optim"), Training.among(launch)
@@ -102,7 +103,7 @@ class Store:
         own = weights.at(root)
         return own if own.tensors or root.is_dir() else weights.at(root.parent)
 
-    def edits(self, adam: Adam) -> Iterable[Edit]:
+    def edits(self, adam: OptimizerState) -> Iterable[Edit]:
         """Put another state in the place of its own. That has the same parameters, in the same places."""
         raise NotImplementedError
 
@@ -131,7 +132,9 @@ def models_of(own: tuple[Weights, Path], *others: tuple[Weights, Path]) -> Itera
     for other in others:
         for model in models_of(other):
             # One side may have only an adapter's weights, and the other its base too.
-            if model.is_in(weights) or set(map(key_of, weights.tensors)) <= set(map(key_of, model.shapes)):
+            if model.is_in(weights) or set(map(parameter_key, weights.tensors)) <= set(
+                map(parameter_key, model.shapes)
+            ):
                 yield model
 
 

@@ -10,9 +10,10 @@ from lrshim.formats.plan import Edit, Place, Plan, Replace
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import receivers, scaler
 from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.adam import Adam, key_of, unwrapped
-from lrshim.optimizer.matching import Matched
+from lrshim.optimizer.matching import MatchedState
+from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.naming import Model
+from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
 from lrshim.run.receiver import Models, Receiver
 
@@ -25,30 +26,32 @@ _WITHOUT_THE_BASE = (
 
 
 class SavedState(Receiver):
-    def grouped(self, adam: Adam, models: Models) -> Adam:
+    def grouped(self, adam: OptimizerState, models: Models) -> OptimizerState:
         return naming.as_in(super().grouped(adam, models), models())
 
-    def loadable(self, matched: Matched, models: Models) -> Weights:
+    def loadable(self, matched: MatchedState, models: Models) -> Weights:
         held, root = self.weights, receivers.folder_of(self)
         if (root / "adapter_config.json").exists():
             return self._with_the_base(matched, models)
-        is_wrapped = any(name != unwrapped(name) for name in held.tensors)
+        is_wrapped = any(name != strip_wrappers(name) for name in held.tensors)
         is_opened = held.home or (held.entry and held.entry.name in WEIGHTS)
         return held if is_opened and not is_wrapped else self.saved_anew(WEIGHTS[0])
 
-    def _with_the_base(self, matched: Matched, models: Models) -> Weights:
+    def _with_the_base(self, matched: MatchedState, models: Models) -> Weights:
         """An adapter's file has neither the base's weights nor the names that the live model has."""
-        live = {parameter.key: str(parameter.name) for parameter in naming.as_in(matched.adam, models()).parameters}
+        live = {
+            parameter.key: str(parameter.name) for parameter in naming.as_in(matched.optimizer, models()).parameters
+        }
         load_base = next((model.load_base for model in models() if model.load_base), dict)
-        own = {live.get(key_of(name), name): tensor for name, tensor in self.weights.tensors.items()}
+        own = {live.get(parameter_key(name), name): tensor for name, tensor in self.weights.tensors.items()}
         return replace(self.saved_anew(WEIGHTS[0]), tensors={**load_base(), **own})
 
-    def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
+    def requirements(self, export: Export, matched: MatchedState) -> Mapping[str, Any]:
         """A prepared scheduler is stepped once for each process."""
         return {"processes": round(export.setup.clock.size)} if export.setup.scheduler.per_process else {}
 
-    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
-        root, adam = receivers.folder_of(self), matched.adam
+    def plan(self, export: Export, matched: MatchedState, models: Models) -> Plan:
+        root, adam = receivers.folder_of(self), matched.optimizer
         optimizer = state_dict.new(adam, receivers.rates_for(export), None)
         edits: list[Edit] = [
             Replace(Place(root / "optimizer.bin"), optimizer, receivers.NEW),

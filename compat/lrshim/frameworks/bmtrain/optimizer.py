@@ -18,9 +18,10 @@ from lrshim.formats.torchfile.nodes import at, view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import receivers, stores
 from lrshim.optimizer import matching, state_dict
-from lrshim.optimizer.adam import Adam, LossScale, Parameter, key_of
-from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError
-from lrshim.optimizer.matching import Matched
+from lrshim.optimizer.kinds import EXP_AVG, EXP_AVG_SQ, IncompleteError
+from lrshim.optimizer.matching import MatchedState
+from lrshim.optimizer.names import parameter_key
+from lrshim.optimizer.state import LossScale, OptimizerState, ParameterState, join_shards
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.exported import Export
 from lrshim.run.receiver import Models, Receiver
@@ -40,7 +41,7 @@ _WEIGHTS = "model.pt"
 
 class _Rank(NamedTuple):
     place: Place
-    adam: Adam
+    adam: OptimizerState
     is_whole: bool
     groups: list[dict[str, Any]]
     #: Where the OptimManager's state is, and the scale that it saved, which is 1 with scaling off.
@@ -77,9 +78,9 @@ class Pieces(Store):
     def _scaled(self) -> set[int]:
         """The indexes of AdamOptimizer's fp16 parameters. Only their moments are multiplied by the loss scale."""
         pieces = (piece for rank in self._ranks for piece in enumerate(rank.adam.parameters))
-        return {index for index, piece in pieces if piece.first and piece.first.dtype == "float16"}
+        return {index for index, piece in pieces if piece.has_state and piece.slots[EXP_AVG].dtype == "float16"}
 
-    def read(self) -> Adam:
+    def read(self) -> OptimizerState:
         ranks = self._ranks[:1] if self._ranks[0].is_whole else self._ranks
         lead = ranks[0].adam
         for place, adam, *_ in ranks:
@@ -93,7 +94,7 @@ class Pieces(Store):
                 f"{lead.label}: Its moments are multiplied by a loss scale, which it lacks. Save that beside the "
                 "optimizer's state, as `loss_scale` with `loss_scale_enabled`."
             )
-        whole = lead.with_each(map(self._joined, zip(*(rank.adam.parameters for rank in ranks), strict=True)))
+        whole = lead.with_parameters(map(self._joined, zip(*(rank.adam.parameters for rank in ranks), strict=True)))
         self._require_every_rank(whole)
         return replace(
             whole,
@@ -102,24 +103,18 @@ class Pieces(Store):
             unread=tuple(dict.fromkeys(name for rank in ranks for name in rank.adam.unread)),
         )
 
-    def _joined(self, pieces: Sequence[Parameter]) -> Parameter:
+    def _joined(self, pieces: Sequence[ParameterState]) -> ParameterState:
         name = pieces[0].name
-        if not (held := [piece for piece in pieces if piece.first and piece.first.size]):
-            return Parameter(name)
-        first, second, master = (
-            tensors.joined(parts) if all(parts) else None
-            for parts in zip(*((piece.first, piece.second, piece.master) for piece in held), strict=True)
-        )
-        assert first
-        assert second
-        factor = 1 / (self._ranks[0].scale or 1) if first.dtype == "float16" else 1
-        return Parameter(
-            name, first.cast("float32", factor), second.cast("float32", factor), master, held[0].step, is_flat=True
-        )
+        if not (held := [piece for piece in pieces if piece.first_slot and piece.first_slot.size]):
+            return ParameterState(name)
+        whole = join_shards(held, tensors.joined)
+        factor = 1 / (self._ranks[0].scale or 1) if whole.slots[EXP_AVG].dtype == "float16" else 1
+        slots = {slot: tensor.cast("float32", factor) for slot, tensor in whole.slots.items()}
+        return ParameterState(name, slots, whole.master, whole.step, is_flat=True)
 
-    def _require_every_rank(self, adam: Adam) -> None:
+    def _require_every_rank(self, adam: OptimizerState) -> None:
         sizes, last = {tensor.size for tensor in self.weights.tensors.values()}, self._ranks[-1].place.path
-        if sizes and any(p.first and p.first.size not in sizes for p in adam.parameters):
+        if sizes and any(p.first_slot and p.first_slot.size not in sizes for p in adam.parameters):
             following = re.sub(r"\d{1,9}(?=\D*$)", lambda number: str(int(number[0]) + 1), last.name)
             raise IncompleteError(
                 f"{last.with_name(following)}: The pieces up to {last.name} do not add up to the weights in "
@@ -127,15 +122,15 @@ class Pieces(Store):
                 "Copy the checkpoint again."
             )
 
-    def edits(self, adam: Adam) -> Iterator[Edit]:
+    def edits(self, adam: OptimizerState) -> Iterator[Edit]:
         own = self._ranks[0].adam
         if own.is_decoupled is None:  # torch's own optimizers record their kind, and treat every dtype alike
             _require_one_kind_of_decay(adam, self.weights)
         # Whether the target scales its loss is the target's choice. Only the value comes from the source.
         scale = self._fitting_scale(adam, (adam.loss_scale or own.loss_scale).scale) if own.loss_scale else None
         scales = dict.fromkeys(self._scaled, scale or self._ranks[0].scale or 1)
-        sizes = [[p.first.size if p.first else 0 for p in rank.adam.parameters] for rank in self._ranks]
-        wholes = [parameter.whole[2].size for parameter in adam.parameters]
+        sizes = [[p.first_slot.size if p.first_slot else 0 for p in rank.adam.parameters] for rank in self._ranks]
+        wholes = [parameter.master_weights.size for parameter in adam.parameters]
         is_cut = [sum(column) for column in zip(*sizes, strict=True)] == wholes and not self._ranks[0].is_whole
         if not (is_cut or _WHOLE in self.holding.keys):
             raise CheckpointError(
@@ -153,9 +148,9 @@ class Pieces(Store):
             yield Assign(rank.manager, {"loss_scale": scale} if scale else {})
         yield from stores.group_edits(self.checkpoint.slot.groups_at, self._ranks[0].groups, adam)
 
-    def _fitting_scale(self, adam: Adam, scale: float) -> float:
+    def _fitting_scale(self, adam: OptimizerState, scale: float) -> float:
         """Halve a loss scale until every scaled exp_avg fits in fp16, as the scaler would after an overflow."""
-        moments = (p.first for index, p in enumerate(adam.parameters) if index in self._scaled and p.first)
+        moments = (p.slots[EXP_AVG] for index, p in enumerate(adam.parameters) if index in self._scaled and p.has_state)
         blocks = (tensors.decoded(block, moment.dtype) for moment in moments for block in moment.blocks())
         largest = max((float(abs(block).max()) for block in blocks), default=0.0)
         while scale > 1 and largest * scale > _LARGEST_FP16:
@@ -174,12 +169,14 @@ def _precision(weights: Weights) -> str | None:
     return _PRECISIONS.get(min(half)) if len(half) == 1 else None
 
 
-def _is_decoupled(adam: Adam, weights: Weights) -> bool | None:
+def _is_decoupled(adam: OptimizerState, weights: Weights) -> bool | None:
     """Both of bmtrain's optimizers are torch's Adam for an fp32 parameter, and AdamW for any other."""
     floating = [tensor for tensor in weights.tensors.values() if tensor.is_floating]
     kinds = {tensor.dtype != "float32" for tensor in floating}
-    if len(kinds) > 1 and adam.decays:
-        decayed = (p for group in adam.groups if group.settings.weight_decay for p in group.parameters if p.first)
+    if len(kinds) > 1 and adam.has_weight_decay:
+        decayed = (
+            p for group in adam.groups if group.hyperparameters.weight_decay for p in group.parameters if p.has_state
+        )
         kinds = {dtype != "float32" for parameter in decayed for dtype in _possible_dtypes(parameter, floating)}
         if len(kinds) > 1:
             raise CheckpointError(
@@ -189,7 +186,7 @@ def _is_decoupled(adam: Adam, weights: Weights) -> bool | None:
     return next(iter(kinds)) if len(kinds) == 1 else None
 
 
-def _possible_dtypes(parameter: Parameter, weights: Sequence[Tensor]) -> set[str]:
+def _possible_dtypes(parameter: ParameterState, weights: Sequence[Tensor]) -> set[str]:
     """Return the dtypes of the weights that a parameter without a name can be."""
     if not (master := parameter.master):
         return {"float32"}  # AdamOptimizer keeps master weights for every other dtype
@@ -199,10 +196,10 @@ def _possible_dtypes(parameter: Parameter, weights: Sequence[Tensor]) -> set[str
     return {weight.dtype for weight in alike}
 
 
-def _require_one_kind_of_decay(adam: Adam, target: Weights) -> None:
+def _require_one_kind_of_decay(adam: OptimizerState, target: Weights) -> None:
     """Refuse a target in which some parameter's dtype gives it another kind of weight decay than the source's."""
-    dtypes = {key_of(name): tensor.dtype for name, tensor in target.tensors.items()}
-    for parameter in (p for group in adam.groups if group.settings.weight_decay for p in group.parameters):
+    dtypes = {parameter_key(name): tensor.dtype for name, tensor in target.tensors.items()}
+    for parameter in (p for group in adam.groups if group.hyperparameters.weight_decay for p in group.parameters):
         dtype = dtypes.get(parameter.key)
         if dtype and (dtype != "float32") != adam.is_decoupled:
             ways = ("to the gradient (Adam, coupled)", "to the weights (AdamW, decoupled)")
@@ -224,20 +221,20 @@ def _rank(place: Place) -> _Rank:
 
 
 def _state(
-    adam: Adam, spans: Sequence[tuple[int, int]], scales: Mapping[int, float], with_masters: Collection[int]
+    adam: OptimizerState, spans: Sequence[tuple[int, int]], scales: Mapping[int, float], with_masters: Collection[int]
 ) -> dict[int, Any]:
     """`scales` has the loss scale for each index whose moments are stored multiplied by it, with exp_avg in fp16."""
     state: dict[int, Any] = {}
     for index, (parameter, (start, count)) in enumerate(zip(adam.parameters, spans, strict=True)):
         if not count:
             continue
-        first, second, master = (tensor.part(start, (count,)) for tensor in parameter.whole)
+        piece = parameter.part(start, (count,))
         scale = scales.get(index, 1)
         state[index] = {
             "step": parameter.step,
-            FIRST: first.cast("float16" if index in scales else "float32", scale),
-            SECOND: second.cast("float32", scale),
-            **({_MASTER: master.cast("float32")} if index in with_masters else {}),
+            EXP_AVG: piece.slot_or_zeros(EXP_AVG).cast("float16" if index in scales else "float32", scale),
+            EXP_AVG_SQ: piece.slot_or_zeros(EXP_AVG_SQ).cast("float32", scale),
+            **({_MASTER: piece.master_weights.cast("float32")} if index in with_masters else {}),
         }
     return state
 
@@ -250,29 +247,29 @@ class Gathered(Receiver):
         kinds = {dtype != "float32" for dtype in _matrix_dtypes(self.weights)}
         return next(iter(kinds)) if len(kinds) == 1 else None
 
-    def _loss_scale(self, adam: Adam) -> LossScale | None:
+    def _loss_scale(self, adam: OptimizerState) -> LossScale | None:
         """A load replaces the script's own choice, so fp16 weights need a scale here even if the source has none."""
         if any(tensor.dtype == "float16" for tensor in self.weights.tensors.values()):
             return adam.loss_scale or LossScale(_FIRST_SCALE)
         return None if adam.precision == "fp16" else adam.loss_scale
 
-    def loadable(self, matched: Matched, models: Models) -> Weights:
+    def loadable(self, matched: MatchedState, models: Models) -> Weights:
         """`bmtrain.load` takes one torch file."""
         entry = self.weights.entry
         if not self.checkpoint.root.is_dir() or (entry and entry.suffix in (".pt", ".pth", ".bin", ".ckpt")):
             return self.weights
         return self.saved_anew(_WEIGHTS, with_tied_names=True)
 
-    def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
-        return _manager_arguments(self._loss_scale(matched.adam))
+    def requirements(self, export: Export, matched: MatchedState) -> Mapping[str, Any]:
+        return _manager_arguments(self._loss_scale(matched.optimizer))
 
-    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
-        root, adam = receivers.folder_of(self), matched.adam
+    def plan(self, export: Export, matched: MatchedState, models: Models) -> Plan:
+        root, adam = receivers.folder_of(self), matched.optimizer
         _require_one_kind_of_decay(adam, self.weights)
         keys = ("lr", "betas", "eps", "weight_decay", "params", state_dict.NAMES)
         groups = state_dict.new(adam, export.conversion.param_groups, None)["param_groups"]
         groups = [{key: group[key] for key in keys if key in group} for group in groups]
-        spans, scale = [(0, parameter.whole[2].size) for parameter in adam.parameters], self._loss_scale(adam)
+        spans, scale = [(0, parameter.master_weights.size) for parameter in adam.parameters], self._loss_scale(adam)
         manager = {
             "optimizers": [{"state": _state(adam, spans, {}, range(len(spans))), "param_groups": groups, _WHOLE: True}],
             "lr_schedulers": [export.conversion.state_dict],

@@ -17,8 +17,8 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.torch import own_files, stores
 from lrshim.optimizer import state_dict
-from lrshim.optimizer.adam import Adam
 from lrshim.optimizer.kinds import IncompleteError, as_incomplete
+from lrshim.optimizer.state import OptimizerState
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.store import Store
 
@@ -89,10 +89,10 @@ class Sharded(Store):
                 )
         return {key: entry for entries in by_shard.values() for key, entry in entries.items()}
 
-    def read(self) -> Adam:
+    def read(self) -> OptimizerState:
         return state_dict.from_entries(str(self._index_path), self._groups, self._entries)
 
-    def edits(self, adam: Adam) -> Iterator[Edit]:
+    def edits(self, adam: OptimizerState) -> Iterator[Edit]:
         members = [member for group in self._groups for member in group["params"]]
         state = state_dict.state(adam, members, form=state_dict.form_of(self._entries))
         unlisted = self._index_path.with_name(self._index_path.name.partition(".index")[0])
@@ -131,7 +131,7 @@ class InSafetensors(Store):
     def layout(self) -> str:
         return "ColossalAI's safetensors file"
 
-    def read(self) -> Adam:
+    def read(self) -> OptimizerState:
         first, *others = self.holders
         if others:
             raise CheckpointError(
@@ -140,5 +140,5 @@ class InSafetensors(Store):
         file = FlatSafetensors(first.path)
         return state_dict.read(file, file.root)
 
-    def edits(self, adam: Adam) -> Iterator[Edit]:
+    def edits(self, adam: OptimizerState) -> Iterator[Edit]:
         raise own_files.not_rewritten(self.holders[0].path)

@@ -11,7 +11,7 @@ from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 from lrshim.optimizer import kinds
-from lrshim.optimizer.adam import LossScale
+from lrshim.optimizer.state import LossScale
 from lrshim.schedule.values import is_number
 
 #: Before this release, the engine removed `adam_w_mode` from the config that it later saved.

@@ -18,9 +18,9 @@ from lrshim.frameworks.deepspeed.checkpoint import TRACKERS, UNIVERSAL, engine_p
 from lrshim.frameworks.deepspeed.zero import INNER, MASTER, Engine
 from lrshim.frameworks.torch import receivers
 from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.adam import Adam, LossScale, key_of, unwrapped
-from lrshim.optimizer.kinds import FIRST, SECOND
-from lrshim.optimizer.matching import Matched
+from lrshim.optimizer.matching import MatchedState
+from lrshim.optimizer.names import parameter_key, strip_wrappers
+from lrshim.optimizer.state import LossScale, OptimizerState
 from lrshim.run.exported import Export
 from lrshim.run.receiver import Models, Receiver
 from lrshim.run.rewriting import schedule_edits
@@ -47,14 +47,14 @@ _OF_THE_ENGINE = (
 _LATER = "Take checkpoint.load_universal out of the config again once the run has saved a checkpoint of its own."
 
 
-def grouped(adam: Adam, own: Adam | None, models: Models) -> Adam:
+def grouped(adam: OptimizerState, own: OptimizerState | None, models: Models) -> OptimizerState:
     """It loads by name, and the engine drops an empty group."""
     if own:
-        return adam.in_place_of(own)
+        return adam.regroup_like(own)
     return naming.as_in(replace(adam, groups=tuple(group for group in adam.groups if group.parameters)), models())
 
 
-def loading(adam: Adam, own: Engine | None) -> dict[str, Any]:
+def loading(adam: OptimizerState, own: Engine | None) -> dict[str, Any]:
     """The sections of a config that make the engine load it."""
     is_unsharded = own and not view(own.config.get("zero_optimization")).get("stage")
     return {
@@ -65,8 +65,8 @@ def loading(adam: Adam, own: Engine | None) -> dict[str, Any]:
     }
 
 
-def plan(target: Receiver, export: Export, matched: Matched, step: int, config: Mapping[str, Any]) -> Plan:
-    root, adam = receivers.folder_of(target), matched.adam
+def plan(target: Receiver, export: Export, matched: MatchedState, step: int, config: Mapping[str, Any]) -> Plan:
+    root, adam = receivers.folder_of(target), matched.optimizer
     own = target.store if isinstance(target.store, Engine) else None
     adam.require_one_step()
     # A script that names its tag loads it by that name.
@@ -86,7 +86,9 @@ def plan(target: Receiver, export: Export, matched: Matched, step: int, config: 
     stub = {
         **_client_state(own, step),
         "module": {name: tensor for name, tensor in frozen.items() if own or tensor.size <= _LARGEST_BUFFER},
-        "param_shapes": [OrderedDict((p.name, as_size(p.whole[2].shape)) for p in g.parameters) for g in adam.groups],
+        "param_shapes": [
+            OrderedDict((p.name, as_size(p.master_weights.shape)) for p in g.parameters) for g in adam.groups
+        ],
         "lr_scheduler": export.conversion.state_dict,
         "global_steps": step,
         "skipped_steps": export.setup.lead.updates,
@@ -105,10 +107,12 @@ def plan(target: Receiver, export: Export, matched: Matched, step: int, config: 
     return Plan(root, edits, (*_notes(frozen), _LATER), frozenset(engine_paths(root)))
 
 
-def _untrained(held: Weights, matched: Matched) -> dict[str, tensors.Tensor]:
-    trained = {parameter.key for parameter in matched.adam.parameters}
-    origins = {tensor.origin for name, tensor in held.tensors.items() if key_of(name) in trained}
-    rest = {unwrapped(name): t for name, t in held.tensors.items() if key_of(name) not in trained and t.size}
+def _untrained(held: Weights, matched: MatchedState) -> dict[str, tensors.Tensor]:
+    trained = {parameter.key for parameter in matched.optimizer.parameters}
+    origins = {tensor.origin for name, tensor in held.tensors.items() if parameter_key(name) in trained}
+    rest = {
+        strip_wrappers(name): t for name, t in held.tensors.items() if parameter_key(name) not in trained and t.size
+    }
     return {name: tensor for name, tensor in rest.items() if not tensor.origin or tensor.origin not in origins}
 
 
@@ -124,16 +128,16 @@ def _client_state(own: Engine | None, step: int) -> dict[str, Any]:
     return {**kept, **({"iteration": step} if "iteration" in kept else {})}
 
 
-def _parameter_files(zero: Path, adam: Adam) -> Iterator[Edit]:
+def _parameter_files(zero: Path, adam: OptimizerState) -> Iterator[Edit]:
     change = "new, with Adam's state and the master weights"
     for parameter in adam.parameters:
         folder = zero / weights.as_file_name(str(parameter.name))
-        for key, tensor in zip((FIRST, SECOND, MASTER), parameter.whole, strict=True):
+        for key, tensor in {**parameter.with_all_slots(adam.kind).slots, MASTER: parameter.master_weights}.items():
             yield Replace(Place(folder / f"{key}.pt"), {"param": tensor.cast("float32")}, change)
         yield Replace(Place(folder / "step.pt"), tensors.filled((), adam.step), change)
 
 
-def _optimizer_file(adam: Adam, groups: list[dict[str, Any]]) -> dict[str, Any]:
+def _optimizer_file(adam: OptimizerState, groups: list[dict[str, Any]]) -> dict[str, Any]:
     """A group's keys are laid over the live one's, so those that choose an implementation stay out.
 
     The names stay out too: the live group has one flat slice in place of its parameters.
@@ -189,19 +193,23 @@ class Universal(Receiver):
     def _own(self) -> Engine | None:
         return self.store if isinstance(self.store, Engine) else None
 
-    def grouped(self, adam: Adam, models: Models) -> Adam:
+    def grouped(self, adam: OptimizerState, models: Models) -> OptimizerState:
         return grouped(adam, self.own, models)
 
-    def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
+    def requirements(self, export: Export, matched: MatchedState) -> Mapping[str, Any]:
         """Stage 3 loads only the settings that all groups share."""
         return {"max_zero_stage": 2} if len({group["lr"] for group in export.conversion.param_groups}) > 1 else {}
 
-    def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
-        is_coupled = adam.is_decoupled is False and adam.decays
+    def launch(self, export: Export, adam: OptimizerState) -> Mapping[str, Any]:
+        is_coupled = adam.is_decoupled is False and adam.has_weight_decay
         saved = view(self._own.config.get("optimizer")) if self._own else {}
         section = saved or {"type": "Adam" if is_coupled else "AdamW", "params": {"torch_adam": True}}
-        params = {**view(section.get("params")), **state_dict.options(adam.main), "lr": export.conversion.base_lrs[0]}
-        if adam.decays and str(section.get("type")).lower() == "adam":
+        params = {
+            **view(section.get("params")),
+            **state_dict.options(adam.main_hyperparameters),
+            "lr": export.conversion.base_lrs[0],
+        }
+        if adam.has_weight_decay and str(section.get("type")).lower() == "adam":
             params["adam_w_mode"] = not is_coupled  # earlier releases dropped this key from the config that they saved
         built = (
             {}
@@ -210,7 +218,7 @@ class Universal(Receiver):
         )
         return {**built, **loading(adam, self._own)}
 
-    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
+    def plan(self, export: Export, matched: MatchedState, models: Models) -> Plan:
         setup, own = export.setup, self._own
         saved = {key: value for key, value in own.config.items() if key != "scheduler"} if own else {}
         launch = {key: value for key, value in export.conversion.launch.items() if isinstance(value, dict)}
@@ -222,13 +230,13 @@ class Universal(Receiver):
                 made, edits=(*made.edits, *schedule_edits(replace(slot, state_at=beside, groups_at=()), export))
             )
         return replace(
-            made, notes=(receivers.how_to_build(matched.adam, "the engine's optimizer", by_name=True), *made.notes)
+            made, notes=(receivers.how_to_build(matched.optimizer, "the engine's optimizer", by_name=True), *made.notes)
         )
 
 
 def weights_of(store: Engine) -> Weights:
     """The masters are what the engine goes on from, and at stage 3 there are no others."""
     masters = {str(p.name): p.master for p in store.adam.parameters if p.master and p.name}
-    held = {unwrapped(name): tensor for name, tensor in store.weights.tensors.items()}
+    held = {strip_wrappers(name): tensor for name, tensor in store.weights.tensors.items()}
     empty = {name: master for name, master in masters.items() if name not in held or not held[name].size}
     return replace(store.weights, tensors={**held, **empty}, is_ordered=masters.keys() <= held.keys())

@@ -21,13 +21,14 @@ from lrshim.formats.weights import Weights
 from lrshim.frameworks.deepspeed.checkpoint import UNIVERSAL, is_engine_file, model_files
 from lrshim.frameworks.deepspeed.settings import SavedConfig
 from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.adam import Adam, Parameter, unwrapped
-from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError, as_incomplete
+from lrshim.optimizer.kinds import ADAM_KIND, EXP_AVG, IncompleteError, as_incomplete
+from lrshim.optimizer.names import strip_wrappers
+from lrshim.optimizer.state import OptimizerState, ParameterState, join_shards
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.store import Store
 
 INNER, MASTER = "optimizer_state_dict", "fp32"
-_UNIVERSAL_SLOTS = (FIRST, SECOND, MASTER, "step")
+_UNIVERSAL_SLOTS = (*ADAM_KIND.slots, MASTER, "step")
 Shapes = dict[str, Shape]
 
 
@@ -36,7 +37,7 @@ class _Shard(NamedTuple):
 
     file: TorchFile
     top: Mapping[Any, Any]
-    adam: Adam
+    adam: OptimizerState
     masters: list[Tensor | None]
 
 
@@ -77,7 +78,7 @@ class Engine(Store):
 
     @property
     def has_moments(self) -> bool:
-        return any(self.tag.glob(f"zero/*/{FIRST}.pt")) if self._is_universal else super().has_moments
+        return any(self.tag.glob(f"zero/*/{EXP_AVG}.pt")) if self._is_universal else super().has_moments
 
     @property
     def keeps_masters(self) -> bool:
@@ -117,7 +118,7 @@ class Engine(Store):
             found[str(name)] = whole.part(0, shape)
         return found
 
-    def read(self) -> Adam:
+    def read(self) -> OptimizerState:
         is_split = len({re.sub(r".*mp_rank_", "", path.name) for path in model_files(self.tag)}) > 1
         if is_split or any(self.tag.glob("layer_*")) or any(self.tag.glob("expp_rank_*")):
             raise CheckpointError(
@@ -127,7 +128,7 @@ class Engine(Store):
         self._saved_config.require_movable(self.tag)
         return self._universal() if self._is_universal else self._sharded() if self._is_sharded else self._unsharded()
 
-    def _with_settings(self, adam: Adam, file: TorchFile, wrapper: Mapping[Any, Any]) -> Adam:
+    def _with_settings(self, adam: OptimizerState, file: TorchFile, wrapper: Mapping[Any, Any]) -> OptimizerState:
         """`wrapper` is the state of the engine's optimizer wrapper, which is in `file`."""
         config = self._saved_config
         return replace(
@@ -150,7 +151,9 @@ class Engine(Store):
             )
         return shapes  # type: ignore[return-value]
 
-    def _by_groups(self, parts: Sequence[Sequence[Parameter]], counts: Sequence[int]) -> list[list[Parameter]]:
+    def _by_groups(
+        self, parts: Sequence[Sequence[ParameterState]], counts: Sequence[int]
+    ) -> list[list[ParameterState]]:
         if sum(counts) != len(parts):
             raise IncompleteError(
                 f"{self.model.label}: It is not of the same run as {self._paths[0].name}. Copy both again."
@@ -158,7 +161,7 @@ class Engine(Store):
         each = iter(parts)
         return [[parameter for _ in range(count) for parameter in next(each)] for count in counts]
 
-    def _unsharded(self) -> Adam:
+    def _unsharded(self) -> OptimizerState:
         keys = self.holders[0].keys
         adam, outer = state_dict.read(self.model, at(self.model.root, keys)), view(at(self.model.root, keys[:-1]))
         if listed := outer.get("fp32_groups") or [[node] for node in outer.get("fp32_groups_flat", ())]:
@@ -168,11 +171,11 @@ class Engine(Store):
                     f"{self.model.label}: The master weights are not one for each parameter of the optimizer. Use "
                     "another copy of the checkpoint."
                 )
-            adam = adam.with_each(replace(p, master=m) for p, m in zip(adam.parameters, masters, strict=True))
+            adam = adam.with_parameters(replace(p, master=m) for p, m in zip(adam.parameters, masters, strict=True))
         adam = naming.cut_up(adam, self.weights) if "fp32_groups_flat" in outer else adam
         return self._with_settings(adam, self.model, outer)
 
-    def _sharded(self) -> Adam:
+    def _sharded(self) -> OptimizerState:
         shards = [_shard(path) for path in self._paths]
         lead = shards[0]
         for file, top, adam, masters in shards:
@@ -180,7 +183,7 @@ class Engine(Store):
             is_alike = adam.step == lead.adam.step and len(masters) == len(self._shapes) == len(list(adam.parameters))
             if not (is_alike and all(masters) and set(counts if type(counts) is list else [counts]) == {len(shards)}):
                 raise _mismatched(file)
-            if adam.step and not all(flat.first for flat in adam.parameters):
+            if adam.step and not all(flat.has_state for flat in adam.parameters):
                 raise IncompleteError(
                     f"{file.label}: A slice of this shard has no moments, as partial offload saved it in earlier "
                     "releases. Use a checkpoint that has all of the optimizer's state."
@@ -194,7 +197,7 @@ class Engine(Store):
         adam = replace(lead.adam, label=str(self.tag), groups=groups, unread=unread)
         return self._with_settings(adam, lead.file, lead.top)
 
-    def _universal(self) -> Adam:
+    def _universal(self) -> OptimizerState:
         file, zero = TorchFile(self._paths[0]), self.tag / "zero"
         groups = state_dict.groups_in(file, file.root)
         # Stage 3 saves one step for all, and a fused Adam that counts in its groups leaves no step.pt.
@@ -235,21 +238,21 @@ def _step(shards: Sequence[_Shard], index: int) -> int:
     return list(shards[0].adam.parameters)[index].step
 
 
-def _piece(shard: _Shard, index: int, start: int, count: int) -> list[Tensor | None]:
-    flat = list(shard.adam.parameters)[index]
-    held = (flat.first, flat.second, shard.masters[index])
-    if any(tensor and start + count > tensor.size for tensor in held):
+def _piece(shard: _Shard, index: int, start: int, count: int) -> ParameterState:
+    flat = ParameterState(slots=list(shard.adam.parameters)[index].slots, master=shard.masters[index])
+    if any(start + count > tensor.size for tensor in flat.all_tensors()):
         raise _mismatched(shard.file)
-    return [tensor and tensor.part(start, (count,)) for tensor in held]
+    return flat.part(start, (count,))
 
 
-def _joined(name: str, shape: Shape, pieces: Sequence[list[Tensor | None]], step: int) -> Parameter:
-    wholes = (tensors.joined(parts).part(0, shape) if all(parts) else None for parts in zip(*pieces, strict=True))
-    first, second, master = wholes if pieces else (None, None, tensors.filled(shape))
-    return Parameter(unwrapped(name), first, second, master, step)
+def _joined(name: str, shape: Shape, pieces: Sequence[ParameterState], step: int) -> ParameterState:
+    if not pieces:
+        return ParameterState(strip_wrappers(name), master=tensors.filled(shape), step=step)
+    whole = join_shards(pieces, lambda parts: tensors.joined(parts).part(0, shape))
+    return ParameterState(strip_wrappers(name), whole.slots, whole.master, step)
 
 
-def _by_mappings(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterator[Parameter]:
+def _by_mappings(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterator[ParameterState]:
     """Stages 1 and 2. Padding makes sums of sizes wrong, so each rank's own record of its pieces counts."""
     records = [view(at(shard.top, ("param_slice_mappings", index))) for shard in shards]
     if not any(records):
@@ -268,7 +271,7 @@ def _span(address: Any) -> tuple[int, int]:
     return as_count(fields.get("start")) or 0, as_count(fields.get("numel")) or 0
 
 
-def _interleaved(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterator[Parameter]:
+def _interleaved(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterator[ParameterState]:
     """Stage 3. Each rank has an equal share of every parameter."""
     counts = [-(-math.prod(shape) // len(shards)) for shape in shapes.values()]
     for shard in shards:
@@ -280,7 +283,7 @@ def _interleaved(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterat
         start += count
 
 
-def _whole(zero: Path, name: str, shape: Shape, step: int | None) -> Parameter:
+def _whole(zero: Path, name: str, shape: Shape, step: int | None) -> ParameterState:
     folder = zero / weights.as_file_name(name)
 
     def tensor(key: str) -> Tensor:
@@ -295,4 +298,6 @@ def _whole(zero: Path, name: str, shape: Shape, step: int | None) -> Parameter:
             file = TorchFile(folder / "step.pt")
             if (step := as_count(file.plain(file.root))) is None:
                 raise _mismatched(file)
-        return Parameter(unwrapped(name), tensor(FIRST), tensor(SECOND), tensor(MASTER), step)
+        return ParameterState(
+            strip_wrappers(name), {slot: tensor(slot) for slot in ADAM_KIND.slots}, tensor(MASTER), step
+        )

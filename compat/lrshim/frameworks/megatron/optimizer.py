@@ -19,8 +19,8 @@ from lrshim.formats.weights import Weights
 from lrshim.frameworks.megatron import groups, rank_files, ranks, stacks, torch_dist
 from lrshim.frameworks.megatron.checkpoint import Megatron
 from lrshim.optimizer import kinds
-from lrshim.optimizer.adam import Adam, Group, LossScale, Parameter, Settings
 from lrshim.optimizer.kinds import IncompleteError
+from lrshim.optimizer.state import Hyperparameters, LossScale, OptimizerState, ParameterGroup, ParameterState
 from lrshim.run import facts
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.store import Store
@@ -70,7 +70,7 @@ class Saved(Store):
         if self._is_by_rank:
             return super().has_moments or any(self.checkpoint.folder.glob(f"*/{rank_files.FLAT}"))
         if not dcp.is_distributed(self.checkpoint.folder):
-            return any(self.checkpoint.folder.glob(f"*optimizer.state.{kinds.FIRST}.*"))  # zarr has a folder a tensor
+            return any(self.checkpoint.folder.glob(f"*optimizer.state.{kinds.EXP_AVG}.*"))  # zarr has a folder a tensor
         return torch_dist.has_moments(self._items)
 
     @property
@@ -112,7 +112,7 @@ class Saved(Store):
     def weights(self) -> Weights:
         return self._by_rank.weights if self._is_by_rank else stacks.weights_in(self.checkpoint.folder, self._items)
 
-    def examined(self) -> Adam | None:
+    def examined(self) -> OptimizerState | None:
         """Telling whose each moment is takes a pass over the values, so this only looks for the files and items."""
         folder, top = self.checkpoint.folder, self.checkpoint.tops[0]
         if self._is_by_rank:
@@ -122,7 +122,7 @@ class Saved(Store):
             torch_dist.require_both_moments(self._items)
         return None
 
-    def read(self) -> Adam:
+    def read(self) -> OptimizerState:
         label = str(self.checkpoint.folder)
         if (kind := self._argument("optimizer") or "adam") != "adam" or self.kind not in kinds.ADAMS:
             raise kinds.not_adam(self.kind if kind == "adam" else str(kind), label)
@@ -133,7 +133,7 @@ class Saved(Store):
             state = torch_dist.in_buckets(self._items) if self._is_flat else torch_dist.by_name(self._items)
         step = self._step() if state.parameters else 0
         clipping = self._argument("clip_grad")
-        return Adam(
+        return OptimizerState(
             label,
             self._grouped(replace(parameter, step=step) for parameter in state.parameters),
             is_decoupled=self._argument("decoupled_weight_decay") is not False,
@@ -179,7 +179,7 @@ class Saved(Store):
         window, count = as_count(self._argument("loss_scale_window")), as_count(state.get("growth_tracker"))
         return LossScale(float(scale), True, window, 2.0, 0.5, count or 0)  # Megatron has no flags for the factors
 
-    def _grouped(self, parameters: Iterable[Parameter]) -> tuple[Group, ...]:
+    def _grouped(self, parameters: Iterable[ParameterState]) -> tuple[ParameterGroup, ...]:
         """Few formats record a parameter's group, so it follows from Megatron's rule."""
         saved = groups.marked(self.checkpoint.slot.groups, facts.known(self.checkpoint.launch).get("decoupled"))
         homes: dict[tuple[bool, bool], int] = {}
@@ -190,11 +190,11 @@ class Saved(Store):
                     f"{self.checkpoint.folder}: The optimizer has groups of the script's own. The checkpoint does not "
                     "say which parameters are in them."
                 )
-        members: list[list[Parameter]] = [[] for _ in saved]
+        members: list[list[ParameterState]] = [[] for _ in saved]
         decays_qk = stacks.decays_qk_norms(view(self._top[1].get("args")))
         for parameter in parameters:
-            is_exempt = stacks.is_exempt_from_decay(parameter.key, parameter.whole[2].shape, decays_qk)
+            is_exempt = stacks.is_exempt_from_decay(parameter.key, parameter.master_weights.shape, decays_qk)
             wanted = ((is_exempt, stacks.is_embedding(parameter.key)), (is_exempt, False), (False, False))
             members[next((homes[kind] for kind in wanted if kind in homes), 0)].append(parameter)
-        settings = (Settings(g["beta1"], g["beta2"], g["eps"], g.get("weight_decay", 0.0)) for g in saved)
-        return tuple(Group(own, tuple(held)) for own, held in zip(settings, members, strict=True))
+        settings = (Hyperparameters(g["beta1"], g["beta2"], g["eps"], g.get("weight_decay", 0.0)) for g in saved)
+        return tuple(ParameterGroup(own, tuple(held)) for own, held in zip(settings, members, strict=True))

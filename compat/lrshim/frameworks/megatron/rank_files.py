@@ -17,8 +17,8 @@ from lrshim.formats.torchfile.nodes import at, view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.megatron import ranks, stacks
 from lrshim.optimizer import flat, naming, state_dict
-from lrshim.optimizer.adam import Adam, Parameter
-from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError, as_incomplete
+from lrshim.optimizer.kinds import ADAM_KIND, IncompleteError, OptimizerKind, as_incomplete
+from lrshim.optimizer.state import OptimizerState, ParameterState, join_shards
 
 FLAT, ALIGNMENT = "distrib_optim.pt", 64
 _ROW_PARALLEL = re.compile(r".*\.(linear_proj|linear_fc2|out_proj|dense|dense_4h_to_h)\.weight\d*")
@@ -26,22 +26,23 @@ _ROW_PARALLEL = re.compile(r".*\.(linear_proj|linear_fc2|out_proj|dense|dense_4h
 
 class Joined(NamedTuple):
     weights: Weights
-    parameters: list[Parameter]
+    parameters: list[ParameterState]
     unread: tuple[str, ...]
 
 
 class Buffers(NamedTuple):
     """The distributed optimizer's flat buffers, and the names of any other tensors beside them."""
 
-    flats: list[Parameter]
+    flats: list[ParameterState]
     unread: tuple[str, ...]
 
 
 class _Rank(NamedTuple):
     label: str
     weights: dict[str, Tensor]
-    parameters: dict[str, Parameter]
+    parameters: dict[str, ParameterState]
     unread: tuple[str, ...]
+    kind: OptimizerKind = ADAM_KIND
 
 
 def joined(iteration: Path) -> Joined:
@@ -49,7 +50,7 @@ def joined(iteration: Path) -> Joined:
     for folder in ranks.folders(iteration):
         stages.setdefault(folder.name[len("mp_rank_00_") :], []).append(_rank(folder))
     weights: dict[str, Tensor] = {}
-    parameters: list[Parameter] = []
+    parameters: list[ParameterState] = []
     for stage, own in stages.items():
         for rank in own:
             if (rank.weights.keys(), rank.parameters.keys()) != (own[0].weights.keys(), own[0].parameters.keys()):
@@ -67,17 +68,18 @@ def joined(iteration: Path) -> Joined:
     return Joined(Weights(str(iteration), weights), parameters, tuple(unread))
 
 
-def _whole(name: str, own: Sequence[_Rank]) -> tuple[Tensor, Parameter | None]:
+def _whole(name: str, own: Sequence[_Rank]) -> tuple[Tensor, ParameterState | None]:
     weights, pieces = (
         [rank.weights[name] for rank in own],
         [rank.parameters[name] for rank in own if name in rank.parameters],
     )
     is_replicated = all(tensors.are_equal(weights[0], other) for other in weights[1:])
-    if is_replicated and all(tensors.are_equal(pieces[0].whole[2], other.whole[2]) for other in pieces[1:]):
+    if is_replicated and all(tensors.are_equal(pieces[0].master_weights, other.master_weights) for other in pieces[1:]):
         return weights[0], next(iter(pieces), None)
     axis = 1 if _ROW_PARALLEL.fullmatch(name) else 0
-    held = [_side_by_side(parts, axis) for parts in zip(*(piece.whole for piece in pieces), strict=True)]
-    return _side_by_side(weights, axis), Parameter(name, *held) if held else None  # type: ignore[arg-type]
+    shards = [piece.with_all_slots(own[0].kind) for piece in pieces]
+    parameter = join_shards(shards, lambda parts: _side_by_side(parts, axis)) if shards else None
+    return _side_by_side(weights, axis), parameter
 
 
 def _side_by_side(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -119,7 +121,7 @@ def _tensors(file: TorchFile, node: Any, name: str) -> Iterator[tuple[str, Tenso
         yield from _tensors(file, inner, f"{name}.{key}")
 
 
-def _indexed(file: TorchFile, outer: Any, adam: Adam, weights: dict[str, Tensor]) -> Iterator[Parameter]:
+def _indexed(file: TorchFile, outer: Any, adam: OptimizerState, weights: dict[str, Tensor]) -> Iterator[ParameterState]:
     from lrshim.optimizer import owners
 
     held = Weights(file.label, weights)
@@ -143,7 +145,7 @@ def buffers_at(path: Path) -> Buffers:
 
 def buffers_in(file: TorchFile, state: Any) -> Buffers:
     """`state` has a dict for each gradient buffer, with one entry for its dtype."""
-    slots, flats, unread = (FIRST, SECOND, "param"), [], []
+    slots, flats, unread = (*ADAM_KIND.slots, "param"), [], []
     for index, buffer in ((key, view(own)) for key, by_type in view(state).items() for own in view(by_type).values()):
         with as_incomplete():
             held = {slot: tensor for slot, node in buffer.items() if (tensor := file.tensor(node))}
@@ -151,7 +153,7 @@ def buffers_in(file: TorchFile, state: Any) -> Buffers:
             continue
         if lacking := next((slot for slot in slots if slot not in held), None):
             raise IncompleteError(f"{file.label}: Buffer {index} has no {lacking}. Use another copy of the checkpoint.")
-        flats.append(Parameter(file.label, held[FIRST], held[SECOND], held["param"]))
+        flats.append(ParameterState(file.label, {slot: held[slot] for slot in ADAM_KIND.slots}, held["param"]))
         unread += [f"{index}.{slot}" for slot in held if slot not in slots]
     if not flats:
         raise CheckpointError(

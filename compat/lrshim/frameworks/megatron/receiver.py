@@ -19,9 +19,8 @@ from lrshim.frameworks.megatron import flags, groups, optimizer, stacks
 from lrshim.frameworks.megatron.checkpoint import Megatron
 from lrshim.frameworks.megatron.distributed import COMMON_FILE
 from lrshim.optimizer import state_dict
-from lrshim.optimizer.adam import Adam, LossScale
-from lrshim.optimizer.kinds import FIRST, SECOND
-from lrshim.optimizer.matching import Matched
+from lrshim.optimizer.matching import MatchedState
+from lrshim.optimizer.state import LossScale, OptimizerState, join_shards
 from lrshim.run.checkpoint import Checkpoint, Groups
 from lrshim.run.exported import Export
 from lrshim.run.receiver import Models, Receiver
@@ -64,14 +63,14 @@ class Reshardable(Receiver):
     def is_decoupled(self) -> bool:
         return True
 
-    def grouped(self, adam: Adam, models: Models) -> Adam:
+    def grouped(self, adam: OptimizerState, models: Models) -> OptimizerState:
         shapes = {
             name: t.shape for name, t in self.weights.tensors.items() if t.is_floating and not stacks.is_buffer(name)
         }
         decays_qk = stacks.decays_qk_norms(view(self._top.get("args")))
         exempt = [name for name, shape in shapes.items() if stacks.is_exempt_from_decay(name, shape, decays_qk)]
-        adam = adam.regrouped([[name for name in shapes if name not in set(exempt)], exempt])
-        if adam.groups[1].settings.weight_decay and exempt:
+        adam = adam.regroup([[name for name in shapes if name not in set(exempt)], exempt])
+        if adam.groups[1].hyperparameters.weight_decay and exempt:
             raise CheckpointError(
                 f"{adam.label}: It decays {exempt[0]}, and Megatron decays no bias and no vector. The updates would "
                 "differ, so choose another target."
@@ -79,7 +78,7 @@ class Reshardable(Receiver):
         adam.require_one_step()
         return adam
 
-    def receive(self, state: State, adam: Adam) -> tuple[State, Groups]:
+    def receive(self, state: State, adam: OptimizerState) -> tuple[State, Groups]:
         if state.to_version and tuple(map(int, re.findall(r"\d+", state.to_version)[:2])) < _FIRST_TO_LOAD_IT:
             raise CheckpointError(
                 f"megatron-core {state.to_version} cannot load the reshardable optimizer state that lrshim writes. "
@@ -87,15 +86,15 @@ class Reshardable(Receiver):
             )
         return self.checkpoint.receive(state)
 
-    def _half_precision(self, adam: Adam) -> list[str]:
+    def _half_precision(self, adam: OptimizerState) -> list[str]:
         """A load casts float32 weights, so with those the run goes on in the source's precision."""
         dtypes = {tensor.dtype for tensor in self.weights.tensors.values()}
         return ["bf16"] if "bfloat16" in dtypes else ["fp16"] if "float16" in dtypes else adam.half_precision
 
-    def _loss_scale(self, adam: Adam) -> LossScale | None:
+    def _loss_scale(self, adam: OptimizerState) -> LossScale | None:
         return adam.loss_scale if self._half_precision(adam) == ["fp16"] else None
 
-    def launch(self, export: Export, adam: Adam) -> Mapping[str, Any]:
+    def launch(self, export: Export, adam: OptimizerState) -> Mapping[str, Any]:
         precision = {f"--{name}": True for name in self._half_precision(adam)}
         # Unless it is told, Megatron pads the vocabulary anew for each parallelism, and loads such rows as zeros.
         embeddings = (t for name, t in self.weights.tensors.items() if name.endswith("word_embeddings.weight"))
@@ -114,8 +113,8 @@ class Reshardable(Receiver):
             **clipping,
         }
 
-    def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
-        launch = self.launch(export, matched.adam)
+    def requirements(self, export: Export, matched: MatchedState) -> Mapping[str, Any]:
+        launch = self.launch(export, matched.optimizer)
         precision = next((name for name in ("bf16", "fp16") if f"--{name}" in launch), "fp32")
         return {
             "moved": True,
@@ -124,8 +123,8 @@ class Reshardable(Receiver):
             "expert_parallel": launch.get("--expert-model-parallel-size"),
         }
 
-    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
-        folder, adam = self.checkpoint.folder, matched.adam
+    def plan(self, export: Export, matched: MatchedState, models: Models) -> Plan:
+        folder, adam = self.checkpoint.folder, matched.optimizer
         items = dict(self._stacked(adam))
         top = self.checkpoint.tops[0]
         is_new = top.path.is_dir() and not top.item
@@ -152,20 +151,25 @@ class Reshardable(Receiver):
     def _items(self) -> Items:
         return Items(self.checkpoint.folder)
 
-    def _stacked(self, adam: Adam) -> Iterator[tuple[tuple[str], Tensor]]:
-        held = {parameter.key: parameter.whole for parameter in adam.parameters}
+    def _stacked(self, adam: OptimizerState) -> Iterator[tuple[tuple[str], Tensor]]:
+        held = {parameter.key: parameter.with_all_slots(adam.kind) for parameter in adam.parameters}
         for name in stacks.weight_names(self._items):
             shape = self._items.tensor(name).shape
             layers = [held[own] for own in stacks.layer_names(name, shape) or [name] if own in held]
-            for key, parts in zip((FIRST, SECOND, "param"), zip(*layers, strict=True), strict=False):
-                yield (f"optimizer.state.{key}.{name}",), tensors.joined(parts).cast("float32").shaped(shape)
+            if not layers:
+                continue
+            stacked = join_shards(layers, tensors.joined).reshape(shape)
+            for key, tensor in {**stacked.slots, "param": stacked.master_weights}.items():
+                yield (f"optimizer.state.{key}.{name}",), tensor.cast("float32")
 
-    def _common(self, export: Export, adam: Adam, is_new: bool) -> Iterator[Edit]:
+    def _common(self, export: Export, adam: OptimizerState, is_new: bool) -> Iterator[Edit]:
         setup, built = export.setup, []
         for group, own, update in zip(_GROUPS, adam.groups, export.conversion.param_groups, strict=True):
             bounds = dict(zip(groups.BOUNDS, groups.bounds(update, setup.settings), strict=True))
             rates = setup.scheduler.onto_group(setup, update, group)
-            built.append({**_FLAGS, **group, **bounds, **state_dict.options(own.settings), **rates, "step": adam.step})
+            built.append(
+                {**_FLAGS, **group, **bounds, **state_dict.options(own.hyperparameters), **rates, "step": adam.step}
+            )
         state: dict[str, Any] = {"optimizer": {"param_groups": built}, "param_state_sharding_type": _FORM}
         if (scale := self._loss_scale(adam)) and scale.is_dynamic:
             state["grad_scaler"] = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -16,19 +16,19 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.frameworks.megatron import rank_files, stacks
 from lrshim.optimizer import flat, kinds, matching
-from lrshim.optimizer.adam import Parameter
-from lrshim.optimizer.kinds import FIRST, SECOND, IncompleteError
+from lrshim.optimizer.kinds import ADAM_KIND, EXP_AVG, EXP_AVG_SQ, IncompleteError
+from lrshim.optimizer.state import ParameterState, join_shards
 
 _OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.")
 _NAMED = re.compile(r"((?:chained_\d+\.)*)optimizer\.state\.(exp_avg|exp_avg_sq|param|fp32_param)\.(.+)")
-_BUCKET = re.compile(rf"(.*optimizer\.distributed\..*bucket_idx_\d+)\.({FIRST}|{SECOND}|param)")
+_BUCKET = re.compile(rf"(.*optimizer\.distributed\..*bucket_idx_\d+)\.({EXP_AVG}|{EXP_AVG_SQ}|param)")
 #: `dp_zero_gather_scatter` saves what the `torch` format has in distrib_optim.pt, as one object for each model rank.
 _GATHERED = re.compile(r".*optimizer\.distributed\.dp_group_idx_\d+\.param_state/.*")
 _BUCKET_SIZES = re.compile(r".*optimizer\.distributed\.dp_group_idx_\d+\.per_bucket_numel_unpadded/.*")
 
 
 class State(NamedTuple):
-    parameters: list[Parameter]
+    parameters: list[ParameterState]
     unread: tuple[str, ...]
     #: Whether the checkpoint shows that no trained parameter is left out.
     is_whole: bool
@@ -49,8 +49,8 @@ def _state_tensors(items: Items) -> list[str]:
 def require_both_moments(items: Items) -> None:
     moments = (name for name in _state_tensors(items) if _NAMED.fullmatch(name) or _BUCKET.fullmatch(name))
     for name in moments:
-        for slot in (FIRST, SECOND):
-            needed = re.sub(rf"(?<=\.)({FIRST}|{SECOND}|param|fp32_param)(?![^.])", slot, name, count=1)
+        for slot in (EXP_AVG, EXP_AVG_SQ):
+            needed = re.sub(rf"(?<=\.)({EXP_AVG}|{EXP_AVG_SQ}|param|fp32_param)(?![^.])", slot, name, count=1)
             if not items.is_tensor(needed):
                 raise IncompleteError(f"{items.index.folder}: The index lacks {needed}. Copy the checkpoint again.")
 
@@ -63,15 +63,16 @@ def by_name(items: Items) -> State:
     found = sorted(filter(None, map(_NAMED.fullmatch, items.names)), key=lambda m: (not m[1], m[2] == "param"))
     for match in found:
         named.setdefault(match[3], {})[match[2].removeprefix("fp32_")] = match[0]
-    parameters: list[Parameter] = []
+    parameters: list[ParameterState] = []
     for name in filter(named.__contains__, stacks.weight_names(items)):
         own, weight = named.pop(name), items.tensor(name)
-        if lacking := next((slot for slot in (FIRST, SECOND) if slot not in own), None):
+        if lacking := next((slot for slot in (EXP_AVG, EXP_AVG_SQ) if slot not in own), None):
             raise IncompleteError(f"{items.index.folder}: {name} has no {lacking}. Copy the folder again.")
-        held = [_in_shape(items, item, weight.shape) for item in (own[FIRST], own[SECOND], own.get("param", name))]
-        if _are_remainders(held[2], weight):
+        slots = {slot: _in_shape(items, own[slot], weight.shape) for slot in ADAM_KIND.slots}
+        master = _in_shape(items, own.get("param", name), weight.shape)
+        if _are_remainders(master, weight):
             raise kinds.only_remainders(items.index.folder)
-        parameters += _by_layer(name, held)
+        parameters += _by_layer(name, ParameterState(name, slots, master))
     others = (name for name in _state_tensors(items) if not (_NAMED.fullmatch(name) or _BUCKET.fullmatch(name)))
     return State(parameters, (*(item for own in named.values() for item in own.values()), *others), is_whole=False)
 
@@ -107,9 +108,15 @@ def _are_remainders(master: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _by_layer(name: str, held: Sequence[Tensor]) -> Iterator[Parameter]:
-    for (own, first), (_, second), (_, master) in zip(*(stacks.layers(name, tensor) for tensor in held), strict=True):
-        yield Parameter(own, first, second, master)
+def _by_layer(name: str, stacked: ParameterState) -> Iterator[ParameterState]:
+    slots = {slot: dict(stacks.layers(name, tensor)) for slot, tensor in stacked.slots.items()}
+    for layer, master in stacks.layers(name, stacked.master_weights):
+        yield ParameterState(layer, {slot: layers[layer] for slot, layers in slots.items()}, master)
+
+
+def _join_tiles(shape: Shape, tiles: Mapping[Shape, ParameterState]) -> ParameterState:
+    """Return a parameter's state from its tiles, which are keyed by the index of their corner."""
+    return join_shards(list(tiles.values()), lambda parts: tensors.tiled(shape, list(zip(tiles, parts, strict=True))))
 
 
 def in_buckets(items: Items) -> State:
@@ -119,31 +126,30 @@ def in_buckets(items: Items) -> State:
     chunks = {name: items.chunks(name) for name in stacks.weight_names(items) if not stacks.is_buffer(name)}
     parts = {(name, corner): tile for name, own in chunks.items() for corner, tile in own}
     found = flat.found_in(flats, parts, rank_files.ALIGNMENT, is_padded_with_zeros=bool(gathered))
-    parameters: list[Parameter] = []
+    parameters: list[ParameterState] = []
     for name, own in chunks.items():
-        pieces = [(corner, found[name, corner].whole) for corner, _ in own if (name, corner) in found]
+        pieces = {corner: found[name, corner] for corner, _ in own if (name, corner) in found}
         if not pieces:
             continue
-        if len(pieces) < len(own):
+        if any(corner not in pieces for corner, _ in own):
             raise IncompleteError(f"{items.index.folder}: A part of {name} has no moments. Copy the folder again.")
-        shape = items.tensor(name).shape
-        held = [tensors.tiled(shape, [(corner, whole[slot]) for corner, whole in pieces]) for slot in range(3)]
-        parameters += _by_layer(name, held)
+        parameters += _by_layer(name, _join_tiles(items.tensor(name).shape, pieces))
     others = (name for name in _state_tensors(items) if not _BUCKET.fullmatch(name))
     listed = sum(_total(items.value(name)) for name in items.names if _BUCKET_SIZES.fullmatch(name))
-    is_whole = bool(gathered) or listed == sum(buffer.whole[2].size for buffer in flats)
+    is_whole = bool(gathered) or listed == sum(buffer.master_weights.size for buffer in flats)
     return State(parameters, (*others, *(name for buffers in gathered for name in buffers.unread)), is_whole)
 
 
-def _buckets(items: Items) -> Iterator[Parameter]:
+def _buckets(items: Items) -> Iterator[ParameterState]:
     for bucket in dict.fromkeys(found[1] for found in map(_BUCKET.fullmatch, items.names) if found):
-        names = [f"{bucket}.{slot}" for slot in (FIRST, SECOND, "param")]
+        names = [f"{bucket}.{slot}" for slot in (*ADAM_KIND.slots, "param")]
         if absent := next((name for name in names if not items.is_tensor(name)), None):
             raise IncompleteError(f"{items.index.folder}: The index lacks {absent}. Copy the checkpoint again.")
-        first, second, master = map(items.tensor, names)
+        slots = {slot: items.tensor(f"{bucket}.{slot}") for slot in ADAM_KIND.slots}
+        master = items.tensor(f"{bucket}.param")
         if not master.is_floating:
             raise kinds.only_remainders(items.index.folder)
-        yield Parameter(f"{items.index.folder}/{bucket}", first, second, master)
+        yield ParameterState(f"{items.index.folder}/{bucket}", slots, master)
 
 
 def _gathered(items: Items, name: str) -> rank_files.Buffers:

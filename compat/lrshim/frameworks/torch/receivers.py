@@ -14,8 +14,9 @@ from lrshim.formats.weights import FSDP_FORMS, Weights
 from lrshim.frameworks.torch import scaler
 from lrshim.frameworks.torch.stores import FULL, SHARDED
 from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.adam import Adam, Group, key_of, unwrapped
-from lrshim.optimizer.matching import Matched
+from lrshim.optimizer.matching import MatchedState
+from lrshim.optimizer.names import parameter_key, strip_wrappers
+from lrshim.optimizer.state import OptimizerState, ParameterGroup
 from lrshim.run import launch_record
 from lrshim.run.exported import Export
 from lrshim.run.receiver import Models, Receiver
@@ -24,11 +25,11 @@ NEW = "new, with Adam's state"
 _FULL_WEIGHTS, _SHARDED_WEIGHTS = FSDP_FORMS
 
 
-def how_to_build(adam: Adam, kind: str = "", by_name: bool = False) -> str:
+def how_to_build(adam: OptimizerState, kind: str = "", by_name: bool = False) -> str:
     """For a script that builds its own optimizer, since a load matches groups by their places."""
-    kind = kind or ("Adam" if adam.is_decoupled is False and adam.decays else "AdamW")
+    kind = kind or ("Adam" if adam.is_decoupled is False and adam.has_weight_decay else "AdamW")
     described = (
-        f"{_members(group, adam)}, with weight decay {group.settings.weight_decay:g}"
+        f"{_members(group, adam)}, with weight decay {group.hyperparameters.weight_decay:g}"
         if group.parameters
         else "an empty one"
         for group in adam.groups
@@ -37,7 +38,7 @@ def how_to_build(adam: Adam, kind: str = "", by_name: bool = False) -> str:
     return f"Build {kind} with these groups{order}: {'; '.join(described):.600}."
 
 
-def _members(group: Group, adam: Adam) -> str:
+def _members(group: ParameterGroup, adam: OptimizerState) -> str:
     """By a rule that a script can follow, where a common one fits."""
     count, every = len(group.parameters), list(adam.parameters)
     vectors = {p.key for p in every if p.master and len(p.master.shape) < 2}
@@ -57,17 +58,17 @@ def scheduler_file(path: Path, export: Export) -> list[Replace]:
     return [Replace(Place(path), state, f"the state of {export.conversion.scheduler}")] if state else []
 
 
-def whole_model(weights: Weights, matched: Matched) -> dict[str, Tensor]:
+def whole_model(weights: Weights, matched: MatchedState) -> dict[str, Tensor]:
     """Its state dict, with the masters in it."""
-    masters = {key_of(name): master for name, master in matched.rounded.items()}
-    return {unwrapped(name): masters.get(key_of(name), tensor) for name, tensor in weights.tensors.items()}
+    masters = {parameter_key(name): master for name, master in matched.rounded.items()}
+    return {strip_wrappers(name): masters.get(parameter_key(name), tensor) for name, tensor in weights.tensors.items()}
 
 
 def fsdp_edits(
-    root: Path, weights: Weights, export: Export, matched: Matched, models: Models, fused: bool | None
+    root: Path, weights: Weights, export: Export, matched: MatchedState, models: Models, fused: bool | None
 ) -> Iterator[Edit]:
     """Both forms, since the launch chooses between them and nothing here shows it."""
-    adam, held = matched.adam, whole_model(weights, matched)
+    adam, held = matched.optimizer, whole_model(weights, matched)
     model = naming.having((parameter.key for parameter in adam.parameters), models())
     # A state dict has both names of a tied weight, and a file of the hub's has one.
     for alias, name in model.ties.items() if model else ():
@@ -86,8 +87,8 @@ def fsdp_files(root: Path) -> frozenset[Path]:
 
 
 class OwnFiles(Receiver):
-    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
-        root, adam = folder_of(self), matched.adam
+    def plan(self, export: Export, matched: MatchedState, models: Models) -> Plan:
+        root, adam = folder_of(self), matched.optimizer
         # Fused Adams read a key that torch's own ignores.
         updates: list[Mapping[str, Any]] = [{**update, "bias_correction": True} for update in rates_for(export)]
         edits = [
@@ -102,17 +103,17 @@ class OwnFiles(Receiver):
 class Fsdp(Receiver):
     loads_by_name = True
 
-    def grouped(self, adam: Adam, models: Models) -> Adam:
+    def grouped(self, adam: OptimizerState, models: Models) -> OptimizerState:
         return adam
 
-    def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
+    def plan(self, export: Export, matched: MatchedState, models: Models) -> Plan:
         root = folder_of(self)
         edits = (
             *fsdp_edits(root, self.weights, export, matched, models, None),
             *scheduler_file(root / "scheduler.pt", export),
             *(() if self.weights.entry and self.weights.entry.name in FSDP_FORMS else self.with_masters(matched)),
         )
-        return Plan(root, edits, (how_to_build(matched.adam, by_name=True),), fsdp_files(root))
+        return Plan(root, edits, (how_to_build(matched.optimizer, by_name=True),), fsdp_files(root))
 
 
 def folder_of(receiver: Receiver) -> Path:

@@ -10,7 +10,7 @@ from lrshim.formats.plan import Assign, Place, Replace
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
-from lrshim.optimizer.adam import LossScale
+from lrshim.optimizer.state import LossScale
 from lrshim.schedule.values import is_number
 
 FILE = "scaler.pt"

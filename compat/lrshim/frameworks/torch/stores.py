@@ -15,8 +15,8 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at
 from lrshim.frameworks.torch import scaler
 from lrshim.optimizer import kinds, state_dict, steps
-from lrshim.optimizer.adam import Adam, Group
-from lrshim.optimizer.kinds import FIRST, MASTER, SECOND, STEP
+from lrshim.optimizer.kinds import EXP_AVG, EXP_AVG_SQ, MASTER, STEP
+from lrshim.optimizer.state import OptimizerState, ParameterGroup
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.groups import options_of
 from lrshim.run.snapshot import SavedGroup
@@ -28,7 +28,7 @@ FULL, SHARDED = "optimizer.bin", "optimizer_0"
 
 
 def group_edits(
-    copies: Sequence[Sequence[SavedGroup]], saved: Sequence[Mapping[str, Any]], adam: Adam
+    copies: Sequence[Sequence[SavedGroup]], saved: Sequence[Mapping[str, Any]], adam: OptimizerState
 ) -> Iterator[Assign]:
     """Put the source's settings in each copy of a target's groups. `saved` is what those groups hold now."""
     is_indexed = all(isinstance(member, int) for group in saved for member in group["params"])
@@ -40,10 +40,10 @@ def group_edits(
                 yield Assign(copy.place, state_dict.names_of(group), f"group {index} ", add=True)
 
 
-def _settings(saved: Mapping[str, Any], group: Group, label: str) -> dict[str, Any]:
+def _settings(saved: Mapping[str, Any], group: ParameterGroup, label: str) -> dict[str, Any]:
     """A fused Adam keeps the step in the group."""
     step = {STEP: steps.require_one(group.parameters, label)} if STEP in saved else {}
-    return {**state_dict.options(group.settings), **step}
+    return {**state_dict.options(group.hyperparameters), **step}
 
 
 class _OfOneOptimizer(Store):
@@ -77,11 +77,11 @@ class InFile(_OfOneOptimizer):
     def _file(self) -> TorchFile:
         return TorchFile(self.place.path, with_tensors=True)
 
-    def read(self) -> Adam:
+    def read(self) -> OptimizerState:
         adam = state_dict.read(self._file, at(self._file.root, self.place.keys))
         return replace(adam, loss_scale=scaler.saved(self._file)[0])
 
-    def edits(self, adam: Adam) -> Iterator[Edit]:
+    def edits(self, adam: OptimizerState) -> Iterator[Edit]:
         groups = state_dict.groups_in(self._file, at(self._file.root, self.place.keys))
         keys = [key for group in groups for key in state_dict.members(group, self._file.label)]
         every = any(isinstance(key, str) for key in keys)
@@ -165,7 +165,7 @@ class Distributed(_OfOneOptimizer):
             for group, own in zip(groups, known, strict=True)
         ]
 
-    def read(self) -> Adam:
+    def read(self) -> OptimizerState:
         label = str(self.place.path)
         members = {str(member): member for group in self._groups for member in state_dict.members(group, label)}
         entries = {members.get(owner, owner): self._entry(names) for owner, names in self._state.items()}
@@ -179,11 +179,11 @@ class Distributed(_OfOneOptimizer):
         def opened(slot: str, name: str) -> Any:
             if slot == STEP or not self._items.is_tensor(name):
                 return self._items.value(name)
-            return self._items.tensor(name) if slot in (FIRST, SECOND, MASTER) else name
+            return self._items.tensor(name) if slot in (EXP_AVG, EXP_AVG_SQ, MASTER) else name
 
         return {slot: opened(slot, name) for slot, name in names.items()}
 
-    def edits(self, adam: Adam) -> Iterator[Edit]:
+    def edits(self, adam: OptimizerState) -> Iterator[Edit]:
         members = [member for group in self._groups for member in group["params"]]
         counted = next((names[STEP] for names in self._state.values() if STEP in names), None)
         form = state_dict.form_of(self._state)._replace(step_is_tensor=not counted or self._items.is_tensor(counted))

@@ -19,7 +19,7 @@ from lrshim.frameworks.transformers import records, rewriting, run_settings, sav
 from lrshim.frameworks.transformers.arguments import ADAM_ARGUMENTS
 from lrshim.frameworks.transformers.rewriting import SAME_IN_DEEPSPEED, SCHEDULER
 from lrshim.frameworks.transformers.saved_launch import ARGUMENTS, STATE
-from lrshim.optimizer.adam import Adam, Settings
+from lrshim.optimizer.state import Hyperparameters, OptimizerState
 from lrshim.run import assembly, contents, facts, launch_record, stamp
 from lrshim.run.checkpoint import Checkpoint, Groups, no_scheduler
 from lrshim.run.exported import Export
@@ -136,7 +136,7 @@ class Trainer(Checkpoint):
     def loop_files(self) -> list[Path]:
         return [self.root / STATE, self.root / ARGUMENTS, *self.root.glob("rng_state*.pth")]
 
-    def has_built(self, adam: Adam) -> bool:
+    def has_built(self, adam: OptimizerState) -> bool:
         """Trainer can be handed an optimizer. Its own has at most two groups, with the settings of its arguments."""
         if self.engine and self.engine.config.get("optimizer"):
             return True
@@ -144,9 +144,11 @@ class Trainer(Checkpoint):
             return False
         if not self.arguments:
             return len(adam.groups) == 2
-        stated = Settings(**{name: self.arguments.get(argument, 0.0) for name, argument in ADAM_ARGUMENTS.items()})
+        stated = Hyperparameters(
+            **{name: self.arguments.get(argument, 0.0) for name, argument in ADAM_ARGUMENTS.items()}
+        )
         expected = [stated, stated._replace(weight_decay=0.0)]
-        is_alike = [group.settings for group in adam.groups] == (
+        is_alike = [group.hyperparameters for group in adam.groups] == (
             expected[: len(adam.groups)] if self.engine else expected
         )
         return is_alike and self._has_the_stated_kernel()

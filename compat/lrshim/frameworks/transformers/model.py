@@ -16,8 +16,9 @@ from lrshim.formats.tensors import CODES, Tensor, in_memory
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.transformers import decoders
 from lrshim.optimizer import naming
-from lrshim.optimizer.adam import Adam, key_of
+from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model
+from lrshim.optimizer.state import OptimizerState
 
 CONFIG, ADAPTER = "config.json", "adapter_config.json"
 _NOT_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)")
@@ -69,9 +70,9 @@ def _base_weights(folder: Path, live_names: tuple[str, ...]) -> dict[str, Tensor
     for base in (path.parent for path in configs if path.parent != folder):
         with suppress(CheckpointError):
             held = held or weights.at(base).tensors
-    own = set(map(key_of, weights.at(folder).tensors))
+    own = set(map(parameter_key, weights.at(folder).tensors))
     ties, found = described(folder).ties, {}
-    for name in (name for name in live_names if key_of(name) not in own and name not in ties):
+    for name in (name for name in live_names if parameter_key(name) not in own and name not in ties):
         plain = re.sub(r"\.(base_layer|original_module)(?=\.)", "", name).removeprefix("base_model.model.")
         if plain not in held:
             return {}
@@ -178,9 +179,9 @@ def _cached(name: str) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
-def trainers_groups(adam: Adam, models: Iterable[Model], folder: Path) -> list[list[str]]:
+def trainers_groups(adam: OptimizerState, models: Iterable[Model], folder: Path) -> list[list[str]]:
     """Trainer's two groups. Where the names alone show which vectors are norms, nothing has to be built."""
-    shapes = {parameter.key: parameter.whole[2].shape for parameter in adam.parameters}
+    shapes = {parameter.key: parameter.master_weights.shape for parameter in adam.parameters}
     exempt = {key for key in shapes if _NOT_DECAYED.search(key.lower()) or _LAYER_NORM.search(key)}
     is_plain = all(key in exempt for key, shape in shapes.items() if len(shape) < 2)
     model = naming.having(shapes, models)
@@ -196,7 +197,7 @@ def trainers_groups(adam: Adam, models: Iterable[Model], folder: Path) -> list[l
             "really has that one, give --into a checkpoint that Trainer has saved with these weights."
         )
     if model.groups:
-        exempt = set(map(key_of, model.groups[1]))
+        exempt = set(map(parameter_key, model.groups[1]))
     elif not is_plain:
         unknown = {key for key, shape in shapes.items() if len(shape) < 2} - exempt
         if len(adam.groups) != 2:
@@ -204,7 +205,7 @@ def trainers_groups(adam: Adam, models: Iterable[Model], folder: Path) -> list[l
                 f"{folder}: Trainer's groups depend on whether {min(unknown)} is a LayerNorm's, which is not shown. "
                 "Give --into a checkpoint that Trainer has saved with these weights."
             )
-        exempt |= unknown & set(min(reversed(adam.groups), key=lambda group: group.settings.weight_decay).keys)
+        exempt |= unknown & set(min(reversed(adam.groups), key=lambda group: group.hyperparameters.weight_decay).keys)
     # Trainer leaves an adapter's frozen base out. A base weight that the source trains is refused by `regrouped`.
-    order = [key for key in map(key_of, model.shapes) if key in shapes]
+    order = [key for key in map(parameter_key, model.shapes) if key in shapes]
     return [[key for key in order if (key in exempt) == is_exempt] for is_exempt in (False, True)]

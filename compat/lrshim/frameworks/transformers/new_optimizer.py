@@ -9,7 +9,7 @@ from typing import Any
 from lrshim.errors import CheckpointError
 from lrshim.frameworks.transformers import model
 from lrshim.optimizer import state_dict
-from lrshim.optimizer.adam import Adam, Group, Parameter, Settings
+from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
 from lrshim.run.exported import optimizer_settings
 from lrshim.schedule.state import State
 
@@ -34,11 +34,14 @@ def for_weights(folder: Path, state: State, arguments: Mapping[str, Any]) -> tup
         if (folder / model.ADAPTER).exists():
             raise CheckpointError(f"{folder}: It holds a PEFT adapter, whose trainable weights depend on the script.")
         known_model = model.at(folder) or model.described(folder)
-        decayed_names, others = (tuple(map(Parameter, names)) for names in known_model.groups)
+        decayed_names, others = (tuple(map(ParameterState, names)) for names in known_model.groups)
     except CheckpointError as error:
         raise CheckpointError(f"{error} {_CALLBACK}") from None
-    settings = Settings(**values)
-    adam = Adam(str(folder), (Group(settings, decayed_names), Group(settings._replace(weight_decay=0.0), others)))
+    settings = Hyperparameters(**values)
+    adam = OptimizerState(
+        str(folder),
+        (ParameterGroup(settings, decayed_names), ParameterGroup(settings._replace(weight_decay=0.0), others)),
+    )
     listed = ", ".join(f"{name} {value:g}" for name, value in values.items())
     note = f"Adam's moments restart. The new optimizer.pt also replaces your arguments with {listed}."
     if defaulted:
