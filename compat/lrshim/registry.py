@@ -15,6 +15,11 @@ def load(entry: str) -> Any:
     return getattr(import_module(f"lrshim.frameworks.{module}"), name)
 
 
+def names(entry: str, instance: object) -> bool:
+    """True if an entry names the class of an instance. Nothing is imported."""
+    return f"lrshim.frameworks.{entry}" == f"{type(instance).__module__}:{type(instance).__name__}"
+
+
 class Framework(NamedTuple):
     #: Every state that its schedulers save has at least one of these keys. None if the framework has no schedulers.
     state_keys: tuple[str, ...] | None = None
@@ -210,6 +215,8 @@ OPTIMIZER_FILES = (
 
 #: The names under which frameworks save weights, in the order that a resume prefers them.
 WEIGHT_FILES = ("torch.file_names:FSDP_WEIGHTS", "transformers.file_names:WEIGHTS", "automodel.file_names:WEIGHTS")
+#: The names of forms of one set of weights, between which the launch chooses.
+WEIGHT_FORMS = "torch.file_names:FSDP_WEIGHTS"
 #: Finds the model that a folder's config describes.
 MODEL_IN_FOLDER = "transformers.model:at"
 #: Tells how often a wrapper around a live scheduler steps that scheduler.

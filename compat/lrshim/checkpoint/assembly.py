@@ -1,4 +1,4 @@
-"""Makes one snapshot of what the files of a run hold."""
+"""Makes one SavedRun of what a run's files hold, and checks that the files of different ranks agree."""
 
 from __future__ import annotations
 
@@ -10,82 +10,82 @@ from typing import Any
 
 from lrshim.errors import CheckpointError, DamagedFileError
 from lrshim.formats.scalars import as_count
-from lrshim.run import facts
-from lrshim.run.contents import Contents, SavedOptimizer, SavedScheduler
-from lrshim.run.pairing import Pair, paired
+from lrshim.checkpoint.contents import Contents, SavedOptimizer, SavedScheduler
+from lrshim.checkpoint.pairing import Pair, choose_pair
 from lrshim.run.progress import Progress
-from lrshim.run.snapshot import SavedGroup, Slot, Snapshot
 from lrshim.schedule.values import FrozenMap
 
 
 class RanksDisagreeError(CheckpointError):
-    """`check` reports this as a finding."""
+    finding_code = "ranks-disagree"
 
 
-def of_one(contents: Contents, choice: str = "") -> Snapshot:
-    pair = paired(contents, choice)
-    snapshot = _assembled(contents.label, pair, [contents])
+def from_file(contents: Contents, choice: str = "") -> SavedRun:
+    """Return the run in one file, which may hold several schedulers. `choice` is the PLACE in FILE#PLACE."""
+    pair = choose_pair(contents, choice)
     driven = {optimizer.name for optimizer in pair.optimizers}
-    others = [o for o in contents.optimizers if o.name not in driven and o.groups and o.holding.state_keys]
+    others = [o for o in contents.optimizers if o.name not in driven and o.groups and o.summary.state_keys]
     names = tuple(dict.fromkeys(optimizer.name.strip(":") for optimizer in others))
-    return replace(snapshot, slot=replace(snapshot.slot, other_optimizers=names))
+    return _assemble(contents.label, pair, [contents]).with_scheduler(other_optimizers=names)
 
 
-def of_ranks(label: str, files: Iterable[Contents]) -> Snapshot:
-    """Files that are all of one scheduler and its optimizer. Each may hold either or both."""
+def from_files(label: str, files: Iterable[Contents]) -> SavedRun:
+    """Return the run in files that all belong to one scheduler and its optimizer. Each may hold either or both."""
     parts = list(files)
-    pairs = list(map(paired, parts))
+    pairs = list(map(choose_pair, parts))
     schedulers = tuple(scheduler for pair in pairs for scheduler in pair.schedulers)
     optimizers = tuple(optimizer for pair in pairs for optimizer in pair.optimizers)
     doubt = next((pair.doubt for pair in pairs if pair.doubt), "")
-    return _assembled(label, Pair(schedulers, optimizers, doubt), parts)
+    return _assemble(label, Pair(schedulers, optimizers, doubt), parts)
 
 
-def _assembled(label: str, pair: Pair, parts: Sequence[Contents]) -> Snapshot:
-    slot = replace(_slot(pair), holdings=tuple(optimizer.holding for optimizer in pair.optimizers if optimizer.groups))
-    progress = Progress.joined(part.progress for part in parts)
+def _assemble(label: str, pair: Pair, parts: Sequence[Contents]) -> SavedRun:
+    summaries = tuple(optimizer.summary for optimizer in pair.optimizers if optimizer.groups)
+    entry = _scheduler_entry(pair)._replace(optimizers=summaries)
+    progress = join_progress(part.progress for part in parts)
     if counted := next((optimizer for optimizer in pair.optimizers if optimizer.steps is not None), None):
-        progress = progress.counting("the optimizer's step", optimizer_steps=counted.steps)
-    progress = progress.counting("the export's metadata", skipped=as_count(slot.stamp.get("facts", {}).get("skipped")))
-    launch = facts.joined(*(part.launch for part in parts))
-    # A launcher with a policy for loading its scheduler builds and steps that itself.
-    own_loop = "policy" in launch
-    snapshot = Snapshot(label=label, slot=slot, progress=progress, launch=launch, own_loop=own_loop, notes=pair.notes)
-    if slot.state is None and "counts_epochs" in launch and progress.epoch is not None:
-        # The saved epoch is the last one finished.
-        slot = replace(slot, origin=progress.origins["epoch"])
-        return replace(snapshot, slot=slot, counter=progress.epoch + 1, rates_trail=True)
-    return snapshot
+        progress = progress.with_counters("the optimizer's step", optimizer_steps=counted.steps)
+    progress = progress.with_counters("the export's metadata", skipped=as_count(entry.metadata.skipped))
+    config = NO_CONFIG.completed_by(*(part.config for part in parts))
+    # A launcher with a policy for loading its scheduler builds and steps that scheduler itself.
+    saved = SavedRun(label, entry, progress, config, has_stock_loop=config.resume.policy.is_set, notes=pair.notes)
+    if entry.state is None and config.counts_epochs.is_set and progress.epoch is not None:
+        # The saved epoch is the last one that was finished.
+        saved = saved.with_scheduler(origin=progress.origins["epoch"])
+        return saved._replace(counter=progress.epoch + 1, lr_trails=True)
+    return saved
 
 
-def joined(outer: Snapshot, inner: Snapshot) -> Snapshot:
-    """A loop's own files, and those of an engine that it runs on."""
-    a, b = outer.slot, inner.slot
-    if a.state is not None and b.state is not None:
-        _agree(outer.label, inner.label, a.state, b.state, "the scheduler's")
-    slot = b if a.state is None else replace(a, groups=b.groups, groups_at=b.groups_at, holdings=b.holdings)
-    progress, launch = outer.progress.completed_by(inner.progress), facts.joined(outer.launch, inner.launch)
-    return replace(outer, slot=slot, progress=progress, launch=launch, notes=outer.notes + inner.notes)
+def with_engine(loop: SavedRun, engine: SavedRun) -> SavedRun:
+    """Return one run from a loop's own files and from the files of an engine that the loop runs on."""
+    outer, inner = loop.scheduler, engine.scheduler
+    if outer.state is not None and inner.state is not None:
+        _require_agreement(loop.label, engine.label, outer.state, inner.state, "the scheduler's")
+    entry = inner
+    if outer.state is not None:
+        entry = outer._replace(groups=inner.groups, groups_at=inner.groups_at, optimizers=inner.optimizers)
+    progress = loop.progress.completed_by(engine.progress)
+    return loop.with_config(engine.config)._replace(scheduler=entry, progress=progress, notes=loop.notes + engine.notes)
 
 
-def _slot(pair: Pair) -> Slot:
+def _scheduler_entry(pair: Pair) -> SchedulerEntry:
     by_file = _groups_by_file(pair.optimizers)
     first = pair.schedulers[0] if pair.schedulers else None
     listed = {label: _as_built(groups, first) for label, groups in by_file.items()}
     for label, groups in listed.items():
         lead_label, lead = next(iter(listed.items()))
         for index, (one, other) in enumerate(zip(lead, groups, strict=True) if len(lead) == len(groups) else ()):
-            _agree(lead_label, label, _rates(one), _rates(other), f"group {index}'s")
+            _require_agreement(lead_label, label, _rates(one), _rates(other), f"group {index}'s")
     longest: tuple[FrozenMap, ...] = max(listed.values(), key=len, default=())
     if first is None:
-        return Slot(groups=longest, groups_at=tuple(by_file.values()))
+        return SchedulerEntry(groups=longest, groups_at=tuple(by_file.values()))
     for scheduler in pair.schedulers:
-        _agree(first.label, scheduler.label, first.state, scheduler.state, "the scheduler's")
+        _require_agreement(first.label, scheduler.label, first.state, scheduler.state, "the scheduler's")
     file, keys = first.label.rpartition("/")[2], first.name.rpartition(":")[2]
     places = tuple(scheduler.place for scheduler in pair.schedulers)
     origin = f"{file}: {keys}" if keys else file
-    return Slot(
-        first.state, first.stamp, origin, longest, places, tuple(by_file.values()), first.shares_its_file, pair.doubt
+    return SchedulerEntry(
+        first.state, first.metadata, origin, longest, places, tuple(by_file.values()), first.shares_its_file, pair.doubt
     )
 
 
@@ -97,7 +97,7 @@ def _groups_by_file(optimizers: Iterable[SavedOptimizer]) -> dict[str, tuple[Sav
 
 
 def _as_built(groups: Sequence[SavedGroup], scheduler: SavedScheduler | None) -> tuple[FrozenMap, ...]:
-    """The optimizer's groups, from a file that may repeat them for each parameter."""
+    """Return the optimizer's groups, from a file that may repeat them for each parameter."""
     options = tuple(group.options for group in groups)
     if not groups[0].per_parameter:
         return options
@@ -115,7 +115,7 @@ def _rates(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: group.get(key) for key in ("lr", "max_lr", "min_lr")}
 
 
-def _agree(first: str, other: str, a: Mapping[Any, Any], b: Mapping[Any, Any], whose: str) -> None:
+def _require_agreement(first: str, other: str, a: Mapping[Any, Any], b: Mapping[Any, Any], whose: str) -> None:
     for key in (*a, *b):
         if a.get(key) != b.get(key) and repr(a.get(key)) != repr(b.get(key)):
             raise RanksDisagreeError(
@@ -125,7 +125,7 @@ def _agree(first: str, other: str, a: Mapping[Any, Any], b: Mapping[Any, Any], w
 
 
 def first_missing(present: Collection[tuple[int, ...]], sizes: Sequence[int]) -> tuple[int, ...] | None:
-    """A rank of the grid with these sizes that is not among those present."""
+    """Return the first rank of a grid with these sizes that is not present, or None."""
     grid = product(*(range(min(size, len(present) + 1)) for size in sizes))
     return next((rank for rank in grid if rank not in present), None)
 

@@ -19,10 +19,8 @@ from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.optimizer.kinds import ADAMS, Holding, kind_of, slots_of
-from lrshim.run import facts, registry, stamp
 from lrshim.run.groups import GROUP_KEYS, options_of
 from lrshim.run.progress import Progress
-from lrshim.run.snapshot import SavedGroup
 from lrshim.schedule.state import STATE_FORMAT
 from lrshim.schedule.values import FrozenMap, plain
 
@@ -33,7 +31,17 @@ _STAGES = {"_schedulers", "after_scheduler_dict"}
 _FLATTENED_RATE = re.compile(r"(param_groups\..+\.)lr")
 _MOST_VISITS, _MOST_LEVELS, _MOST_LISTED, _MOST_KEYS = 20_000, 12, 64, 256
 
+#: The keys under which loops save their counters, with the field of `Progress` that each is.
+_COUNTERS = {
+    "global_step": "optimizer_steps",
+    "global_steps": "iteration",
+    "iteration": "iteration",
+    "skipped_steps": "skipped",
+    "epoch": "epoch",
+}
 Keys = tuple[Any, ...]
+#: The keys that lead to a value, and that value.
+Found = tuple[Keys, Any]
 
 
 class Document(Protocol):
@@ -45,27 +53,26 @@ class Document(Protocol):
     def plain(self, node: Any) -> Any: ...
 
 
-@dataclass
 class InMemory:
-    label: str
-    root: Any
+    def __init__(self, label: str, root: Any) -> None:
+        self.label, self.root = label, root
 
     def plain(self, node: Any) -> Any:
-        return stamp.plain_state(view(node)) if view(node) else plain(node)
+        return metadata.plain_state(view(node)) if view(node) else plain(node)
 
 
 class SavedScheduler(NamedTuple):
-    #: The keys that lead to it, as `FILE#PLACE` spells them.
+    #: The keys that lead to the state, as `FILE#PLACE` spells them.
     name: str
     label: str
     place: Place
     state: Mapping[Any, Any]
-    stamp: Mapping[str, Any]
+    metadata: Metadata
     shares_its_file: bool = False
 
     @property
     def is_named(self) -> bool:
-        """Whether more than its keys say what it is. Settings can have the same keys as a state."""
+        """True if the state's name or place says that it is a scheduler's. Mere settings can have the same keys."""
         return not self.name or self.name.endswith(":") or "sched" in self.name.lower()
 
 
@@ -74,22 +81,21 @@ class SavedOptimizer(NamedTuple):
     label: str
     groups: tuple[SavedGroup, ...]
     steps: int | None
-    holding: Holding
+    summary: Holding
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     label: str
     schedulers: tuple[SavedScheduler, ...]
     optimizers: tuple[SavedOptimizer, ...]
-    launch: facts.Facts
+    config: TrainingConfig
     progress: Progress
 
-    def of_named_schedulers(self) -> Contents:
-        return replace(self, schedulers=tuple(scheduler for scheduler in self.schedulers if scheduler.is_named))
+    def with_only_named_schedulers(self) -> Contents:
+        return self._replace(schedulers=tuple(scheduler for scheduler in self.schedulers if scheduler.is_named))
 
 
-def of_file(path: Path, steps_per_epoch: int | None = None) -> Contents:
+def read(path: Path, steps_per_epoch: int | None = None) -> Contents:
     if flat_safetensors.is_optimizer(path):
         return scan(FlatSafetensors(path), Place(path))
     document = dcp.Flattened(dcp.Index(path)) if path.is_dir() else TorchFile(path)
@@ -97,24 +103,24 @@ def of_file(path: Path, steps_per_epoch: int | None = None) -> Contents:
 
 
 def scan(document: Document, place: Place, steps_per_epoch: int | None = None) -> Contents:
-    """`place` is where the object is that the document holds."""
+    """Return what a document holds at `place`."""
     root, label = at(document.root, place.keys), document.label
     with about(label):
         holders, dicts = _walk(root)
         optimizers = tuple(_optimizer(document, place, keys, node) for keys, node in holders)
         schedulers = tuple(_scheduler(document, place, keys, node) for keys, node in _states(document, dicts))
         if schedulers and not schedulers[0].name:
-            shared = bool(optimizers) or not stamp.is_plain_data(schedulers[0].state)
+            shared = bool(optimizers) or not metadata.is_plain_data(schedulers[0].state)
             schedulers = (schedulers[0]._replace(shares_its_file=shared),)
             if not shared:
-                return Contents(label, schedulers, (), FrozenMap(), Progress())
-        return Contents(label, schedulers, optimizers, *_around(document, view(root), steps_per_epoch))
+                return Contents(label, schedulers, (), NO_CONFIG, NO_PROGRESS)
+        return Contents(label, schedulers, optimizers, *_config_and_progress(document, view(root), steps_per_epoch))
 
 
-def _walk(root: Any) -> tuple[list[tuple[Keys, Any]], list[tuple[Keys, Any]]]:
-    """What holds an optimizer's groups, and every other dict, outermost first."""
+def _walk(root: Any) -> tuple[list[Found], list[Found]]:
+    """Return each object that holds an optimizer's groups, and then every other dict, outermost first."""
     holders, dicts = [], []
-    queue: deque[tuple[Keys, Any]] = deque([((), root)])
+    queue: deque[Found] = deque([((), root)])
     for _ in range(_MOST_VISITS):
         if not queue:
             break
@@ -146,43 +152,46 @@ def _holds_groups(node: Any, at_top: bool) -> bool:
     return first.startswith(("state.", "param_groups.")) and any(_FLATTENED_RATE.fullmatch(str(k)) for k in entries)
 
 
-def _states(document: Document, dicts: list[tuple[Keys, Any]]) -> list[tuple[Keys, Any]]:
-    """Names count before keys: a script's own `num_iter` beside its `sched` does not make the whole file a state."""
+def _states(document: Document, dicts: list[Found]) -> list[Found]:
+    """Return the dicts that are schedulers' states.
+
+    Names count before keys: a script's own `num_iter` beside its `sched` does not make the whole file a state.
+    """
     top = [(keys, node) for keys, node in dicts[:1] if not keys]
     entries = view(top[0][1]) if top else {}
-    # Some states hold those of their stages, under names that look like a script's.
+    # Some states hold the states of their stages, under names that look like a script's.
     if entries.get("format") == STATE_FORMAT or entries.keys() & _STAGES:
         return top
     named = [(keys, node) for keys, node in dicts if any("sched" in str(key).lower() for key in keys)]
-    if found := _outermost(
-        pair for pair in named if registry.refused(view(pair[1])) or _parses(document, view(pair[1]))
-    ):
+    if found := _outermost(pair for pair in named if lookup.unreadable(view(pair[1])) or _parses(document, pair)):
         # Any others are taken only if the user chooses them.
         ways_in = {keys[:length] for keys, _ in found for length in range(len(keys) + 1)}
-        others = (pair for pair in dicts if pair[0] not in ways_in and _parses(document, view(pair[1])))
-        return _outermost([*found, *others])
-    if found := _outermost(pair for pair in dicts if _parses(document, view(pair[1]))):
+        return _outermost([*found, *(pair for pair in dicts if pair[0] not in ways_in and _parses(document, pair))])
+    return _outermost(pair for pair in dicts if _parses(document, pair)) or _damaged_states(document, named, top)
+
+
+def _damaged_states(document: Document, named: list[Found], top: list[Found]) -> list[Found]:
+    """Return what only looks like a state. A later stage refuses that, and says which keys it has or lacks."""
+    usual = [(keys, node) for keys, node in named if keys[0] in USUAL_KEYS and all(type(key) is int for key in keys[1:])]
+    if found := _outermost(usual or [(keys, node) for keys, node in named if lookup.may_be_state(view(node))]):
         return found
-    # What is left is refused further on, with its keys or with what it lacks.
-    usual = [pair for pair in named if pair[0][0] in USUAL_KEYS and all(type(key) is int for key in pair[0][1:])]
-    is_whole = (
-        len(entries) <= _MOST_KEYS and registry.may_be_state(entries) and stamp.is_plain_data(document.plain(entries))
-    )
-    return _outermost(usual or [pair for pair in named if registry.may_be_state(view(pair[1]))]) or (
-        top if is_whole else []
-    )
+    entries = view(top[0][1]) if top else {}
+    if len(entries) <= _MOST_KEYS and lookup.may_be_state(entries) and metadata.is_plain_data(document.plain(entries)):
+        return top
+    return []
 
 
-def _parses(document: Document, entries: Mapping[Any, Any]) -> bool:
+def _parses(document: Document, found: Found) -> bool:
+    entries = view(found[1])
     try:
-        makers = registry.matching(entries) if len(entries) <= _MOST_KEYS else []
+        makers = lookup.matching(entries) if len(entries) <= _MOST_KEYS else []
         return bool(makers and makers[0].parse(document.plain(entries)))
     except LrshimError:
         return False
 
 
-def _outermost(found: Iterable[tuple[Keys, Any]]) -> list[tuple[Keys, Any]]:
-    """A state can hold others, as a sequence of schedulers does."""
+def _outermost(found: Iterable[Found]) -> list[Found]:
+    """Drop each state that is inside another state, as the stages of a sequence of schedulers are."""
     kept: dict[Keys, Any] = {}
     for keys, node in found:
         if not any(keys[:length] in kept for length in range(len(keys))):
@@ -196,8 +205,8 @@ def _name(keys: Keys) -> str:
 
 def _scheduler(document: Document, place: Place, keys: Keys, node: Any) -> SavedScheduler:
     state = document.plain(node if isinstance(node, dict) else view(node))
-    marks = MappingProxyType(stamp.stamp_of(state))
-    return SavedScheduler(_name(keys), document.label, place.below(*keys), MappingProxyType(dict(state)), marks)
+    added = metadata.metadata_of(state)
+    return SavedScheduler(_name(keys), document.label, place.below(*keys), MappingProxyType(dict(state)), added)
 
 
 def _optimizer(document: Document, place: Place, keys: Keys, node: Any) -> SavedOptimizer:
@@ -253,21 +262,23 @@ def _groups(place: Place, holder: Any) -> Iterator[tuple[SavedGroup, Mapping[Any
             yield SavedGroup(place.below(index), nothing, per_parameter=key == "param_to_group_meta"), view(group)
 
 
-def _around(document: Document, top: Mapping[Any, Any], steps_per_epoch: int | None) -> tuple[facts.Facts, Progress]:
-    """The launch and the counters, which are at the top."""
+def _config_and_progress(
+    document: Document, top: Mapping[Any, Any], steps_per_epoch: int | None
+) -> tuple[TrainingConfig, Progress]:
+    """Return the saved launch arguments and the loop's counters, both of which are at the top level of a file."""
     name = document.label.rpartition("/")[2]
 
     def value(key: str) -> Any:
         return document.plain(top.get(key))
 
-    arguments = view(value("args"))
-    launch = facts.joined(
-        facts.of_launch(arguments, f"{name}: args", steps_per_epoch),
-        facts.of_launch(view(value("ds_config")), f"{name}: ds_config"),
-    )
+    arguments, engine, config = view(value("args")), view(value("ds_config")), NO_CONFIG
+    if arguments or engine:
+        from lrshim.launch.kinds import read_saved_arguments
+
+        config = read_saved_arguments(arguments, f"{name}: args", steps_per_epoch)
+        config = config.completed_by(read_saved_arguments(engine, f"{name}: ds_config"))
     progress = Progress(loss_scaling=arguments.get("fp16") is True or value("loss_scale_enabled") is True)
-    progress = progress.counting(f"{name}: args", samples=as_count(arguments.get("consumed_train_samples")))
-    keys = {"global_step": "optimizer_steps", "global_steps": "iteration", "iteration": "iteration"}
-    for key, counter in {**keys, "skipped_steps": "skipped", "epoch": "epoch"}.items():
-        progress = progress.counting(f"{name}: {key}", **{counter: as_count(value(key))})
-    return launch, progress
+    progress = progress.with_counters(f"{name}: args", samples=as_count(arguments.get("consumed_train_samples")))
+    for key, counter in _COUNTERS.items():
+        progress = progress.with_counters(f"{name}: {key}", **{counter: as_count(value(key))})
+    return config, progress

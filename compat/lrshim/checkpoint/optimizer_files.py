@@ -1,159 +1,101 @@
-"""How a checkpoint keeps Adam's state: what each framework's reader implements."""
+"""The files that hold an optimizer's state. Several checkpoint formats can keep that state in the same kind of files."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
-from typing import ClassVar
-
-from lrshim.errors import CheckpointError
-from lrshim.formats import weights
-from lrshim.formats.plan import Edit, Place
-from lrshim.formats.weights import Weights
-from lrshim.optimizer import kinds
 from lrshim.optimizer.kinds import Holding
-from lrshim.optimizer.names import parameter_key
-from lrshim.optimizer.naming import Model
-from lrshim.optimizer.state import OptimizerState
-from lrshim.run import registry
-from lrshim.run.checkpoint import Checkpoint
-from lrshim.run.training import Training
 
-_ANY_ADAMW = re.compile(r"adamw(_\w*fused)?", re.IGNORECASE)
+if TYPE_CHECKING:
+    from lrshim.formats.weights import Weights
+    from lrshim.optimizer.state import OptimizerState
 
 
-@dataclass(frozen=True)
-class Store:
-    checkpoint: Checkpoint
+class OptimizerFiles:
+    """The part of a reader that deals with the optimizer. `registry.OPTIMIZER_FILES` lists the kinds."""
 
-    #: Stores are tried from the lowest.
-    precedence: ClassVar[int]
-    #: What it does to the loss if a move adds or drops rows of padding.
-    on_padding: ClassVar[str] = ""
+    #: What happens to the loss if a move adds or drops rows of padding in the vocabulary.
+    padding_effect: ClassVar[str] = ""
+    #: False if `read` takes a pass over the tensors' values. `check` then calls `require_complete` in its place.
+    is_quick_to_read: ClassVar[bool] = True
+
+    def __init__(self, entry: SchedulerEntry, root: Path) -> None:
+        self.entry, self.root = entry, root
 
     @classmethod
-    def holds(cls, checkpoint: Checkpoint) -> bool:
-        """Whether a checkpoint with an optimizer's groups is of this kind. It opens no file."""
+    def holds(cls, entry: SchedulerEntry) -> bool:
+        """True if the optimizer groups that were found are in this kind of files. No file is opened."""
         raise NotImplementedError
 
     @property
     def layout(self) -> str:
-        """In a few words."""
+        """A few words for `lrshim inspect`."""
         raise NotImplementedError
 
     @property
-    def holding(self) -> Holding:
-        return self.checkpoint.slot.holdings[0]
+    def summary(self) -> Holding:
+        return self.entry.optimizers[0]
 
     @property
     def kind(self) -> str:
-        return self.holding.kind
+        """The optimizer's name, such as "AdamW"."""
+        return self.summary.kind
 
     @property
     def has_moments(self) -> bool:
-        return any(holding.state_keys for holding in self.checkpoint.slot.holdings)
+        return any(summary.state_keys for summary in self.entry.optimizers)
 
     @property
     def keeps_masters(self) -> bool:
+        """True if the files have fp32 master weights of their own."""
         return False
 
     @property
     def is_tied_to_its_ranks(self) -> bool:
-        """Whether it loads only at the parallelism that saved it, until a move writes it anew."""
+        """True if the state loads only at the parallelism that saved it, and a move can lift that limit."""
         return False
 
     @property
-    def holders(self) -> list[Place]:
-        """Each place that has a list of groups."""
-        places = (group.place for groups in self.checkpoint.slot.groups_at for group in groups)
+    def places(self) -> list[Place]:
+        """Each dict or file that has a list of the optimizer's groups."""
+        places = (group.place for groups in self.entry.groups_at for group in groups)
         return list(dict.fromkeys(p._replace(prefix="", keys=p.keys if p.prefix else p.keys[:-2]) for p in places))
 
     @property
     def buffers(self) -> frozenset[str]:
-        """The weights that are known to be no parameters, for a layout whose groups do not list their members."""
+        """The weights that are known not to be parameters, for files whose groups do not list their members."""
         return frozenset()
+
+    @cached_property
+    def weights(self) -> Weights:
+        """The weights that were saved with the optimizer."""
+        from lrshim.checkpoint import weight_files
+
+        own = weight_files.find(self.root)
+        return own if own.tensors or self.root.is_dir() else weight_files.find(self.root.parent)
+
+    @cached_property
+    def state(self) -> OptimizerState:
+        return self.read()
 
     def read(self) -> OptimizerState:
         raise NotImplementedError
 
-    def examined(self) -> OptimizerState | None:
-        """As far as that takes no pass over the values. It refuses what is incomplete."""
-        return self.adam
+    def require_complete(self) -> None:
+        """Raise if a file or an item of the state is missing."""
+        raise NotImplementedError
 
-    @cached_property
-    def adam(self) -> OptimizerState:
-        """With what the saved launch says of it."""
-        launch, found = self.checkpoint.settings, self.read()
-        stated, training = launch.get("optim"), Training.among(launch)
-        clipping = training.clipping if found.clipping is None else found.clipping
-        found = replace(found, clipping=clipping, precision=found.precision or training.precision)
-        if stated and found.is_decoupled is None:
-            if not _ANY_ADAMW.fullmatch(stated):
-                raise kinds.not_adam(stated, found.label)
-            return replace(found, is_decoupled=True)
-        return found
-
-    @cached_property
-    def weights(self) -> Weights:
-        """Those that were saved with it."""
-        root = self.checkpoint.root
-        own = weights.at(root)
-        return own if own.tensors or root.is_dir() else weights.at(root.parent)
-
-    def edits(self, adam: OptimizerState) -> Iterable[Edit]:
-        """Put another state in the place of its own. That has the same parameters, in the same places."""
+    def replace_state(self, optimizer: OptimizerState) -> Iterable[Edit]:
+        """For a writer's `plan`: the edits that put in another state with the same parameters in the same places."""
         raise NotImplementedError
 
 
-def store_of(checkpoint: object) -> Store | None:
-    if not (isinstance(checkpoint, Checkpoint) and checkpoint.slot.groups_at):
+def detect(entry: SchedulerEntry, root: Path) -> OptimizerFiles | None:
+    """Return the files that have the optimizer of a scheduler entry, or None if no optimizer groups were found."""
+    if not entry.groups_at:
         return None
-    every = sorted((kind for entry in registry.frameworks() for kind in entry.stores()), key=lambda k: k.precedence)
-    return next(kind(checkpoint) for kind in every if kind.holds(checkpoint))
-
-
-def models_of(own: tuple[Weights, Path], *others: tuple[Weights, Path]) -> Iterator[Model]:
-    """What shows the order of the parameters of one side's model: a config, or a state dict as the model saved it.
-
-    The side's own evidence comes first, since the other side may build another class with the same names.
-    """
-    weights, folder = own
-    described = model_at(folder)
-    if described and described.is_in(weights):
-        yield described
-    if weights.is_ordered:
-        yield Model.of(weights)
-    # Its parameters are not the keys of its file, as with fused experts.
-    if described and not described.is_in(weights):
-        yield described
-    for other in others:
-        for model in models_of(other):
-            # One side may have only an adapter's weights, and the other its base too.
-            if model.is_in(weights) or set(map(parameter_key, weights.tensors)) <= set(
-                map(parameter_key, model.shapes)
-            ):
-                yield model
-
-
-def model_at(folder: Path, build: bool = True) -> Model | None:
-    """The model that a folder's config describes. Without `build`, only one that is known without a framework."""
-    try:
-        return _built(folder, build)
-    except CheckpointError:
-        return None
-
-
-def why_not_built(folder: Path) -> str | None:
-    """If the folder describes a model."""
-    try:
-        _built(folder, True)
-    except CheckpointError as error:
-        return str(error)
+    name = entry.groups_at[0][0].place.path.name
+    for candidate in registry.OPTIMIZER_FILES:
+        if re.search(f"({candidate.path_mark})$", name):
+            kind: type[OptimizerFiles] = registry.load(candidate.files)
+            if kind.holds(entry):
+                return kind(entry, root)
     return None
-
-
-def _built(folder: Path, build: bool) -> Model | None:
-    return next(filter(None, (entry.model_at(folder, build) for entry in registry.frameworks())), None)

@@ -1,4 +1,4 @@
-"""Which scheduler a source means, and which optimizer that one drives."""
+"""Chooses one of the schedulers in a file, and finds the optimizer that this scheduler drives."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from lrshim.errors import CheckpointError
-from lrshim.run.contents import USUAL_KEYS, Contents, SavedOptimizer, SavedScheduler
+from lrshim.checkpoint.contents import USUAL_KEYS, Contents, SavedOptimizer, SavedScheduler
 
 _COMMON_WORDS = re.compile(r"sched(ul(er?)s?)?|optim(i[sz]ers?)?|opt|states?|dict|lr|param|base|groups?|pytorch")
 
 
 class Pair(NamedTuple):
-    #: One state, in one place or in several that agree.
+    #: The copies of one scheduler's state.
     schedulers: tuple[SavedScheduler, ...]
     optimizers: tuple[SavedOptimizer, ...]
     doubt: str = ""
     notes: tuple[str, ...] = ()
 
 
-def paired(contents: Contents, choice: str = "") -> Pair:
+def choose_pair(contents: Contents, choice: str = "") -> Pair:
     everyone = contents.schedulers
     if not choice and not any(scheduler.is_named for scheduler in everyone):
         hint = f"If {_names(everyone)} is its scheduler, add that place to the path."
@@ -66,41 +66,54 @@ def _chosen(contents: Contents, choice: str) -> tuple[SavedScheduler, ...]:
 
 
 def _tag(name: str) -> tuple[str, ...]:
-    """What tells a name from its like: ("g",) for both scheduler_g and optimizerG."""
+    """Return the words that set a name apart, such as ("g",) for both scheduler_g and optimizerG."""
     return tuple(re.findall(r"[^\W_]+", _COMMON_WORDS.sub(" ", name.lower())))
 
 
 def _driven(
     scheduler: SavedScheduler, everyone: Sequence[SavedScheduler], optimizers: Sequence[SavedOptimizer]
 ) -> list[SavedOptimizer] | None:
-    """None if that is not certain."""
+    """Return the optimizers that a scheduler drives, or None if that is not certain."""
     rivals = [other for other in everyone if other.name != scheduler.name and _tag(other.name) != _tag(scheduler.name)]
-    units = {optimizer.name: optimizer for optimizer in reversed(optimizers)}
-    named = [name for name in units if _tag(name) == _tag(scheduler.name)]
-    unclaimed = [name for name in units if all(_tag(name) != _tag(rival.name) for rival in rivals)]
-    fitting = [name for name in units if _fits(scheduler.state, units[name])]
-    # Several optimizers can be chained into one, which is then saved as a list.
-    chain = [name for name in units if name.startswith("optimizer.") and all(map(str.isdigit, _tag(name)))]
+    by_name = {optimizer.name: optimizer for optimizer in reversed(optimizers)}
+    names = _by_name_or_lr(scheduler, rivals, by_name) or _by_elimination(scheduler, rivals, by_name)
+    return None if names is None else [optimizer for optimizer in optimizers if optimizer.name in names]
+
+
+def _by_name_or_lr(
+    scheduler: SavedScheduler, rivals: Sequence[SavedScheduler], optimizers: Mapping[str, SavedOptimizer]
+) -> list[str]:
+    named = [name for name in optimizers if _tag(name) == _tag(scheduler.name)]
+    fitting = [name for name in optimizers if _fits(scheduler.state, optimizers[name])]
     if len(named) == 1 and (named[0] in fitting or not fitting):
-        names = named
-    elif len(chain) > 1 and not fitting and not _tag(scheduler.name):
-        names = chain
-    elif len(fitting) == 1 and not any(_fits(rival.state, units[fitting[0]]) for rival in rivals):
-        names = fitting
-    elif not unclaimed or (len(units) == 1 and not rivals and not _is_anothers(scheduler, unclaimed[0])):
-        names = unclaimed
-    else:
-        return None
-    return [optimizer for optimizer in optimizers if optimizer.name in names]
+        return named
+    if len(fitting) == 1 and not any(_fits(rival.state, optimizers[fitting[0]]) for rival in rivals):
+        return fitting
+    return _chain(optimizers) if not fitting and not _tag(scheduler.name) else []
+
+
+def _chain(names: Iterable[str]) -> list[str]:
+    """Several optimizers can be chained into one, which is then saved as a list."""
+    chain = [name for name in names if name.startswith("optimizer.") and all(map(str.isdigit, _tag(name)))]
+    return chain if len(chain) > 1 else []
+
+
+def _by_elimination(
+    scheduler: SavedScheduler, rivals: Sequence[SavedScheduler], names: Collection[str]
+) -> list[str] | None:
+    unclaimed = [name for name in names if all(_tag(name) != _tag(rival.name) for rival in rivals)]
+    if not unclaimed or (len(names) == 1 and not rivals and not _is_anothers(scheduler, unclaimed[0])):
+        return unclaimed
+    return None
 
 
 def _is_anothers(scheduler: SavedScheduler, optimizer: str) -> bool:
-    """For an optimizer whose rates do not fit: whether the names differ too."""
+    """For an optimizer whose learning rates do not fit the scheduler: True if their names differ too."""
     return "base_lrs" in scheduler.state and bool(_tag(scheduler.name) and _tag(optimizer))
 
 
 def _fits(state: Mapping[str, object], optimizer: SavedOptimizer) -> bool:
-    """Whether the rates that a scheduler saved are this optimizer's."""
+    """True if the learning rates that a scheduler saved are this optimizer's."""
     keys = {"base_lrs": "initial_lr", "_last_lr": "lr"}
     held = {key: [group.options.get(option) for group in optimizer.groups] for key, option in keys.items()}
     return "base_lrs" in state and all(state.get(key, rates) == rates for key, rates in held.items())

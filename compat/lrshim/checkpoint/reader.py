@@ -1,172 +1,162 @@
-"""What every layout does: make a snapshot of a folder, and plan a copy of it with another schedule."""
+"""The reader of a checkpoint format."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
-from typing import Any, ClassVar
+from lrshim.checkpoint import optimizer_files
+from lrshim.checkpoint.optimizer_files import OptimizerFiles
 
-from lrshim.errors import CheckpointError
-from lrshim.formats import files, weights
-from lrshim.formats.plan import Edit, Plan
-from lrshim.optimizer.state import OptimizerState
-from lrshim.run.exported import Export
-from lrshim.run.facts import Fact
-from lrshim.run.given import Given
-from lrshim.run.launch_record import NAME as RECORD_NAME
-from lrshim.run.launch_record import LaunchRecord
-from lrshim.run.rewriting import schedule_edits
-from lrshim.run.snapshot import Snapshot
-from lrshim.run.training import SAVED
-from lrshim.schedule.state import State
-
-Groups = Sequence[Mapping[str, Any]]
+if TYPE_CHECKING:
+    from lrshim.optimizer.state import OptimizerState
 
 
-class SkipsSchedulerError(CheckpointError):
-    """The framework would load no scheduler from this target. `carry` says how to carry a curve into it."""
-
-    def __init__(self, message: str, source: State, carry: str) -> None:
-        super().__init__(message)
-        self.source, self.carry = source, carry
+_ANY_ADAMW = re.compile(r"adamw(_\w*fused)?", re.IGNORECASE)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Checkpoint(Snapshot):
-    """A snapshot of files. Its methods are functions of it and their arguments, in any order."""
+class Loop(NamedTuple):
+    """What is known of the training loop that saves a format."""
 
-    #: What a converted copy is a copy of.
+    #: Set if the loop's own data loader goes on from the saved counters. "" if the script has its own loader.
+    name: str = ""
+    #: True if a launcher builds the scheduler, so that only the settings that the launcher can express will do.
+    has_launcher: bool = False
+    #: True if the optimizer's step may rightly differ from the loop's counters. Such a loop skips or repeats optimizer
+    #: steps without recording that, or it saves all counters in one file, which cannot be a mix of two saves.
+    has_independent_counters: bool = False
+    #: A regular expression for the code with which a script follows a carried curve, and a description of that code.
+    carrier_pattern: str = r"\b(from|import) lrshim\b"
+    carrier_name: str = "lrshim's drop-in scheduler"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CheckpointReader:
+    """An opened checkpoint. Opening reads the scheduler, the counters and the launch, and tensors are read later.
+
+    This class by itself stands for a folder that has only weights.
+    """
+
+    #: The file or folder that a converted checkpoint is a copy of.
     root: Path
+    saved: SavedRun
 
-    #: Layouts are tried from the lowest. From `LAST_RESORT` on, only if the folder has no numbered checkpoints.
-    precedence: ClassVar[int]
-    LAST_RESORT: ClassVar[int] = 100
-    #: Whether a launcher builds the scheduler, so that only settings it can express will do.
-    launched: ClassVar[bool] = False
-    #: Whether `receive` can tell which group has the embeddings.
-    knows_its_embeddings: ClassVar[bool] = False
-    #: Whether `rewrite` sets the loop's epoch, so that a scheduler that is stepped by epochs can go on.
-    counts_its_epochs: ClassVar[bool] = False
-    #: The loop whose data loader goes on by the saved counters; "" if the script has a loader of its own.
-    loader: ClassVar[str] = ""
-    #: Whether the loop takes its intervals of saving, logging and evaluating from the checkpoint.
-    keeps_intervals: ClassVar[bool] = False
-    #: Whether the optimizer's step may rightly differ from the loop's counters: the loop skips or repeats optimizer
-    #: steps without recording that, or saves all counters in one file, which cannot be of two saves.
-    has_independent_counters: ClassVar[bool] = False
-    #: A pattern for what a script has if it follows a carried curve, and that in words.
-    carrier: ClassVar[tuple[str, str]] = (r"\b(from|import) lrshim\b", "lrshim's drop-in scheduler")
+    loop: ClassVar[Loop] = Loop()
+
+    @classmethod
+    def open_folder(cls, folder: Path, overrides: Overrides) -> CheckpointReader | None:
+        """Return the checkpoint in a folder, or None if the folder is in another format."""
+        return None
+
+    @classmethod
+    def open_file(cls, path: Path, choice: str, overrides: Overrides) -> CheckpointReader | None:
+        """Return the checkpoint that a file stands for, or None. `choice` is the PLACE in FILE#PLACE."""
+        return None
+
+    @property
+    def layout(self) -> str:
+        """The value of --layout that makes this kind of checkpoint."""
+        return ""
 
     @property
     def own_folder(self) -> Path:
-        """The folder of this one save, inside a run's folder that may have others."""
+        """The folder of this one save, inside a run's folder that may have other saves."""
         return self.root
+
+    # The settings
 
     @cached_property
     def record(self) -> LaunchRecord | None:
         """The record of the conversion that wrote this checkpoint. A later save into the same folder outdates it."""
         folders = [self.root, self.root.parent] if self.root == self.own_folder else [self.root]
         record = next(filter(None, map(LaunchRecord.in_folder, folders)), None)
-        if record and record.iteration is not None and self.progress.iteration is not None:
-            return record if record.iteration == self.progress.iteration else None
-        return record if "exported" in self.slot.stamp.get("facts", {}) else None
+        if record and record.iteration is not None and self.saved.progress.iteration is not None:
+            return record if record.iteration == self.saved.progress.iteration else None
+        return record if self.saved.scheduler.metadata.exported else None
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The known facts of the launch that goes on from it."""
-        saved = {
-            name: fact.value for name, fact in self.launch.items() if fact.is_known and not _is_a_default(name, fact)
-        }
-        return self.record.over(saved) if self.record else saved
-
-    @property
-    def unread_optimizer(self) -> Path | None:
-        """A file that has optimizer state by its name, if no optimizer was found in the checkpoint."""
-        if self.slot.groups_at or not self.own_folder.is_dir():
-            return None
-        return next((path for path in sorted(self.own_folder.glob("*optim*")) if _holds_state(path)), None)
+    @cached_property
+    def config(self) -> TrainingConfig:
+        """The settings with which the run goes on: the saved ones, or those that a conversion has recorded."""
+        return self.record.requires.applied_to(self.saved.config) if self.record else self.saved.config
 
     @property
     def loop_state(self) -> Mapping[str, Any]:
-        """What its loop keeps besides the counters, for a move to the same loop."""
+        """What the loop saves besides its counters, which a move to the same loop keeps."""
         return {}
 
-    def with_the_recorded_batch(self) -> Checkpoint:
-        """A conversion records the batch size, which the files of most loops do not."""
-        batch_size = self.record and self.record.requires.get("batch_size")
-        if type(batch_size) is not int or batch_size < 1 or "batch_size" in self.launch:
-            return self
-        return replace(self, launch={**self.launch, "batch_size": Fact(batch_size, RECORD_NAME, assumed=True)})
+    def as_source(self, overrides: Overrides) -> SavedRun:
+        """Return the saved run whose schedule is to be resolved, with whatever stands in for a missing scheduler."""
+        batch_size = self.record and self.record.requires.batch_size
+        if type(batch_size) is not int or batch_size < 1 or self.saved.config.batch_size.is_set:
+            return self.saved
+        # A conversion records the batch size, which the files of most loops do not.
+        return self.saved.with_config(TrainingConfig(batch_size=Fact(batch_size, launch_record.NAME, is_assumed=True)))
 
-    def counter_edits(self, old_step: int, new_step: int) -> Iterable[Edit]:
-        """For a move in place: the edits to a script's own counters, which `rewrite` knows nothing of."""
-        return ()
+    def complete_from_log(self, saved: SavedRun, described: State | None, overrides: Overrides) -> SavedRun:
+        """For a source with `needs_its_log`. `described` is the schedule that its arguments or the user give."""
+        return saved
 
-    def has_built(self, adam: OptimizerState) -> bool:
-        """Whether the framework, and not the script, built this optimizer."""
+    # The optimizer
+
+    @cached_property
+    def optimizer_files(self) -> OptimizerFiles | None:
+        return optimizer_files.detect(self.saved.scheduler, self.root)
+
+    @cached_property
+    def optimizer(self) -> OptimizerState:
+        """The state of the optimizer that the scheduler drives, with what the saved launch says of it."""
+        from lrshim.optimizer import kinds
+
+        assert self.optimizer_files
+        found, config = self.optimizer_files.state, self.config
+        clipping = config.clipping.value if found.clipping is None else found.clipping
+        found = replace(found, clipping=clipping, precision=found.precision or config.precision.value)
+        if config.optimizer.value and found.is_decoupled is None:
+            if not _ANY_ADAMW.fullmatch(config.optimizer.value):
+                raise kinds.not_adam(config.optimizer.value, found.label)
+            return replace(found, is_decoupled=True)
+        return found
+
+    def read_optimizers(self) -> tuple[OptimizerState, ...]:
+        """Return every optimizer. One that another scheduler drives is only named, and its state counts as unread."""
+        from lrshim.optimizer.state import OptimizerState
+
+        others = (OptimizerState(name, (), unread=(name,)) for name in self.saved.scheduler.other_optimizers)
+        return self.optimizer, *others
+
+    def framework_built(self, optimizer: OptimizerState) -> bool:
+        """True if the framework, and not the user's script, built this optimizer, so that its order is known."""
         return False
 
-    def loaded_files(self) -> Iterable[Path]:
-        """What a resume opens, besides the scheduler's and the optimizer's state. Any of them may be missing."""
-        folders = [self.root, *(path for path in self.root.glob("*") if path.is_dir())] if self.root.is_dir() else []
-        usual = (folder / name for folder in folders for name in (*weights.FSDP_FORMS, *weights.PRETRAINED_FILES))
-        return filter(files.is_there, usual)
-
-    def launch_for(self, export: Export) -> Mapping[str, Any]:
-        """What a launch from a converted copy needs for `export.training`, and would not have without being told."""
-        return {}
-
     @property
-    def layout_name(self) -> str:
-        """As --layout has it."""
-        return ""
+    def unread_optimizer_file(self) -> Path | None:
+        """A file whose name says that it has optimizer state, if no optimizer was found in the checkpoint."""
+        if self.saved.scheduler.groups_at or not self.own_folder.is_dir():
+            return None
+        for path in sorted(self.own_folder.glob("*optim*")):
+            # Some frameworks put "optim" in the name of the file that has the weights too.
+            if "model" not in path.name and path.suffix not in (".json", ".yaml", ".txt", ".py"):
+                return path
+        return None
+
+    # The files
+
+    def loaded_files(self) -> Iterable[Path]:
+        """Return what a resume opens besides the scheduler's and the optimizer's state. Some may be missing."""
+        from lrshim.checkpoint import weight_files
+
+        if not self.root.is_dir():
+            return ()
+        folders = [self.root, *(path for path in self.root.glob("*") if path.is_dir())]
+        usual = (folder / name for folder in folders for name in weight_files.usual_names())
+        # A folder of safetensors is in `folders`, so its files are listed by themselves.
+        return [path for path in usual if files.is_there(path) and not any(path.glob("*.safetensors"))]
 
     def training_files(self) -> Iterable[Path]:
-        """Those beside its slot's that a checkpoint of another layout has no use for."""
+        """Return the files of training state, besides the scheduler entry's, that another layout has no use for."""
         return ()
 
     def loop_files(self) -> Iterable[Path]:
-        """Those that only its own loop reads. They would make another loop's checkpoint look like this one."""
+        """Return the files that only this loop reads. They would make another loop's checkpoint look like this one."""
         return ()
 
-    @classmethod
-    def at(cls, folder: Path, given: Given) -> Checkpoint | None:
-        """The checkpoint in a folder, if it has this layout."""
-        return None
 
-    @classmethod
-    def in_file(cls, path: Path, choice: str, given: Given) -> Checkpoint | None:
-        """The checkpoint that one file stands for, if it has this layout."""
-        return None
-
-    def as_source(self, given: Given, weigh: Callable[[Snapshot], State]) -> Snapshot:
-        """With whatever stands in for a scheduler's state that it lacks."""
-        return self
-
-    def receive(self, state: State) -> tuple[State, Groups]:
-        """A source adapted to this target, and the groups that it is for; or a refusal."""
-        if self.slot.state is None:
-            raise no_scheduler(
-                self.root, " ".join([*self.notes, "Give a checkpoint that was saved with its scheduler."])
-            )
-        return state, self.slot.groups
-
-    def rewrite(self, export: Export) -> Plan:
-        notes = () if self.slot.groups else ("There are no optimizer groups, so set each `lr` yourself after loading.",)
-        return Plan(self.root, schedule_edits(self.slot, export), notes)
-
-
-def _holds_state(path: Path) -> bool:
-    """Some frameworks put "optim" in the name of the file that has the weights too."""
-    return "model" not in path.name and path.suffix not in (".json", ".yaml", ".txt", ".py")
-
-
-def _is_a_default(name: str, fact: Fact) -> bool:
-    """Saved arguments are whole, so a setting that they lack is unknown and does not have its default."""
-    return name.startswith(SAVED) and fact.assumed
-
-
-def no_scheduler(path: object, way_forward: str) -> CheckpointError:
-    return CheckpointError(f"{path}: There is no scheduler state in it. {way_forward}")
+def no_scheduler(path: object, fix: str) -> CheckpointError:
+    return CheckpointError("There is no scheduler state in it.", fix, path=path)

@@ -1,57 +1,53 @@
-"""What one tick of a scheduler is. The same class is stepped by update, process, epoch or sample in different loops."""
+"""Tells how a loop steps its scheduler: once for each optimizer step, for each process, for each epoch, or by samples."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from lrshim.errors import ContradictionError, missing
-from lrshim.run import registry
-from lrshim.run.facts import Fact
-from lrshim.run.given import Given
 from lrshim.run.progress import likely_skips
-from lrshim.run.snapshot import Snapshot
 
 
 class Epochs(NamedTuple):
     """A scheduler that is stepped once an epoch."""
 
     steps_per_epoch: int
-    #: The updates done.
+    #: The optimizer steps done.
     step: int
 
 
-def per_update(snapshot: Snapshot) -> Fact | None:
-    """The scheduler's count over the optimizer's, where that is whole."""
-    steps, state = snapshot.progress.optimizer_steps, snapshot.slot.state
-    makers = registry.matching(state or {})
+def scheduler_steps_per_step(saved: SavedRun) -> Fact[int]:
+    """Return the scheduler's count divided by the optimizer's, if that is a whole number."""
+    steps, state = saved.progress.optimizer_steps, saved.scheduler.state
+    makers = lookup.matching(state or {})
     if not (steps and state and makers and makers[0].per_process):
-        return None
+        return ABSENT
     counter = makers[0].parse(state).counter
     if counter < steps or counter % steps:
-        return None
-    return Fact(int(counter // steps), f"{counter} ticks for the optimizer's {steps} steps", assumed=True)
+        return ABSENT
+    return Fact(int(counter // steps), f"{counter} ticks for the optimizer's {steps} steps", is_assumed=True)
 
 
-def _updates(snapshot: Snapshot) -> tuple[int, str] | None:
-    progress = snapshot.progress
+def _updates(saved: SavedRun) -> tuple[int, str] | None:
+    progress = saved.progress
     for name in ("optimizer_steps", "iteration"):
         if count := getattr(progress, name):
             return count, progress.origins.get(name, "the checkpoint")
     return None
 
 
-def _is_settled(snapshot: Snapshot) -> bool:
-    """An export set its counter by updates, whatever the optimizer beside it has counted."""
-    return snapshot.own_loop or snapshot.slot.state is None or "exported" in snapshot.slot.stamp.get("facts", {})
+def _is_settled(saved: SavedRun) -> bool:
+    """True if the unit is known. A conversion sets the counter in optimizer steps, whatever the optimizer has counted."""
+    return saved.has_stock_loop or saved.scheduler.state is None or saved.scheduler.metadata.exported
 
 
-def is_stepped_by_one(snapshot: Snapshot, counter: float, step: int | None) -> bool:
-    """Whether a scheduler that is made to count samples has counted updates."""
-    if "by_updates" in snapshot.slot.stamp.get("facts", {}):
+def is_stepped_by_one(saved: SavedRun, counter: float, step: int | None) -> bool:
+    """True if a scheduler that is made to count samples has counted optimizer steps."""
+    if saved.scheduler.metadata.by_updates:
         return True
-    if _is_settled(snapshot) or not counter or snapshot.progress.samples == counter:
+    if _is_settled(saved) or not counter or saved.progress.samples == counter:
         return False
-    updates = step or (_updates(snapshot) or (0, ""))[0]
+    updates = step or (_updates(saved) or (0, ""))[0]
     if abs(updates - counter) <= min(likely_skips(updates), updates // 4):
         return True
     if counter < updates and step is None:
@@ -60,21 +56,21 @@ def is_stepped_by_one(snapshot: Snapshot, counter: float, step: int | None) -> b
     return False
 
 
-def assumptions(snapshot: Snapshot, epochs: Epochs | None, given: Given) -> list[str]:
-    """For a scheduler that loops step either way: what is taken for granted where no updates were counted."""
-    if given.step or given.steps_per_epoch == 1 or _updates(snapshot) or _is_settled(snapshot):
+def assumptions(saved: SavedRun, epochs: Epochs | None, overrides: Overrides) -> list[str]:
+    """Return a note on what is assumed of a scheduler that loops step either way, if no optimizer steps are saved."""
+    if overrides.step or overrides.steps_per_epoch == 1 or _updates(saved) or _is_settled(saved):
         return []
     if epochs:
         return ["No count of updates is saved, so it is taken to be saved just after its step. If not, give --step."]
     return ["No count of updates is saved, so a tick is taken as one. For epochs give --steps-per-epoch and --step."]
 
 
-def by_epochs(snapshot: Snapshot, count: float, steps_per_epoch: int | None, step: int | None) -> Epochs | None:
-    """`count` is how often the loop has stepped the scheduler. None if that was once an update."""
-    if _is_settled(snapshot) or steps_per_epoch == 1:
+def by_epochs(saved: SavedRun, count: float, steps_per_epoch: int | None, step: int | None) -> Epochs | None:
+    """Return None unless the scheduler is stepped once an epoch. `count` is how often the loop has stepped it."""
+    if _is_settled(saved) or steps_per_epoch == 1:
         return None
-    updates, origin = (step, "--step") if step and steps_per_epoch else _updates(snapshot) or (None, "")
-    epoch = snapshot.progress.epoch
+    updates, origin = (step, "--step") if step and steps_per_epoch else _updates(saved) or (None, "")
+    epoch = saved.progress.epoch
     # A saved epoch is the number finished, or the index of the last of them.
     counts_epochs = epoch is not None and abs(count - epoch) <= 1
     if updates is None and not (counts_epochs and count):

@@ -1,130 +1,158 @@
-"""A checkpoint as what takes Adam's state: what each framework's writer implements."""
+"""The writer of a checkpoint format. `plan` is the only way in which a checkpoint is written."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, ClassVar
+from lrshim.run.launch_record import NO_REQUIREMENTS, Requirements
 
-from lrshim.errors import CheckpointError
-from lrshim.formats import weights
-from lrshim.formats.plan import Edit, Plan
-from lrshim.formats.weights import Weights
-from lrshim.optimizer import matching, naming
-from lrshim.optimizer.matching import MatchedState
-from lrshim.optimizer.names import parameter_key, strip_wrappers
-from lrshim.optimizer.naming import Model
-from lrshim.optimizer.state import OptimizerState
-from lrshim.run.checkpoint import Checkpoint, Groups
-from lrshim.run.exported import Export
-from lrshim.run.store import Store
-from lrshim.schedule.state import State
-
-#: Gives what is known of the model, each time afresh.
-Models = Callable[[], Iterable[Model]]
+Groups = Sequence[Mapping[str, Any]]
 
 
-@dataclass(frozen=True)
-class Receiver:
-    """As it is, one that makes a new checkpoint beside some weights, with the source's groups."""
+class SkipsSchedulerError(CheckpointError):
+    """The framework would load no scheduler from this target. `carry` says how a script can carry a curve into it."""
 
-    #: What the schedule is fitted to.
-    checkpoint: Checkpoint
-    weights: Weights
-    #: The state that it has now, if the new one takes its place.
-    store: Store | None = None
-    #: That state, with its parameters named.
-    own: OptimizerState | None = None
+    def __init__(self, cause: str, source: State, carry: str, *, path: object = None) -> None:
+        super().__init__(cause, path=path)
+        self.source, self.carry = source, carry
 
-    #: What it does to the loss if a move adds or drops rows of padding.
-    on_padding: ClassVar[str] = ""
-    #: Whether its loader finds each parameter's state by name, so that the order within a group does not matter.
+
+class TargetRequirements(NamedTuple):
+    """What the launch from a written checkpoint must have, besides the scheduler's settings."""
+
+    #: Launch settings that keep the batch size and the order of the data.
+    launch: Mapping[str, Any] = FrozenMap()
+    #: Launch settings without which a moved optimizer does not load.
+    loading: Mapping[str, Any] = FrozenMap()
+    #: What `check` must find in that launch.
+    recorded: Requirements = NO_REQUIREMENTS
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CheckpointWriter:
+    """Plans a copy of a template, which is a checkpoint or a folder of weights, with a run put in.
+
+    A conversion calls `arrange_tensors` if the run has an optimizer, and then `fit_schedule`, `requirements` and
+    `plan`. This class by itself rewrites the scheduler and the optimizer's state in the files where they are.
+    """
+
+    template: CheckpointReader
+    #: The template's optimizer, if the run's optimizer takes its place.
+    replaced: OptimizerFiles | None = None
+    #: The value of --layout.
+    layout: str = ""
+    #: Where the copy will be written, if that is known.
+    output: Path | None = None
+
+    #: True if `fit_schedule` can tell which group has the embeddings.
+    knows_its_embeddings: ClassVar[bool] = False
+    #: True if `plan` sets the loop's epoch, so that a scheduler that is stepped once an epoch can go on.
+    counts_its_epochs: ClassVar[bool] = False
+    #: True if the loop takes its intervals of saving, logging and evaluating from the checkpoint.
+    keeps_intervals: ClassVar[bool] = False
+    #: True if the loop finds each parameter's state by name, so that the order within a group does not matter.
     loads_by_name: ClassVar[bool] = False
+    #: What happens to the loss if a move adds or drops rows of padding in the vocabulary.
+    padding_effect: ClassVar[str] = ""
 
     @classmethod
-    def beside(cls, folder: Checkpoint, weights: Weights) -> Receiver:
-        return cls(folder, weights)
+    def in_place(cls, template: CheckpointReader, framework: str) -> CheckpointWriter | None:
+        """Return a writer that replaces a checkpoint's optimizer, or None. `framework` is the one that --to names."""
+        return cls(template, template.optimizer_files) if template.optimizer_files else None
+
+    @classmethod
+    def beside_weights(cls, root: Path, layout: str) -> CheckpointWriter:
+        """Return a writer that makes a new checkpoint from some weights."""
+        return cls(CheckpointReader(root, SavedRun(str(root))), layout=layout)
 
     @property
-    def is_decoupled(self) -> bool | None:
-        """None if its optimizer can be built as the source's was, or if nothing shows it."""
-        return self.store.adam.is_decoupled if self.store else None
+    def root(self) -> Path:
+        return self.template.root
 
-    def grouped(self, adam: OptimizerState, models: Models) -> OptimizerState:
-        """In the target's groups and order, and under its names."""
-        if self.own:
-            return adam.regroup_like(self.own)
-        model = naming.having((parameter.key for parameter in adam.parameters), models())
+    @property
+    def entry(self) -> SchedulerEntry:
+        return self.template.saved.scheduler
+
+    # What the target is like
+
+    def read_weights(self) -> Weights:
+        """Return the template's weights, which a move proves to be the source's."""
+        from lrshim.checkpoint import weight_files
+
+        return self.replaced.weights if self.replaced else weight_files.find(self.root)
+
+    def is_decoupled(self, weights: Weights) -> bool | None:
+        """True if the target's weight decay is AdamW's. None if that is not known, or if the script can choose."""
+        return self.template.optimizer.is_decoupled if self.replaced else None
+
+    def other_weight_forms(self, weights: Weights) -> list[Weights]:
+        """Return the copies of the weights in other forms that stay in the output, and so must be updated too."""
+        from lrshim.checkpoint import weight_files
+
+        return weight_files.equal_forms(weights) if self.replaced else []
+
+    # The steps of a conversion
+
+    def arrange_tensors(self, run: Run, replaced: OptimizerState | None) -> Run:
+        """Return the run with its parameters in the target's groups, and its weights in a file that the target loads.
+
+        `replaced` is the template's own optimizer, with its parameters named.
+        """
+        if replaced:
+            return run.with_optimizer(run.optimizer.regroup_like(replaced))
+        from lrshim.optimizer import naming
+
+        model = naming.having((parameter.key for parameter in run.optimizer.parameters), run.models)
         if model is None:
-            raise naming.OrderError(f"{self.weights.label}: Nothing gives the order of its parameters.")
+            raise naming.OrderError("Nothing gives the order of the model's parameters.", path=run.weights.label)
         places = {parameter_key(name): index for index, name in enumerate(model.with_frozen or model.shapes)}
-        return adam.regroup([sorted(group.keys, key=places.__getitem__) for group in adam.groups])
+        members = [sorted(group.keys, key=places.__getitem__) for group in run.optimizer.groups]
+        return run.with_optimizer(run.optimizer.regroup(members))
 
-    def loadable(self, matched: MatchedState, models: Models) -> Weights:
-        """Its weights, in a file that the target loads."""
-        return self.weights
+    def fit_schedule(self, schedule: State, optimizer: OptimizerState | None) -> tuple[State, Groups]:
+        """Return the schedule with what the target adds to it, and the options of the groups that it will drive."""
+        if self.entry.state is None and (optimizer is None or self.replaced):
+            fix = " ".join([*self.template.saved.notes, "Give a checkpoint that was saved with its scheduler."])
+            raise no_scheduler(self.root, fix)
+        return schedule, self.group_options(optimizer)
 
-    def saved_anew(self, name: str, with_tied_names: bool = False) -> Weights:
-        """Its weights under the bare model's names, to be written to a new file in place of the ones that have them."""
-        aliases = {} if with_tied_names else Model.of(self.weights).ties
-        held = {
-            strip_wrappers(own): tensor
-            for own, tensor in self.weights.tensors.items()
-            if strip_wrappers(own) not in aliases
-        }
-        return Weights(self.weights.label, held, self.weights.is_ordered, home=self.checkpoint.root / name)
+    def requirements(self, run: Run, export: Export) -> TargetRequirements:
+        return TargetRequirements()
 
-    def receive(self, state: State, adam: OptimizerState) -> tuple[State, Groups]:
-        if self.store:
-            state = self.checkpoint.receive(state)[0]
-        return state, [{"weight_decay": group.hyperparameters.weight_decay} for group in adam.groups]
+    def plan(self, run: Run, export: Export) -> Plan:
+        """Return the edits that turn a copy of the template into the converted checkpoint."""
+        edits = schedule_edits(self.entry, export)
+        if self.replaced:
+            if self.replaced.keeps_masters:
+                run = replace(run, master_weights={})
+            edits = (*self.replaced.replace_state(run.optimizer), *self.weight_edits(run), *edits)
+        notes = () if self.entry.groups else ("There are no optimizer groups, so set each `lr` yourself after loading.",)
+        return Plan(self.root, edits, notes)
 
-    def launch(self, export: Export, adam: OptimizerState) -> Mapping[str, Any]:
-        """What the target needs in order to load it, besides the schedule's and the optimizer's settings."""
-        return {}
+    # For subclasses
 
-    def plan(self, export: Export, matched: MatchedState, models: Models) -> Plan:
-        raise NotImplementedError
+    def group_options(self, optimizer: OptimizerState | None) -> Groups:
+        if optimizer is None:
+            return self.entry.groups
+        return [{"weight_decay": group.hyperparameters.weight_decay} for group in optimizer.groups]
 
-    def requirements(self, export: Export, matched: MatchedState) -> Mapping[str, Any]:
-        """The settings of its framework's own that `check` must find in the next launch."""
-        return {}
+    def weight_edits(self, run: Run) -> Iterator[Edit]:
+        """Yield the edits that put the master weights and the buffers in the weights' files."""
+        new = {parameter_key(name): tensor for name, tensor in {**run.buffers, **run.master_weights}.items()}
+        for form in (run.weights, *self.other_weight_forms(run.weights)):
+            changed = {name: new[parameter_key(name)] for name in form.tensors if parameter_key(name) in new}
+            yield from form.replacing(changed, "the source's master weights and buffers")
 
-    def with_masters(self, matched: MatchedState) -> Iterable[Edit]:
-        """For an optimizer that updates the weights themselves."""
-        by_key = {parameter_key(name): master for name, master in {**matched.restored, **matched.rounded}.items()}
-        for held in (self.weights, *self.other_forms):
-            masters = {name: by_key[parameter_key(name)] for name in held.tensors if parameter_key(name) in by_key}
-            yield from held.replacing(masters, "the source's master weights and buffers")
+    def with_weights_in(self, run: Run, name: str, with_tied_names: bool = False) -> Run:
+        """Return the run with its weights under the bare model's names, to be written to a new file."""
+        from lrshim.formats.weights import Weights
+        from lrshim.optimizer.naming import Model
 
-    @cached_property
-    def other_forms(self) -> list[Weights]:
-        """FSDP's other form of the same weights, which stays in the output beside them."""
-        entry = self.weights.entry
-        if not (self.store and entry and entry.name in weights.FSDP_FORMS):
-            return []
-        found = (
-            weights.at(path)
-            for name in weights.FSDP_FORMS
-            if (path := entry.with_name(name)) != entry and path.exists()
-        )
-        return [other for other in found if not matching.first_difference(other, self.weights)]
+        aliases = {} if with_tied_names else Model.of(run.weights).ties
+        renamed = {strip_wrappers(old): tensor for old, tensor in run.weights.tensors.items()}
+        kept = {new: tensor for new, tensor in renamed.items() if new not in aliases}
+        return replace(run, weights=Weights(run.weights.label, kept, run.weights.is_ordered, home=self.root / name))
 
-
-Maker = Callable[[Checkpoint, Weights], Receiver]
-
-
-def only_its_own_layout(folder: Checkpoint, weights: Weights) -> Receiver:
-    raise CheckpointError("The loop that --to names does not load that layout. Leave out --layout, or change --to.")
-
-
-class InPlace(Receiver):
-    """A checkpoint that keeps its files and its groups."""
-
-    def plan(self, export: Export, matched: MatchedState, models: Models) -> Plan:
-        assert self.store
-        plan = self.checkpoint.rewrite(export)
-        masters = self.with_masters(matched._replace(rounded={}) if self.store.keeps_masters else matched)
-        counters = self.checkpoint.counter_edits(self.store.adam.step, matched.optimizer.step)
-        return replace(plan, edits=(*self.store.edits(matched.optimizer), *masters, *counters, *plan.edits))
+    def require_a_folder(self) -> Path:
+        if not self.root.is_dir():
+            fix = "Give --into a folder that has this file."
+            raise CheckpointError("The new files go beside the weights.", fix, path=self.root)
+        return self.root

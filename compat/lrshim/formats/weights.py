@@ -1,4 +1,4 @@
-"""A model's weights, wherever a checkpoint has them."""
+"""Reads a model's weights from a torch file, from safetensors or from a distributed checkpoint."""
 
 from __future__ import annotations
 
@@ -17,20 +17,8 @@ from lrshim.formats.torchfile import storages
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 
-#: FSDP's two forms of one set of weights. The launch chooses between them, so a checkpoint may have both.
-FSDP_FORMS = ("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0")
-#: What `save_pretrained` writes, in the order that a resume prefers.
-PRETRAINED_FILES = (
-    *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
-    *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
-)
-_USUAL_FILES = (*FSDP_FORMS, *PRETRAINED_FILES, "consolidated")
-#: Names under which a script is likely to load its model's weights.
-_SCRIPT_FILES = tuple(stem + suffix for stem in ("model", "weights") for suffix in (".pt", ".pth", ".bin"))
-_SHARD = re.compile(r"(pytorch_)?model-\d+(-of-\d+)?\.(safetensors|bin)")
 _USUAL_KEYS = ("model", "state_dict", "module", "model_state_dict", "weights")
-_SUFFIXES = ("", ".pt", ".pth", ".bin", ".ckpt", ".tar", safetensors.SUFFIX)
-_NOT_WEIGHTS = re.compile(r"(?<!model_and_)optim|sched|rng|random|scaler|args|^\.|^[A-Z]+$")
+NOT_WEIGHTS = re.compile(r"(?<!model_and_)optim|sched|rng|random|scaler|args|^\.|^[A-Z]+$")
 _OF_THE_LOOP = re.compile(r"^(optim|ema|dataloader|train_state)|sched|(^|\.)state\.|param_groups\.")
 _OF_A_MODEL = re.compile(r"(?:.*?\.)??(?:model|state_dict|module)\.(.+)")
 
@@ -41,20 +29,21 @@ class Weights:
     tensors: Mapping[str, Tensor]
     #: Whether the checkpoint shows that the keys are in the model's order. A converter's file may have any order.
     is_ordered: bool = False
-    #: Where each is, if it can be replaced.
+    #: Where each weight is, if it can be replaced there.
     places: Mapping[str, Place] = field(default_factory=dict)
-    #: For weights that no file has as they are: the one to write them to.
+    #: For weights that no file has in this form: the file to write them to.
     home: Path | None = None
-    #: The file, index or subfolder of a checkpoint's folder that they were found in.
+    #: The file, index or subfolder of a checkpoint's folder in which the weights were found.
     entry: Path | None = None
 
     @property
     def files(self) -> frozenset[Path]:
-        """The files and folders that hold them."""
+        """The files and folders that hold the weights."""
         paths = {place.path for place in self.places.values()}
         return frozenset(paths | {self.entry} if self.entry else paths)
 
     def replacing(self, new: Mapping[str, Tensor], change: str) -> Iterator[Edit]:
+        """Yield the edits that give some weights new values. `change` describes that to the user."""
         if self.home:
             whole = {**self.tensors, **new}
             change = "the weights, under the names and in the file that a resume loads"
@@ -77,67 +66,11 @@ class Weights:
                 yield from (Replace(Place(path, keys=keys), tensor, change) for keys, tensor in own.items())
 
 
-def at(path: Path) -> Weights:
-    """Those of a folder or a file; none at all if it has none."""
-    if not path.is_dir() or dcp.is_distributed(path):
-        return _in_one(path)
-    if usual := next(filter(files.is_there, (path / name for name in _USUAL_FILES)), None):
-        return _entry(usual)
-    others = (one for one in sorted(path.iterdir()) if not _NOT_WEIGHTS.search(one.name) and _may_hold_them(one))
-    found = [weights for weights in map(_entry, others) if weights.tensors]
-    if len(found) > 1:
-        raise CheckpointError(
-            f"{path}: Both {found[0].label} and {found[1].label} hold weights. Give a folder that has only the "
-            "trained model's; links to its files will do."
-        )
-    return found[0] if found else Weights(str(path), {})
+NO_WEIGHTS = Weights("", {})
 
 
-def _entry(path: Path) -> Weights:
-    return replace(at(path), entry=path)
-
-
-def entries_in(folder: Path) -> list[Path]:
-    """The sets of weights in a folder that a loader might take."""
-    return [path for name in (*_USUAL_FILES, *_SCRIPT_FILES) if files.is_there(path := folder / name)]
-
-
-def rivals(chosen: Weights) -> Iterator[Weights]:
-    """The other sets of weights beside the chosen one."""
-    for path in entries_in(chosen.entry.parent) if chosen.entry else ():
-        if path not in chosen.files and (found := _entry(path)).tensors:
-            yield found
-
-
-def rival_files(folder: Path, chosen: Weights) -> frozenset[Path]:
-    """The files of the other sets of weights in a folder, and shards that no longer have an index."""
-    if not folder.is_dir():
-        return frozenset()
-    shards = {path for path in folder.iterdir() if _SHARD.fullmatch(path.name)}
-    # A script's file under such a name can hold its optimizer too, or something that is no weights at all.
-    entries = {path for path in entries_in(folder) if path.name in _USUAL_FILES or _has_only_weights(path)}
-    return frozenset(entries | shards) - chosen.files
-
-
-def _has_only_weights(path: Path) -> bool:
-    if files.is_placeholder(path):
-        return False
-    places = _in_one(path).places.values()
-    return bool(places) and all(len(place.keys) == 1 for place in places)
-
-
-def _may_hold_them(path: Path) -> bool:
-    if path.is_dir():
-        return bool(re.search("model|weight", path.name)) or dcp.is_distributed(path)
-    if path.suffix == safetensors.SUFFIX:
-        return not flat_safetensors.is_optimizer(path)
-    if path.suffix:
-        return path.suffix in _SUFFIXES
-    with files.opened_as_it_is(path) as file:
-        return file.read(2) == b"PK"
-
-
-def _in_one(path: Path) -> Weights:
+def read(path: Path) -> Weights:
+    """Return the weights in one file, in the shards that an index lists, or in a distributed checkpoint."""
     if path.is_dir():
         items = dcp_items.Items(path)
         named = ((_OF_A_MODEL.fullmatch(name), name) for name in items.names if ".state." not in f".{name}")
@@ -152,33 +85,33 @@ def _in_one(path: Path) -> Weights:
     if path.suffix == safetensors.SUFFIX:
         held = safetensors.read(path)[0]
         return Weights(str(path), held, places={name: Place(path, keys=(name,)) for name in held})
-    return in_file(TorchFile(path, with_tensors=True))
+    return _in_torch_file(TorchFile(path, with_tensors=True))
 
 
 def shard_paths(index: Path) -> dict[str, Path]:
-    """The file of each tensor that an index lists."""
+    """Return the file of each tensor that an index lists."""
     listed = view(files.read_json(index).get("weight_map"))
     return {str(name): index.with_name(Path(str(shard)).name or "_") for name, shard in listed.items()}
 
 
 def _in_shards(index: Path) -> Weights:
     listed = shard_paths(index)
-    shards = {path: _in_one(path) for path in dict.fromkeys(listed.values())}
+    shards = {path: read(path) for path in dict.fromkeys(listed.values())}
     for name, path in listed.items():
         if name not in shards[path].tensors and not name.endswith("_extra_state"):
-            raise DamagedFileError(f"{path}: It lacks {name}, which {index.name} lists.", "Copy the folder again.")
+            raise DamagedFileError(f"{path}: The shard lacks {name}, which {index.name} lists.", "Copy the folder again.")
     held = {name: tensor for shard in shards.values() for name, tensor in shard.tensors.items()}
     places = {name: place for shard in shards.values() for name, place in shard.places.items()}
     return Weights(str(index), held, places=places)
 
 
-def in_file(file: TorchFile) -> Weights:
+def _in_torch_file(file: TorchFile) -> Weights:
     def is_a_state_dict(node: Any) -> bool:
         entries = [value for key, value in view(node).items() if not str(key).endswith("_extra_state")]
         return bool(entries) and all(map(storages.view_of, entries))
 
     top = view(file.root)
-    found = [key for key in top if is_a_state_dict(top[key]) and not _NOT_WEIGHTS.search(str(key))]
+    found = [key for key in top if is_a_state_dict(top[key]) and not NOT_WEIGHTS.search(str(key))]
     found = [key for key in _USUAL_KEYS if key in found][:1] or found
     if len(found) > 1:
         raise CheckpointError(
@@ -191,7 +124,7 @@ def in_file(file: TorchFile) -> Weights:
 
 
 def _follows_its_modules(state: Mapping[Any, Any]) -> bool:
-    """Whether a state dict still has the order that `state_dict()` gave it.
+    """True if a state dict still has the order that `state_dict()` gave it.
 
     torch lists the model's modules in the dict's `_metadata`. A dict that a converter built has no such list, and one
     that it reordered disagrees with the list.
@@ -211,9 +144,3 @@ def _follows_its_modules(state: Mapping[Any, Any]) -> bool:
             return False
         reached = positions[module]
     return True
-
-
-def as_file_name(name: str) -> str:
-    if Path(name).name != name or name in ("", "..") or not name.isprintable():
-        raise CheckpointError(f"The parameter {name!r:.100} cannot be the name of a folder. Choose another layout.")
-    return name

@@ -59,7 +59,7 @@ def snapshot_of(source: Any, given: Given) -> Snapshot | State:
 
 def _in_memory(saved: Mapping[Any, Any], given: Given) -> Snapshot:
     document = contents.InMemory(label(saved), saved)
-    snapshot = assembly.of_one(contents.scan(document, Place(Path()), given.steps_per_epoch))
+    snapshot = assembly.from_file(contents.scan(document, Place(Path()), given.steps_per_epoch))
     if snapshot.slot.state is None and snapshot.counter is None and not (snapshot.slot.groups or snapshot.launch):
         return replace(snapshot, slot=Slot(saved, stamp.stamp_of(saved)))  # refused further on, with its keys
     return snapshot

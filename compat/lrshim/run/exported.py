@@ -1,4 +1,4 @@
-"""What an export gives its user, and what lrshim keeps of how it was made."""
+"""The result of an export: what the user gets, and what the writers need to know of how it was made."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from lrshim.run.scheduler import Setup
-from lrshim.run.training import Training
 from lrshim.schedule.state import State
 
 
@@ -42,26 +41,31 @@ class Conversion:
     requires: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Export:
+class Export(NamedTuple):
+    """A schedule as the settings and the state of one of the target's schedulers."""
+
     conversion: Conversion
-    #: The stock scheduler that takes over, and the source as it was exported.
+    #: The stock scheduler that takes over, and the source's schedule in the target's groups and units.
     setup: Setup
     source: State
-    #: Those of the conversion's notes that are asides.
+    #: The notes of `conversion` that ask nothing of the user.
     asides: frozenset[str] = frozenset()
-    #: Whether it goes into a checkpoint that no launcher loads.
+    #: True if the output is loaded by the user's own script, and not by a framework's launcher.
     is_for_a_script: bool = False
-    #: The part of the launch that loads a moved optimizer.
-    loading: Mapping[str, Any] = field(default_factory=dict)
-    #: For a whole checkpoint: the settings that the run goes on with, the optimizer's step, and the output's path.
-    training: Training = field(default_factory=Training)
-    optimizer_step: int | None = None
-    output: Path | None = None
+    #: The part of the launch that makes a moved optimizer load.
+    loading: Mapping[str, Any] = FrozenMap()
+    #: For a target that steps its scheduler once an epoch, so that `source` counts epochs: the optimizer steps done.
+    steps_done: int | None = None
+
+    def with_launch(self, launch: dict[str, Any]) -> Export:
+        return self._replace(conversion=replace(self.conversion, launch=launch))
 
 
 def optimizer_settings(state: State) -> dict[str, float]:
-    """Those of the most decayed group, which are the ones that a launch states."""
+    """Return the hyperparameters of the group with the largest weight decay.
+
+    A launcher takes one value of each, and applies the weight decay to that group.
+    """
     decayed = max(state.groups, key=lambda group: group.options.get("weight_decay", 0))
     known = {
         name: decayed.options[name] for name in ("beta1", "beta2", "eps", "weight_decay") if name in decayed.options

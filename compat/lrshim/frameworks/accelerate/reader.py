@@ -1,51 +1,32 @@
-"""A folder of `Accelerator.save_state`."""
+"""Reads a folder of `Accelerator.save_state`."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from pathlib import Path
+from lrshim.frameworks.deepspeed.files import engine_files
 
-from lrshim.errors import missing
-from lrshim.formats import files
-from lrshim.frameworks.deepspeed.checkpoint import engine_files
-from lrshim.run import assembly, contents, facts, registry, ticks
-from lrshim.run.checkpoint import Checkpoint
-from lrshim.run.facts import Fact
-from lrshim.run.given import Given
-from lrshim.run.snapshot import Snapshot
-from lrshim.run.training import SAVED
-
-
-class Accelerate(Checkpoint):
-    precedence = 20
-
-    @property
-    def layout_name(self) -> str:
-        return "accelerate"
-
+class AccelerateReader(CheckpointReader):
     @classmethod
-    def at(cls, folder: Path, given: Given) -> Checkpoint | None:
+    def open_folder(cls, folder: Path, overrides: Overrides) -> CheckpointReader | None:
         if not files.is_there(folder / "scheduler.bin"):
             return None
-        several = len(list(folder.glob("optimizer_[0-9]*.bin"))) > len(list(folder.glob("scheduler_[0-9]*.bin")))
-        if several:
-            return None  # the first scheduler may be any optimizer's, so they are paired as a script's own are
+        other_optimizers = tuple(sorted(path.name for path in folder.glob("optimizer_[0-9]*.bin")))
+        if len(other_optimizers) > len(list(folder.glob("scheduler_[0-9]*.bin"))):
+            return None  # the first scheduler may be any optimizer's, so they are paired as a script's own files are
         own = filter(files.is_there, (folder / name for name in ("scheduler.bin", "optimizer.bin", "optimizer_0")))
         # Under DeepSpeed the optimizer's groups are in the engine's files, even if the scheduler is not.
-        snapshot = assembly.of_ranks(str(folder), map(contents.of_file, (*own, *engine_files(folder))))
+        saved = assembly.from_files(str(folder), map(contents.read, (*own, *engine_files(folder))))
         if files.is_there(folder / "scheduler_1.bin"):
-            snapshot = replace(
-                snapshot, notes=("This is the first of several schedulers; for another, give its file.",)
-            )
-        if any(scheduler.per_process for scheduler in registry.matching(snapshot.slot.state or {})):
-            ticks_an_update = _processes(snapshot, folder)
-            found = {"processes": ticks_an_update}
-            # With several ticks an update, the curve is right only on that many processes.
-            if ticks_an_update.is_known and ticks_an_update.value > 1:
-                found[f"{SAVED}processes"] = ticks_an_update._replace(assumed=False)
-            snapshot = replace(snapshot, launch=facts.joined(snapshot.launch, found))
-        others = tuple(sorted(path.name for path in folder.glob("optimizer_[0-9]*.bin")))
-        return cls(**vars(replace(snapshot, slot=replace(snapshot.slot, other_optimizers=others))), root=folder)
+            saved = saved._replace(notes=("This is the first of several schedulers; for another, give its file.",))
+        if any(scheduler.per_process for scheduler in lookup.matching(saved.scheduler.state or {})):
+            processes = _processes(saved, folder)
+            # With several scheduler steps for each optimizer step, the curve is right only on that many processes.
+            needed = replace(processes, is_assumed=False) if (processes.value or 0) > 1 else ABSENT
+            saved = saved.with_config(TrainingConfig(processes=processes, ranks_for_the_curve=needed))
+        return cls(folder, saved.with_scheduler(other_optimizers=other_optimizers))
+
+    @property
+    def layout(self) -> str:
+        return "accelerate"
 
     def loaded_files(self) -> list[Path]:
         own = [*super().loaded_files()]
@@ -56,13 +37,15 @@ class Accelerate(Checkpoint):
         return [*needed, *own, *(path for pattern in patterns for path in sorted(self.root.glob(pattern)))]
 
 
-def _processes(snapshot: Snapshot, folder: Path) -> Fact:
-    """A prepared scheduler ticks once for each process, unless it was told not to. No file says which."""
-    count, shown = len(list(folder.glob("random_states_*.pkl"))), ticks.per_update(snapshot)
-    if shown and (shown.value in (1, count) or not count):
-        return shown._replace(assumed=shown.value != count)
-    if count == 1 and not shown:
-        return Fact(1, "one random_states file", assumed=True)
+def _processes(saved: SavedRun, folder: Path) -> Fact[int]:
+    """A prepared scheduler is stepped once for each process, unless it was told not to be. No file says which."""
+    count, shown = len(list(folder.glob("random_states_*.pkl"))), stepping.scheduler_steps_per_step(saved)
+    if shown.is_set and (shown.value in (1, count) or not count):
+        return replace(shown, is_assumed=shown.value != count)
+    if count == 1 and not shown.is_set:
+        return Fact(1, "one random_states file", is_assumed=True)
     cause = "Accelerate may step the scheduler once for each process, and the optimizer's count does not show it"
-    options = f"{count} or, with split_batches or an unprepared scheduler, 1" if count > 1 else "the ticks an update"
-    return Fact(missing("processes", cause, options), str(folder))
+    options = "the scheduler steps in one optimizer step"
+    if count > 1:
+        options = f"{count} or, with split_batches or an unprepared scheduler, 1"
+    return Fact(None, str(folder), question=missing("processes", cause, options))

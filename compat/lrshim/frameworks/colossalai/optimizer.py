@@ -15,25 +15,22 @@ from lrshim.formats.flat_safetensors import FlatSafetensors
 from lrshim.formats.plan import Edit, Place, Replace, WriteText
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
-from lrshim.frameworks.torch import own_files, stores
+from lrshim.frameworks.torch import optimizer as torch_optimizer
 from lrshim.optimizer import state_dict
 from lrshim.optimizer.kinds import IncompleteError, as_incomplete
 from lrshim.optimizer.state import OptimizerState
-from lrshim.run.checkpoint import Checkpoint
-from lrshim.run.store import Store
 
 #: The second part is the `prefix` of save_optimizer, which goes before the last suffix of each file's name.
 _GROUP_FILE = re.compile(r"(.*optim)_group(\..+)?\.bin")
 
 
-class Sharded(Store):
+class ShardFiles(OptimizerFiles):
     """The groups are in one torch file, and an index lists the files that have the moments."""
 
-    precedence = 60
 
     @classmethod
-    def holds(cls, checkpoint: Checkpoint) -> bool:
-        return bool(_GROUP_FILE.fullmatch(checkpoint.slot.groups_at[0][0].place.path.name))
+    def holds(cls, entry: SchedulerEntry) -> bool:
+        return bool(_GROUP_FILE.fullmatch(entry.groups_at[0][0].place.path.name))
 
     @property
     def layout(self) -> str:
@@ -41,7 +38,7 @@ class Sharded(Store):
 
     @cached_property
     def _index_paths(self) -> list[Path]:
-        path = self.holders[0].path
+        path = self.places[0].path
         parts = _GROUP_FILE.fullmatch(path.name)
         assert parts
         names = (f"{stem}.index{parts[2] or ''}.json" for stem in (f"{parts[1]}.bin", "optimizer.safetensors"))
@@ -51,7 +48,7 @@ class Sharded(Store):
     def _index_path(self) -> Path:
         if not self._index_paths:
             raise IncompleteError(
-                f"{self.holders[0].path}: The index of the optimizer's shards is missing beside this file: "
+                f"{self.places[0].path}: The index of the optimizer's shards is missing beside this file: "
                 "pytorch_optim.bin.index.json or optimizer.safetensors.index.json. Copy the folder again."
             )
         first, *others = self._index_paths
@@ -74,7 +71,7 @@ class Sharded(Store):
 
     @cached_property
     def _groups(self) -> list[dict[str, Any]]:
-        file = TorchFile(self.holders[0].path)
+        file = TorchFile(self.places[0].path)
         return state_dict.groups_in(file, file.root)
 
     @cached_property
@@ -92,21 +89,21 @@ class Sharded(Store):
     def read(self) -> OptimizerState:
         return state_dict.from_entries(str(self._index_path), self._groups, self._entries)
 
-    def edits(self, adam: OptimizerState) -> Iterator[Edit]:
+    def replace_state(self, optimizer: OptimizerState) -> Iterator[Edit]:
         members = [member for group in self._groups for member in group["params"]]
-        state = state_dict.state(adam, members, form=state_dict.form_of(self._entries))
+        state = state_dict.state(optimizer, members, form=state_dict.form_of(self._entries))
         unlisted = self._index_path.with_name(self._index_path.name.partition(".index")[0])
         spare = next(iter(self._shards.values()), unlisted)
         homes = {member: self._shards.get(str(member), spare) for member in state}
         for path in {*self._shards.values(), *homes.values()}:
             own = {key: entry for key, entry in state.items() if homes[key] == path}
             if path.suffix == safetensors.SUFFIX:
-                yield flat_safetensors.new_shard(path, own, stores.MOVED)
+                yield flat_safetensors.new_shard(path, own, torch_optimizer.MOVED)
             else:
-                yield Replace(Place(path), own, stores.MOVED)
+                yield Replace(Place(path), own, torch_optimizer.MOVED)
         index = {**files.read_json(self._index_path), "weight_map": {str(k): path.name for k, path in homes.items()}}
         yield WriteText(self._index_path, json.dumps(index, indent=4))
-        yield from stores.group_edits(self.checkpoint.slot.groups_at, self._groups, adam)
+        yield from torch_optimizer.group_edits(self.entry.groups_at, self._groups, optimizer)
 
 
 def _entries_of(shard: Path) -> dict[Any, state_dict.Entry]:
@@ -118,27 +115,23 @@ def _entries_of(shard: Path) -> dict[Any, state_dict.Entry]:
         return state_dict.entries_in(file, file.root)
 
 
-class InSafetensors(Store):
+class SafetensorsFile(OptimizerFiles):
     """The groups and the moments are in one safetensors file. lrshim reads this form, and does not write it."""
 
-    precedence = 45
 
     @classmethod
-    def holds(cls, checkpoint: Checkpoint) -> bool:
-        return checkpoint.slot.groups_at[0][0].place.path.suffix == safetensors.SUFFIX
+    def holds(cls, entry: SchedulerEntry) -> bool:
+        return entry.groups_at[0][0].place.path.suffix == safetensors.SUFFIX
 
     @property
     def layout(self) -> str:
         return "ColossalAI's safetensors file"
 
     def read(self) -> OptimizerState:
-        first, *others = self.holders
+        first, *others = self.places
         if others:
             raise CheckpointError(
                 f"{first.path}: {others[0].path.name} has an optimizer too. Give a folder that has only one."
             )
         file = FlatSafetensors(first.path)
         return state_dict.read(file, file.root)
-
-    def edits(self, adam: OptimizerState) -> Iterator[Edit]:
-        raise own_files.not_rewritten(self.holders[0].path)

@@ -18,14 +18,12 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import Opaque, at, view
 from lrshim.formats.torchfile.storages import size_of
 from lrshim.formats.weights import Weights
-from lrshim.frameworks.deepspeed.checkpoint import UNIVERSAL, is_engine_file, model_files
+from lrshim.frameworks.deepspeed.files import UNIVERSAL, is_engine_file, model_files
 from lrshim.frameworks.deepspeed.settings import SavedConfig
 from lrshim.optimizer import naming, state_dict
 from lrshim.optimizer.kinds import ADAM_KIND, EXP_AVG, IncompleteError, as_incomplete
 from lrshim.optimizer.names import strip_wrappers
 from lrshim.optimizer.state import OptimizerState, ParameterState, join_shards
-from lrshim.run.checkpoint import Checkpoint
-from lrshim.run.store import Store
 
 INNER, MASTER = "optimizer_state_dict", "fp32"
 _UNIVERSAL_SLOTS = (*ADAM_KIND.slots, MASTER, "step")
@@ -37,21 +35,20 @@ class _Shard(NamedTuple):
 
     file: TorchFile
     top: Mapping[Any, Any]
-    adam: OptimizerState
+    optimizer: OptimizerState
     masters: list[Tensor | None]
 
 
-class Engine(Store):
-    precedence = 30
+class EngineFiles(OptimizerFiles):
 
     @classmethod
-    def holds(cls, checkpoint: Checkpoint) -> bool:
-        return is_engine_file(checkpoint.slot.groups_at[0][0].place.path)
+    def holds(cls, entry: SchedulerEntry) -> bool:
+        return is_engine_file(entry.groups_at[0][0].place.path)
 
     @cached_property
     def _paths(self) -> list[Path]:
         """Of two forms of one update, the first."""
-        paths = list(dict.fromkeys(place.path for place in self.holders))
+        paths = list(dict.fromkeys(place.path for place in self.places))
         return _by_rank(path for path in paths if path.parent == paths[0].parent)
 
     @property
@@ -68,12 +65,12 @@ class Engine(Store):
 
     @property
     def tag(self) -> Path:
-        return self._paths[0].parents[self._is_universal]
+        return self._paths[0].parents[1 if self._is_universal else 0]
 
     @property
     def layout(self) -> str:
         if self._is_sharded:
-            return f"ZeRO's shards, for {len(self._paths)} rank{'s' * (len(self._paths) > 1)}"
+            return f"ZeRO's shards, for {len(self._paths)} rank{'s' if len(self._paths) > 1 else ''}"
         return "a universal checkpoint" if self._is_universal else "the engine's model file"
 
     @property
@@ -82,7 +79,7 @@ class Engine(Store):
 
     @property
     def keeps_masters(self) -> bool:
-        return self._is_universal or self._is_sharded or INNER in self.holders[0].keys
+        return self._is_universal or self._is_sharded or INNER in self.places[0].keys
 
     @cached_property
     def model(self) -> TorchFile:
@@ -126,14 +123,16 @@ class Engine(Store):
                 "shards."
             )
         self._saved_config.require_movable(self.tag)
-        return self._universal() if self._is_universal else self._sharded() if self._is_sharded else self._unsharded()
+        if self._is_universal:
+            return self._universal()
+        return self._sharded() if self._is_sharded else self._unsharded()
 
-    def _with_settings(self, adam: OptimizerState, file: TorchFile, wrapper: Mapping[Any, Any]) -> OptimizerState:
+    def _with_settings(self, optimizer: OptimizerState, file: TorchFile, wrapper: Mapping[Any, Any]) -> OptimizerState:
         """`wrapper` is the state of the engine's optimizer wrapper, which is in `file`."""
         config = self._saved_config
         return replace(
-            adam,
-            is_decoupled=config.is_decoupled if adam.is_decoupled is None else adam.is_decoupled,
+            optimizer,
+            is_decoupled=config.is_decoupled if optimizer.is_decoupled is None else optimizer.is_decoupled,
             loss_scale=config.loss_scale(file, wrapper),
             clipping=config.clipping(wrapper),
             precision=config.precision,
@@ -162,40 +161,40 @@ class Engine(Store):
         return [[parameter for _ in range(count) for parameter in next(each)] for count in counts]
 
     def _unsharded(self) -> OptimizerState:
-        keys = self.holders[0].keys
-        adam, outer = state_dict.read(self.model, at(self.model.root, keys)), view(at(self.model.root, keys[:-1]))
+        keys = self.places[0].keys
+        optimizer, outer = state_dict.read(self.model, at(self.model.root, keys)), view(at(self.model.root, keys[:-1]))
         if listed := outer.get("fp32_groups") or [[node] for node in outer.get("fp32_groups_flat", ())]:
             masters = [self.model.tensor(node) for nodes in listed for node in nodes]
-            if len(masters) != len(list(adam.parameters)) or not all(masters):
+            if len(masters) != len(list(optimizer.parameters)) or not all(masters):
                 raise IncompleteError(
                     f"{self.model.label}: The master weights are not one for each parameter of the optimizer. Use "
                     "another copy of the checkpoint."
                 )
-            adam = adam.with_parameters(replace(p, master=m) for p, m in zip(adam.parameters, masters, strict=True))
-        adam = naming.cut_up(adam, self.weights) if "fp32_groups_flat" in outer else adam
-        return self._with_settings(adam, self.model, outer)
+            optimizer = optimizer.with_parameters(replace(p, master=m) for p, m in zip(optimizer.parameters, masters, strict=True))
+        optimizer = naming.cut_up(optimizer, self.weights) if "fp32_groups_flat" in outer else optimizer
+        return self._with_settings(optimizer, self.model, outer)
 
     def _sharded(self) -> OptimizerState:
         shards = [_shard(path) for path in self._paths]
         lead = shards[0]
-        for file, top, adam, masters in shards:
+        for file, top, optimizer, masters in shards:
             counts = file.plain(top.get("partition_count"))
-            is_alike = adam.step == lead.adam.step and len(masters) == len(self._shapes) == len(list(adam.parameters))
+            is_alike = optimizer.step == lead.optimizer.step and len(masters) == len(self._shapes) == len(list(optimizer.parameters))
             if not (is_alike and all(masters) and set(counts if type(counts) is list else [counts]) == {len(shards)}):
                 raise _mismatched(file)
-            if adam.step and not all(flat.has_state for flat in adam.parameters):
+            if optimizer.step and not all(flat.has_state for flat in optimizer.parameters):
                 raise IncompleteError(
                     f"{file.label}: A slice of this shard has no moments, as partial offload saved it in earlier "
                     "releases. Use a checkpoint that has all of the optimizer's state."
                 )
         split = _interleaved if "fp32_flat_groups" in lead.top else _by_mappings
         parts = [list(split(shards, index, shapes)) for index, shapes in enumerate(self._shapes)]
-        own = self._by_groups(parts, [len(group.parameters) for group in lead.adam.groups])
-        groups = tuple(replace(g, parameters=tuple(named)) for g, named in zip(lead.adam.groups, own, strict=True))
+        own = self._by_groups(parts, [len(group.parameters) for group in lead.optimizer.groups])
+        groups = tuple(replace(g, parameters=tuple(named)) for g, named in zip(lead.optimizer.groups, own, strict=True))
         listed = {name for shapes in self._shapes for name in shapes}
         unread = tuple(dict.fromkeys(name for shard in shards for name in _unread(shard, listed)))
-        adam = replace(lead.adam, label=str(self.tag), groups=groups, unread=unread)
-        return self._with_settings(adam, lead.file, lead.top)
+        optimizer = replace(lead.optimizer, label=str(self.tag), groups=groups, unread=unread)
+        return self._with_settings(optimizer, lead.file, lead.top)
 
     def _universal(self) -> OptimizerState:
         file, zero = TorchFile(self._paths[0]), self.tag / "zero"
@@ -207,8 +206,16 @@ class Engine(Store):
         own = self._by_groups(parts, [len(state_dict.members(group, file.label)) for group in groups])
         read = {zero / name / f"{slot}.pt" for shapes in self._shapes for name in shapes for slot in _UNIVERSAL_SLOTS}
         unread = tuple(path.relative_to(self.tag).as_posix() for path in sorted({*zero.glob("*/*.pt")} - read))
-        adam = replace(state_dict.assembled(str(self.tag), groups, own), unread=unread)
-        return self._with_settings(adam, file, view(file.root))
+        optimizer = replace(state_dict.assembled(str(self.tag), groups, own), unread=unread)
+        return self._with_settings(optimizer, file, view(file.root))
+
+
+def folder_name(parameter: str) -> str:
+    """Return the name of a parameter's folder in a universal checkpoint."""
+    if Path(parameter).name != parameter or parameter in ("", "..") or not parameter.isprintable():
+        cause = f"The parameter {parameter!r:.100} cannot be the name of a folder."
+        raise CheckpointError(cause, "Choose another layout.")
+    return parameter
 
 
 def _by_rank(paths: Iterable[Path]) -> list[Path]:
@@ -223,23 +230,23 @@ def _shard(path: Path) -> _Shard:
     file = TorchFile(path, with_tensors=True)
     top = view(at(file.root, [INNER]))
     listed = top.get("fp32_flat_groups", top.get("single_partition_of_fp32_groups"))
-    adam = state_dict.read(file, top.get("base_optimizer_state", top.get(INNER)))
-    return _Shard(file, top, adam, [file.tensor(node) for node in listed] if type(listed) is list else [])
+    optimizer = state_dict.read(file, top.get("base_optimizer_state", top.get(INNER)))
+    return _Shard(file, top, optimizer, [file.tensor(node) for node in listed] if type(listed) is list else [])
 
 
 def _unread(shard: _Shard, listed: Collection[str]) -> Iterator[str]:
     """Yield the slots that Adam does not have, and the pieces of parameters that the model file does not list."""
-    yield from shard.adam.unread
+    yield from shard.optimizer.unread
     for record in shard.top.get("param_slice_mappings") or ():
         yield from (str(name) for name in view(record) if name not in listed)
 
 
 def _step(shards: Sequence[_Shard], index: int) -> int:
-    return list(shards[0].adam.parameters)[index].step
+    return list(shards[0].optimizer.parameters)[index].step
 
 
 def _piece(shard: _Shard, index: int, start: int, count: int) -> ParameterState:
-    flat = ParameterState(slots=list(shard.adam.parameters)[index].slots, master=shard.masters[index])
+    flat = ParameterState(slots=list(shard.optimizer.parameters)[index].slots, master=shard.masters[index])
     if any(start + count > tensor.size for tensor in flat.all_tensors()):
         raise _mismatched(shard.file)
     return flat.part(start, (count,))
@@ -284,7 +291,7 @@ def _interleaved(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterat
 
 
 def _whole(zero: Path, name: str, shape: Shape, step: int | None) -> ParameterState:
-    folder = zero / weights.as_file_name(name)
+    folder = zero / folder_name(name)
 
     def tensor(key: str) -> Tensor:
         file = TorchFile(folder / f"{key}.pt", with_tensors=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from lrshim.run.framework import LogColumns
+from lrshim.logs.rows import LogColumns
 
 _NUMBER = r"(\d{1,30}(?:\.\d{0,30})?(?:[eE][-+]?\d{1,3})?)"
 _ITERATION = r"iteration +(\d{1,15}) */"

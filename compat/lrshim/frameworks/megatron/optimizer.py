@@ -17,13 +17,9 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.megatron import groups, rank_files, ranks, stacks, torch_dist
-from lrshim.frameworks.megatron.checkpoint import Megatron
 from lrshim.optimizer import kinds
 from lrshim.optimizer.kinds import IncompleteError
 from lrshim.optimizer.state import Hyperparameters, LossScale, OptimizerState, ParameterGroup, ParameterState
-from lrshim.run import facts
-from lrshim.run.checkpoint import Checkpoint
-from lrshim.run.store import Store
 from lrshim.schedule.values import DECOUPLED, is_number
 
 PADDING = (
@@ -37,23 +33,23 @@ def opened(place: Place) -> tuple[TorchFile, Any]:
     return file, at(file.root, place.keys)
 
 
-class Saved(Store):
-    checkpoint: Megatron
+class MegatronFiles(OptimizerFiles):
+    padding_effect = PADDING
+    # Telling which parameter each moment belongs to takes a pass over the values.
+    is_quick_to_read = False
 
-    precedence = 40
-    on_padding = PADDING
-
-    @classmethod
-    def holds(cls, checkpoint: Checkpoint) -> bool:
-        return isinstance(checkpoint, Megatron)
+    def __init__(self, saved: SavedRun, folder: Path, top: Place) -> None:
+        """`folder` is the iteration's folder, and `top` is the dict that has `args`."""
+        super().__init__(saved.scheduler, folder)
+        self._embedding_lr, self._top_place = saved.config.embedding_lr.value, top
 
     @property
     def _is_by_rank(self) -> bool:
-        return self.checkpoint.tops[0].path.parent.name.startswith("mp_rank_")
+        return self._top_place.path.parent.name.startswith("mp_rank_")
 
     @property
     def _is_flat(self) -> bool:
-        return any("dp_group_idx" in place.item for place in self.holders) or (
+        return any("dp_group_idx" in place.item for place in self.places) or (
             self._is_by_rank and not super().has_moments
         )
 
@@ -63,21 +59,22 @@ class Saved(Store):
 
     @property
     def layout(self) -> str:
-        return f"Megatron's {'torch' if self._is_by_rank else 'torch_dist'} format" + ", flat" * self._is_flat
+        name = f"Megatron's {'torch' if self._is_by_rank else 'torch_dist'} format"
+        return f"{name}, flat" if self._is_flat else name
 
     @property
     def has_moments(self) -> bool:
         if self._is_by_rank:
-            return super().has_moments or any(self.checkpoint.folder.glob(f"*/{rank_files.FLAT}"))
-        if not dcp.is_distributed(self.checkpoint.folder):
-            return any(self.checkpoint.folder.glob(f"*optimizer.state.{kinds.EXP_AVG}.*"))  # zarr has a folder a tensor
+            return super().has_moments or any(self.root.glob(f"*/{rank_files.FLAT}"))
+        if not dcp.is_distributed(self.root):
+            return any(self.root.glob(f"*optimizer.state.{kinds.EXP_AVG}.*"))  # zarr has a folder a tensor
         return torch_dist.has_moments(self._items)
 
     @property
     def keeps_masters(self) -> bool:
         if self._is_by_rank:
-            return self.holders[0].keys.count("optimizer") > 1 or self._is_flat
-        return self._is_flat or (dcp.is_distributed(self.checkpoint.folder) and torch_dist.has_masters(self._items))
+            return self.places[0].keys.count("optimizer") > 1 or self._is_flat
+        return self._is_flat or (dcp.is_distributed(self.root) and torch_dist.has_masters(self._items))
 
     @property
     def buffers(self) -> frozenset[str]:
@@ -86,14 +83,14 @@ class Saved(Store):
 
     @cached_property
     def _items(self) -> Items:
-        return Items(self.checkpoint.folder)
+        return Items(self.root)
 
     @cached_property
     def _top(self) -> tuple[TorchFile, Mapping[Any, Any]]:
-        top = self.checkpoint.tops[0]
-        if (top.path.is_dir() and not top.item) or not (self._is_by_rank or dcp.is_distributed(self.checkpoint.folder)):
+        top = self._top_place
+        if (top.path.is_dir() and not top.item) or not (self._is_by_rank or dcp.is_distributed(self.root)):
             raise CheckpointError(
-                f"{self.checkpoint.folder}: lrshim reads Adam's state only from the torch and torch_dist formats. "
+                f"{self.root}: lrshim reads Adam's state only from the torch and torch_dist formats. "
                 "Resume the run in Megatron, and save it with --ckpt-format torch_dist."
             )
         file, node = opened(top)
@@ -105,25 +102,23 @@ class Saved(Store):
     @cached_property
     def _by_rank(self) -> rank_files.Joined:
         if (as_count(self._argument("expert_model_parallel_size")) or 1) > 1:
-            raise CheckpointError(f"{self.checkpoint.folder}: Its experts are split over ranks. Save it as torch_dist.")
-        return rank_files.joined(self.checkpoint.folder)
+            raise CheckpointError(f"{self.root}: Its experts are split over ranks. Save it as torch_dist.")
+        return rank_files.joined(self.root)
 
     @cached_property
     def weights(self) -> Weights:
-        return self._by_rank.weights if self._is_by_rank else stacks.weights_in(self.checkpoint.folder, self._items)
+        return self._by_rank.weights if self._is_by_rank else stacks.weights_in(self.root, self._items)
 
-    def examined(self) -> OptimizerState | None:
-        """Telling whose each moment is takes a pass over the values, so this only looks for the files and items."""
-        folder, top = self.checkpoint.folder, self.checkpoint.tops[0]
+    def require_complete(self) -> None:
+        folder, top = self.root, self._top_place
         if self._is_by_rank:
             for rank in ranks.folders(folder) if self._is_flat else ():
                 rank_files.buffers_at(rank / rank_files.FLAT)
         elif dcp.is_distributed(folder) and (top.item or not top.path.is_dir()):
             torch_dist.require_both_moments(self._items)
-        return None
 
     def read(self) -> OptimizerState:
-        label = str(self.checkpoint.folder)
+        label = str(self.root)
         if (kind := self._argument("optimizer") or "adam") != "adam" or self.kind not in kinds.ADAMS:
             raise kinds.not_adam(self.kind if kind == "adam" else str(kind), label)
         if self._is_by_rank:
@@ -153,19 +148,19 @@ class Saved(Store):
     def _step(self) -> int:
         """A fused Adam counts in its groups. For torch's, Megatron saves one step beside the state."""
         # The loop's own count will not do in its place, since that includes the steps that a loss scaler skipped.
-        for file, holder in map(opened, self.holders):
+        for file, holder in map(opened, self.places):
             state = view(at(holder, ["state"]))
             nodes = [*at(holder, ["param_groups"]), *islice(state.values(), 1)]
             saved = (state.get("common_step"), *(view(node).get("step") for node in nodes))
             if counts := [count for count in map(as_count, map(file.plain, saved)) if count is not None]:
                 return max(counts)
-        raise IncompleteError(f"{self.checkpoint.folder}: The checkpoint lacks Adam's step. Use another one.")
+        raise IncompleteError(f"{self.root}: The checkpoint lacks Adam's step. Use another one.")
 
     def _loss_scale(self) -> LossScale | None:
         if is_number(constant := self._argument("loss_scale")) and constant and self._precision() != "fp32":
             return LossScale(float(constant), is_dynamic=False)
         # The scaler is saved beside the groups: in the same dict, or in the next item.
-        holder = self.holders[0]
+        holder = self.places[0]
         place = holder._replace(keys=(*holder.keys[:-1], "grad_scaler"))
         if "dp_group_idx" in holder.item:
             item = holder.item.replace(".optimizer/", ".grad_scaler/")
@@ -181,13 +176,13 @@ class Saved(Store):
 
     def _grouped(self, parameters: Iterable[ParameterState]) -> tuple[ParameterGroup, ...]:
         """Few formats record a parameter's group, so it follows from Megatron's rule."""
-        saved = groups.marked(self.checkpoint.slot.groups, facts.known(self.checkpoint.launch).get("decoupled"))
+        saved = groups.marked(self.entry.groups, self._embedding_lr)
         homes: dict[tuple[bool, bool], int] = {}
         for index, group in enumerate(saved):
             home = saved[homes.setdefault((group.get("wd_mult") == 0, bool(group.get(DECOUPLED))), index)]
             if home != group or not {"beta1", "beta2", "eps"} <= group.keys():
                 raise CheckpointError(
-                    f"{self.checkpoint.folder}: The optimizer has groups of the script's own. The checkpoint does not "
+                    f"{self.root}: The optimizer has groups of the script's own. The checkpoint does not "
                     "say which parameters are in them."
                 )
         members: list[list[ParameterState]] = [[] for _ in saved]

@@ -13,10 +13,8 @@ from lrshim.formats.plan import Place
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
-from lrshim.run import assembly, contents
-from lrshim.run.assembly import first_missing, missing_rank
-from lrshim.run.contents import Contents
-from lrshim.run.snapshot import Snapshot
+from lrshim.checkpoint.assembly import first_missing, missing_rank
+from lrshim.checkpoint.contents import Contents
 
 _FILES = ("model_optim_rng.pt", "model_rng.pt", "optim.pt")
 _LAYER_WISE = re.compile(r"layer_wise_optimizer_(\d{1,9})\.pt")
@@ -26,8 +24,8 @@ def folders(iteration: Path) -> list[Path]:
     return sorted(path for path in iteration.glob("mp_rank_*") if path.is_dir())
 
 
-def read(iteration: Path) -> tuple[Snapshot, tuple[Place, ...]]:
-    """The snapshot, and each copy of the loop's state."""
+def read(iteration: Path) -> tuple[SavedRun, tuple[Place, ...]]:
+    """Return the saved run, and the place of each copy of the loop's state."""
     ranks = folders(iteration)
     for rank in ranks:
         if not any(files.is_there(rank / name) for name in _FILES):
@@ -38,10 +36,10 @@ def read(iteration: Path) -> tuple[Snapshot, tuple[Place, ...]]:
         first = TorchFile(paths[0])
         _check_grid(ranks, view(at(first.root, ["args"])))
         yield contents.scan(first, Place(paths[0]))
-        yield from map(contents.of_file, paths[1:])
-        yield from (contents.of_file(path) for rank in ranks for path in _layer_wise_files(rank))
+        yield from map(contents.read, paths[1:])
+        yield from (contents.read(path) for rank in ranks for path in _layer_wise_files(rank))
 
-    return assembly.of_ranks(str(iteration), each()), tuple(map(Place, paths))
+    return assembly.from_files(str(iteration), each()), tuple(map(Place, paths))
 
 
 def _check_grid(ranks: list[Path], arguments: Mapping[Any, Any]) -> None:

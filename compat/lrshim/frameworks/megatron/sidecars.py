@@ -16,9 +16,7 @@ from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.megatron.lengths import section
-from lrshim.run import facts
 from lrshim.run.scheduler import Setup
-from lrshim.run.snapshot import Snapshot
 
 _TRAIN_STATE, _LATEST = "train_state.pt", "latest_train_state.pt"
 _RUN_CONFIG, _INTEGRITY = "run_config.yaml", "integrity.json"
@@ -31,26 +29,27 @@ def _train_state(path: Path) -> Mapping[Any, Any]:
 
 
 def latest(root: Path) -> str | None:
-    """The folder that latest_train_state.pt names."""
+    """Return the name of the folder that latest_train_state.pt points to."""
     if not files.is_there(root / _LATEST):
         return None
     state = _train_state(root / _LATEST)
     return "release" if state.get("release") is True else f"iter_{as_count(state.get('step')) or 0:07d}"
 
 
-def read(folder: Path, snapshot: Snapshot) -> Snapshot:
+def read(folder: Path, saved: SavedRun) -> SavedRun:
     if files.is_there(folder / _TRAIN_STATE):
         state = _train_state(folder / _TRAIN_STATE)
         step, samples = (as_count(state.get(key)) for key in ("step", "consumed_train_samples"))
-        snapshot = replace(snapshot, progress=snapshot.progress.counting(_TRAIN_STATE, iteration=step, samples=samples))
-    # Whole saved arguments say all that it does.
-    if "release" not in snapshot.launch and files.is_there(folder / _RUN_CONFIG):
+        saved = saved._replace(progress=saved.progress.with_counters(_TRAIN_STATE, iteration=step, samples=samples))
+    # Whole saved arguments say everything that run_config.yaml says.
+    if not saved.config.releases.is_set and files.is_there(folder / _RUN_CONFIG):
         from lrshim.formats import configs
+        from lrshim.launch.kinds import read_saved_arguments
 
         with about(folder / _RUN_CONFIG):
-            launch = facts.of_launch(configs.load(folder / _RUN_CONFIG), _RUN_CONFIG)
-        snapshot = replace(snapshot, launch=facts.joined(snapshot.launch, launch), own_loop=True)
-    return snapshot
+            config = read_saved_arguments(configs.load(folder / _RUN_CONFIG), _RUN_CONFIG)
+        saved = saved.with_config(config)._replace(has_stock_loop=True)
+    return saved
 
 
 def edits(root: Path, folder: Path, setup: Setup, arguments: dict[str, Any]) -> Iterator[Edit]:

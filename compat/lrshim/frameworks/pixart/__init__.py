@@ -1,5 +1,1 @@
 """PixArt."""
-
-from lrshim.frameworks.pixart.schedulers import FRAMEWORK
-
-__all__ = ["FRAMEWORK"]

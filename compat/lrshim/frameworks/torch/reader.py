@@ -1,4 +1,4 @@
-"""What a script saves by itself: one file, a distributed checkpoint, or a folder of such under any names."""
+"""Reads what a script saves by itself: one file, a distributed checkpoint, or a folder of those."""
 
 from __future__ import annotations
 
@@ -12,11 +12,8 @@ from lrshim.formats.plan import Assign, Edit, Place, Plan
 from lrshim.formats.torchfile import archive
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
-from lrshim.run import assembly, contents, facts
-from lrshim.run.checkpoint import Checkpoint
-from lrshim.run.contents import Contents, SavedScheduler
+from lrshim.checkpoint.contents import Contents, SavedScheduler
 from lrshim.run.exported import Export
-from lrshim.run.given import Given
 from lrshim.run.progress import Progress
 
 _TORCH_SUFFIXES = ("", ".pt", ".pth", ".bin", ".opt", ".ckpt")
@@ -24,80 +21,41 @@ _RANK = re.compile(r"(?<=rank[-_])\d+")
 _TRAINING_STATE = re.compile(r"sched|optim(?!-)|\.opt$")
 #: Weights, and the moments of a sharded optimizer, whose groups are in a file of their own.
 _NO_GROUPS = re.compile(r"pytorch_model.*|pytorch_optim([-.].*)?\.bin|random_states.*")
-_COUNTERS = ("step", "steps", "global_step", "global_steps", "completed_steps", "iter", "iter_num", "iteration")
 _MOST_LEVELS, _MOST_ENTRIES = 3, 20_000
 
 
-class _OfAScript(Checkpoint):
-    def counter_edits(self, old_step: int, new_step: int) -> Iterator[Edit]:
-        """A counter of the script's that stands at the optimizer's step, or at that step's index, goes with it."""
-        places = (*self.slot.state_at, *(groups[0].place for groups in self.slot.groups_at))
-        for path in dict.fromkeys(place.path for place in places if place.keys and place.path.is_file()):
-            top = view(TorchFile(path).root)
-            counts = {key: top[key] for key in _COUNTERS if type(top.get(key)) is int}
-            moved = {key: count + new_step - old_step for key, count in counts.items() if old_step - count in (0, 1)}
-            yield Assign(Place(path), moved, "the script's ")
-
-
-class OwnFile(_OfAScript):
-    """A bare state, or a script's checkpoint with one inside."""
-
-    precedence = Checkpoint.LAST_RESORT + 1
+class ScriptFileReader(CheckpointReader):
+    """A bare scheduler state, or a script's checkpoint with a scheduler state inside."""
 
     @classmethod
-    def in_file(cls, path: Path, choice: str, given: Given) -> Checkpoint | None:
+    def open_file(cls, path: Path, choice: str, overrides: Overrides) -> CheckpointReader | None:
         if path.is_dir() and not dcp.is_distributed(path):
             return None
         if not path.is_dir() and files.is_json(path):
-            held = contents.scan(contents.InMemory(str(path), files.read_json(path)), Place(path))
+            found = contents.scan(contents.InMemory(str(path), files.read_json(path)), Place(path))
         else:
-            held = contents.of_file(path, given.steps_per_epoch)
-        return cls(**vars(assembly.of_one(held, choice)), root=path)
-
-    def rewrite(self, export: Export) -> Plan:
-        if not self.root.is_dir() and files.is_json(self.root):
-            raise CheckpointError("Only torch files are rewritten. Leave out --into to write a new state.")
-        _require_torch_files(self)
-        return super().rewrite(export)
+            found = contents.read(path, overrides.steps_per_epoch)
+        return cls(path, assembly.from_file(found, choice))
 
 
-class OwnFolder(_OfAScript):
-    precedence = Checkpoint.LAST_RESORT + 2
-
+class ScriptFolderReader(CheckpointReader):
     @classmethod
-    def at(cls, folder: Path, given: Given) -> Checkpoint | None:
-        parts = _parts(folder, given)
+    def open_folder(cls, folder: Path, overrides: Overrides) -> CheckpointReader | None:
+        parts = _parts(folder, overrides)
         if not parts:
             return None
-        held = _as_one(folder, parts)
-        named = {scheduler.name: scheduler for scheduler in reversed(held.schedulers)}
+        found = _as_one(folder, parts)
+        named = {scheduler.name: scheduler for scheduler in reversed(found.schedulers)}
         if len({repr(scheduler.state) for scheduler in named.values()}) > 1:
             places = ", ".join(sorted(_spelled(folder, scheduler) for scheduler in named.values()))
-            raise CheckpointError(f"{folder}: It holds several schedulers. Give one of them, or its folder: {places}.")
-        return cls(**vars(assembly.of_one(held)), root=folder)
+            raise CheckpointError("It holds several schedulers.", f"Give one of them, or its folder: {places}.", path=folder)
+        return cls(folder, assembly.from_file(found))
 
     @classmethod
-    def in_file(cls, path: Path, choice: str, given: Given) -> Checkpoint | None:
-        """FOLDER#NAME is one of several schedulers, with its optimizer's file."""
-        held = _as_one(path, _parts(path, given))
-        return cls(**vars(assembly.of_one(held, choice if ":" in choice else f"{choice}:")), root=path)
-
-    def rewrite(self, export: Export) -> Plan:
-        _require_torch_files(self)
-        return super().rewrite(export)
-
-
-def _require_torch_files(checkpoint: Checkpoint) -> None:
-    for groups in checkpoint.slot.groups_at:
-        if groups[0].place.path.suffix == safetensors.SUFFIX:
-            raise not_rewritten(groups[0].place.path)
-
-
-def not_rewritten(path: Path) -> CheckpointError:
-    return CheckpointError(
-        f"{path}: lrshim does not rewrite an optimizer that is one safetensors file. Give --into a folder of the "
-        "weights alone, and load the optimizer.pt that lrshim writes beside them."
-    )
+    def open_file(cls, path: Path, choice: str, overrides: Overrides) -> CheckpointReader | None:
+        """FOLDER#NAME chooses one of several schedulers, together with its optimizer's file."""
+        found = _as_one(path, _parts(path, overrides))
+        return cls(path, assembly.from_file(found, choice if ":" in choice else f"{choice}:"))
 
 
 def _spelled(folder: Path, scheduler: SavedScheduler) -> str:
@@ -107,16 +65,16 @@ def _spelled(folder: Path, scheduler: SavedScheduler) -> str:
     return f"{place.path}#{'.'.join(map(str, place.keys))}".rstrip("#")
 
 
-def _parts(folder: Path, given: Given) -> dict[Path, Contents]:
-    """Subfolders are searched, nearest first, only for the half that is still lacking."""
+def _parts(folder: Path, overrides: Overrides) -> dict[Path, Contents]:
+    """Subfolders are searched, nearest first, only while the scheduler or the optimizer is not found."""
     parts: dict[Path, Contents] = {}
     hollow: list[Path] = []
     for level in _levels(folder):
         had_state = any(part.schedulers for part in parts.values())
         _check_ranks(level)
         hollow += filter(files.is_placeholder, level)
-        read = {path: contents.of_file(path, given.steps_per_epoch) for path in level if path not in hollow}
-        read = {path: part.of_named_schedulers() for path, part in read.items()}
+        read = {path: contents.read(path, overrides.steps_per_epoch) for path in level if path not in hollow}
+        read = {path: part.with_only_named_schedulers() for path, part in read.items()}
         # A subfolder with a scheduler of its own is another checkpoint.
         others = {path.parent for path, part in read.items() if had_state and part.schedulers}
         parts |= {path: part for path, part in read.items() if path.parent not in others}
@@ -124,12 +82,12 @@ def _parts(folder: Path, given: Given) -> dict[Path, Contents]:
             hollow = [path for path in hollow if _TRAINING_STATE.search(path.name)]
             break
     for path in hollow:
-        contents.of_file(path)  # refuses, and says what stands in its place
+        contents.read(path)  # refuses, and says what stands in its place
     return parts
 
 
 def _levels(folder: Path) -> Iterator[list[Path]]:
-    """The files and distributed checkpoints in a folder, then those one level down, and so on."""
+    """Yield the files and distributed checkpoints in a folder, then those one level down, and so on."""
     folders = [folder]
     for _ in range(_MOST_LEVELS + 1):
         distributed = [path for path in folders if dcp.is_distributed(path)]
@@ -173,6 +131,6 @@ def _as_one(folder: Path, parts: dict[Path, Contents]) -> Contents:
 
     schedulers = tuple(s._replace(name=named(path, s.name)) for path, part in parts.items() for s in part.schedulers)
     optimizers = tuple(o._replace(name=named(path, o.name)) for path, part in parts.items() for o in part.optimizers)
-    progress = Progress.joined(part.progress for part in sorted(parts.values(), key=lambda part: not part.schedulers))
-    launch = facts.joined(*(part.launch for part in parts.values() if part.schedulers or part.optimizers))
-    return Contents(str(folder), schedulers, optimizers, launch, progress)
+    progress = join_progress(part.progress for part in sorted(parts.values(), key=lambda part: not part.schedulers))
+    config = NO_CONFIG.completed_by(*(part.config for part in parts.values() if part.schedulers or part.optimizers))
+    return Contents(str(folder), schedulers, optimizers, config, progress)

@@ -14,12 +14,8 @@ from lrshim.formats import files
 from lrshim.formats.scalars import as_count, as_number
 from lrshim.logs.match import behind, match
 from lrshim.logs.points import Log
-from lrshim.run import facts, registry
-from lrshim.run.facts import SETTING, Fact
-from lrshim.run.framework import LogRow
-from lrshim.run.given import Given
+from lrshim.logs.rows import LogRow
 from lrshim.run.progress import likely_skips
-from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number
 
@@ -34,38 +30,35 @@ def rows(trainer_state: Mapping[str, Any]) -> Iterator[LogRow]:
             yield step, str(rate)
 
 
-def standing_in(
-    snapshot: Snapshot, trainer_state: Mapping[str, Any], given: Given, weigh: Callable[[Snapshot], State]
-) -> Snapshot:
-    """With a position and, if neither the arguments nor the user describe it, a schedule."""
-    step, log, described = snapshot.progress.iteration or 0, Log.of_rows(rows(trainer_state)), None
-    snapshot = replace(snapshot, counter=max(0, step - snapshot.progress.offset))
-    snapshot = replace(snapshot, slot=replace(snapshot.slot, origin="trainer_state.json"))
-    if given.config or given.scheduler or "scheduler" in snapshot.launch:
-        with suppress(MissingFactError):
-            described = weigh(snapshot)
-    if given.config and not described:
-        return snapshot  # the caller asks for what the config lacks
-    snapshot, lag = (
-        (snapshot, _confirmed_lag(described, log)) if described else _recovered(snapshot, trainer_state, log, given)
-    )
-    release = _release(snapshot)
+def read_log(text: str) -> Iterable[LogRow] | None:
+    """Return the rows of a trainer_state.json, or None for any other text."""
+    return rows(files.parse_json(text)) if text.lstrip().startswith("{") and '"log_history"' in text else None
+
+
+def complete(saved: SavedRun, trainer_state: Mapping[str, Any], described: State | None, overrides: Overrides) -> SavedRun:
+    """Return the run with the position that the log shows and, unless it is `described`, with the log's schedule."""
+    step, log = saved.progress.iteration or 0, Log.of_rows(rows(trainer_state))
+    if described:
+        lag = _confirmed_lag(described, log)
+    else:
+        saved, lag = _recovered(saved, trainer_state, log, overrides)
+    release = _release(saved)
     # Since 4.51, Trainer logs the rate that a step used, not the next one's. The key came with 4.50.
     logs_used_rate = release >= (4, 51) if release else "best_global_step" in trainer_state
     skipped = lag - logs_used_rate
     # A lag of 1 alone is no evidence of a skipped update: another tool may have rewritten a newer Trainer's file.
-    if skipped <= 0 or (lag == 1 and not snapshot.progress.loss_scaling):
-        return snapshot
+    if skipped <= 0 or (lag == 1 and not saved.progress.loss_scaling):
+        return saved
     note = f"The log shows {skipped} skipped updates."
     if logs_used_rate and not release:
         note += " If the run was on transformers 4.50, it skipped one more; give --step for that."
-    progress = snapshot.progress.counting(_LOG, skipped=skipped)
-    return replace(snapshot, counter=max(0, step - skipped), progress=progress, notes=(*snapshot.notes, note))
+    progress = saved.progress.with_counters(_LOG, skipped=skipped)
+    return saved._replace(counter=max(0, step - skipped), progress=progress, notes=(*saved.notes, note))
 
 
-def _release(snapshot: Snapshot) -> tuple[int, int] | None:
+def _release(saved: SavedRun) -> tuple[int, int] | None:
     """Return the release of transformers that saved the model's config beside the log, if there is one."""
-    path = Path(snapshot.label) / "config.json"
+    path = Path(saved.label) / "config.json"
     version = files.read_json(path).get("transformers_version") if path.is_file() else None
     found = re.match(r"(\d{1,4})\.(\d{1,4})", str(version))
     return (int(found[1]), int(found[2])) if found else None
@@ -86,21 +79,21 @@ def _confirmed_lag(state: State, log: Log) -> int:
     return found.lag
 
 
-def _recovered(snapshot: Snapshot, trainer_state: Mapping[str, Any], log: Log, given: Given) -> tuple[Snapshot, int]:
+def _recovered(saved: SavedRun, trainer_state: Mapping[str, Any], log: Log, overrides: Overrides) -> tuple[SavedRun, int]:
     from lrshim.frameworks.transformers import recovery
 
-    total = as_count(trainer_state.get("max_steps")) or given.until
+    total = as_count(trainer_state.get("max_steps")) or overrides.until
     if not log:
         raise missing("scheduler", "There is no scheduler state and no logged rate", "a name, with --set and --lr")
     if not total:
         raise missing(
             "until", "trainer_state.json has no max_steps to fit a schedule to", "the run's length in updates"
         )
-    only = registry.named(given.scheduler) if given.scheduler else None
-    fit = recovery.recover(log, total, snapshot.progress.iteration or 0, only, given.settings)
-    values = {"scheduler": fit.scheduler.name, "lr": fit.peak, **{SETTING + k: v for k, v in fit.settings.items()}}
-    fitted = {name: Fact(value, f"recovered from {_LOG}", assumed=True) for name, value in values.items()}
+    only = lookup.named(overrides.scheduler) if overrides.scheduler else None
+    fit = recovery.recover(log, total, saved.progress.iteration or 0, only, overrides.settings)
+    fitted = partial(Fact, origin=f"recovered from {_LOG}", is_assumed=True)
+    scheduler_args = {name: fitted(value) for name, value in fit.settings.items()}
+    config = replace(saved.config, scheduler=fitted(fit.scheduler.name), lr=fitted(fit.peak), scheduler_args=scheduler_args)
     count = len(log.whole().steps)
     note = f"The schedule was recovered from the log: it is the plainest that fits all {count} logged rates."
-    launch = facts.joined(fitted, facts.without_settings(snapshot.launch))
-    return replace(snapshot, launch=launch, notes=(*snapshot.notes, note)), fit.lag
+    return saved._replace(config=config, notes=(*saved.notes, note)), fit.lag

@@ -15,38 +15,36 @@ from lrshim.formats import files, weights
 from lrshim.formats.tensors import CODES, Tensor, in_memory
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.transformers import decoders
+from lrshim.frameworks.transformers.file_names import ADAPTER_CONFIG, MODEL_CONFIG
 from lrshim.optimizer import naming
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model
 from lrshim.optimizer.state import OptimizerState
 
-CONFIG, ADAPTER = "config.json", "adapter_config.json"
-_NOT_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)")
-_LAYER_NORM = re.compile(r"(^|\.)ln_\w+\.weight$")
 
 
 def at(folder: Path, build: bool = True) -> Model | None:
-    """None where the folder describes none. It refuses one that cannot be built."""
-    has_adapter = (folder / ADAPTER).is_file()
-    if not (has_adapter or (folder / CONFIG).is_file()):
+    """Return the model that a folder describes, or None if it has no config. Raise if the model cannot be built."""
+    has_adapter = (folder / ADAPTER_CONFIG).is_file()
+    if not (has_adapter or (folder / MODEL_CONFIG).is_file()):
         return None
     with suppress(CheckpointError):
-        if known := None if has_adapter else decoders.at(folder / CONFIG):
+        if known := None if has_adapter else decoders.at(folder / MODEL_CONFIG):
             return known
     return described(folder) if build else None
 
 
 def described(folder: Path) -> Model:
-    stamps = tuple(path.stat().st_mtime_ns for path in (folder / CONFIG, folder / ADAPTER) if path.exists())
+    stamps = tuple(path.stat().st_mtime_ns for path in (folder / MODEL_CONFIG, folder / ADAPTER_CONFIG) if path.exists())
     model = _described(folder.resolve(), stamps)
     # The loaded weights are written back under the path that the user gave, which may be relative or a link.
-    return model if (folder / ADAPTER).exists() else replace(model, load=partial(_loaded, folder))
+    return model if (folder / ADAPTER_CONFIG).exists() else replace(model, load=partial(_loaded, folder))
 
 
 @lru_cache(4)
 def _described(folder: Path, stamps: tuple[int, ...]) -> Model:
-    has_adapter = (folder / ADAPTER).exists()
-    model = _with_adapter(folder) if has_adapter else _built(folder / CONFIG)
+    has_adapter = (folder / ADAPTER_CONFIG).exists()
+    model = _with_adapter(folder) if has_adapter else _built(folder / MODEL_CONFIG)
     import transformers
 
     parameters = dict(model.named_parameters())
@@ -65,12 +63,12 @@ def _described(folder: Path, stamps: tuple[int, ...]) -> Model:
 
 def _base_weights(folder: Path, live_names: tuple[str, ...]) -> dict[str, Tensor]:
     """An adapter's base weights, under their names in the adapted model; none unless all are on this machine."""
-    configs = _base_configs(folder, files.read_json(folder / ADAPTER))
+    configs = _base_configs(folder, files.read_json(folder / ADAPTER_CONFIG))
     held: Mapping[str, Tensor] = {}
     for base in (path.parent for path in configs if path.parent != folder):
         with suppress(CheckpointError):
-            held = held or weights.at(base).tensors
-    own = set(map(parameter_key, weights.at(folder).tensors))
+            held = held or weight_files.find(base).tensors
+    own = set(map(parameter_key, weight_files.find(folder).tensors))
     ties, found = described(folder).ties, {}
     for name in (name for name in live_names if parameter_key(name) not in own and name not in ties):
         plain = re.sub(r"\.(base_layer|original_module)(?=\.)", "", name).removeprefix("base_model.model.")
@@ -118,7 +116,7 @@ def _built(path: Path) -> Any:
 
 def _loaded(folder: Path) -> Weights:
     """transformers alone knows how a file's keys become parameters, as when it fuses experts."""
-    kind, config = class_in(folder / CONFIG)
+    kind, config = class_in(folder / MODEL_CONFIG)
     import torch
     import transformers
 
@@ -145,11 +143,11 @@ def _loaded(folder: Path) -> Weights:
 
 
 def _with_adapter(folder: Path) -> Any:
-    settings = files.read_json(folder / ADAPTER)
+    settings = files.read_json(folder / ADAPTER_CONFIG)
     path = next(_base_configs(folder, settings), None)
     if path is None or settings.get("peft_type") != "LORA" or settings.get("megatron_config"):
         raise CheckpointError(
-            f"{folder}: To build a LoRA adapter's model, put its base model's {CONFIG} in this folder."
+            f"{folder}: To build a LoRA adapter's model, put its base model's {MODEL_CONFIG} in this folder."
         )
     model = _built(path)
     try:
@@ -160,52 +158,20 @@ def _with_adapter(folder: Path) -> Any:
         with torch.device("meta"):
             return peft.get_peft_model(model, config)
     except Exception as error:
-        raise CheckpointError(f"{folder / ADAPTER}: peft cannot build it ({error}).") from None
+        raise CheckpointError(f"{folder / ADAPTER_CONFIG}: peft cannot build it ({error}).") from None
 
 
 def _base_configs(folder: Path, settings: Mapping[str, Any]) -> Iterator[Path]:
     """The base model's config is beside the adapter's, in the folder that it names, or in the hub's local cache."""
     base = str(settings.get("base_model_name_or_path") or folder)
-    return (path for path in (folder / CONFIG, Path(base, CONFIG), _cached(base)) if path and path.is_file())
+    return (path for path in (folder / MODEL_CONFIG, Path(base, MODEL_CONFIG), _cached(base)) if path and path.is_file())
 
 
 def _cached(name: str) -> Path | None:
     try:
         from huggingface_hub import try_to_load_from_cache
 
-        found = try_to_load_from_cache(name, CONFIG)
+        found = try_to_load_from_cache(name, MODEL_CONFIG)
     except (ImportError, ValueError):
         return None
     return Path(found) if isinstance(found, str) else None
-
-
-def trainers_groups(adam: OptimizerState, models: Iterable[Model], folder: Path) -> list[list[str]]:
-    """Trainer's two groups. Where the names alone show which vectors are norms, nothing has to be built."""
-    shapes = {parameter.key: parameter.master_weights.shape for parameter in adam.parameters}
-    exempt = {key for key in shapes if _NOT_DECAYED.search(key.lower()) or _LAYER_NORM.search(key)}
-    is_plain = all(key in exempt for key, shape in shapes.items() if len(shape) < 2)
-    model = naming.having(shapes, models)
-    if model is None or model.is_stated or not (model.groups or is_plain):
-        with suppress(CheckpointError):
-            # A script may have added a module, such as a value head, that the config knows nothing of.
-            model = naming.having(shapes, filter(None, [at(folder)])) or model
-    if model is None:
-        raise naming.OrderError(f"{folder}: Trainer's groups follow the model's order, which nothing here gives.")
-    if model.is_stated and len(model.shapes) > 2 and list(model.shapes) == sorted(model.shapes):
-        raise naming.OrderError(
-            f"{folder}: Trainer's groups follow the model's order, and the names are in the alphabet's. If the model "
-            "really has that one, give --into a checkpoint that Trainer has saved with these weights."
-        )
-    if model.groups:
-        exempt = set(map(parameter_key, model.groups[1]))
-    elif not is_plain:
-        unknown = {key for key, shape in shapes.items() if len(shape) < 2} - exempt
-        if len(adam.groups) != 2:
-            raise CheckpointError(
-                f"{folder}: Trainer's groups depend on whether {min(unknown)} is a LayerNorm's, which is not shown. "
-                "Give --into a checkpoint that Trainer has saved with these weights."
-            )
-        exempt |= unknown & set(min(reversed(adam.groups), key=lambda group: group.hyperparameters.weight_decay).keys)
-    # Trainer leaves an adapter's frozen base out. A base weight that the source trains is refused by `regrouped`.
-    order = [key for key in map(parameter_key, model.shapes) if key in shapes]
-    return [[key for key in order if (key in exempt) == is_exempt] for is_exempt in (False, True)]

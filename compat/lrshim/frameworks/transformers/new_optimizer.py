@@ -8,6 +8,7 @@ from typing import Any
 
 from lrshim.errors import CheckpointError
 from lrshim.frameworks.transformers import model
+from lrshim.frameworks.transformers.file_names import ADAPTER_CONFIG
 from lrshim.optimizer import state_dict
 from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
 from lrshim.run.exported import optimizer_settings
@@ -24,21 +25,22 @@ _ADAM = (
 
 
 def for_weights(folder: Path, state: State, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
-    """The state dict of Trainer's AdamW before its first step, and what the user must know about it."""
+    """Return the state dict of Trainer's AdamW before its first step, and a note on that for the user."""
     require_adamw(folder, arguments)
     known = optimizer_settings(state)
     values = {name: known.get(name, arguments.get(argument, default)) for name, argument, default in _ADAM}
     defaulted = [name for name, argument, _ in _ADAM if name not in known and argument not in arguments]
 
     try:
-        if (folder / model.ADAPTER).exists():
+        if (folder / ADAPTER_CONFIG).exists():
             raise CheckpointError(f"{folder}: It holds a PEFT adapter, whose trainable weights depend on the script.")
         known_model = model.at(folder) or model.described(folder)
         decayed_names, others = (tuple(map(ParameterState, names)) for names in known_model.groups)
     except CheckpointError as error:
-        raise CheckpointError(f"{error} {_CALLBACK}") from None
+        error.add_fix(_CALLBACK)
+        raise
     settings = Hyperparameters(**values)
-    adam = OptimizerState(
+    optimizer = OptimizerState(
         str(folder),
         (ParameterGroup(settings, decayed_names), ParameterGroup(settings._replace(weight_decay=0.0), others)),
     )
@@ -49,7 +51,7 @@ def for_weights(folder: Path, state: State, arguments: Mapping[str, Any]) -> tup
             f" Nothing records {', '.join(defaulted)}, so those are Trainer's defaults: give --weight-decay, or keep "
             "your own optimizer with lrshim.trainer.CarryCallback."
         )
-    return state_dict.new(adam, [{"lr": 0.0}] * 2, is_fused(arguments)), note
+    return state_dict.new(optimizer, [{"lr": 0.0}] * 2, is_fused(arguments)), note
 
 
 def require_adamw(folder: Path, arguments: Mapping[str, Any]) -> None:

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from lrshim.formats.torchfile.nodes import view
-from lrshim.run import stamp
 from lrshim.schedule.versions import FIRST_VERSION, check_version
 
 #: Not a callback's class name: on finding that, Trainer can replace the callback with one built from the record.
-CARRIED, CONVERTED = stamp.KEY, "lrshim.converted"
+CARRIED, CONVERTED = metadata.KEY, "lrshim.converted"
 
 
 def carried(callbacks: Any) -> Mapping[str, Any]:
@@ -23,7 +22,7 @@ def converted(callbacks: Any) -> Mapping[str, Any]:
 
 
 def of_carrying(curve: str, global_step: int, counter: float) -> dict[str, Any]:
-    return _record(CARRIED, {stamp.KEY: curve, "lead": global_step - counter, "followed_to": global_step})
+    return _record(CARRIED, {metadata.KEY: curve, "lead": global_step - counter, "followed_to": global_step})
 
 
 def of_converting(global_step: int, offset: int, optimizer_step: int | None) -> dict[str, Any]:

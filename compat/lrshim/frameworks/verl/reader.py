@@ -1,4 +1,4 @@
-"""verl's FSDP checkpoint: one file of each kind for each rank, with the number of ranks in its name."""
+"""Reads verl's FSDP checkpoint: one file of each kind for each rank, with the number of ranks in its name."""
 
 from __future__ import annotations
 
@@ -7,30 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from lrshim.formats import files
-from lrshim.frameworks.torch.own_files import OwnFolder
-from lrshim.run import assembly, facts
-from lrshim.run.checkpoint import Checkpoint
-from lrshim.run.facts import Fact
-from lrshim.run.given import Given
+from lrshim.frameworks.torch.reader import ScriptFolderReader
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _SHARD = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_(\d{1,6})\.pt")
 
 
-class Sharded(Checkpoint):
-    #: Before Megatron's layout, whose tracker file has the same name.
-    precedence = 39
-    has_independent_counters = True
+class VerlReader(CheckpointReader):
+    loop = Loop(has_independent_counters=True)
 
     @classmethod
-    def at(cls, folder: Path, given: Given) -> Checkpoint | None:
+    def open_folder(cls, folder: Path, overrides: Overrides) -> CheckpointReader | None:
         folder = _tracked(folder) or folder
         sizes = _world_sizes(folder)
-        held = OwnFolder.at(folder, given) if sizes else None
-        if held is None:
+        found = ScriptFolderReader.open_folder(folder, overrides) if sizes else None
+        if found is None:
             return None
-        needs = {"needs_ranks": Fact(min(sizes), "the names of the shards")} if len(sizes) == 1 else {}
-        return cls(**vars(replace(held, launch=facts.joined(held.launch, needs))))
+        ranks = Fact(min(sizes), "the names of the shards") if len(sizes) == 1 else ABSENT
+        return cls(found.root, found.saved.with_config(TrainingConfig(ranks_for_the_shards=ranks)))
 
 
 def _tracked(folder: Path) -> Path | None:

@@ -14,27 +14,23 @@ from lrshim.formats.plan import Assign, Edit, Place, PutItems, Replace
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at
 from lrshim.frameworks.torch import scaler
+from lrshim.frameworks.torch.file_names import FULL_OPTIMIZER, SHARDED_OPTIMIZER
 from lrshim.optimizer import kinds, state_dict, steps
 from lrshim.optimizer.kinds import EXP_AVG, EXP_AVG_SQ, MASTER, STEP
 from lrshim.optimizer.state import OptimizerState, ParameterGroup
-from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.groups import options_of
-from lrshim.run.snapshot import SavedGroup
-from lrshim.run.store import Store
 
 MOVED = "Adam's moments and step, from the source"
-#: FSDP's names for one state, whole and sharded.
-FULL, SHARDED = "optimizer.bin", "optimizer_0"
 
 
 def group_edits(
-    copies: Sequence[Sequence[SavedGroup]], saved: Sequence[Mapping[str, Any]], adam: OptimizerState
+    copies: Sequence[Sequence[SavedGroup]], saved: Sequence[Mapping[str, Any]], optimizer: OptimizerState
 ) -> Iterator[Assign]:
     """Put the source's settings in each copy of a target's groups. `saved` is what those groups hold now."""
     is_indexed = all(isinstance(member, int) for group in saved for member in group["params"])
     for places in copies:
-        for index, (copy, own, group) in enumerate(zip(places, saved, adam.groups, strict=True)):
-            yield Assign(copy.place, _settings(own, group, adam.label), f"group {index} ")
+        for index, (copy, own, group) in enumerate(zip(places, saved, optimizer.groups, strict=True)):
+            yield Assign(copy.place, _settings(own, group, optimizer.label), f"group {index} ")
             # A distributed checkpoint loads only the keys that the script asks for, and takes no new ones.
             if is_indexed and state_dict.NAMES not in own and not copy.place.path.is_dir():
                 yield Assign(copy.place, state_dict.names_of(group), f"group {index} ", add=True)
@@ -46,23 +42,22 @@ def _settings(saved: Mapping[str, Any], group: ParameterGroup, label: str) -> di
     return {**state_dict.options(group.hyperparameters), **step}
 
 
-class _OfOneOptimizer(Store):
+class _OfOneOptimizer(OptimizerFiles):
     @property
     def place(self) -> Place:
-        first, *others = self.holders
-        if others and {place.path.name for place in self.holders} != {FULL, SHARDED}:
+        first, *others = self.places
+        if others and {place.path.name for place in self.places} != {FULL_OPTIMIZER, SHARDED_OPTIMIZER}:
             raise CheckpointError(
-                f"{self.checkpoint.root}: It has the state of several optimizers or ranks, as in {first.path.name} and "
+                f"{self.root}: It has the state of several optimizers or ranks, as in {first.path.name} and "
                 f"{others[0].path.name}. Save one whole state."
             )
         return first
 
 
-class InFile(_OfOneOptimizer):
-    precedence = 100
+class StateDictFile(_OfOneOptimizer):
 
     @classmethod
-    def holds(cls, checkpoint: Checkpoint) -> bool:
+    def holds(cls, entry: SchedulerEntry) -> bool:
         return True
 
     @property
@@ -71,35 +66,34 @@ class InFile(_OfOneOptimizer):
 
     @property
     def keeps_masters(self) -> bool:
-        return MASTER in self.holding.state_keys
+        return MASTER in self.summary.state_keys
 
     @cached_property
     def _file(self) -> TorchFile:
         return TorchFile(self.place.path, with_tensors=True)
 
     def read(self) -> OptimizerState:
-        adam = state_dict.read(self._file, at(self._file.root, self.place.keys))
-        return replace(adam, loss_scale=scaler.saved(self._file)[0])
+        optimizer = state_dict.read(self._file, at(self._file.root, self.place.keys))
+        return replace(optimizer, loss_scale=scaler.saved(self._file)[0])
 
-    def edits(self, adam: OptimizerState) -> Iterator[Edit]:
+    def replace_state(self, optimizer: OptimizerState) -> Iterator[Edit]:
         groups = state_dict.groups_in(self._file, at(self._file.root, self.place.keys))
         keys = [key for group in groups for key in state_dict.members(group, self._file.label)]
         every = any(isinstance(key, str) for key in keys)
         form = state_dict.form_of(at(self._file.root, (*self.place.keys, "state")))
-        yield Replace(self.place.below("state"), state_dict.state(adam, keys, every, form), MOVED)
-        yield from group_edits(self.checkpoint.slot.groups_at, groups, adam)
-        yield from scaler.edits(scaler.saved(self._file), adam.loss_scale)
-        if len(self.holders) > 1:
-            sharded = replace(self.checkpoint.slot, groups_at=self.checkpoint.slot.groups_at[1:])
-            yield from Distributed(replace(self.checkpoint, slot=sharded)).edits(adam)
+        yield Replace(self.place.below("state"), state_dict.state(optimizer, keys, every, form), MOVED)
+        yield from group_edits(self.entry.groups_at, groups, optimizer)
+        yield from scaler.edits(scaler.saved(self._file), optimizer.loss_scale)
+        if len(self.places) > 1:
+            sharded = self.entry._replace(groups_at=self.entry.groups_at[1:])
+            yield from DistributedFiles(sharded, self.root).replace_state(optimizer)
 
 
-class Distributed(_OfOneOptimizer):
-    precedence = 90
+class DistributedFiles(_OfOneOptimizer):
 
     @classmethod
-    def holds(cls, checkpoint: Checkpoint) -> bool:
-        return checkpoint.slot.groups_at[0][0].place.path.is_dir()
+    def holds(cls, entry: SchedulerEntry) -> bool:
+        return entry.groups_at[0][0].place.path.is_dir()
 
     @property
     def layout(self) -> str:
@@ -115,10 +109,10 @@ class Distributed(_OfOneOptimizer):
 
     @property
     def _is_flattened(self) -> bool:
-        return bool(self.checkpoint.slot.groups_at[0][0].place.prefix)
+        return bool(self.entry.groups_at[0][0].place.prefix)
 
     def _below(self, section: str) -> dict[str, dict[str, str]]:
-        """The items' names, by their owner and their last key."""
+        """Return the names of a section's items, by their parameter or group and by their last key."""
         pattern, found = re.compile(re.escape(self._prefix + section) + r"\.(.+)\.(\w+)"), {}  # type: ignore[var-annotated]
         for parts in filter(None, map(pattern.fullmatch, self._items.names)):
             found.setdefault(parts[1], {})[parts[2]] = parts[0]
@@ -126,7 +120,7 @@ class Distributed(_OfOneOptimizer):
 
     @property
     def has_moments(self) -> bool:
-        return len(self.holders) > 1 or bool(self._state)
+        return len(self.places) > 1 or bool(self._state)
 
     @cached_property
     def _state(self) -> dict[str, dict[str, str]]:
@@ -135,14 +129,14 @@ class Distributed(_OfOneOptimizer):
     @property
     def kind(self) -> str:
         """The groups alone cannot tell Adam from an optimizer with the same settings and another state."""
-        if len(self.holders) > 1 or super().kind not in kinds.ADAMS:
+        if len(self.places) > 1 or super().kind not in kinds.ADAMS:
             return super().kind
         by_state = kinds.kind_of(kinds.slots_of(self._state.values()), self._groups[0])
         return super().kind if by_state in kinds.ADAMS else by_state
 
     @property
     def keeps_masters(self) -> bool:
-        return len(self.holders) == 1 and any(MASTER in slots for slots in self._state.values())
+        return len(self.places) == 1 and any(MASTER in slots for slots in self._state.values())
 
     @cached_property
     def _groups(self) -> list[dict[str, Any]]:
@@ -155,7 +149,7 @@ class Distributed(_OfOneOptimizer):
         }
         if not self._is_flattened:
             return [{"params": [], **saved[index]} for index in sorted(saved, key=lambda index: (len(index), index))]
-        known = self.checkpoint.slot.groups
+        known = self.entry.groups
         groups: list[dict[str, Any]] = [{"params": []} for _ in known]
         for name, options in saved.items():
             group = groups[known.index(options_of(options))]
@@ -169,11 +163,11 @@ class Distributed(_OfOneOptimizer):
         label = str(self.place.path)
         members = {str(member): member for group in self._groups for member in state_dict.members(group, label)}
         entries = {members.get(owner, owner): self._entry(names) for owner, names in self._state.items()}
-        adam = state_dict.from_entries(label, self._groups, entries)
+        optimizer = state_dict.from_entries(label, self._groups, entries)
         in_entries = {name for names in self._state.values() for name in names.values()}
         others = (n for n in self._items.names if n.startswith(f"{self._prefix}state.") and n not in in_entries)
-        unread = (*(self._prefix + name for name in adam.unread), *others)
-        return replace(adam, unread=unread, loss_scale=scaler.beside(self.place.path)[0])
+        unread = (*(self._prefix + name for name in optimizer.unread), *others)
+        return replace(optimizer, unread=unread, loss_scale=scaler.beside(self.place.path)[0])
 
     def _entry(self, names: Mapping[str, str]) -> state_dict.Entry:
         def opened(slot: str, name: str) -> Any:
@@ -183,7 +177,7 @@ class Distributed(_OfOneOptimizer):
 
         return {slot: opened(slot, name) for slot, name in names.items()}
 
-    def edits(self, adam: OptimizerState) -> Iterator[Edit]:
+    def replace_state(self, optimizer: OptimizerState) -> Iterator[Edit]:
         members = [member for group in self._groups for member in group["params"]]
         counted = next((names[STEP] for names in self._state.values() if STEP in names), None)
         form = state_dict.form_of(self._state)._replace(step_is_tensor=not counted or self._items.is_tensor(counted))
@@ -192,14 +186,14 @@ class Distributed(_OfOneOptimizer):
                 *self.place.keys,
                 *([f"state.{member}.{key}"] if self._is_flattened else ["state", str(member), key]),
             ): value
-            for member, entry in state_dict.state(adam, members, every=True, form=form).items()
+            for member, entry in state_dict.state(optimizer, members, every=True, form=form).items()
             for key, value in entry.items()
         }
         yield PutItems(self.place.path, items, MOVED)
         if not self._is_flattened:
-            yield from group_edits(self.checkpoint.slot.groups_at, self._groups, adam)
-        for saved, group in zip(self._groups, adam.groups, strict=True) if self._is_flattened else ():
-            settings = _settings(saved, group, adam.label)
+            yield from group_edits(self.entry.groups_at, self._groups, optimizer)
+        for saved, group in zip(self._groups, optimizer.groups, strict=True) if self._is_flattened else ():
+            settings = _settings(saved, group, optimizer.label)
             for member in saved["params"]:
                 yield Assign(self.place._replace(prefix=f"param_groups.{member}."), settings)
-        yield from scaler.edits(scaler.beside(self.place.path), adam.loss_scale)
+        yield from scaler.edits(scaler.beside(self.place.path), optimizer.loss_scale)

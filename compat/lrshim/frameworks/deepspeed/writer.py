@@ -1,0 +1,109 @@
+"""Rewrites the schedule in an engine's checkpoint. If the optimizer's state moves, the output is universal."""
+
+from __future__ import annotations
+
+from lrshim.frameworks.deepspeed.files import TRACKERS, UNIVERSAL, is_engine_file, is_tag, model_files
+from lrshim.frameworks.deepspeed.reader import DeepSpeedReader
+from lrshim.frameworks.deepspeed import universal
+from lrshim.frameworks.deepspeed.zero import EngineFiles
+from lrshim.frameworks.torch import new_files
+
+class DeepSpeedWriter(CheckpointWriter):
+    """For a script's own loop around the engine."""
+
+    replaced: EngineFiles | None
+
+    loads_by_name = True
+
+    def read_weights(self) -> Weights:
+        return universal.weights_of(self.replaced) if self.replaced else super().read_weights()
+
+    def arrange_tensors(self, run: Run, replaced: OptimizerState | None) -> Run:
+        return universal.arrange(run, replaced)
+
+    def fit_schedule(self, schedule: State, optimizer: OptimizerState | None) -> tuple[State, Groups]:
+        if optimizer is None:
+            require_groups(self.template)
+        return schedule, self.group_options(optimizer)
+
+    def requirements(self, run: Run, export: Export) -> TargetRequirements:
+        if not run.optimizers:
+            return TargetRequirements()
+        # Stage 3 loads only the settings that all groups share.
+        has_several_lrs = len({group["lr"] for group in export.conversion.param_groups}) > 1
+        recorded = Requirements(max_zero_stage=2 if has_several_lrs else None)
+        return TargetRequirements(loading=loading_launch(run, export, self.replaced), recorded=recorded)
+
+    def plan(self, run: Run, export: Export) -> Plan:
+        launcher = export.setup.scheduler.launcher
+        step = launcher.iteration(export.setup)
+        if run.optimizers:
+            return self._plan_universal(run, export, step)
+        assert isinstance(self.template, DeepSpeedReader)
+        plan = plan_schedule(self.template, export, step, engine_has_the_scheduler=True)
+        # The engine leaves the data to the loop around it, and only Megatron's loop goes by what is saved here.
+        consumed = launcher.saved_arguments(export.conversion.launch, export.setup).get("consumed_train_samples")
+        return plan if consumed is None else replace(plan, data_place=DataPlace(step, consumed))
+
+    def _plan_universal(self, run: Run, export: Export, step: int) -> Plan:
+        own = self.replaced
+        config = {key: value for key, value in own.config.items() if key != "scheduler"} if own else {}
+        config |= {key: value for key, value in export.conversion.launch.items() if isinstance(value, dict)}
+        plan = universal.plan(self.require_a_folder(), own, run, export, step, config)
+        if own is None:
+            how = new_files.how_to_build(run.optimizer, "the engine's optimizer", by_name=True)
+            return replace(plan, notes=(how, *plan.notes))
+        # The loop around the engine may keep the scheduler in a file of its own.
+        beside = tuple(place for place in self.entry.state_at if not is_engine_file(place.path))
+        edits = schedule_edits(self.entry._replace(state_at=beside, groups_at=()), export)
+        return replace(plan, edits=(*plan.edits, *edits))
+
+
+def loading_launch(run: Run, export: Export, own: EngineFiles | None) -> dict[str, Any]:
+    built = universal.optimizer_config(run.optimizer, own, export.conversion.base_lrs[0])
+    return {**built, **universal.loading_config(run.optimizer, own)}
+
+
+def require_groups(engine: CheckpointReader) -> None:
+    if not engine.saved.scheduler.groups:
+        raise CheckpointError(
+            "The checkpoint has no optimizer state, which is where DeepSpeed takes the first rate from.",
+            "Save a checkpoint from the engine first, or call lrshim.resume on a scheduler from lrshim.deepspeed.",
+            path=engine.root,
+        )
+
+
+def plan_schedule(engine: DeepSpeedReader, export: Export, step: int, engine_has_the_scheduler: bool) -> Plan:
+    """Return the plan that changes only the schedule and the counters, and names the tags after the new step."""
+    root, entry = engine.root, engine.saved.scheduler
+    edits = list(schedule_edits(entry, export))
+    for tag in engine.tags.values():
+        for path in model_files(tag):
+            if engine_has_the_scheduler and not entry.state:
+                edits.append(Assign(Place(path), {"lr_scheduler": export.conversion.state_dict}, add=True))
+            edits += _model_file_edits(engine, Place(path), export, step)
+        if files.is_there(tag / UNIVERSAL):  # stage 3 reads a copy of the first group
+            first_group = Place(tag / UNIVERSAL, keys=("optimizer_state_dict", "param_groups", 0))
+            edits.append(Assign(first_group, export.conversion.param_groups[0], "group 0 "))
+    if root in engine.tags.values():
+        return Plan(root, tuple(edits))
+    left_out = {path for path in root.iterdir() if is_tag(path) and path not in engine.tags.values()}
+    left_out |= {root / tracker for tracker in TRACKERS if tracker not in engine.tags}
+    renamed = {}
+    for tracker, tag in engine.tags.items():
+        if (name := re.sub(r"^global_step\d+", f"global_step{step}", tag.name)) != tag.name:
+            renamed[tag.name] = name
+            usual_tracker = TRACKERS[1] if files.is_there(tag / UNIVERSAL) else TRACKERS[0]
+            edits.append(WriteText(root / (tracker or usual_tracker), name, (f"{tag.name} -> {name}",)))
+    return Plan(root, tuple(edits), (), frozenset(left_out), renamed)
+
+
+def _model_file_edits(engine: DeepSpeedReader, top: Place, export: Export, step: int) -> Iterator[Edit]:
+    conversion, setup = export.conversion, export.setup
+    samples = step * engine.batch_size if export.source.samples is None else export.source.samples
+    counters = {"global_steps": step, "iteration": step, "global_samples": samples}
+    yield Assign(top, {**counters, "skipped_steps": setup.lead.updates})
+    yield Assign(top.below("ds_config", "optimizer", "params"), {"lr": conversion.base_lrs[0]}, "ds_config optimizer ")
+    if "scheduler" in conversion.launch or engine.engine_config.get("scheduler"):
+        yield Assign(top.below("ds_config"), {"scheduler": conversion.launch.get("scheduler")}, "ds_config ", add=True)
+    yield Assign(top.below("args"), setup.scheduler.launcher.saved_arguments(conversion.launch, setup), "args.")

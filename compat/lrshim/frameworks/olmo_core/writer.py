@@ -1,0 +1,10 @@
+"""OLMo-core's checkpoint has no scheduler to rewrite, so its writer only refuses."""
+
+from __future__ import annotations
+
+
+
+class OlmoWriter(CheckpointWriter):
+    def fit_schedule(self, schedule: State, optimizer: OptimizerState | None) -> tuple[State, Groups]:
+        cause = "OLMo-core takes its schedule from its config, so lrshim only reads it."
+        raise CheckpointError(cause, "Choose another --into.")

@@ -1,0 +1,46 @@
+"""Writes FSDP's files. Both forms are written, since the launch chooses between them and no file shows which."""
+
+from __future__ import annotations
+
+from lrshim.formats import dcp_items
+from lrshim.frameworks.torch import new_files
+from lrshim.frameworks.torch.file_names import FSDP_WEIGHTS, FULL_OPTIMIZER, FULL_WEIGHTS, SHARDED_OPTIMIZER, SHARDED_WEIGHTS
+
+def edits(root: Path, run: Run, export: Export, fused: bool | None) -> Iterator[Edit]:
+    masters = {parameter_key(name): master for name, master in run.master_weights.items()}
+    weights = {strip_wrappers(name): masters.get(parameter_key(name), t) for name, t in run.weights.tensors.items()}
+    model = naming.having((parameter.key for parameter in run.optimizer.parameters), run.models)
+    # A state dict has both names of a tied weight, and a file from the hub has only one.
+    for alias, name in model.ties.items() if model else ():
+        if tied := weights.get(name) or weights.get(alias):
+            weights |= {alias: tied, name: tied}
+    named = naming.as_in(run.optimizer, run.models)
+    optimizer = state_dict.new(named, new_files.group_lrs(export), fused, by_name=True)
+    yield Replace(Place(root / FULL_OPTIMIZER), optimizer, new_files.NEW)
+    yield Replace(Place(root / FULL_WEIGHTS), weights, "the weights, for FULL_STATE_DICT")
+    yield from dcp_items.new_folder(root / SHARDED_OPTIMIZER, {"optimizer": optimizer}, new_files.NEW)
+    yield from dcp_items.new_folder(root / SHARDED_WEIGHTS, {"model": weights}, "the weights, for SHARDED_STATE_DICT")
+
+
+def paths(root: Path) -> frozenset[Path]:
+    return frozenset(root / name for name in (FULL_OPTIMIZER, SHARDED_OPTIMIZER, *FSDP_WEIGHTS))
+
+
+def has_its_weights(weights: Weights) -> bool:
+    return bool(weights.entry and weights.entry.name in FSDP_WEIGHTS)
+
+
+class FsdpWriter(CheckpointWriter):
+    """Makes a checkpoint for a script's own loop around FSDP."""
+
+    loads_by_name = True
+
+    def arrange_tensors(self, run: Run, replaced: OptimizerState | None) -> Run:
+        return run
+
+    def plan(self, run: Run, export: Export) -> Plan:
+        root = self.require_a_folder()
+        new = [*edits(root, run, export, None), *new_files.scheduler_file(root / "scheduler.pt", export)]
+        if not has_its_weights(run.weights):
+            new += self.weight_edits(run)
+        return Plan(root, tuple(new), (new_files.how_to_build(run.optimizer, by_name=True),), paths(root))

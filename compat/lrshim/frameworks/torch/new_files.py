@@ -1,0 +1,64 @@
+"""The parts of a new checkpoint that every torch loop shares, and the note that tells a script how to load it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from lrshim.errors import CheckpointError
+from lrshim.formats import dcp_items
+from lrshim.formats.plan import Edit, Place, Plan, Replace
+from lrshim.formats.tensors import Tensor
+from lrshim.frameworks.torch import scaler
+from lrshim.optimizer import naming, state_dict
+from lrshim.optimizer.matching import MatchedState
+from lrshim.optimizer.names import parameter_key, strip_wrappers
+from lrshim.optimizer.state import OptimizerState, ParameterGroup
+from lrshim.run.exported import Export
+
+NEW = "new, with Adam's state"
+
+
+def how_to_build(optimizer: OptimizerState, kind: str = "", by_name: bool = False) -> str:
+    """Tell a script which groups to give its optimizer, since a load matches groups by their positions."""
+    kind = kind or ("Adam" if optimizer.is_decoupled is False and optimizer.has_weight_decay else "AdamW")
+    described = (
+        f"{_members(group, optimizer)}, with weight decay {group.hyperparameters.weight_decay:g}"
+        if group.parameters
+        else "an empty one"
+        for group in optimizer.groups
+    )
+    order = "" if by_name else f", each in the order that {launch_record.NAME} lists"
+    return f"Build {kind} with these groups{order}: {'; '.join(described):.600}."
+
+
+def _members(group: ParameterGroup, optimizer: OptimizerState) -> str:
+    """Describe a group's parameters, by a rule that a script can follow if a common rule fits."""
+    count, every = len(group.parameters), list(optimizer.parameters)
+    vectors = {p.key for p in every if p.master and len(p.master.shape) < 2}
+    rules = {"": {p.key for p in every}, " with ndim < 2": vectors, " with ndim >= 2": {p.key for p in every} - vectors}
+    rule = next((rule for rule, keys in rules.items() if keys == set(group.keys)), None)
+    return f"{count} parameters, from {group.keys[0]}" if rule is None else f"all {count} parameters{rule}"
+
+
+def group_lrs(export: Export) -> list[dict[str, Any]]:
+    conversion = export.conversion
+    pairs = zip(conversion.base_lrs, conversion.param_groups, strict=True)
+    return [{"initial_lr": base, **update} for base, update in pairs]
+
+
+def scheduler_file(path: Path, export: Export) -> list[Replace]:
+    state = export.conversion.state_dict
+    return [Replace(Place(path), state, f"the state of {export.conversion.scheduler}")] if state else []
+
+
+def scaler_file(folder: Path, optimizer: OptimizerState) -> list[Replace]:
+    is_scaled = optimizer.precision == "fp16"
+    return [scaler.new(folder, optimizer.loss_scale)] if optimizer.loss_scale and is_scaled else []
+
+
+def is_loaded_as_it_is(weights: Weights, file_names: Collection[str]) -> bool:
+    """True if the weights are in a file with one of these names, under the names of the bare model."""
+    is_wrapped = any(name != strip_wrappers(name) for name in weights.tensors)
+    return bool(weights.home or (weights.entry and weights.entry.name in file_names)) and not is_wrapped

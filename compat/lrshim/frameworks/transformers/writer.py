@@ -1,0 +1,191 @@
+"""Writes a Trainer checkpoint, whose optimizer is in a plain file, in FSDP's files or in DeepSpeed's."""
+
+from __future__ import annotations
+
+from lrshim.frameworks.deepspeed import universal
+from lrshim.frameworks.deepspeed import writer as engine_writer
+from lrshim.frameworks.deepspeed.zero import EngineFiles
+from lrshim.frameworks.torch import fsdp, new_files, scaler
+from lrshim.frameworks.transformers import loop_files, new_optimizer, run_settings
+from lrshim.frameworks.transformers.file_names import ADAPTER_CONFIG, MODEL_CONFIG, SCHEDULER, WEIGHTS
+from lrshim.frameworks.transformers.groups import trainers_groups
+from lrshim.frameworks.transformers.reader import TrainerReader
+
+
+_AUTO = "auto"
+_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_NOW_FLOAT32 = "The weights are now the source's masters. Build the model in float32, or they are rounded again."
+
+
+class TrainerWriter(CheckpointWriter):
+    template: TrainerReader
+
+    keeps_intervals = True
+
+    @classmethod
+    def in_place(cls, template: CheckpointReader, framework: str) -> CheckpointWriter | None:
+        return cls(template, template.optimizer_files, template.layout) if template.optimizer_files else None
+
+    @classmethod
+    def beside_weights(cls, root: Path, layout: str) -> CheckpointWriter:
+        if not root.is_dir():
+            raise CheckpointError("Trainer resumes from a folder.", "Give --into the one with this file.", path=root)
+        found = TrainerReader.read_any_folder(root, NO_OVERRIDES)
+        blank = replace(found, saved=found.saved._replace(scheduler=SchedulerEntry()), engine=None, has_optimizer=False)
+        return cls(blank, layout=layout)
+
+    @property
+    def _engine_files(self) -> EngineFiles | None:
+        return self.replaced if isinstance(self.replaced, EngineFiles) else None
+
+    def read_weights(self) -> Weights:
+        return universal.weights_of(self._engine_files) if self._engine_files else super().read_weights()
+
+    def is_decoupled(self, weights: Weights) -> bool | None:
+        return super().is_decoupled(weights) if self.replaced else True
+
+    def arrange_tensors(self, run: Run, replaced: OptimizerState | None) -> Run:
+        if self.layout == "deepspeed":
+            # The order within a group does not count for the engine, so the names alone are enough.
+            names = Model({parameter.key: None for parameter in run.optimizer.parameters})
+            return universal.arrange(run if replaced else self._in_trainers_groups(run, [names]), replaced)
+        if replaced:
+            return super().arrange_tensors(run, replaced)
+        new_optimizer.require_adamw(self.root, self.template.arguments)
+        run = self._in_trainers_groups(run, run.models)
+        # Trainer opens only its own file names, and skips in silence any key that is not a parameter's name.
+        if self.layout == "fsdp" or new_files.is_loaded_as_it_is(run.weights, WEIGHTS):
+            return run
+        has_an_adapter = (self.root / ADAPTER_CONFIG).exists()
+        return self.with_weights_in(run, "adapter_model.safetensors" if has_an_adapter else "model.safetensors")
+
+    def _in_trainers_groups(self, run: Run, models: Iterable[Model]) -> Run:
+        return run.with_optimizer(run.optimizer.regroup(trainers_groups(run.optimizer, models, self.root)))
+
+    def fit_schedule(self, schedule: State, optimizer: OptimizerState | None) -> tuple[State, Groups]:
+        if not self.root.is_dir():
+            raise CheckpointError("It has no weights.", "Give the checkpoint's folder.", path=self.root)
+        schedule, trainer = replace(schedule, processes=1), self.template
+        if trainer.engine:
+            engine_writer.require_groups(trainer.engine)
+        if optimizer or trainer.engine or trainer.has_optimizer:
+            return schedule, self.group_options(optimizer)
+        new, note = new_optimizer.for_weights(self.root, schedule, trainer.arguments)
+        return schedule.noting(note), new["param_groups"]
+
+    # What the launch needs
+
+    def requirements(self, run: Run, export: Export) -> TargetRequirements:
+        launch = self._loop_arguments(run, export) if loop_files.is_built_by_trainer(export) else {}
+        if not run.optimizers:
+            return TargetRequirements(launch)
+        if self.layout == "deepspeed":
+            return TargetRequirements(launch, self._engine_loading(run, export), _engine_requirements(run, export))
+        loading = self._precision_arguments(run.optimizer)
+        if self.layout == "fsdp" and not self.replaced:
+            loading["fsdp"] = True
+        return TargetRequirements(launch, loading, Requirements(model_dtype="float32" if run.master_weights else None))
+
+    def _loop_arguments(self, run: Run, export: Export) -> dict[str, Any]:
+        settings = run.settings
+        added: dict[str, Any] = {
+            **run_settings.batch_arguments(settings, self.template.saved.config),
+            **run_settings.data_order_arguments(settings, self.template.arguments),
+        }
+        # Trainer names a checkpoint after global_step, so a run that counts from further back reuses names.
+        has_saved_so_far = settings.is_the_source_run and settings.loop == self.template.loop.name
+        goes_back = loop_files.global_step(export) < export.source.step + export.source.lead.updates
+        if self.output and has_saved_so_far and goes_back:
+            added["output_dir"] = run_settings.new_output_dir(self.output)
+        return added
+
+    def _precision_arguments(self, optimizer: OptimizerState) -> dict[str, Any]:
+        arguments: dict[str, Any] = {} if optimizer.clipping is None else {"max_grad_norm": optimizer.clipping}
+        own = [name for name in ("fp16", "bf16") if self.template.arguments.get(name) is True]
+        if optimizer.precision is None:
+            return {**arguments, **dict.fromkeys(own, True)}
+        return {**arguments, **dict.fromkeys(own, False), **dict.fromkeys(optimizer.half_precision, True)}
+
+    def _engine_loading(self, run: Run, export: Export) -> dict[str, Any]:
+        own = self._engine_files
+        if own and not loop_files.is_built_by_trainer(export):
+            return engine_writer.loading_launch(run, export, own)
+        automatic = {"gradient_clipping": _AUTO, "bf16": {"enabled": _AUTO}, "fp16": {"enabled": _AUTO}}
+        config = dict(own.config) if own else {"zero_optimization": {"stage": 2}, **automatic}
+        config = {key: value for key, value in config.items() if key not in ("scheduler", "steps_per_print")}
+        if section := view(config.get("optimizer")):
+            filled = dict.fromkeys(("lr", "betas", "eps", "weight_decay"), _AUTO)
+            config["optimizer"] = {**section, "params": {**view(section.get("params")), **filled}}
+        loading = universal.loading_config(run.optimizer, own)
+        if "gradient_clipping" in loading:
+            loading["gradient_clipping"] = _AUTO
+        config |= {**dict.fromkeys(_SIZES, _AUTO), **loading}
+        return {**self._precision_arguments(run.optimizer), "deepspeed": config}
+
+    # The files
+
+    def plan(self, run: Run, export: Export) -> Plan:
+        trainer, conversion, step = self.template, export.conversion, loop_files.global_step(export)
+        is_in_the_engine = bool(trainer.engine and trainer.engine.saved.scheduler.state)
+        if not (loop_files.is_built_by_trainer(export) or is_in_the_engine):
+            cause = "Trainer builds only transformers' schedulers here."
+            raise CheckpointError(cause, "Give --to transformers.", path=self.root)
+        if run.optimizers:
+            plan = self._plan_moved_optimizer(run, export, step)
+        elif trainer.engine:
+            plan = engine_writer.plan_schedule(trainer.engine, export, step, is_in_the_engine)
+        else:
+            plan = Plan(self.root, tuple(self._schedule_in_the_optimizer(export)))
+        edits, notes = loop_files.plan(trainer, run, export)
+        if files.is_there(self.root / SCHEDULER) or not is_in_the_engine:
+            change = f"the state of {conversion.scheduler}"
+            edits.insert(0, Replace(Place(self.root / SCHEDULER), conversion.state_dict, change))
+        position = DataPlace(step, export.source.batch_size and step * export.source.batch_size)
+        return replace(plan, edits=(*plan.edits, *edits), notes=(*plan.notes, *notes), data_place=position)
+
+    def _schedule_in_the_optimizer(self, export: Export) -> Iterator[Edit]:
+        if self.template.has_optimizer:
+            yield from schedule_edits(self.entry._replace(state_at=()), export)
+            return
+        optimizer, _ = new_optimizer.for_weights(self.root, export.source, self.template.arguments)
+        for group, update in zip(optimizer["param_groups"], export.conversion.param_groups, strict=True):
+            group.update(update)
+        yield Replace(Place(self.root / "optimizer.pt"), optimizer, "new, with the model's groups and no moments")
+
+    def _plan_moved_optimizer(self, run: Run, export: Export, step: int) -> Plan:
+        root, optimizer, launch = self.root, run.optimizer, export.conversion.launch
+        if self.layout == "deepspeed":
+            own = self._engine_files
+            config = launch.get("deepspeed") or {**(own.config if own else {}), **launch}
+            return universal.plan(root, own, run, export, step, config)
+        is_fused, notes = new_optimizer.is_fused(self.template.arguments), (_NOW_FLOAT32,) if run.master_weights else ()
+        edits: list[Edit] = []
+        if self.layout == "fsdp":
+            edits += [*fsdp.edits(root, run, export, is_fused), *new_files.scaler_file(root, optimizer)]
+            if run.weights.home or (run.weights.entry and not fsdp.has_its_weights(run.weights)):
+                edits += [*self.weight_edits(run), *self._config_edits(run)]
+            return Plan(root, tuple(edits), notes, fsdp.paths(root))
+        if self.replaced:
+            edits += [*self.replaced.replace_state(optimizer), *self._schedule_in_the_optimizer(export)]
+        else:
+            saved = state_dict.new(optimizer, new_files.group_lrs(export), is_fused)
+            edits.append(Replace(Place(root / "optimizer.pt"), saved, new_files.NEW))
+        edits += [*new_files.scaler_file(root, optimizer), *self.weight_edits(run), *self._config_edits(run)]
+        # Without fp16 Trainer has no scaler, and fails if it finds a file for one.
+        stale = {root / scaler.FILE} if optimizer.precision in ("bf16", "fp32") else set()
+        return Plan(root, tuple(edits), notes, frozenset(stale))
+
+    def _config_edits(self, run: Run) -> Iterator[Edit]:
+        """`from_pretrained` would round the master weights to the dtype that the config names."""
+        path = self.root / MODEL_CONFIG
+        config = files.read_json(path) if run.master_weights and path.is_file() else {}
+        if narrow := [key for key in ("dtype", "torch_dtype") if config.get(key) in ("bfloat16", "float16")]:
+            text = json.dumps({**config, **dict.fromkeys(narrow, "float32")}, indent=2) + "\n"
+            yield WriteText(path, text, (f"{narrow[0]}: {config[narrow[0]]} -> float32",))
+
+
+def _engine_requirements(run: Run, export: Export) -> Requirements:
+    """Stage 3 loads only the settings that all groups share, and Trainer builds its second group with no decay."""
+    decays = [group.hyperparameters.weight_decay for group in run.optimizer.groups]
+    has_several_lrs = len({group["lr"] for group in export.conversion.param_groups}) > 1
+    return Requirements(max_zero_stage=2 if has_several_lrs or (len(set(decays)) > 1 and decays[1]) else None)
