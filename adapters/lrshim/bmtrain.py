@@ -9,8 +9,8 @@ from lrshim._adapter.base import Adapter
 from lrshim._adapter.groups import set_rate
 from lrshim.errors import require
 from lrshim.frameworks.bmtrain import schedulers as formulas
-from lrshim.run.scheduler import Parsed, Scheduler
 from lrshim.schedule.curve import Curve
+from lrshim.scheduler import Parsed, Scheduler
 
 __all__ = ["Cosine", "Exponential", "Linear", "NoDecay", "Noam", "WarmupLRScheduler"]
 
@@ -79,7 +79,7 @@ class WarmupLRScheduler(Adapter):
 
 class _Stock(WarmupLRScheduler):
     def _halves(self) -> tuple[Curve, Curve]:
-        curve = self._scheduler.shape(self._settings())
+        curve = self._scheduler.formula.shape(self._settings())
         halves = self._cache = (curve.part("warmup"), curve.part("decay"))
         return halves
 

@@ -9,9 +9,9 @@ from lrshim._adapter.groups import copy_of, one_for_each, scaled, set_rates
 from lrshim.bmtrain import WarmupLRScheduler
 from lrshim.errors import require, warn
 from lrshim.frameworks.cpm import schedulers as formulas
-from lrshim.run.scheduler import Parsed
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import plain
+from lrshim.scheduler import Parsed
 
 __all__ = ["Cosine", "WarmupStableDrop", "WarmupStableExp"]
 
@@ -19,7 +19,6 @@ __all__ = ["Cosine", "WarmupStableDrop", "WarmupStableExp"]
 class _PerGroup(WarmupLRScheduler):
     """Each group's peak is the rate that it has when the scheduler is built."""
 
-    _scheduler: formulas.Cpm
     _curve_attributes = frozenset(
         [
             "start_lr",
@@ -49,7 +48,7 @@ class _PerGroup(WarmupLRScheduler):
         self._move_to(num_iter)
 
     def _factors(self) -> tuple[Curve, dict[str, Curve]]:
-        curve = self._scheduler.shape(self._settings())
+        curve = self._scheduler.formula.shape(self._settings())
         cache = self._cache = (curve, {phase.name: curve.part(phase.name) for phase in curve.phases})
         return cache
 
@@ -84,7 +83,10 @@ class _PerGroup(WarmupLRScheduler):
         return [{"initial_lr": base} for base in plain(self.start_lr)]
 
     def _native_state(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("_start_lr", *self._scheduler.saved_settings, "num_iter")}
+        state = {
+            name: getattr(self, name)
+            for name in ("_start_lr", *formulas.saved_lengths(self._scheduler.formula), "num_iter")
+        }
         return {**state, "start_lr": list(self.start_lr)}
 
     def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:

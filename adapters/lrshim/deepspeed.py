@@ -9,7 +9,7 @@ from lrshim._adapter.base import Adapter
 from lrshim._adapter.forwarding import from_original
 from lrshim._adapter.groups import copy_of, scaled, set_rates
 from lrshim.errors import require, warn
-from lrshim.frameworks.deepspeed import schedulers as formulas
+from lrshim.frameworks.deepspeed import warmup as formulas
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import plain
 
@@ -46,7 +46,7 @@ class _Warmup(Adapter):
     last_batch_iteration: Any
 
     def _start(self, optimizer: Any, warmup_num_steps: int, warmup_type: str) -> None:
-        self._scheduler.check({"warmup_num_steps": warmup_num_steps})
+        self._scheduler.formula.check_constraints({"warmup_num_steps": warmup_num_steps})
         if warmup_type not in formulas.WARMUP_TYPES:
             warn(f"warmup_type {warmup_type!r} is neither log nor linear, so the warm-up is logarithmic.")
         self.optimizer = _innermost(optimizer)
@@ -65,7 +65,7 @@ class _Warmup(Adapter):
     def _unit_curve(self) -> Curve:
         """The curve of a group that runs from 0 to 1."""
         unit = {"warmup_min_lr": 0.0, "warmup_max_lr": 1.0, "initial_lr": 1.0}
-        curve = self._cache = self._scheduler.shape({**self._settings(), **unit})
+        curve = self._cache = self._scheduler.formula.shape({**self._settings(), **unit})
         return curve
 
     def get_lr(self) -> list[Any]:

@@ -17,9 +17,9 @@ from lrshim._adapter.megatron_groups import (
 from lrshim.errors import warn
 from lrshim.frameworks.megatron import annealing, curves, history
 from lrshim.frameworks.megatron.param_scheduler import PARAM_SCHEDULER
-from lrshim.run.scheduler import Parsed
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import plain
+from lrshim.scheduler import Parsed
 
 __all__ = [
     "AnnealingLR",
@@ -59,7 +59,7 @@ class OptimizerParamScheduler(PolicyAdapter):
     """Sets each group's rate and weight decay from the number of samples seen."""
 
     _scheduler = PARAM_SCHEDULER
-    _curve_attributes = frozenset(PARAM_SCHEDULER.parameters)
+    _curve_attributes = frozenset(PARAM_SCHEDULER.formula.setting_names)
     _hooks = ("get_lr", "get_wd", "get_lr_rescale", "step")
     _flags = ("use_checkpoint_opt_param_scheduler", "override_opt_param_scheduler")
     _sets_weight_decay = True
@@ -196,7 +196,7 @@ class OptimizerParamScheduler(PolicyAdapter):
         if curve is None:
             if len(cache) > 4 * len(self.optimizer.param_groups) + 8:
                 cache.clear()  # somebody moves the groups' bounds on every step
-            settings = {**self._scheduler.defaults, **self._settings()}
+            settings = {**self._scheduler.formula.defaults, **self._settings()}
             if kind == "lr":
                 bounds = {"max_lr": a, "min_lr": b, "step_lr_rescale_schedule": None}
                 curve = self._shaped(curves.rate, {**settings, **bounds})

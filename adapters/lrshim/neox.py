@@ -66,7 +66,7 @@ class AnnealingLR(PolicyAdapter):
         self.step(counter)
 
     def _reads(self, state: Mapping[str, Any]) -> bool:
-        return self._scheduler.matches(state)
+        return self._scheduler.saved.matches(state)
 
     def _group_options(self) -> list[dict[str, Any]]:
         groups = self.optimizer.param_groups if self.use_mup else []

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple, cast
 from lrshim._adapter.base import Adapter
 from lrshim._adapter.groups import set_rate
 from lrshim.errors import require, warn
-from lrshim.frameworks.megatron.annealing import SavesItsSettings
-from lrshim.run.scheduler import Parsed, Settings
+from lrshim.frameworks.megatron.annealing import MegatronState
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import EXACT
+from lrshim.scheduler import Parsed, Settings
 
 
 class _WhereAlike(NamedTuple):
@@ -27,7 +27,6 @@ class _WhereAlike(NamedTuple):
 
 
 class PolicyAdapter(Adapter):
-    _scheduler: SavesItsSettings
     _hooks: ClassVar[tuple[str, ...]] = ("get_lr", "step")
     #: The attributes that hold the use-checkpoint flag and the override flag.
     _flags: ClassVar[tuple[str, str]] = ("use_checkpoint_lr_scheduler", "override_lr_scheduler")
@@ -43,10 +42,10 @@ class PolicyAdapter(Adapter):
         self.optimizer = optimizer
         for name, value in (*settings.items(), *zip(self._flags, (use_checkpoint, override), strict=True)):
             setattr(self, self._renamed.get(name, name), value)
-        self._scheduler.check({**self._scheduler.defaults, **self._settings()})
+        self._scheduler.formula.check_constraints({**self._scheduler.formula.defaults, **self._settings()})
 
     def _own_curve(self) -> Curve:
-        curve = self._cache = self._shaped(self._scheduler.shape, self._settings())
+        curve = self._cache = self._shaped(self._scheduler.formula.shape, self._settings())
         return curve
 
     def _shaped(self, shape: Callable[[Settings], Curve], settings: Settings) -> Curve:
@@ -70,7 +69,7 @@ class PolicyAdapter(Adapter):
 
     def _reads(self, state: Mapping[str, Any]) -> bool:
         # The original reads the older generations' keys, but would mistake a token-counting fork's.
-        styled = "decay_style" in state or self._scheduler.matches(state)
+        styled = "decay_style" in state or self._scheduler.saved.matches(state)
         return styled and not (
             state.get("lr_decay_tokens") or state.get("warmup_tokens") or state.get("lr_warmup_tokens")
         )
@@ -79,7 +78,7 @@ class PolicyAdapter(Adapter):
         for name, value in saved.settings.items():
             attribute = self._renamed.get(name, name)
             setattr(self, attribute, self._check_and_set(getattr(self, attribute), value, name))
-        if "num_iters" in state and self._scheduler.unit == "sample":
+        if "num_iters" in state and self._scheduler.formula.unit == "sample":
             warn(
                 "This state counts iterations, and is read as samples, as the original reads it. To convert it, "
                 "call lrshim.resume(scheduler, state, scheduler=..., batch_size=...)."
@@ -93,10 +92,7 @@ class PolicyAdapter(Adapter):
         self.step(0)  # type: ignore[attr-defined]
 
     def _native_state(self) -> dict[str, Any]:
-        return {
-            **self._scheduler.saved_form(self._settings()),
-            self._scheduler.counter_keys[-1]: self._counter(),
-        }
+        return cast("MegatronState", self._scheduler.saved).build(self._settings(), self._counter())
 
     def load_state_dict(self, sd: Mapping[str, Any]) -> None:
         """Set the position, where the original adds to it. A state of another format is carried."""

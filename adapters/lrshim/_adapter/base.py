@@ -10,8 +10,8 @@ from lrshim._adapter import groups as optimizer_groups
 from lrshim._adapter.groups import Group, put, set_rates
 from lrshim.errors import FormatError, LrshimError, about, warn
 from lrshim.run import stamp
-from lrshim.run.scheduler import Parsed, Scheduler, Setup
 from lrshim.schedule.values import plain
+from lrshim.scheduler import Parsed, Scheduler, Setup
 
 if TYPE_CHECKING:
     from lrshim.schedule.carried import Carried
@@ -99,20 +99,20 @@ class Adapter:
         """Take from a state of its own format whatever the original would, apart from the position."""
 
     def _settings(self) -> dict[str, Any]:
-        return plain(self._scheduler.settings_of(self) or {})  # type: ignore[no-any-return]
+        return plain(self._scheduler.live.read_settings(self) or {})  # type: ignore[no-any-return]
 
     def _own_curve(self) -> Curve:
         """Build the curve of the settings, and keep it as the cache."""
-        curve = self._cache = self._scheduler.shape(self._settings())
+        curve = self._cache = self._scheduler.formula.shape(self._settings())
         return curve
 
     def _group_options(self) -> list[dict[str, Any]]:
         """What the curve takes from each group."""
-        return plain(self._scheduler.groups_of(self))  # type: ignore[no-any-return]
+        return plain(self._scheduler.live.read_groups(self))  # type: ignore[no-any-return]
 
     def _reads(self, state: Mapping[str, Any]) -> bool:
         """Whether the original's loader is meant for these keys."""
-        return self._scheduler.matches(state)
+        return self._scheduler.saved.matches(state)
 
     def _keeps_own_curve(self) -> bool:
         """Whether the user has asked for the constructor's curve over any saved one."""
@@ -168,11 +168,11 @@ class Adapter:
         from lrshim.run import registry
 
         # The same keys can count samples in one framework and updates in another.
-        return registry.named(maker)[0].unit == self._scheduler.unit
+        return registry.named(maker)[0].formula.unit == self._scheduler.formula.unit
 
     def _load_own(self, state: Mapping[str, Any]) -> None:
-        saved, carried = self._scheduler.parse(stamp.plain_state(state)), stamp.carried_in(state)
-        self._scheduler.check_values(self._in_known_styles(saved.settings))
+        saved, carried = self._scheduler.saved.parse(stamp.plain_state(state)), stamp.carried_in(state)
+        self._scheduler.formula.check_values(self._in_known_styles(saved.settings))
         dropped = carried if self._keeps_own_curve() else None if carried else self._carried
         restored = self._restored_rates()
         self._carried = None
@@ -193,7 +193,7 @@ class Adapter:
 
     def _in_known_styles(self, settings: Mapping[str, Any], stand_in: int = 0) -> dict[str, Any]:
         """A subclass may have a style of its own, which one of the stock styles then stands in for."""
-        choices = self._scheduler.choices if self._users_own() else {}
+        choices = self._scheduler.formula.choices if self._users_own() else {}
         own = (name for name in choices if isinstance(settings.get(name), str) and settings[name] not in choices[name])
         return {**settings, **dict.fromkeys(own, _STAND_INS[stand_in])}
 
@@ -246,9 +246,9 @@ class Adapter:
             return carried_change(self._carried.at(saved.counter), saved.rates, restored)
         if self._users_own():
             return ""
-        settings = {**self._scheduler.defaults, **self._settings()}
+        settings = {**self._scheduler.formula.defaults, **self._settings()}
         groups = self._group_options() or [{}]
-        now = Setup(self._scheduler, settings, groups, Clock(self._scheduler.unit), saved.counter)
+        now = Setup(self._scheduler, settings, groups, Clock(self._scheduler.formula.unit), saved.counter)
         return curve_change(now.state(), state, saved.rates, restored)
 
     @contextmanager
@@ -303,7 +303,7 @@ class Adapter:
         carried = carry(state, self._scheduler, self._param_groups())
         if counter is not None:
             carried = replace(carried, origin=counter)
-        if self._scheduler.per_process and not ticks_are_told:
+        if self._scheduler.formula.stepped_per_process and not ticks_are_told:
             carried = replace(carried, state=replace(carried.state, processes=None))
         own_peaks = {repr(options) for options in self._group_options()}
         with self._all_or_nothing():

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, cast
 
 from lrshim._adapter.groups import copy_of, one_for_each, set_rates
 from lrshim._adapter.torch_style import LRScheduler, TorchAdapter  # type: ignore[attr-defined]
 from lrshim.errors import LrshimError, warn
 from lrshim.frameworks.colossalai import schedulers as formulas
-from lrshim.frameworks.torch.style import listed
+from lrshim.frameworks.torch.style import sort_milestones
 from lrshim.run import stamp
-from lrshim.run.scheduler import Parsed
 from lrshim.schedule.values import plain
+from lrshim.scheduler import Parsed
 
 _INNER_SETTINGS = ("T_max", "eta_min", "total_steps", "end_lr", "power", "gamma")
 
@@ -21,7 +21,8 @@ _INNER_SETTINGS = ("T_max", "eta_min", "total_steps", "end_lr", "power", "gamma"
 class OneStage(TorchAdapter):
     """Evaluates the framework's closed form. Where the original works from the last rate, a changed one is followed."""
 
-    _scheduler: formulas.OneStage
+    #: True if the stock class computes each learning rate from the one that the group holds.
+    _is_recursive: ClassVar[bool] = False
     _curve_attributes = frozenset(
         [
             "base_lrs",
@@ -57,7 +58,7 @@ class OneStage(TorchAdapter):
 
     def _recursion_floor(self) -> float | None:
         """None where the original sets the rate afresh."""
-        return self.__dict__.get("eta_min", 0.0) if self._scheduler.recursive else None
+        return self.__dict__.get("eta_min", 0.0) if self._is_recursive else None
 
     def _changeable(self) -> tuple[Any, ...]:
         """What can change without an assignment to this object."""
@@ -66,14 +67,14 @@ class OneStage(TorchAdapter):
     def _own_rates(self) -> list[Any]:
         changeable, cache = self._changeable(), self._cache
         if cache is None or cache[0] != changeable:
-            settings = {**self._scheduler.defaults, **self._settings()}
-            curves = [self._scheduler.rate(settings, group) for group in self._group_options()]
+            settings = {**self._scheduler.formula.defaults, **self._settings()}
+            curves = [self._scheduler.formula.lr_curve(settings, group) for group in self._group_options()]
             copies = tuple(item.copy() if isinstance(item, (list, dict)) else item for item in changeable)
             cache = self.__dict__["_cache"] = (copies, curves, len(set(curves)) == 1, [None])
         tick, (_, curves, are_alike, last) = self._counter(), cache
         rates = [curves[0].at(tick)] * len(curves) if are_alike else [curve.at(tick) for curve in curves]
         expected, last[0] = last[0], (tick + 1, rates)
-        if not (self._advancing and self.__dict__.get("after_scheduler", self)._scheduler.recursive):
+        if not (self._advancing and self.__dict__.get("after_scheduler", self)._is_recursive):
             return rates
         held = [group["lr"] for group in self.optimizer.param_groups]
         if expected == (tick, held) or len(held) != len(rates):
@@ -115,23 +116,26 @@ class OneStage(TorchAdapter):
     def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
         super()._take(state, saved)
         if "milestones" in state:
-            self.__dict__["milestones"] = Counter(listed(state["milestones"]))
+            self.__dict__["milestones"] = Counter(sort_milestones(state["milestones"]))
 
 
 class TwoStage(OneStage):
     """As in the original, `last_epoch` stops when the lead-in is `finished`, and `after_scheduler` counts on."""
 
-    _scheduler: formulas.TwoStage
     #: Each group's multiple of the plain cosine, as a loaded state's rate showed it.
     _gains: tuple[float, ...] = ()
 
     after_scheduler: OneStage
     finished: bool
 
+    @property
+    def _formula(self) -> formulas.TwoStageFormula:
+        return cast("formulas.TwoStageFormula", self._scheduler.formula)
+
     def _start_both(self, inner: type[OneStage], optimizer: Any, last_epoch: int, **settings: Any) -> None:
-        settings = {**self._scheduler.defaults, **settings}
-        self._scheduler.check(settings)
-        lead_in, later = self._scheduler.stages(settings)
+        settings = {**self._scheduler.formula.defaults, **settings}
+        self._scheduler.formula.check_constraints(settings)
+        lead_in, later = self._formula.split_stages(settings)
         later = {"total_steps": settings["total_steps"], **later}
         after = inner(optimizer, **later)
         self._start(optimizer, last_epoch, **lead_in, after_scheduler=after, finished=False)
@@ -150,7 +154,7 @@ class TwoStage(OneStage):
 
     def _recursion_floor(self) -> float | None:
         # With both a warm-up and a flat part, the original hands over from the base rate.
-        hands_over = self._counter() == self._lead_in() and len(self._scheduler.lead_in_keys) == 1
+        hands_over = self._counter() == self._lead_in() and len(self._formula.lead_in_keys) == 1
         follows = self._counter() > self._lead_in() or (hands_over and self._lead_in())
         return self.after_scheduler._recursion_floor() if follows else None
 
@@ -205,5 +209,5 @@ class TwoStage(OneStage):
         self.after_scheduler._take({**state["after_scheduler_dict"], "base_lrs": plain(self.base_lrs)}, saved)
         # A carried curve's rate says nothing about this one's.
         self._gains = () if stamp.KEY in state else tuple(g["gain"] for g in saved.groups if "gain" in g)
-        if self._gains and not self._scheduler.is_stock_gain(saved):
+        if self._gains and not self._formula.has_stock_gains(saved):
             warn(f"{type(self).__name__}: {saved.notes[0]}")

@@ -16,6 +16,7 @@ class CosineAnnealingLR(OneStage, torch_schedulers.CosineAnnealingLR):
     """A cosine from each group's rate to `eta_min` over `total_steps`."""
 
     _scheduler = formulas.COSINE
+    _is_recursive = True
 
     def __init__(
         self, optimizer: Any, total_steps: int, eta_min: float = 0, last_epoch: int = -1, **kwargs: Any
@@ -48,7 +49,7 @@ class PolynomialLR(OneStage):
         last_epoch: int = -1,
         **kwargs: Any,
     ) -> None:
-        self._scheduler.check_values({"end_lr": end_lr})
+        self._scheduler.formula.check_values({"end_lr": end_lr})
         self._start(optimizer, last_epoch, total_steps=total_steps, end_lr=end_lr, power=power)
 
 
@@ -56,6 +57,7 @@ class MultiStepLR(OneStage, torch_schedulers.MultiStepLR):
     """Multiplies the rate by `gamma` at each of the `milestones`."""
 
     _scheduler = formulas.MULTI_STEP
+    _is_recursive = True
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from lrshim._adapter.torch_style import TorchAdapter  # isort: skip - first, as it explains a missing torch
 
@@ -13,9 +13,9 @@ from torch.optim.lr_scheduler import LambdaLR
 from lrshim._adapter.base import by_name
 from lrshim._adapter.groups import scaled
 from lrshim.errors import require
-from lrshim.frameworks.torch.lambda_lr import LambdaFactory
-from lrshim.run.scheduler import Parsed, Scheduler
+from lrshim.frameworks.torch.lambda_lr import LambdaState
 from lrshim.schedule.values import plain
+from lrshim.scheduler import Parsed, Scheduler
 
 #: Where pickles find these classes.
 _PUBLIC = "lrshim.lambda_lr"
@@ -30,12 +30,12 @@ class Factor:
     __module__ = _PUBLIC
 
     def __init__(self, factory: Any, keywords: dict[str, Any]) -> None:
-        self.factory: LambdaFactory = by_name(factory)
+        self.factory: Scheduler = by_name(factory)
         self.keywords = keywords
         self._build()
 
     def _build(self) -> None:
-        self._curve = self.factory.shape({**self.factory.defaults, **plain(self.keywords)})
+        self._curve = self.factory.formula.shape({**self.factory.formula.defaults, **plain(self.keywords)})
         self._built_for = dict(self.keywords)
 
     def __call__(self, current_step: float) -> float:
@@ -52,10 +52,9 @@ class LambdaSchedule(TorchAdapter, LambdaLR):
 
     __module__ = _PUBLIC
 
-    _scheduler: LambdaFactory
     _curve_attributes = frozenset(("base_lrs", "lr_lambdas"))
 
-    def __init__(self, optimizer: Any, factory: LambdaFactory, last_epoch: int = -1, **settings: Any) -> None:
+    def __init__(self, optimizer: Any, factory: Scheduler, last_epoch: int = -1, **settings: Any) -> None:
         self._scheduler = factory
         LambdaLR.__init__(self, optimizer, Factor(factory, settings), last_epoch)
 
@@ -80,7 +79,7 @@ class LambdaSchedule(TorchAdapter, LambdaLR):
     def _native_state(self) -> dict[str, Any]:
         def saved(function: Any) -> dict[str, Any] | None:
             if isinstance(function, Factor):
-                return self._scheduler.saved_lambda()
+                return cast("LambdaState", self._scheduler.saved).saved_lambda()
             return None if isinstance(function, FunctionType) else dict(vars(function))
 
         return {**super()._native_state(), "lr_lambdas": [saved(function) for function in self.lr_lambdas]}
@@ -106,6 +105,6 @@ def factory_named(kind: object, known: Iterable[Scheduler]) -> Scheduler:
 
 def taken_by(factory: Scheduler, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `get_scheduler`'s arguments that a factory takes."""
-    for name in factory.required:
+    for name in factory.formula.required:
         require(arguments.get(name, 0) is not None, f"The {factory.aliases[0]} schedule requires `{name}`")
-    return {name: value for name, value in arguments.items() if name in factory.parameters}
+    return {name: value for name, value in arguments.items() if name in factory.formula.setting_names}

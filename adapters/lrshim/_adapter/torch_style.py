@@ -16,8 +16,8 @@ from lrshim._adapter.base import TRANSIENT, Adapter
 from lrshim._adapter.groups import copy_of, one_for_each, set_rates
 from lrshim.errors import warn
 from lrshim.run import stamp
-from lrshim.run.scheduler import Parsed
 from lrshim.schedule.values import plain
+from lrshim.scheduler import Parsed
 
 if TYPE_CHECKING:
     from lrshim.schedule.carried import Carried
@@ -150,7 +150,7 @@ class TorchAdapter(Adapter, LRScheduler):
             return
         # The rate is the work of all the stages, and their owner has loaded it already.
         before, carried, self._carried = self._carried, stamp.carried_in(state), None
-        self._take(state, self._scheduler.parse({**stamp.plain_state(state), "last_epoch": 0}))
+        self._take(state, self._scheduler.saved.parse({**stamp.plain_state(state), "last_epoch": 0}))
         self.__dict__.pop("_cache", None)
         if carried:
             self.__dict__.update(_carried=self._for_these_groups(carried), _knows_its_ticks=False)

@@ -17,7 +17,6 @@ import numpy as np
 from lrshim.errors import SettingsError
 from lrshim.export.simplex import minimise
 from lrshim.export.target import counter_for, release_for
-from lrshim.run.scheduler import Scheduler, Setup
 from lrshim.schedule import compare
 from lrshim.schedule.clock import NO_LEAD, Clock
 from lrshim.schedule.compare import Gap
@@ -25,6 +24,7 @@ from lrshim.schedule.curve import Floats
 from lrshim.schedule.outline import Outline, outline
 from lrshim.schedule.state import Group, State
 from lrshim.schedule.values import EXACT, is_number, is_whole, plain, snap, tidy
+from lrshim.scheduler import Scheduler, Setup
 
 _TUNED = 3
 #: With more curves than this, the search is among a few of them.
@@ -218,8 +218,8 @@ class Search:
     def _offered(self, scheduler: Scheduler, outlines: Sequence[Outline]) -> Iterator[tuple[Any, list[dict[str, Any]]]]:
         lead = self._lead(outlines)
         try:
-            for offer in scheduler.offers(lead) if scheduler.offers and lead else ():
-                yield scheduler.spread(offer, outlines)
+            for offer in scheduler.target.propose(lead) if scheduler.target and lead else ():
+                yield scheduler.require_target().extend_to_groups(offer, outlines)
         except ArithmeticError:
             return
 
@@ -227,9 +227,9 @@ class Search:
         source = self.source
         if scheduler.name != source.scheduler or not source.settings or frame.counter != source.position:
             return None
-        keys = {*scheduler.group_keys, *(() if scheduler.peak_setting else ("initial_lr",))}
+        keys = {*scheduler.formula.group_keys, *(() if scheduler.formula.peak_setting else ("initial_lr",))}
         own = [{key: value for key, value in group.options.items() if key in keys} for group in source.groups]
-        _, usual = scheduler.spread(source.settings, next(self._described(frame)))
+        _, usual = scheduler.require_target().extend_to_groups(source.settings, next(self._described(frame)))
         inherited = [{key: source.settings[key] for key in group if key in source.settings} for group in usual]
         return self._built(
             scheduler,
@@ -247,18 +247,22 @@ class Search:
         outlines: tuple[Outline, ...] = (),
         offer: int = 0,
     ) -> _Candidate | None:
-        if not (scheduler.fractional_counter or is_whole(frame.counter)):
+        if not (scheduler.require_target().allows_fractional_counter or is_whole(frame.counter)):
             return None
         step, lead = (0, NO_LEAD) if self.fresh else (self.source.step, self.source.lead)
-        complete = {**scheduler.defaults, **settings}
+        complete = {**scheduler.formula.defaults, **settings}
         setup = Setup(scheduler, complete, groups, frame.clock, frame.counter, step, self.to_go, self.fresh, lead)
         setup = replace(setup, release=self.releases[scheduler], data=self.data)
         try:
-            setup = scheduler.adopted(setup, frame.source)
-            scheduler.check_values({k: v for k, v in setup.settings.items() if k in scheduler.parameters})
-            scheduler.check(setup.settings)
-            state = setup.state(stock=True)
-            usable = scheduler.divides_by(setup.settings) > 0 and all(map(math.isfinite, state.next_rates))
+            setup = scheduler.require_target().adopt_from_source(setup, frame.source)
+            scheduler.formula.check_values(
+                {k: v for k, v in setup.settings.items() if k in scheduler.formula.setting_names}
+            )
+            scheduler.formula.check_constraints(setup.settings)
+            state = scheduler.require_target().stock_state(setup)
+            usable = scheduler.require_target().divisor(setup.settings) > 0 and all(
+                map(math.isfinite, state.next_rates)
+            )
         except (ArithmeticError, SettingsError):
             return None
         # What a named release cannot launch, its scheduler may lack too.
@@ -273,7 +277,9 @@ class Search:
         scheduler = setup.scheduler
         changes_length = setup.last is not None and scheduler.launcher.length(setup) != setup.last
         negative = any(
-            is_number(value) and value < 0 for name, value in setup.settings.items() if name in scheduler.signed
+            is_number(value) and value < 0
+            for name, value in setup.settings.items()
+            if name in scheduler.formula.signed_settings
         )
         lead = self._lead(candidate.outlines)
         groups = (self.source if len(candidate.outlines) == len(self.source.groups) else self.whole).groups

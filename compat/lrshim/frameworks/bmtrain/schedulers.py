@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import require
-from lrshim.run.scheduler import Offers, Parsed, Scheduler, Settings, Setup, amount, value_of
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
+from lrshim.scheduler import Formula, LiveObject, Parsed, Proposals, SavedState, Scheduler, Settings, Setup, Target
+from lrshim.scheduler.saved import require_number, saved_value
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
@@ -18,37 +18,41 @@ if TYPE_CHECKING:
 SAVED_SETTINGS = ("start_lr", "warmup_iter", "end_iter")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Bmtrain(Scheduler):
-    needs_a_warmup: bool = False
-    #: What the stock constructor must be given besides the settings.
-    also_built_with: Settings = field(default_factory=dict)
-
+class _Formula(Formula):
     peak_setting = "start_lr"
     start_setting = ("num_iter", 0)
-    signed = ("warmup_iter", "end_iter")
-    modules = ("bmtrain.",)
+    signed_settings = ("warmup_iter", "end_iter")
 
+
+class _State(SavedState):
     def matches(self, state: Settings) -> bool:
         return bool(state.keys() & {"num_iter", "end_iter"}) and not state.keys() & {"_start_lr", "decay_style"}
 
     def parse(self, state: Settings) -> Parsed:
-        settings = {name: value_of(state, name) for name in SAVED_SETTINGS}
-        return Parsed(amount(value_of(state, "num_iter"), "num_iter"), settings)
+        settings = {name: saved_value(state, name) for name in SAVED_SETTINGS}
+        return Parsed(require_number(saved_value(state, "num_iter"), "num_iter"), settings)
 
-    def stock_rate(self, setup: Setup, group: Settings) -> Curve:
-        warmed_up = setup.settings["warmup_iter"] > 0
-        require(warmed_up or not self.needs_a_warmup, f"Stock {self.name} crashes without a warm-up")
-        return self.rate(setup.settings, group)
 
-    def arguments(self, setup: Setup) -> dict[str, Any]:
-        return {**super().arguments(setup), **self.also_built_with}
-
+class _Target(Target):
     def state_dict(self, setup: Setup) -> dict[str, Any]:
         return {**{name: setup.settings[name] for name in SAVED_SETTINGS}, "num_iter": setup.counter}
 
     def advice(self, setup: Setup) -> Iterable[str]:
-        yield f"Build {self.name} itself: bmtrain's state does not say which class it is for."
+        yield f"Build {self.formula.name} itself: bmtrain's state does not say which class it is for."
+
+
+class _TargetWithWarmup(_Target):
+    """A stock class that crashes unless `warmup_iter` is positive."""
+
+    def stock_lr_curve(self, setup: Setup, group: Settings) -> Curve:
+        require(setup.settings["warmup_iter"] > 0, f"Stock {self.formula.name} crashes without a warm-up")
+        return super().stock_lr_curve(setup, group)
+
+
+class _ExponentialTarget(_TargetWithWarmup):
+    def constructor_arguments(self, setup: Setup) -> dict[str, Any]:
+        # The stock constructor requires num_iter, and crashes if that is past the warm-up.
+        return {**super().constructor_arguments(setup), "num_iter": 0}
 
 
 def _after_warmup(s: Settings, peak: float, *decay: Phase) -> Curve:
@@ -80,37 +84,42 @@ def _exponential(s: Settings) -> Curve:
     return _after_warmup(s, s["start_lr"], phases.exponential(s["warmup_iter"], s["start_lr"], s["gamma"]))
 
 
-def _offer(peak: float, warmup: float, end: float, **others: float) -> Offers:
+def _propose(peak: float, warmup: float, end: float, **others: float) -> Proposals:
     return [{"start_lr": peak, "warmup_iter": warmup, "end_iter": end, **others}]
 
 
-def _offer_noam(o: Outline) -> Offers:
-    return _offer(o.peak * math.sqrt(max(1, o.warmup)), max(1, o.warmup), o.last)
+def _propose_noam(o: Outline) -> Proposals:
+    return _propose(o.peak * math.sqrt(max(1, o.warmup)), max(1, o.warmup), o.last)
 
 
-def _offer_exponential(o: Outline) -> Offers:
-    return _offer(o.peak, o.warmup, o.last, gamma=float(f"{0.5 ** (1 / o.half_life):.16g}"))
+def _propose_exponential(o: Outline) -> Proposals:
+    return _propose(o.peak, o.warmup, o.last, gamma=float(f"{0.5 ** (1 / o.half_life):.16g}"))
 
 
-_COMMON: dict[str, Any] = {"required": SAVED_SETTINGS, "ends_at": "end_iter"}
+def _scheduler(
+    class_name: str,
+    shape: Callable[[Settings], Curve],
+    propose: Callable[[Outline], Proposals],
+    target: type[_Target] = _Target,
+    divisor: Callable[[Settings], float] | None = None,
+    **unsaved_defaults: Any,
+) -> Scheduler:
+    formula = _Formula(
+        f"bmtrain.{class_name}", shape, required=SAVED_SETTINGS, defaults=unsaved_defaults, end_setting="end_iter"
+    )
+    saved = _State(formula, unsaved=tuple(unsaved_defaults))
+    return Scheduler(formula, saved, LiveObject(formula, ("bmtrain.",)), target(saved, propose, divisor=divisor))
 
-NO_DECAY = Bmtrain("bmtrain.NoDecay", _no_decay, lambda o: _offer(o.peak, o.rise_end, o.last), **_COMMON)
-LINEAR = Bmtrain(
-    "bmtrain.Linear",
+
+NO_DECAY = _scheduler("NoDecay", _no_decay, lambda o: _propose(o.peak, o.rise_end, o.last))
+LINEAR = _scheduler(
+    "Linear",
     _linear,
-    lambda o: _offer(o.peak, o.warmup, o.reaches(0)),
-    divides_by=lambda s: s["end_iter"] - s["warmup_iter"],
-    **_COMMON,
+    lambda o: _propose(o.peak, o.warmup, o.reaches(0)),
+    divisor=lambda s: s["end_iter"] - s["warmup_iter"],
 )
-COSINE = Bmtrain("bmtrain.Cosine", _cosine, lambda o: _offer(o.peak, o.warmup, o.fall_end), **_COMMON)
-NOAM = Bmtrain("bmtrain.Noam", _noam, _offer_noam, needs_a_warmup=True, **_COMMON)
-EXPONENTIAL = Bmtrain(
-    "bmtrain.Exponential",
-    _exponential,
-    _offer_exponential,
-    defaults={"gamma": 0.95},
-    unsaved=("gamma",),
-    needs_a_warmup=True,
-    also_built_with={"num_iter": 0},  # it requires that, and crashes if it is past the warm-up
-    **_COMMON,
-)
+COSINE = _scheduler("Cosine", _cosine, lambda o: _propose(o.peak, o.warmup, o.fall_end))
+NOAM = _scheduler("Noam", _noam, _propose_noam, _TargetWithWarmup)
+EXPONENTIAL = _scheduler("Exponential", _exponential, _propose_exponential, _ExponentialTarget, gamma=0.95)
+
+SCHEDULERS = (NO_DECAY, LINEAR, COSINE, NOAM, EXPONENTIAL)

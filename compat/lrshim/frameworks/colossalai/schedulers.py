@@ -3,237 +3,253 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import require
 from lrshim.frameworks.megatron import annealing
-from lrshim.frameworks.torch import schedulers as torch
-from lrshim.frameworks.torch.style import MILESTONES, TorchStyle, progress
-from lrshim.run.launcher import Launcher
-from lrshim.run.scheduler import Offers, Parsed, Settings, Setup, amount, value_of, whole
+from lrshim.frameworks.torch import closed_form, cycles
+from lrshim.frameworks.torch.style import (
+    LRSchedulerState,
+    LRSchedulerTarget,
+    MilestoneFormula,
+    parse_progress,
+    progress_keys,
+)
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
 from lrshim.schedule.values import is_whole, tidy
+from lrshim.scheduler import (
+    LiveObject,
+    Parsed,
+    Proposals,
+    Scheduler,
+    Settings,
+    Setup,
+)
+from lrshim.scheduler.saved import require_number, saved_value
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
 
 
-class TutorialAnnealing(annealing.AnnealingV2):
-    """Megatron's second AnnealingLR, stepped once an update."""
+_MODULES = ("colossalai.",)
+_COSINE_NAME = "colossalai.CosineAnnealingLR"
+
+
+class _TutorialFormula(annealing.V2Formula):
+    """Megatron's second AnnealingLR, which ColossalAI's BERT tutorial steps by 1 in each optimizer step."""
 
     unit = "step"
-    default_increment = 1
-    launcher = Launcher()
 
+
+class _TutorialTarget(annealing.MegatronTarget):
     def advice(self, setup: Setup) -> Iterable[str]:
-        yield from super().advice(setup)
         yield (
             "AnnealingLR is in ColossalAI's BERT tutorial and in lrshim.colossalai, and not in the colossalai package. "
             "For a class of the package, name it, as in --to colossalai.CosineAnnealingWarmupLR."
         )
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class OneStage(TorchStyle):
-    #: Its attributes, which are also its saved keys, by the setting that each holds.
-    attributes: Mapping[str, str] | None = None
-    #: Whether the stock class works out each rate from the last, and whether that is along a cosine.
-    recursive: bool = False
-    is_cosine: bool = False
+# Schedulers with one stage
 
-    modules = ("colossalai.",)
-    fractional_counter = False
-    inert = ("total_steps",)
-    free_form = MILESTONES
 
+class _Formula(MilestoneFormula):
+    ignored_arguments = ("total_steps",)
+
+
+class _CosineState(LRSchedulerState):
     @property
-    def _attributes(self) -> Mapping[str, str]:
-        return self.attributes or {name: name for name in self.parameters}
-
-    @property
-    def saved_settings(self) -> tuple[str, ...]:
-        return tuple(self._attributes.values())
-
-    def normalised(self, settings: Settings) -> dict[str, Any]:
-        return torch.MULTI_STEP.normalised(settings)
-
-    def parse(self, state: Settings) -> Parsed:
-        saved = super().parse(state)
-        return replace(saved, settings=self.normalised({s: state[key] for s, key in self._attributes.items()}))
-
-    def settings_of(self, live: Any) -> dict[str, Any]:
-        return self.normalised({name: getattr(live, key) for name, key in self._attributes.items()})
-
-    def stock_rate(self, setup: Setup, group: Settings) -> Curve:
-        if self.is_cosine:
-            _require_a_whole_turn(setup.settings["total_steps"], setup.last)
-        return self.rate(setup.settings, group)
-
-    def arguments(self, setup: Setup) -> dict[str, Any]:
-        return {"total_steps": whole(setup.last or setup.counter), **super().arguments(setup)}
-
-    def state_dict(self, setup: Setup) -> dict[str, Any]:
-        saved = {key: setup.settings[name] for name, key in self._attributes.items()}
-        if "milestones" in saved:
-            saved["milestones"] = Counter(saved["milestones"])
-        return {**saved, **progress(self.base_lrs(setup), setup.counter, setup.rates)}
+    def keys(self) -> Mapping[str, str]:
+        return {"total_steps": "T_max", "eta_min": "eta_min"}
 
 
-class LinearWarmup(OneStage):
-    def stock_rate(self, setup: Setup, group: Settings) -> Curve:
-        warmup, decay = self.rate(setup.settings, group).phases
+class _Live(LiveObject):
+    """Reads a one-stage scheduler, whose attributes have the same names as the keys of its state dict."""
+
+    def __init__(self, saved: LRSchedulerState) -> None:
+        super().__init__(saved.formula, _MODULES)
+        self.attributes = saved.keys
+
+    def read_settings(self, live: Any) -> dict[str, Any]:
+        return self.formula.normalise({name: getattr(live, key) for name, key in self.attributes.items()})
+
+
+class _Target(LRSchedulerTarget):
+    allows_fractional_counter = False
+
+    def constructor_arguments(self, setup: Setup) -> dict[str, Any]:
+        # Every constructor requires total_steps, even one that does not use it.
+        return {"total_steps": round(setup.last or setup.counter), **super().constructor_arguments(setup)}
+
+
+class _CosineTarget(_Target):
+    def stock_lr_curve(self, setup: Setup, group: Settings) -> Curve:
+        _require_a_whole_turn(setup.settings["total_steps"], setup.last)
+        return super().stock_lr_curve(setup, group)
+
+
+class _LinearWarmupTarget(_Target):
+    def stock_lr_curve(self, setup: Setup, group: Settings) -> Curve:
+        # Past total_steps, the stock class goes on below 0.
+        warmup, decay = super().stock_lr_curve(setup, group).phases
         return Curve.of(warmup, replace(decay, clamp=-math.inf))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class TwoStage(OneStage):
-    """A warm-up, a flat part or both, and then an inner scheduler with a counter of its own."""
+# Schedulers with two stages
 
-    inner: OneStage | None = None
 
-    #: `gain` multiplies a cosine's height, as a recursive scheduler's saved rate can show.
+class TwoStageFormula(_Formula):
+    """A lead-in (a warm-up, a constant stretch or both), and then an inner scheduler with a counter of its own."""
+
+    #: `gain` multiplies the height of a group's cosine. The stock class computes each learning rate from the last,
+    #: so a saved learning rate can show that the run is on a multiple of the plain cosine.
     group_keys = ("initial_lr", "gain")
 
-    @property
-    def second(self) -> OneStage:
-        assert self.inner is not None
-        return self.inner
-
-    @property
-    def by_milestones(self) -> bool:
-        return "milestones" in self.parameters
-
-    @property
-    def lead_in_keys(self) -> tuple[str, ...]:
+    def __init__(self, name: str, inner: Scheduler, required: str, defaults: Settings) -> None:
+        end_setting = required if required == "total_steps" else ""
+        super().__init__(name, self._build_curve, required=(required,), defaults=defaults, end_setting=end_setting)
+        self.inner = inner
+        self.has_cosine = inner.name == _COSINE_NAME
+        self.has_milestones = required == "milestones"
         keys = {"warmup_steps": "warmup_epochs", "pct_start": "delay_epochs"}
-        return tuple(key for name, key in keys.items() if name in self.parameters)
+        #: The keys under which the lengths of the warm-up and of the constant stretch are saved, if it has them.
+        self.lead_in_keys = tuple(key for setting, key in keys.items() if setting in defaults)
 
-    def check(self, settings: Settings) -> None:
+    def check_constraints(self, settings: Settings) -> None:
         share = settings.get("pct_start", 0)
         require(0 <= share <= 1, f"pct_start is {share}; give a fraction from 0 to 1")
         require(settings.get("warmup_steps", 0) >= 0, "warmup_steps must be 0 or more")
-        require(not self.by_milestones or settings["milestones"], "milestones must list at least one step")
+        require(not self.has_milestones or settings["milestones"], "milestones must list at least one step")
 
-    def matches(self, state: Settings) -> bool:
-        lead_in = tuple(key for key in ("warmup_epochs", "delay_epochs") if key in state)
-        return state.get("after_scheduler_type") == self.second.class_name and lead_in == self.lead_in_keys
-
-    def stages(self, s: Settings) -> tuple[dict[str, int], dict[str, Any]]:
-        """The lengths of the lead-in, under their saved names, and the inner scheduler's settings."""
-        warmup = s.get("warmup_steps", 0)
-        flat = int((s["total_steps"] - warmup) * s["pct_start"]) if "pct_start" in self.parameters else 0
+    def split_stages(self, settings: Settings) -> tuple[dict[str, int], dict[str, Any]]:
+        """Return the lengths of the lead-in, under their saved keys, and the inner scheduler's settings."""
+        warmup = settings.get("warmup_steps", 0)
+        flat = int((settings["total_steps"] - warmup) * settings["pct_start"]) if "pct_start" in self.defaults else 0
         lead_in = {"warmup_epochs": int(warmup), "delay_epochs": flat}
-        inner = {**self.second.defaults, **{k: s[k] for k in self.second.parameters if k in s}}
-        if self.by_milestones:
-            inner["milestones"] = [step - warmup for step in s["milestones"] if step >= warmup]
+        formula = self.inner.formula
+        inner = {**formula.defaults, **{name: settings[name] for name in formula.setting_names if name in settings}}
+        if self.has_milestones:
+            inner["milestones"] = [step - warmup for step in settings["milestones"] if step >= warmup]
         else:
-            inner["total_steps"] = s["total_steps"] - warmup - flat
+            inner["total_steps"] = settings["total_steps"] - warmup - flat
         return {key: lead_in[key] for key in self.lead_in_keys}, inner
 
-    def _joined(self, lead_in: Settings, inner: Settings) -> dict[str, Any]:
-        """The inverse of `stages`."""
-        warmup, flat = (amount(lead_in.get(key, 0), key) for key in ("warmup_epochs", "delay_epochs"))
+    def join_stages(self, lead_in: Settings, inner: Settings) -> dict[str, Any]:
+        """Return the outer scheduler's settings, given the two values that `split_stages` returns."""
+        warmup, flat = (require_number(lead_in.get(key, 0), key) for key in ("warmup_epochs", "delay_epochs"))
         settings = {**inner, "warmup_steps": warmup}
-        if self.by_milestones:
+        if self.has_milestones:
             settings["milestones"] = [step + warmup for step in inner["milestones"]]
         else:
-            rest = flat + amount(inner["total_steps"], "decay length")
-            settings.update(total_steps=warmup + rest, pct_start=_share(flat, rest))
-        return {name: value for name, value in settings.items() if name in self.parameters}
+            after_warmup = flat + require_number(inner["total_steps"], "decay length")
+            settings.update(total_steps=warmup + after_warmup, pct_start=_share(flat, after_warmup))
+        return {name: value for name, value in settings.items() if name in self.setting_names}
 
-    def curve(self, s: Settings) -> Curve:
-        lead_in, inner = self.stages(s)
-        base, warmup, start = s["initial_lr"], lead_in.get("warmup_epochs", 0), sum(lead_in.values())
-        if self.by_milestones and not warmup:
-            # Both constructors take a first step, so that a milestone at 0 counts twice.
+    def has_stock_gains(self, parsed: Parsed) -> bool:
+        """Return True if every saved learning rate is on the plain cosine, or on the stock class's overshoot of it."""
+        stock_gains = {1.0, _overshoot(self.split_stages(parsed.settings)[1])}
+        return all(group.get("gain", 1.0) in stock_gains for group in parsed.groups)
+
+    def _build_curve(self, settings: Settings) -> Curve:
+        lead_in, inner = self.split_stages(settings)
+        base_lr, warmup, start = settings["initial_lr"], lead_in.get("warmup_epochs", 0), sum(lead_in.values())
+        if self.has_milestones and not warmup:
+            # Both constructors take a first step, so a milestone at 0 counts twice.
             inner["milestones"] += [step for step in inner["milestones"] if step == 0]
-        later = self.second.shape({**inner, "initial_lr": base})
-        if s.get("gain", 1) != 1:
+        later = self.inner.formula.shape({**inner, "initial_lr": base_lr})
+        if settings.get("gain", 1) != 1:
             wave = later.phases[0]
-            later = Curve.of(replace(wave, scale=wave.scale * s["gain"]).through(wave.span), wave)
-        rise = phases.line(-1, 0, warmup - 1, base).before(warmup)
-        return Curve.of(rise, phases.constant(base)).then(start, later.moved(0, start))
+            later = Curve.of(replace(wave, scale=wave.scale * settings["gain"]).through(wave.span), wave)
+        rise = phases.line(-1, 0, warmup - 1, base_lr).before(warmup)
+        return Curve.of(rise, phases.constant(base_lr)).then(start, later.moved(0, start))
+
+
+class _TwoStageState(LRSchedulerState):
+    formula: TwoStageFormula
+
+    def matches(self, state: Settings) -> bool:
+        if state.get("after_scheduler_type") != self.formula.inner.class_name:
+            return False
+        return tuple(key for key in ("warmup_epochs", "delay_epochs") if key in state) == self.formula.lead_in_keys
 
     def parse(self, state: Settings) -> Parsed:
-        nested = value_of(state, "after_scheduler_dict")
+        formula, nested = self.formula, saved_value(state, "after_scheduler_dict")
         require(isinstance(nested, Mapping), "The saved after_scheduler_dict must be a state dict")
-        inner = self.second.parse(nested)
-        outer = TorchStyle.parse(_BARE, state)
-        settings = self._joined({key: state[key] for key in self.lead_in_keys}, inner.settings)
-        # The outer counter stops when the inner one starts.
+        inner, outer = formula.inner.saved.parse(nested), parse_progress(state)
+        settings = formula.join_stages({key: state[key] for key in formula.lead_in_keys}, inner.settings)
+        # The outer counter stops when the inner counter starts.
         counter = outer.counter + (inner.counter if state.get("finished") else 0)
-        if not self.second.is_cosine:
-            return Parsed(counter, settings, outer.groups, outer.rates)
-        return self._with_gains(Parsed(counter, settings, outer.groups, outer.rates))
+        parsed = replace(outer, counter=counter, settings=settings)
+        return self._add_gains(parsed) if formula.has_cosine else parsed
 
-    def _with_gains(self, saved: Parsed) -> Parsed:
-        """Find which multiple of the plain cosine each group's saved rate is on."""
-        self.check_values(saved.settings)
-        lead_in, inner = self.stages(saved.settings)
-        into = saved.counter - sum(lead_in.values())
-        if into < 0:
+    def _add_gains(self, parsed: Parsed) -> Parsed:
+        """Return `parsed` with each group's `gain`: the multiple of the plain cosine that its learning rate is on."""
+        self.formula.check_values(parsed.settings)
+        lead_in, inner = self.formula.split_stages(parsed.settings)
+        into_cosine = parsed.counter - sum(lead_in.values())
+        if into_cosine < 0:
             note = "The decay is the plain cosine; on recent torch the stock class would overshoot it slightly."
-            return replace(saved, notes=(note,))
-        groups, floor = [], inner["eta_min"]
-        for group, rate in zip(saved.groups, saved.rates, strict=False):
-            height = self.rate(saved.settings, group).at(saved.counter) - floor
-            gain = (rate - floor) / height if height and into < inner["total_steps"] else 1.0
-            known = (g for g in (1.0, _overshoot(inner)) if abs(g - gain) * abs(height) <= 1e-11 * group["initial_lr"])
-            groups.append({**group, "gain": next(known, gain)})
+            return replace(parsed, notes=(note,))
+        groups, min_lr = [], inner["eta_min"]
+        for group, lr in zip(parsed.groups, parsed.rates, strict=False):
+            height = self.formula.lr_curve(parsed.settings, group).at(parsed.counter) - min_lr
+            gain = (lr - min_lr) / height if height and into_cosine < inner["total_steps"] else 1.0
+            for stock_gain in (1.0, _overshoot(inner)):
+                if abs(stock_gain - gain) * abs(height) <= 1e-11 * group["initial_lr"]:
+                    gain = stock_gain
+                    break
+            groups.append({**group, "gain": gain})
         gains = {group["gain"] for group in groups}
         if gains <= {1.0}:
-            return saved
+            return parsed
         note = f"The saved rate is {max(gains):.6g} times the plain cosine's, and the run goes on from there."
-        return replace(saved, groups=groups, notes=(note,))
+        return replace(parsed, groups=groups, notes=(note,))
 
-    def is_stock_gain(self, saved: Parsed) -> bool:
-        """Whether the saved rates are on the plain cosine or on the stock class's overshoot of it."""
-        return {group.get("gain", 1.0) for group in saved.groups} <= {
-            1.0,
-            _overshoot(self.stages(saved.settings)[1]),
-        }
-
-    def same_setting(self, name: str, given: Any, settings: Settings) -> bool:
+    def is_equivalent(self, name: str, value: Any, settings: Settings) -> bool:
         if name not in ("pct_start", "milestones"):
             return False
-        # Several values of these lead to the same saved state.
-        return self.stages({**settings, name: given}) == self.stages(settings)
+        return self.formula.split_stages({**settings, name: value}) == self.formula.split_stages(settings)
 
-    def settings_of(self, live: Any) -> dict[str, Any]:
-        lead_in = {key: getattr(live, key) for key in self.lead_in_keys}
-        return self._joined(lead_in, self.second.settings_of(live.after_scheduler))
 
-    def stock_rate(self, setup: Setup, group: Settings) -> Curve:
-        lead_in, inner = self.stages(setup.settings)
+class _LiveTwoStage(LiveObject):
+    formula: TwoStageFormula
+
+    def read_settings(self, live: Any) -> dict[str, Any]:
+        lead_in = {key: getattr(live, key) for key in self.formula.lead_in_keys}
+        return self.formula.join_stages(lead_in, self.formula.inner.live.read_settings(live.after_scheduler) or {})
+
+
+class _TwoStageTarget(_Target):
+    formula: TwoStageFormula
+
+    def stock_lr_curve(self, setup: Setup, group: Settings) -> Curve:
+        lead_in, inner = self.formula.split_stages(setup.settings)
+        start = sum(lead_in.values())
         require(inner.get("total_steps", 1) > 0, "The stock class divides by zero")
-        if self.second.is_cosine:
-            _require_a_whole_turn(inner["total_steps"], setup.last and setup.last - sum(lead_in.values()))
-        if self.second.is_cosine and (setup.fresh or setup.counter < sum(lead_in.values())):
-            require(inner["total_steps"] > 1, "The stock class starts so short a cosine at twice its height")
-            group = {**group, "gain": _overshoot(inner)}
-        return self.rate(setup.settings, group)
+        if self.formula.has_cosine:
+            _require_a_whole_turn(inner["total_steps"], setup.last and setup.last - start)
+            if setup.fresh or setup.counter < start:
+                require(inner["total_steps"] > 1, "The stock class starts so short a cosine at twice its height")
+                group = {**group, "gain": _overshoot(inner)}
+        return super().stock_lr_curve(setup, group)
 
     def param_groups(self, setup: Setup) -> list[dict[str, Any]]:
-        return [{k: v for k, v in group.items() if k != "gain"} for group in super().param_groups(setup)]
+        return [{key: value for key, value in group.items() if key != "gain"} for group in super().param_groups(setup)]
 
     def state_dict(self, setup: Setup) -> dict[str, Any]:
-        lead_in, inner = self.stages(setup.settings)
-        start, bases, rates = sum(lead_in.values()), self.base_lrs(setup), setup.rates
-        nested = replace(setup, scheduler=self.second, settings=inner, counter=max(0, setup.counter - start))
+        inner, (lead_in, inner_settings) = self.formula.inner, self.formula.split_stages(setup.settings)
+        start, base_lrs, lrs = sum(lead_in.values()), setup.base_lrs, setup.rates
+        nested = replace(setup, scheduler=inner, settings=inner_settings, counter=max(0, setup.counter - start))
+        inner_state = inner.require_target().state_dict(nested) or {}
         finished = setup.counter >= start
         return {
             **lead_in,
             "finished": finished,
-            **progress(bases, min(setup.counter, start), rates),
-            "after_scheduler_type": self.second.class_name,
-            "after_scheduler_dict": {
-                **self.second.state_dict(nested),
-                "_last_lr": rates if finished else bases,
-            },
+            **progress_keys(base_lrs, min(setup.counter, start), lrs),
+            "after_scheduler_type": inner.class_name,
+            "after_scheduler_dict": {**inner_state, "_last_lr": lrs if finished else base_lrs},
         }
 
     def advice(self, setup: Setup) -> Iterable[str]:
@@ -281,110 +297,116 @@ def _polynomial(s: Settings) -> Curve:
 
 def _warmup(o: Outline) -> int:
     """These warm-ups are at the peak one step before they end."""
-    return max(0, whole(min(o.rise_end + 1, o.fall_start) if o.rise and o.fall else o.rise_end + bool(o.rise)))
+    return max(0, round(min(o.rise_end + 1, o.fall_start) if o.rise and o.fall else o.rise_end + bool(o.rise)))
 
 
-def _offer_cosine_warmup(o: Outline) -> Offers:
-    yield {"total_steps": o.fall_end, "warmup_steps": max(0, whole(o.warmup)), "eta_min": o.bottom}
+def _propose_cosine_warmup(o: Outline) -> Proposals:
+    yield {"total_steps": o.fall_end, "warmup_steps": max(0, round(o.warmup)), "eta_min": o.bottom}
 
 
-def _offer_flat(o: Outline) -> Offers:
-    end = whole(o.fall_end)
-    yield {"total_steps": end, "pct_start": _share(whole(o.fall_start), end)}
+def _propose_flat(o: Outline) -> Proposals:
+    end = round(o.fall_end)
+    yield {"total_steps": end, "pct_start": _share(round(o.fall_start), end)}
 
 
-def _offer_flat_warmup(o: Outline) -> Offers:
-    warmup, end = _warmup(o), whole(o.fall_end)
-    share = _share(whole(o.fall_start) - warmup, end - warmup)
+def _propose_flat_warmup(o: Outline) -> Proposals:
+    warmup, end = _warmup(o), round(o.fall_end)
+    share = _share(round(o.fall_start) - warmup, end - warmup)
     yield {"total_steps": end, "warmup_steps": warmup, "pct_start": share, "eta_min": o.bottom}
 
 
-def _offer_polynomial(o: Outline) -> Offers:
+def _propose_polynomial(o: Outline) -> Proposals:
     yield {"total_steps": o.fall_end, "end_lr": o.bottom, "power": o.power if o.fall == "power" else 1.0}
 
 
-def _offer_multi_step(o: Outline) -> Offers:
-    steps = [whole(tick) for tick, _ in o.levels] or [whole(o.far)]
+def _propose_multi_step(o: Outline) -> Proposals:
+    steps = [round(tick) for tick, _ in o.levels] or [round(o.far)]
     yield {"milestones": steps, "gamma": tidy(o.ratio(o.levels[0][1])) if o.levels else 1.0}
 
 
-def _two_stage(name: str, inner: OneStage, offers: Any, required: tuple[str, ...], **defaults: Any) -> TwoStage:
-    ends_at = "total_steps" if "total_steps" in required else ""
-    made: TwoStage = TwoStage(
-        f"colossalai.{name}",
-        lambda s: made.curve(s),
-        offers,
-        required=required,
-        defaults=defaults,
-        ends_at=ends_at,
-        inner=inner,
-    )
-    return made
+def _cosine(s: Settings) -> Curve:
+    return closed_form.cosine({**s, "T_max": s["total_steps"]})
 
 
-_BARE = TorchStyle("", _polynomial)
-_TOTAL = ("total_steps",)
+def _one_stage(
+    saved: LRSchedulerState,
+    propose: Callable[[Outline], Proposals],
+    target: type[_Target] = _Target,
+    divisor: Callable[[Settings], float] | None = None,
+) -> Scheduler:
+    return Scheduler(saved.formula, saved, _Live(saved), target(saved, propose, divisor=divisor))
+
+
+def _two_stage(
+    class_name: str, inner: Scheduler, propose: Callable[[Outline], Proposals], required: str, **defaults: Any
+) -> Scheduler:
+    formula = TwoStageFormula(f"colossalai.{class_name}", inner, required, defaults)
+    saved = _TwoStageState(formula)
+    return Scheduler(formula, saved, _LiveTwoStage(formula, _MODULES), _TwoStageTarget(saved, propose))
+
+
+def _tutorial_annealing() -> Scheduler:
+    formula = _TutorialFormula("colossalai.AnnealingLR")
+    saved = annealing.V2State(formula)
+    live = annealing.LiveV2(formula, default_increment=1)
+    return Scheduler(formula, saved, live, _TutorialTarget(saved, annealing.propose_v2))
+
+
+def _one_cycle() -> Scheduler:
+    """Build ColossalAI's OneCycleLR, a source only. It is torch's class, with each group's `lr` as its `max_lr`."""
+    formula = cycles.OneCycleFormula("colossalai.OneCycleLR")
+    saved = cycles.OneCycleState(formula, identified_by_keys=False)
+    return Scheduler(formula, saved, cycles.LiveOneCycle(formula, _MODULES))
+
+
+_TOTAL: dict[str, Any] = {"required": ("total_steps",), "end_setting": "total_steps"}
 _POLYNOMIAL = {"end_lr": 0.0001, "power": 1.0}
 
-ANNEALING = TutorialAnnealing("colossalai.AnnealingLR", **annealing.V2_FIELDS)
-COSINE = OneStage(
-    "colossalai.CosineAnnealingLR",
-    lambda s: torch.COSINE.shape({**s, "T_max": s["total_steps"]}),
+ANNEALING = _tutorial_annealing()
+COSINE = _one_stage(
+    _CosineState(_Formula(_COSINE_NAME, _cosine, defaults={"eta_min": 0}, **_TOTAL), identified_by_keys=False),
     lambda o: [{"total_steps": o.fall_end, "eta_min": o.bottom}],
-    required=_TOTAL,
-    defaults={"eta_min": 0},
-    recursive=True,
-    is_cosine=True,
-    divides_by=lambda s: s["total_steps"],
-    ends_at="total_steps",
-    told_by_keys=False,
-    attributes={"total_steps": "T_max", "eta_min": "eta_min"},
+    _CosineTarget,
+    divisor=lambda s: s["total_steps"],
 )
-LINEAR_WARMUP = LinearWarmup(
-    "colossalai.LinearWarmupLR",
-    _linear_warmup,
+LINEAR_WARMUP = _one_stage(
+    LRSchedulerState(_Formula("colossalai.LinearWarmupLR", _linear_warmup, defaults={"warmup_steps": 0}, **_TOTAL)),
     lambda o: [{"total_steps": o.reaches(0), "warmup_steps": o.warmup}],
-    required=_TOTAL,
-    defaults={"warmup_steps": 0},
-    divides_by=lambda s: s["total_steps"] - s["warmup_steps"],
-    ends_at="total_steps",
+    _LinearWarmupTarget,
+    divisor=lambda s: s["total_steps"] - s["warmup_steps"],
 )
-POLYNOMIAL = OneStage(
-    "colossalai.PolynomialLR",
-    _polynomial,
-    _offer_polynomial,
-    required=_TOTAL,
-    defaults=_POLYNOMIAL,
-    divides_by=lambda s: s["total_steps"],
-    ends_at="total_steps",
+POLYNOMIAL = _one_stage(
+    LRSchedulerState(_Formula("colossalai.PolynomialLR", _polynomial, defaults=_POLYNOMIAL, **_TOTAL)),
+    _propose_polynomial,
+    divisor=lambda s: s["total_steps"],
 )
-MULTI_STEP = OneStage(
-    "colossalai.MultiStepLR",
-    torch.multi_step,
-    _offer_multi_step,
-    required=("milestones",),
-    defaults={"gamma": 0.1},
-    recursive=True,
-    told_by_keys=False,
+MULTI_STEP = _one_stage(
+    LRSchedulerState(
+        _Formula("colossalai.MultiStepLR", closed_form.multi_step, required=("milestones",), defaults={"gamma": 0.1}),
+        identified_by_keys=False,
+    ),
+    _propose_multi_step,
 )
-COSINE_WARMUP = _two_stage("CosineAnnealingWarmupLR", COSINE, _offer_cosine_warmup, _TOTAL, warmup_steps=0, eta_min=0.0)
-FLAT = _two_stage("FlatAnnealingLR", COSINE, _offer_flat, _TOTAL, pct_start=0.72)
+COSINE_WARMUP = _two_stage(
+    "CosineAnnealingWarmupLR", COSINE, _propose_cosine_warmup, "total_steps", warmup_steps=0, eta_min=0.0
+)
+FLAT = _two_stage("FlatAnnealingLR", COSINE, _propose_flat, "total_steps", pct_start=0.72)
 FLAT_WARMUP = _two_stage(
-    "FlatAnnealingWarmupLR", COSINE, _offer_flat_warmup, _TOTAL, warmup_steps=0, pct_start=0.72, eta_min=0
+    "FlatAnnealingWarmupLR", COSINE, _propose_flat_warmup, "total_steps", warmup_steps=0, pct_start=0.72, eta_min=0
 )
 POLYNOMIAL_WARMUP = _two_stage(
     "PolynomialWarmupLR",
     POLYNOMIAL,
-    lambda o: ({**offer, "warmup_steps": max(0, whole(o.warmup))} for offer in _offer_polynomial(o)),
-    _TOTAL,
+    lambda o: ({**offer, "warmup_steps": max(0, round(o.warmup))} for offer in _propose_polynomial(o)),
+    "total_steps",
     warmup_steps=0,
     **_POLYNOMIAL,
 )
 MULTI_STEP_WARMUP = _two_stage(
     "MultiStepWarmupLR",
     MULTI_STEP,
-    lambda o: ({**offer, "warmup_steps": _warmup(o)} for offer in _offer_multi_step(o)),
-    ("milestones",),
+    lambda o: ({**offer, "warmup_steps": _warmup(o)} for offer in _propose_multi_step(o)),
+    "milestones",
     warmup_steps=0,
     gamma=0.1,
 )
@@ -400,4 +422,5 @@ SCHEDULERS = (
     MULTI_STEP_WARMUP,
     FLAT,
     FLAT_WARMUP,
+    _one_cycle(),
 )

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from lrshim.run.launcher import Launcher
-from lrshim.run.scheduler import Offers, Parsed, Scheduler, Settings, Setup, amount, amounts, value_of
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
 from lrshim.schedule.values import is_whole
+from lrshim.scheduler import (
+    Formula,
+    Launcher,
+    LiveObject,
+    Parsed,
+    Proposals,
+    SavedState,
+    Scheduler,
+    Settings,
+    Setup,
+    Target,
+)
+from lrshim.scheduler.saved import require_number, require_numbers, saved_value
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
@@ -30,51 +41,56 @@ class _Script(Launcher):
         return {"--lr_scheduler": setup.scheduler.class_name.lower(), **flags}
 
     def length(self, setup: Setup) -> float | None:
-        return setup.scheduler.end(setup.settings) or setup.last
+        return setup.scheduler.formula.end(setup.settings) or setup.last
 
 
-class Cpm(Scheduler):
-    launcher = _Script()
+class _Formula(Formula):
     start_setting = ("num_iter", 0)
-    signed = ("warmup_iter", "end_iter", "drop_iter", "drop_begin")
+    signed_settings = ("warmup_iter", "end_iter", "drop_iter", "drop_begin")
 
-    @property
-    def saved_settings(self) -> tuple[str, str]:
-        return ("warmup_iter", self.ends_at or "drop_begin")
-
-    def rate(self, settings: Settings, group: Settings) -> Curve:
+    def lr_curve(self, settings: Settings, group: Settings) -> Curve:
         return self.shape(settings).scaled(group["initial_lr"])
 
+
+def saved_lengths(formula: Formula) -> tuple[str, str]:
+    """Return the names of the two lengths that a CPM scheduler saves in its state dict."""
+    return ("warmup_iter", formula.end_setting or "drop_begin")
+
+
+class _State(SavedState):
     def matches(self, state: Settings) -> bool:
-        return "_start_lr" in state and ("drop_begin" in state) == ("drop_begin" in self.saved_settings)
+        return "_start_lr" in state and ("drop_begin" in state) == ("drop_begin" in saved_lengths(self.formula))
 
     def parse(self, state: Settings) -> Parsed:
-        settings = {name: value_of(state, name) for name in self.saved_settings}
-        groups = [{"initial_lr": base} for base in amounts(value_of(state, "start_lr"), "start_lr")]
-        counter = amount(value_of(state, "num_iter"), "num_iter")
-        return Parsed(counter, {"start_lr": state["_start_lr"], **settings}, groups)
+        lengths = {name: saved_value(state, name) for name in saved_lengths(self.formula)}
+        groups = [{"initial_lr": base_lr} for base_lr in require_numbers(saved_value(state, "start_lr"), "start_lr")]
+        counter = require_number(saved_value(state, "num_iter"), "num_iter")
+        return Parsed(counter, {"start_lr": state["_start_lr"], **lengths}, groups)
 
-    def needed(self, settings: Settings, counter: float, saved: Parsed | None) -> Iterable[str]:
-        yield from super().needed(settings, counter, saved)
-        if saved and "lr_end_restart" in self.defaults and counter > settings["end_iter"]:
+    def needed_settings(self, settings: Settings, counter: float, parsed: Parsed | None) -> Iterable[str]:
+        yield from super().needed_settings(settings, counter, parsed)
+        if parsed and "lr_end_restart" in self.formula.defaults and counter > settings["end_iter"]:
             yield "lr_end_restart"
 
-    def settings_of(self, live: Any) -> dict[str, Any] | None:
+
+class _Live(LiveObject):
+    def read_settings(self, live: Any) -> dict[str, Any] | None:
         if not hasattr(live, "resume_step"):
             return None
-        settings = super().settings_of(live) or {}
-        return {**settings, "start_lr": live._start_lr, "num_iter": live.resume_step}
+        return {**self.read_attributes(live), "start_lr": live._start_lr, "num_iter": live.resume_step}
 
+
+class _Target(Target):
     def state_dict(self, setup: Setup) -> dict[str, Any]:
         return {
             "_start_lr": setup.settings["start_lr"],
-            "start_lr": self.base_lrs(setup),
-            **{name: setup.settings[name] for name in self.saved_settings},
+            "start_lr": setup.base_lrs,
+            **{name: setup.settings[name] for name in saved_lengths(self.formula)},
             "num_iter": setup.counter,
         }
 
     def param_groups(self, setup: Setup) -> list[dict[str, Any]]:
-        return [{"lr": rate} for rate in setup.rates]
+        return [{"lr": lr} for lr in setup.rates]
 
     def advice(self, setup: Setup) -> Iterable[str]:
         yield "CPM takes each group's current rate as its peak, so build it before loading the optimizer."
@@ -119,18 +135,18 @@ def _stable_exp(s: Settings) -> Curve:
     return _stable_then(s, s["drop_begin"], drop)
 
 
-def _offer_cosine(o: Outline) -> Offers:
+def _propose_cosine(o: Outline) -> Proposals:
     for mode in (0, 1):
         yield {"start_lr": o.peak, "warmup_iter": o.warmup, "end_iter": o.fall_end, "lr_end_restart": mode}
 
 
-def _offer_stable_drop(o: Outline) -> Offers:
+def _propose_stable_drop(o: Outline) -> Proposals:
     end = o.reaches(_FLOOR * o.peak)
     drop = end - o.fall_start if o.bottom < o.peak else 1
     yield {"start_lr": o.peak, "warmup_iter": o.rise_end, "end_iter": end, "drop_iter": drop}
 
 
-def _offer_stable_exp(o: Outline) -> Offers:
+def _propose_stable_exp(o: Outline) -> Proposals:
     drop = {"drop_begin": o.fall_start, "drop_rate": 0.5, "drop_iter": o.half_life if o.fall else -1}
     yield {"start_lr": o.peak, "warmup_iter": o.rise_end, **drop}
 
@@ -145,25 +161,40 @@ _FLAGS = {
     "lr_end_restart": "--lr_end_restart",
     "step": "--start-step",
 }
-_WINDOW = {"num_iter": 0, "resume_no_optimze": 0}
-_TO_AN_END: dict[str, Any] = {"required": ("start_lr", "warmup_iter", "end_iter"), "ends_at": "end_iter"}
 
-COSINE = Cpm("cpm.Cosine", _cosine, _offer_cosine, defaults={"lr_end_restart": 0, **_WINDOW}, **_TO_AN_END)
-STABLE_DROP = Cpm(
-    "cpm.WarmupStableDrop",
-    _stable_drop,
-    _offer_stable_drop,
-    defaults={"drop_iter": 0, **_WINDOW},
+
+def _scheduler(
+    formula: _Formula,
+    propose: Callable[[Outline], Proposals],
+    unsaved: tuple[str, ...] = (),
+    divisor: Callable[[Settings], float] | None = None,
+) -> Scheduler:
+    saved = _State(formula, unsaved=unsaved)
+    return Scheduler(formula, saved, _Live(formula), _Target(saved, propose, divisor=divisor), _Script())
+
+
+_WINDOW = {"num_iter": 0, "resume_no_optimze": 0}
+_TO_AN_END: dict[str, Any] = {"required": ("start_lr", "warmup_iter", "end_iter"), "end_setting": "end_iter"}
+
+COSINE = _scheduler(
+    _Formula("cpm.Cosine", _cosine, defaults={"lr_end_restart": 0, **_WINDOW}, **_TO_AN_END), _propose_cosine
+)
+STABLE_DROP = _scheduler(
+    _Formula("cpm.WarmupStableDrop", _stable_drop, defaults={"drop_iter": 0, **_WINDOW}, **_TO_AN_END),
+    _propose_stable_drop,
     unsaved=("drop_iter",),
-    divides_by=lambda s: s["drop_iter"],
-    **_TO_AN_END,
+    divisor=lambda s: s["drop_iter"],
 )
-STABLE_EXP = Cpm(
-    "cpm.WarmupStableExp",
-    _stable_exp,
-    _offer_stable_exp,
-    required=("start_lr", "warmup_iter"),
-    defaults={"drop_begin": -1, "drop_rate": 0.5, "drop_iter": 0, **_WINDOW},
+STABLE_EXP = _scheduler(
+    _Formula(
+        "cpm.WarmupStableExp",
+        _stable_exp,
+        required=("start_lr", "warmup_iter"),
+        defaults={"drop_begin": -1, "drop_rate": 0.5, "drop_iter": 0, **_WINDOW},
+    ),
+    _propose_stable_exp,
     unsaved=("drop_iter", "drop_rate"),
-    divides_by=lambda s: abs(s["drop_iter"]),
+    divisor=lambda s: abs(s["drop_iter"]),
 )
+
+SCHEDULERS = (COSINE, STABLE_DROP, STABLE_EXP)

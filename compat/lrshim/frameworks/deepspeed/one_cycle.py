@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from lrshim.errors import require
-from lrshim.frameworks.deepspeed.schedulers import DeepSpeed
-from lrshim.frameworks.torch.cycles import one_or_all, per_group
-from lrshim.run.scheduler import Settings, Setup
+from lrshim.frameworks.deepspeed.warmup import ENGINE, MODULES, DeepSpeedFormula, DeepSpeedState
+from lrshim.frameworks.torch.cycles import collapse_if_equal, distribute_to_groups
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
 from lrshim.schedule.values import plain
+from lrshim.scheduler import LiveObject, Scheduler, Settings, Setup
 
 _BOUNDS = ("cycle_min_lr", "cycle_max_lr", "cycle_min_mom", "cycle_max_mom")
 _MOST_STAIRS = 10_000
@@ -52,7 +52,7 @@ def _rate(s: Settings) -> Curve:
     return Curve.of(*_cycle(s, low, s["cycle_max_lr"]), after)
 
 
-class OneCycle(DeepSpeed):
+class _Formula(DeepSpeedFormula):
     peak_setting = "cycle_max_lr"
     group_keys = _BOUNDS
     free_form = {  # noqa: RUF012
@@ -60,7 +60,7 @@ class OneCycle(DeepSpeed):
         **dict.fromkeys(_BOUNDS, "a number, or a list with one for each group"),
     }
 
-    def check(self, settings: Settings) -> None:
+    def check_constraints(self, settings: Settings) -> None:
         counts = [settings[f"cycle_{which}_stair_count"] or 0 for which in ("first", "second")]
         require(settings["cycle_first_step_size"] > 0, "cycle_first_step_size must be positive")
         require(
@@ -70,7 +70,7 @@ class OneCycle(DeepSpeed):
     def end(self, settings: Settings) -> float | None:
         return _lengths(settings)[1]
 
-    def momentum(self, settings: Settings, group: Settings) -> Curve | None:
+    def momentum_curve(self, settings: Settings, group: Settings) -> Curve | None:
         s = {**settings, **group}
         # It leaves an optimizer with no betas alone.
         if not s["cycle_momentum"] or ("weight_decay" in group and "beta1" not in group):
@@ -81,30 +81,33 @@ class OneCycle(DeepSpeed):
         )
         return Curve.of(phases.constant(s["cycle_min_mom"]).before(1), *_cycle(s, high, s["cycle_min_mom"]), after)
 
-    def needed(self, settings: Settings, counter: float, saved: object) -> Sequence[str]:
-        return self.required
 
-    def complete(self, setup: Setup, rates: Sequence[float]) -> tuple[Setup, float]:
-        return replace(setup, groups=per_group(setup, _BOUNDS)), 0
+class _State(DeepSpeedState):
+    def needed_settings(self, settings: Settings, counter: float, parsed: object) -> Sequence[str]:
+        return self.formula.required
 
-    def settings_of(self, live: Any) -> dict[str, Any]:
-        own = {
-            f"cycle_{name}": getattr(live, name)
-            for name in ("first_stair_count", "second_stair_count")
-            if hasattr(live, "first_step_size")
-        }
+    def complete_setup(self, setup: Setup, saved_lrs: Sequence[float]) -> tuple[Setup, float]:
+        return replace(setup, groups=distribute_to_groups(setup, _BOUNDS)), 0
+
+
+class _Live(LiveObject):
+    def read_settings(self, live: Any) -> dict[str, Any]:
+        settings = self.read_attributes(live)
+        if hasattr(live, "first_step_size"):
+            settings["cycle_first_stair_count"] = live.first_stair_count
+            settings["cycle_second_stair_count"] = live.second_stair_count
         up = round(live.total_size * live.step_ratio, 6)
-        own |= {"cycle_first_step_size": up, "cycle_second_step_size": live.total_size - up}
-        own |= {f"cycle_{bound}_lr": one_or_all(plain(getattr(live, f"{bound}_lrs"))) for bound in ("min", "max")}
-        for bound in ("min", "max") if live.cycle_momentum else ():
-            own[f"cycle_{bound}_mom"] = one_or_all([betas[0] for betas in getattr(live, f"{bound}_moms")])
-        return {**(super().settings_of(live) or {}), **own}
+        settings["cycle_first_step_size"] = up
+        settings["cycle_second_step_size"] = live.total_size - up
+        settings["cycle_min_lr"] = collapse_if_equal(plain(live.min_lrs))
+        settings["cycle_max_lr"] = collapse_if_equal(plain(live.max_lrs))
+        if live.cycle_momentum:
+            settings["cycle_min_mom"] = collapse_if_equal([betas[0] for betas in live.min_moms])
+            settings["cycle_max_mom"] = collapse_if_equal([betas[0] for betas in live.max_moms])
+        return settings
 
-    def groups_of(self, live: Any) -> list[dict[str, Any]]:
-        return []
 
-
-ONE_CYCLE = OneCycle(
+_FORMULA = _Formula(
     "deepspeed.OneCycle",
     _rate,
     required=_BOUNDS[:2],
@@ -121,3 +124,4 @@ ONE_CYCLE = OneCycle(
         "decay_mom_rate": 0.0,
     },
 )
+ONE_CYCLE = Scheduler(_FORMULA, _State(_FORMULA), _Live(_FORMULA, MODULES), launcher=ENGINE)

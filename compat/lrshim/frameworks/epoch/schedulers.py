@@ -8,10 +8,11 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from lrshim.run.scheduler import Offers, Parsed, Scheduler, Settings, Setup, amount, value_of
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import tidy
+from lrshim.scheduler import Formula, LiveObject, Parsed, Proposals, SavedState, Scheduler, Settings, Setup, Target
+from lrshim.scheduler.saved import require_number, saved_value
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
@@ -19,44 +20,52 @@ if TYPE_CHECKING:
 SETTINGS = ("warmup_epochs", "epochs", "lr", "min_lr")
 
 
-class Epoch(Scheduler):
+class _Formula(Formula):
     unit = "epoch"
     peak_setting = "lr"
     group_keys = ("lr_scale",)
-    signed = ("warmup_epochs",)
+    signed_settings = ("warmup_epochs",)
 
-    def rate(self, settings: Settings, group: Settings) -> Curve:
+    def lr_curve(self, settings: Settings, group: Settings) -> Curve:
         return self.shape(settings).scaled(group.get("lr_scale", 1))
 
-    def stock_rate(self, setup: Setup, group: Settings) -> Curve:
-        warmup, decay, _ = self.rate(setup.settings, group).phases
-        return Curve.of(warmup, replace(decay, clamp=-math.inf))
+    def normalise(self, settings: Settings) -> dict[str, Any]:
+        args = settings.get("args", {})
+        in_args = args if isinstance(args, Mapping) else getattr(args, "__dict__", {})
+        return {
+            **{name: in_args[name] for name in SETTINGS if name in in_args},
+            **{name: value for name, value in settings.items() if name != "args"},
+        }
+
+
+class _State(SavedState):
+    """The state dict of lrshim's adapter. The stock scheduler saves none."""
 
     def matches(self, state: Settings) -> bool:
         return "warmup_epochs" in state and "epoch" in state
 
     def parse(self, state: Settings) -> Parsed:
-        return Parsed(amount(state["epoch"], "epoch"), {name: value_of(state, name) for name in SETTINGS})
+        return Parsed(require_number(state["epoch"], "epoch"), {name: saved_value(state, name) for name in SETTINGS})
 
-    def normalised(self, settings: Settings) -> dict[str, Any]:
-        args = settings.get("args", {})
-        given = args if isinstance(args, Mapping) else getattr(args, "__dict__", {})
-        return {
-            **{k: given[k] for k in SETTINGS if k in given},
-            **{k: v for k, v in settings.items() if k != "args"},
-        }
 
-    def spread(self, settings: Settings, outlines: Sequence[Outline]) -> tuple[Settings, list[dict[str, Any]]]:
-        scales = [tidy(shape.peak / settings["lr"]) if settings["lr"] else 1.0 for shape in outlines]
+class _Target(Target):
+    def stock_lr_curve(self, setup: Setup, group: Settings) -> Curve:
+        warmup, decay, _ = super().stock_lr_curve(setup, group).phases
+        return Curve.of(warmup, replace(decay, clamp=-math.inf))
+
+    def extend_to_groups(
+        self, settings: Settings, outlines: Sequence[Outline]
+    ) -> tuple[Settings, list[dict[str, Any]]]:
+        scales = [tidy(outline.peak / settings["lr"]) if settings["lr"] else 1.0 for outline in outlines]
         return settings, [{"lr_scale": scale} if set(scales) != {1} else {} for scale in scales]
 
-    def arguments(self, setup: Setup) -> dict[str, Any]:
-        return {"args": SimpleNamespace(**super().arguments(setup))}
+    def constructor_arguments(self, setup: Setup) -> dict[str, Any]:
+        return {"args": SimpleNamespace(**super().constructor_arguments(setup))}
 
     def state_dict(self, setup: Setup) -> None:
         return None
 
-    def carrier_state(self, setup: Setup, rates: list[float]) -> dict[str, Any]:
+    def adapter_state_dict(self, setup: Setup, lrs: list[float]) -> dict[str, Any]:
         return {**{name: setup.settings[name] for name in SETTINGS}, "epoch": setup.counter}
 
     def advice(self, setup: Setup) -> Iterable[str]:
@@ -72,16 +81,13 @@ def _linear(s: Settings) -> Curve:
     )
 
 
-def _offer(o: Outline) -> Offers:
+def _propose(o: Outline) -> Proposals:
     yield {"warmup_epochs": tidy(o.warmup), "epochs": tidy(o.fall_end), "lr": o.peak, "min_lr": o.bottom}
 
 
-LINEAR = Epoch(
-    "epoch.LinearScheduler",
-    _linear,
-    _offer,
-    required=SETTINGS,
-    aliases=("linear",),
-    ends_at="epochs",
-    divides_by=lambda s: s["epochs"] - s["warmup_epochs"],
-)
+_FORMULA = _Formula("epoch.LinearScheduler", _linear, required=SETTINGS, end_setting="epochs")
+_STATE = _State(_FORMULA)
+_TARGET = _Target(_STATE, _propose, divisor=lambda s: s["epochs"] - s["warmup_epochs"])
+LINEAR = Scheduler(_FORMULA, _STATE, LiveObject(_FORMULA), _TARGET, aliases=("linear",))
+
+SCHEDULERS = (LINEAR,)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lrshim.frameworks.torch.lambda_lr import LambdaFactory
+from lrshim.frameworks.torch.lambda_lr import LambdaFormula, lambda_scheduler
 from lrshim.frameworks.transformers import factors
 from lrshim.frameworks.transformers.factors import BOUNDED, WARMUP
-from lrshim.run.scheduler import Offers
+from lrshim.scheduler import Proposals
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
@@ -15,35 +15,39 @@ if TYPE_CHECKING:
 CLAMP = "min_learning_rate_ratio"
 
 
-class LlmStudio(LambdaFactory):
-    inert = ("num_training_steps", CLAMP)
+class _Formula(LambdaFormula):
+    ignored_arguments = ("num_training_steps", CLAMP)
 
 
-def _offer_linear(o: Outline) -> Offers:
+def _propose_linear(o: Outline) -> Proposals:
     yield factors.lengths(o.warmup, o.reaches(0), **{CLAMP: o.ratio(o.floor)})
 
 
-CONSTANT = LlmStudio(
-    "llm_studio.constant_schedule_with_warmup",
-    factors.constant_with_warmup,
-    factors.offer_constant_with_warmup,
-    required=WARMUP,
-    aliases=("constant",),
+CONSTANT = lambda_scheduler(
+    _Formula("llm_studio.constant_schedule_with_warmup", factors.constant_with_warmup, required=WARMUP),
+    factors.propose_constant_with_warmup,
+    "constant",
     partial_of="_get_constant_schedule_with_warmup_lr_lambda",
 )
-LINEAR = LlmStudio(
-    "llm_studio.get_linear_schedule_with_warmup",
-    lambda s: factors.linear(s, clamp=s[CLAMP]),
-    _offer_linear,
-    defaults={CLAMP: 0.0},
-    aliases=("linear",),
-    **BOUNDED,
+LINEAR = lambda_scheduler(
+    _Formula(
+        "llm_studio.get_linear_schedule_with_warmup",
+        lambda s: factors.linear(s, clamp=s[CLAMP]),
+        defaults={CLAMP: 0.0},
+        **BOUNDED,
+    ),
+    _propose_linear,
+    "linear",
 )
-COSINE = LlmStudio(
-    "llm_studio.get_cosine_schedule_with_warmup",
-    lambda s: factors.cosine(s, clamp=s[CLAMP]),
-    lambda o: factors.offer_cosine(o, **{CLAMP: o.ratio(o.floor)}),
-    defaults={CLAMP: 0.0, "num_cycles": 0.5},
-    aliases=("cosine",),
-    **BOUNDED,
+COSINE = lambda_scheduler(
+    _Formula(
+        "llm_studio.get_cosine_schedule_with_warmup",
+        lambda s: factors.cosine(s, clamp=s[CLAMP]),
+        defaults={CLAMP: 0.0, "num_cycles": 0.5},
+        **BOUNDED,
+    ),
+    lambda o: factors.propose_cosine(o, **{CLAMP: o.ratio(o.floor)}),
+    "cosine",
 )
+
+SCHEDULERS = (CONSTANT, LINEAR, COSINE)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from lrshim.frameworks.megatron import flags, groups, history, ramps
-from lrshim.run import releases
 from lrshim.run.exported import Aside
-from lrshim.run.scheduler import Setup
 from lrshim.schedule.values import DECOUPLED
+from lrshim.scheduler import (
+    Setup,
+    releases,
+)
 
 
 def on_launching(setup: Setup) -> Iterator[str]:

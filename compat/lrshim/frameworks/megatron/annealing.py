@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lrshim.errors import require
 from lrshim.frameworks.megatron import curves
 from lrshim.frameworks.megatron.launcher import BySamples
-from lrshim.run.launcher import Launcher
-from lrshim.run.scheduler import Offers, Parsed, Scheduler, Settings, Setup, amount, value_of
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
+from lrshim.scheduler import (
+    Formula,
+    LiveObject,
+    Parsed,
+    Proposals,
+    SavedState,
+    Scheduler,
+    Settings,
+    Setup,
+    Target,
+)
+from lrshim.scheduler.saved import require_number, saved_value
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
@@ -23,58 +33,87 @@ HALF_LIVES = -math.log2(_NEARLY_HALF)
 V2_STYLES = ("constant", "linear", "cosine")
 
 
-class SavesItsSettings(Scheduler):
-    """A member of the family. Each reads the keys of those before it."""
+#: The constructor's two flags that choose between its own settings and the checkpoint's.
+POLICY_FLAGS = ("use_checkpoint_lr_scheduler", "override_lr_scheduler")
 
-    #: Each saved setting's keys, oldest first, as the loader prefers them. The last is written.
+
+class MegatronState(SavedState):
+    """The state dict of any generation of Megatron's scheduler, which holds the settings as well as the counter.
+
+    Each generation also reads the keys of the generations before it.
+    """
+
+    #: For each setting, the keys that it has been saved under, oldest first. The first that a state dict has is read,
+    #: and the last is written.
     keys: ClassVar[Mapping[str, tuple[str, ...]]]
     counter_keys: ClassVar[tuple[str, ...]] = ("num_iters", "num_steps")
-    inert: ClassVar[tuple[str, ...]] = ("use_checkpoint_lr_scheduler", "override_lr_scheduler")
 
     def parse(self, state: Settings) -> Parsed:
-        settings = {name: value_of(state, *keys) for name, keys in self.keys.items()}
-        return Parsed(amount(value_of(state, *self.counter_keys), self.counter_keys[-1]), settings)
+        settings = {name: saved_value(state, *keys) for name, keys in self.keys.items()}
+        return Parsed(require_number(saved_value(state, *self.counter_keys), self.counter_keys[-1]), settings)
 
-    def saved_form(self, settings: Settings) -> dict[str, Any]:
+    def build(self, settings: Settings, counter: float) -> dict[str, Any]:
+        """Return the state dict that the stock scheduler saves with these settings and this counter."""
+        return {**self.settings_by_key(settings), self.counter_keys[-1]: counter}
+
+    def settings_by_key(self, settings: Settings) -> dict[str, Any]:
+        """Return the settings that the stock scheduler saves, under the keys that it writes."""
         return {keys[-1]: settings[name] for name, keys in self.keys.items()}
 
+
+class MegatronTarget(Target):
+    """Writes the state dict of any generation of Megatron's scheduler."""
+
+    saved: MegatronState
+
     def state_dict(self, setup: Setup) -> dict[str, Any]:
-        return {**self.saved_form(setup.settings), "num_steps": setup.counter}
+        return self.saved.build(setup.settings, setup.counter)
 
 
-class AnnealingV1(SavesItsSettings):
+class V1Formula(Formula):
+    """The first AnnealingLR, which counts iterations."""
+
     peak_setting = "start_lr"
     start_setting = ("last_iter", 0)
-    signed = ("warmup_iter",)
+    ignored_arguments = POLICY_FLAGS
+    signed_settings = ("warmup_iter",)
     free_form = {"decay_style": "linear, cosine, exponential, or any other name for a constant"}  # noqa: RUF012
+
+    def __init__(self, name: str, shape: Callable[[Settings], Curve], **more_defaults: Any) -> None:
+        required = ("start_lr", "warmup_iter", "total_iters", "decay_style")
+        defaults = {"min_lr": 0.0, **more_defaults}
+        super().__init__(name, shape, required=required, defaults=defaults, end_setting="total_iters")
+
+    def check_constraints(self, settings: Settings) -> None:
+        require(settings["total_iters"] > 0, f"total_iters is {settings['total_iters']}; it must be positive")
+
+
+class V1State(MegatronState):
     counter_keys = ("num_iters",)
     keys = {  # noqa: RUF012
         **{name: (name,) for name in ("start_lr", "warmup_iter", "decay_style", "min_lr")},
         "total_iters": ("end_iter",),
     }
 
-    def check(self, settings: Settings) -> None:
-        require(settings["total_iters"] > 0, f"total_iters is {settings['total_iters']}; it must be positive")
-
     def matches(self, state: Settings) -> bool:
         return "num_iters" in state or state.keys() >= {"decay_style", "end_iter"}
 
-    def is_class(self, kind: type) -> bool:
-        return kind.__name__ == "AnnealingLR"
 
-    def attributes_of(self, live: Any) -> dict[str, Any]:
-        return {**(super().settings_of(live) or {}), "total_iters": live.end_iter}
+class LiveV1(LiveObject):
+    """Reads a live AnnealingLR of the first generation, or of a fork that kept its attributes."""
 
-    def settings_of(self, live: Any) -> dict[str, Any] | None:
-        return self.attributes_of(live) if hasattr(live, "num_iters") else None
+    def __init__(self, formula: V1Formula, telltale: str) -> None:
+        super().__init__(formula, class_name="AnnealingLR")
+        #: An attribute that only the wanted class has, among the several that are named AnnealingLR.
+        self.telltale = telltale
+
+    def read_settings(self, live: Any) -> dict[str, Any] | None:
+        if not hasattr(live, self.telltale):
+            return None
+        return {**self.read_attributes(live), "total_iters": live.end_iter}
 
 
-class AnnealingV2(SavesItsSettings):
-    unit = "sample"
-    launcher: ClassVar[Launcher] = BySamples()
-    peak_setting = "max_lr"
-    signed = ("warmup_steps",)
-    choices = {"decay_style": V2_STYLES}  # noqa: RUF012
+class V2State(MegatronState):
     keys = {  # noqa: RUF012
         "max_lr": ("start_lr", "max_lr"),
         "min_lr": ("min_lr",),
@@ -82,23 +121,39 @@ class AnnealingV2(SavesItsSettings):
         "decay_steps": ("end_iter", "decay_steps"),
         "decay_style": ("decay_style",),
     }
-    #: All that tells a live copy that counts updates from one that counts samples.
-    default_increment: ClassVar[int | None] = None
-
-    def check(self, settings: Settings) -> None:
-        check_bounds(settings["max_lr"], settings["min_lr"], settings["warmup_steps"], settings["decay_steps"])
 
     def matches(self, state: Settings) -> bool:
-        return ("decay_steps" in state or "decay_style" in state) and not state.keys() & {
-            "last_epoch",
-            "num_iters",
-            "end_iter",
-            "num_tokens",
-        }
+        is_another_schedulers = state.keys() & {"last_epoch", "num_iters", "end_iter", "num_tokens"}
+        return ("decay_steps" in state or "decay_style" in state) and not is_another_schedulers
 
-    def is_class(self, kind: type) -> bool:
+
+class V2Formula(Formula):
+    """The second AnnealingLR, which counts samples."""
+
+    unit = "sample"
+    peak_setting = "max_lr"
+    ignored_arguments = POLICY_FLAGS
+    signed_settings = ("warmup_steps",)
+    choices = {"decay_style": V2_STYLES}  # noqa: RUF012
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, v2_rate, required=tuple(V2State.keys), end_setting="decay_steps")
+
+    def check_constraints(self, settings: Settings) -> None:
+        check_bounds(settings["max_lr"], settings["min_lr"], settings["warmup_steps"], settings["decay_steps"])
+
+
+class LiveV2(LiveObject):
+    """Reads a live AnnealingLR of the second generation, or a copy of that class."""
+
+    def __init__(self, formula: V2Formula, default_increment: int | None = None) -> None:
+        super().__init__(formula)
+        #: The default argument of `step`. Nothing else tells a copy that counts optimizer steps from the original.
+        self.default_increment = default_increment
+
+    def is_stock_class(self, kind: type) -> bool:
         defaults = getattr(getattr(kind, "step", None), "__defaults__", None) or (None,)
-        return kind.__name__ == "AnnealingLR" and defaults[0] == self.default_increment
+        return super().is_stock_class(kind) and defaults[0] == self.default_increment
 
 
 def check_bounds(peak: float, floor: float, warmup: float, end: float) -> None:
@@ -135,7 +190,7 @@ def v2_rate(s: Settings) -> Curve:
     return curves.rate(curves.modern(s))
 
 
-def offer_v2(o: Outline) -> Offers:
+def propose_v2(o: Outline) -> Proposals:
     for style in V2_STYLES[1:] if o.bottom < o.peak else V2_STYLES[:1]:
         floor = 0.0 if style == "constant" else o.bottom
         yield {
@@ -147,17 +202,10 @@ def offer_v2(o: Outline) -> Offers:
         }
 
 
-V1_FIELDS: dict[str, Any] = {
-    "required": ("start_lr", "warmup_iter", "total_iters", "decay_style"),
-    "defaults": {"min_lr": 0.0},
-    "ends_at": "total_iters",
-}
-V2_FIELDS: dict[str, Any] = {
-    "shape": v2_rate,
-    "offers": offer_v2,
-    "required": tuple(AnnealingV2.keys),
-    "ends_at": "decay_steps",
-}
+_V1 = V1Formula("megatron.AnnealingLR_v1", v1_rate)
+V1 = Scheduler(_V1, V1State(_V1), LiveV1(_V1, "num_iters"), aliases=("AnnealingLR", "v1"))
 
-V1 = AnnealingV1("megatron.AnnealingLR_v1", v1_rate, aliases=("AnnealingLR", "v1"), **V1_FIELDS)
-V2 = AnnealingV2("megatron.AnnealingLR", aliases=("AnnealingLR_v2", "v2"), superseded=True, **V2_FIELDS)
+_V2 = V2Formula("megatron.AnnealingLR")
+_V2_STATE = V2State(_V2)
+_V2_TARGET = MegatronTarget(_V2_STATE, propose_v2, superseded=True)
+V2 = Scheduler(_V2, _V2_STATE, LiveV2(_V2), _V2_TARGET, BySamples(), aliases=("AnnealingLR_v2", "v2"))

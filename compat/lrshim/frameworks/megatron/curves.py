@@ -7,9 +7,9 @@ from itertools import pairwise
 from typing import Any
 
 from lrshim.errors import SettingsError, require
-from lrshim.run.scheduler import Settings
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
+from lrshim.scheduler import Settings
 
 DECAY_STYLES = ("constant", "linear", "cosine", "inverse-square-root", "WSD")
 WSD_STYLES = ("linear", "cosine", "exponential", "minus_sqrt")

@@ -8,17 +8,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lrshim.errors import MissingFactError
 from lrshim.formats.scalars import canonical_key
-from lrshim.frameworks.megatron import curves, groups, history, ramps, startup
-from lrshim.frameworks.megatron.lengths import Launch
-from lrshim.run.arguments import Arguments
-from lrshim.run.releases import Release
-from lrshim.run.scheduler import Setup
+from lrshim.frameworks.megatron import curves, groups, history, ramps
 from lrshim.schedule.clock import Clock
 from lrshim.schedule.values import is_whole, tidy
+from lrshim.scheduler import Setup
+from lrshim.scheduler.releases import Release
+
+if TYPE_CHECKING:
+    from lrshim.frameworks.megatron.lengths import Launch
 
 USE_CHECKPOINT = "--use-checkpoint-opt_param-scheduler"
 Flags = dict[str, Any]
@@ -100,6 +101,9 @@ def _spellings(setup: Setup) -> Iterator[Spelling]:
 
 def _fits(flags: Flags, setup: Setup, able: tuple[Release, ...], steady: bool) -> dict[Release, bool]:
     """The releases on which the flags give all that is not saved, and whether they give what is saved too."""
+    from lrshim.frameworks.megatron.lengths import Launch
+    from lrshim.run.arguments import Arguments
+
     args = Arguments({canonical_key(flag): value for flag, value in flags.items()})
     able = tuple(r for r in able if all(r >= first for name, first in history.FIRST_WITH.items() if args.has(name)))
     if steady:
@@ -110,6 +114,8 @@ def _fits(flags: Flags, setup: Setup, able: tuple[Release, ...], steady: bool) -
 
 
 def _fit(read: Launch, setup: Setup) -> bool | None:
+    from lrshim.frameworks.megatron import startup
+
     s = setup.settings
     if startup.refusal(read) or (setup.to_go is not None and read.until() != iteration(setup) + setup.to_go):
         return None

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import missing
 from lrshim.frameworks.megatron import history
-from lrshim.run.launcher import Finding
-from lrshim.run.releases import Release
-from lrshim.run.scheduler import Settings, Setup
 from lrshim.schedule.values import DECOUPLED, FrozenMap
+from lrshim.scheduler import Settings, Setup
+from lrshim.scheduler.launcher import Finding
+from lrshim.scheduler.releases import Release
 
 if TYPE_CHECKING:
     from lrshim.schedule.state import State

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lrshim.frameworks.megatron import advice, curves, flags, groups, history, loading, ramps, saved_arguments
-from lrshim.run.launcher import Finding, Launcher, Loaded, Relaunch
-from lrshim.run.releases import Release
-from lrshim.run.scheduler import Settings, Setup
+from lrshim.frameworks.megatron import curves, flags, groups, history, ramps
 from lrshim.schedule.clock import Clock
+from lrshim.scheduler import Settings, Setup
+from lrshim.scheduler.launcher import Finding, Launcher, Loaded, Relaunch
+from lrshim.scheduler.releases import Release
 
 
 class BySamples(Launcher):
@@ -23,6 +23,8 @@ class BySamples(Launcher):
         return bool(setup.data and setup.data[0] not in (None, flags.consumed(setup)))
 
     def saved_arguments(self, launch: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
+        from lrshim.frameworks.megatron import saved_arguments
+
         return saved_arguments.after_launch(dict(launch), setup)
 
     def optimizer(self, settings: Settings) -> dict[str, Any]:
@@ -45,6 +47,8 @@ class Pretrain(BySamples):
         return flags.launch(setup)
 
     def advice(self, setup: Setup) -> Iterable[str]:
+        from lrshim.frameworks.megatron import advice
+
         return advice.on_launching(setup)
 
     def built_groups(self, saved: Sequence[Settings], decoupled: Settings | None) -> Sequence[Settings]:
@@ -69,4 +73,6 @@ class Pretrain(BySamples):
             yield confused
 
     def loaded(self, setup: Setup, relaunch: Relaunch) -> Loaded:
+        from lrshim.frameworks.megatron import loading
+
         return loading.loaded(setup, relaunch)

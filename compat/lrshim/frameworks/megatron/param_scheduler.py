@@ -11,37 +11,88 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from lrshim.errors import require
 from lrshim.frameworks.megatron import annealing, curves, flags, groups
 from lrshim.frameworks.megatron.launcher import Pretrain
-from lrshim.run.launcher import Launcher
-from lrshim.run.scheduler import Offers, Parsed, Settings, Setup, value_of
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import DECOUPLED, snap, tidy
+from lrshim.scheduler import (
+    Formula,
+    LiveObject,
+    Parsed,
+    Proposals,
+    Scheduler,
+    Settings,
+    Setup,
+)
+from lrshim.scheduler.saved import saved_value
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
     from lrshim.schedule.state import State
 
 WEIGHT_DECAY = ("start_wd", "end_wd", "wd_incr_steps", "wd_incr_style")
-RESCALE = ("step_lr_rescale_schedule", "step_lr_rescale_warmup_samples")
+_RESCALE_SCHEDULE, _RESCALE_WARMUP = _RESCALE = ("step_lr_rescale_schedule", "step_lr_rescale_warmup_samples")
 #: From an init_lr further below 0, in peaks, Megatron's own rounding is too coarse for an exact warm-up.
 _STEEPEST = 1000
 _WSD = ("wsd_decay_steps", "lr_wsd_decay_style")
 
 
-class ParamScheduler(annealing.SavesItsSettings):
+class ParamFormula(Formula):
+    """OptimizerParamScheduler's learning rate and weight decay, by the number of samples."""
+
     unit = "sample"
     peak_setting = "max_lr"
-    group_keys = ("max_lr", "min_lr", "start_wd", "end_wd", "wd_mult", "lr_mult", "lr_scale")
-    inert = ("use_checkpoint_opt_param_scheduler", "override_opt_param_scheduler")
-    signed = ("lr_warmup_steps", "init_lr")
-    beside_the_rate = WEIGHT_DECAY
-    modules: ClassVar[tuple[str, ...]] = ("megatron.",)
-    launcher: ClassVar[Launcher] = Pretrain()
+    group_keys: ClassVar[tuple[str, ...]] = ("max_lr", "min_lr", "start_wd", "end_wd", "wd_mult", "lr_mult", "lr_scale")
+    ignored_arguments: ClassVar[tuple[str, ...]] = (
+        "use_checkpoint_opt_param_scheduler",
+        "override_opt_param_scheduler",
+    )
+    signed_settings = ("lr_warmup_steps", "init_lr")
+    non_lr_settings = WEIGHT_DECAY
     choices = {  # noqa: RUF012
         "lr_decay_style": curves.DECAY_STYLES,
         "lr_wsd_decay_style": curves.WSD_STYLES,
         "wd_incr_style": curves.WEIGHT_DECAY_STYLES,
     }
     free_form = {"step_lr_rescale_schedule": curves.RESCALE}  # noqa: RUF012
+
+    def lr_curve(self, settings: Settings, group: Settings) -> Curve:
+        curve = super().lr_curve(settings, group)
+        # A group has `lr_scale` only if the saved learning rates show that this Megatron still applied `lr_mult`.
+        return curve.scaled(group["lr_scale"]) if "lr_scale" in group else curve
+
+    def weight_decay_curve(self, settings: Settings, group: Settings) -> Curve | None:
+        return None if settings.get("start_wd") is None else curves.weight_decay({**settings, **group})
+
+    def end(self, settings: Settings) -> float | None:
+        moves_weight_decay = settings.get("start_wd") != settings.get("end_wd")
+        return max(settings["lr_decay_steps"], settings["wd_incr_steps"] if moves_weight_decay else 0)
+
+    def normalise(self, settings: Settings) -> dict[str, Any]:
+        # None for one of these means that the value is not known, since the state dict does not hold them.
+        unsaved = ("init_lr", *_WSD)
+        settings = {name: value for name, value in settings.items() if value is not None or name not in unsaved}
+        if _RESCALE_SCHEDULE in settings:
+            settings[_RESCALE_SCHEDULE] = curves.rescale_entries(settings[_RESCALE_SCHEDULE]) or None
+        return settings
+
+    def check_constraints(self, settings: Settings) -> None:
+        max_lr, init_lr, end_wd = settings["max_lr"], settings["init_lr"], settings["end_wd"]
+        annealing.check_bounds(max_lr, settings["min_lr"], settings["lr_warmup_steps"], settings["lr_decay_steps"])
+        require(init_lr <= max_lr, f"init_lr, {init_lr}, must not exceed max_lr, {max_lr}")
+        if settings["lr_decay_style"] == "WSD":
+            require(settings["wsd_decay_steps"] is not None, "WSD needs wsd_decay_steps")
+        if settings["start_wd"] is not None:
+            require(all(settings[name] is not None for name in WEIGHT_DECAY), f"Give all of {', '.join(WEIGHT_DECAY)}")
+            require(0 <= settings["start_wd"] <= end_wd, f"start_wd must lie between 0 and end_wd, {end_wd}")
+        length = settings[_RESCALE_WARMUP]
+        thresholds = [samples for samples, _ in curves.rescale_entries(settings[_RESCALE_SCHEDULE])]
+        smallest_gap = min((later - earlier for earlier, later in pairwise(thresholds)), default=0)
+        problem = f"{_RESCALE_WARMUP} is {length}; it must fit between the schedule's thresholds"
+        require(0 <= length <= smallest_gap, problem)
+
+
+class ParamState(annealing.MegatronState):
+    """OptimizerParamScheduler's state dict, which lacks `init_lr` and the length and style of a WSD decay."""
+
     keys = {  # noqa: RUF012
         "max_lr": ("start_lr", "max_lr"),
         "min_lr": ("min_lr",),
@@ -50,51 +101,24 @@ class ParamScheduler(annealing.SavesItsSettings):
         "lr_decay_style": ("decay_style", "lr_decay_style"),
     }
 
-    def rate(self, settings: Settings, group: Settings) -> Curve:
-        """`lr_scale` is set only where the saved rates show that this Megatron still applied `lr_mult`."""
-        curve = super().rate(settings, group)
-        return curve.scaled(group["lr_scale"]) if "lr_scale" in group else curve
-
-    def weight_decay(self, settings: Settings, group: Settings) -> Curve | None:
-        return None if settings.get("start_wd") is None else curves.weight_decay({**settings, **group})
-
-    def end(self, settings: Settings) -> float | None:
-        moving = settings.get("start_wd") != settings.get("end_wd")
-        return max(settings["lr_decay_steps"], settings["wd_incr_steps"] if moving else 0)
-
-    def check(self, settings: Settings) -> None:
-        s = settings
-        annealing.check_bounds(s["max_lr"], s["min_lr"], s["lr_warmup_steps"], s["lr_decay_steps"])
-        require(s["init_lr"] <= s["max_lr"], f"init_lr, {s['init_lr']}, must not exceed max_lr, {s['max_lr']}")
-        require(s["lr_decay_style"] != "WSD" or s["wsd_decay_steps"] is not None, "WSD needs wsd_decay_steps")
-        if s["start_wd"] is not None:
-            require(all(s[name] is not None for name in WEIGHT_DECAY), f"Give all of {', '.join(WEIGHT_DECAY)}")
-            require(0 <= s["start_wd"] <= s["end_wd"], f"start_wd must lie between 0 and end_wd, {s['end_wd']}")
-        length = s["step_lr_rescale_warmup_samples"]
-        gaps = [b[0] - a[0] for a, b in pairwise(curves.rescale_entries(s["step_lr_rescale_schedule"]))]
-        problem = f"step_lr_rescale_warmup_samples is {length}; it must fit between the schedule's thresholds"
-        require(0 <= length <= min(gaps, default=0), problem)
-
     def matches(self, state: Settings) -> bool:
         return ("lr_decay_steps" in state or "lr_decay_style" in state) and "num_tokens" not in state
 
     def parse(self, state: Settings) -> Parsed:
-        saved = super().parse(state)
-        optional = {name: state[name] for name in RESCALE if name in state}
+        parsed = super().parse(state)
+        settings = parsed.settings | {name: state[name] for name in _RESCALE if name in state}
         if "start_wd" in state:
-            optional.update({name: value_of(state, name) for name in WEIGHT_DECAY})
-        return replace(saved, settings=self.normalised({**saved.settings, **optional}))
+            settings |= {name: saved_value(state, name) for name in WEIGHT_DECAY}
+        return replace(parsed, settings=self.formula.normalise(settings))
 
-    def normalised(self, settings: Settings) -> dict[str, Any]:
-        settings = {k: v for k, v in settings.items() if v is not None or k not in ("init_lr", *_WSD)}
-        if RESCALE[0] not in settings:
-            return settings
-        return {**settings, RESCALE[0]: curves.rescale_entries(settings[RESCALE[0]]) or None}
+    def settings_by_key(self, settings: Settings) -> dict[str, Any]:
+        saved = super().settings_by_key(settings)
+        for names in (WEIGHT_DECAY, _RESCALE):
+            if settings.get(names[0]) not in (None, ()):
+                saved |= {name: settings[name] for name in names}
+        return self.formula.normalise(saved)
 
-    def settings_of(self, live: Any) -> dict[str, Any] | None:
-        return self.normalised(super().settings_of(live) or {})
-
-    def needed(self, settings: Settings, counter: float, saved: Parsed | None) -> Iterable[str]:
+    def needed_settings(self, settings: Settings, counter: float, parsed: Parsed | None) -> Iterable[str]:
         yield from self.keys
         if settings.keys() >= self.keys.keys():
             if counter < settings["lr_warmup_steps"]:
@@ -104,84 +128,77 @@ class ParamScheduler(annealing.SavesItsSettings):
         if settings.get("start_wd") != settings.get("end_wd"):
             yield from WEIGHT_DECAY
 
-    def complete(self, setup: Setup, rates: Sequence[float]) -> tuple[Setup, float]:
-        s, known_from = dict(setup.settings), 0.0
-        if s.get("init_lr") is None:
-            s["init_lr"], known_from = 0.0, max(0, s["lr_warmup_steps"])
-        if s["init_lr"] < 0:  # the run joined this warm-up on its way
-            known_from = min(setup.counter, s["lr_warmup_steps"])
-        if s["lr_decay_style"] == "WSD" and any(s[name] is None for name in _WSD):
-            s.update(wsd_decay_steps=0, lr_wsd_decay_style="linear")
-            known_from = math.floor(s["lr_decay_steps"]) + 1
-        if s["start_wd"] is not None and s["start_wd"] == s["end_wd"]:
-            s.update(
-                wd_incr_steps=s["wd_incr_steps"] or s["lr_decay_steps"], wd_incr_style=s["wd_incr_style"] or "constant"
-            )
-        setup = replace(setup, settings=s)
-        scaled = replace(setup, groups=[{**g, "lr_scale": g.get("lr_mult", 1)} for g in setup.groups])
-        applied = setup.rates != scaled.rates and len(rates) == len(setup.groups)
-        applied = applied and all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(rates, scaled.rates, strict=True))
-        return scaled if applied else setup, known_from
+    def complete_setup(self, setup: Setup, saved_lrs: Sequence[float]) -> tuple[Setup, float]:
+        settings, known_from = dict(setup.settings), 0.0
+        if settings.get("init_lr") is None:
+            settings["init_lr"], known_from = 0.0, max(0, settings["lr_warmup_steps"])
+        if settings["init_lr"] < 0:  # the run joined this warm-up partway, so it did not follow the earlier part
+            known_from = min(setup.counter, settings["lr_warmup_steps"])
+        if settings["lr_decay_style"] == "WSD" and any(settings[name] is None for name in _WSD):
+            settings.update(wsd_decay_steps=0, lr_wsd_decay_style="linear")
+            known_from = math.floor(settings["lr_decay_steps"]) + 1
+        if settings["start_wd"] is not None and settings["start_wd"] == settings["end_wd"]:
+            settings["wd_incr_steps"] = settings["wd_incr_steps"] or settings["lr_decay_steps"]
+            settings["wd_incr_style"] = settings["wd_incr_style"] or "constant"
+        return _apply_lr_mult_if_shown(replace(setup, settings=settings), saved_lrs), known_from
 
-    def spread(self, settings: Settings, outlines: Sequence[Outline]) -> tuple[Settings, list[dict[str, Any]]]:
-        return settings, [{"max_lr": shape.peak, "min_lr": _floor(shape, settings)} for shape in outlines]
 
-    def stock_rate(self, setup: Setup, group: Settings) -> Curve:
-        curve = super().rate(setup.settings, group)
-        require(setup.settings["init_lr"] >= 0 or curve.phases[0].formula()(setup.counter) >= 0, "It goes negative")
+def _apply_lr_mult_if_shown(setup: Setup, saved_lrs: Sequence[float]) -> Setup:
+    """Return the setup with each group scaled by its `lr_mult`, if the saved learning rates show that Megatron did."""
+    scaled = replace(setup, groups=[{**group, "lr_scale": group.get("lr_mult", 1)} for group in setup.groups])
+    if setup.rates == scaled.rates or len(saved_lrs) != len(setup.groups):
+        return setup
+    agree = all(math.isclose(saved, lr, rel_tol=1e-6) for saved, lr in zip(saved_lrs, scaled.rates, strict=True))
+    return scaled if agree else setup
+
+
+class _ParamTarget(annealing.MegatronTarget):
+    def extend_to_groups(
+        self, settings: Settings, outlines: Sequence[Outline]
+    ) -> tuple[Settings, list[dict[str, Any]]]:
+        return settings, [{"max_lr": outline.peak, "min_lr": _floor(outline, settings)} for outline in outlines]
+
+    def stock_lr_curve(self, setup: Setup, group: Settings) -> Curve:
+        curve = Formula.lr_curve(self.formula, setup.settings, group)  # without `lr_scale`, as current releases are
+        is_negative = setup.settings["init_lr"] < 0 and curve.phases[0].formula()(setup.counter) < 0
+        require(not is_negative, "The warm-up's learning rate is negative at this point")
         return curve
 
-    def adopted(self, setup: Setup, source: State) -> Setup:
+    def adopt_from_source(self, setup: Setup, source: State) -> Setup:
         setup = groups.adopted(setup, source)
-        # The source's own length is kept, so that the flags pass the equality check on its checkpoint too.
+        # The source's own length is kept, so that the flags pass the equality check on the source's checkpoint too.
         length = (not setup.fresh and setup.settings["wd_incr_steps"]) or flags.train_samples(setup)
-        scheduled = source.groups[0].weight_decay
-        held = [group.options.get("weight_decay") for group in source.groups]
-        if scheduled:
-            settings = _weight_decay_settings(scheduled, setup.counter, length)
-            extras = [_own_weight_decay(group.options, group.weight_decay, settings, setup) for group in source.groups]
-        elif None not in held:
-            top = max(map(float, held))  # type: ignore[arg-type]
-            settings = dict(zip(WEIGHT_DECAY, (top, top, length, "constant"), strict=True))
-            extras = [{"wd_mult": tidy(value / top)} if len(set(held)) > 1 else {} for value in held]  # type: ignore[operator]
-        else:
-            settings, extras = dict.fromkeys(WEIGHT_DECAY), [{} for _ in held]
+        settings, per_group = _weight_decay_of_source(source, setup, length)
         if length and setup.settings["start_wd"] == settings["start_wd"] == settings["end_wd"] is not None:
             settings["wd_incr_style"] = setup.settings["wd_incr_style"]
-        decayed = [{**group, **extra} for group, extra in zip(setup.groups, extras, strict=True)]
-        return replace(setup, settings={**setup.settings, **settings}, groups=decayed)
+        with_weight_decay = [{**group, **own} for group, own in zip(setup.groups, per_group, strict=True)]
+        return replace(setup, settings={**setup.settings, **settings}, groups=with_weight_decay)
 
-    def arguments(self, setup: Setup) -> dict[str, Any]:
-        arguments = super().arguments(setup)
+    def constructor_arguments(self, setup: Setup) -> dict[str, Any]:
+        arguments = super().constructor_arguments(setup)
         if "start_wd" not in arguments:
-            arguments.update(zip(WEIGHT_DECAY, (0.0, 0.0, flags.train_samples(setup), "constant"), strict=True))
-        if RESCALE[0] in arguments:
-            arguments[RESCALE[0]] = flags.rescale_text(arguments[RESCALE[0]])
+            arguments |= _constant_weight_decay(0.0, flags.train_samples(setup))
+        if _RESCALE_SCHEDULE in arguments:
+            arguments[_RESCALE_SCHEDULE] = flags.rescale_text(arguments[_RESCALE_SCHEDULE])
         return arguments
 
     def param_groups(self, setup: Setup) -> list[dict[str, Any]]:
-        ours = ("lr_scale", "lr_mult", DECOUPLED, groups.FLAGGED)
-        updates = [{k: v for k, v in group.items() if k not in ours} for group in super().param_groups(setup)]
-        for group in updates:
-            curve = self.weight_decay(setup.settings, group)
+        left_out = ("lr_scale", "lr_mult", DECOUPLED, groups.FLAGGED)
+        param_groups = [
+            {key: value for key, value in group.items() if key not in left_out} for group in super().param_groups(setup)
+        ]
+        for group in param_groups:
+            curve = self.formula.weight_decay_curve(setup.settings, group)
             if curve and "wd_mult" in group:
                 group["weight_decay"] = curve.at(setup.counter) * group["wd_mult"]
-        return updates
+        return param_groups
 
-    def onto_group(self, setup: Setup, update: Settings, group: Settings) -> dict[str, Any]:
-        # Which groups decay is the target's business, and Megatron matches groups by it when it loads.
-        changes = {key: value for key, value in update.items() if key not in ("wd_mult", "weight_decay")}
-        if curve := self.weight_decay(setup.settings, {**group, **changes}):
+    def group_changes(self, setup: Setup, values: Settings, group: Settings) -> dict[str, Any]:
+        # The target checkpoint keeps its own wd_mult, because Megatron matches groups by that key when it loads.
+        changes = {key: value for key, value in values.items() if key not in ("wd_mult", "weight_decay")}
+        if curve := self.formula.weight_decay_curve(setup.settings, {**group, **changes}):
             changes["weight_decay"] = curve.at(setup.counter) * group.get("wd_mult", 1.0)
         return changes
-
-    def saved_form(self, settings: Settings) -> dict[str, Any]:
-        optional = [names for names in (WEIGHT_DECAY, RESCALE) if settings.get(names[0]) not in (None, ())]
-        saved = {
-            **super().saved_form(settings),
-            **{name: settings[name] for names in optional for name in names},
-        }
-        return self.normalised(saved)
 
     def cautions(self, setup: Setup) -> Iterable[str]:
         if setup.settings["start_wd"] is None:
@@ -189,6 +206,24 @@ class ParamScheduler(annealing.SavesItsSettings):
                 "The source has no weight decay, so the state and the flags leave it out. Megatron overwrites it "
                 "on every step: keep your own --weight-decay, or replace the 0.0 of start_wd and end_wd."
             )
+
+
+def _constant_weight_decay(value: float, length: float) -> dict[str, Any]:
+    return {"start_wd": value, "end_wd": value, "wd_incr_steps": length, "wd_incr_style": "constant"}
+
+
+def _weight_decay_of_source(source: State, setup: Setup, length: float) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Return the scheduler's settings and each group's own values that reproduce the source's weight decay."""
+    if curve := source.groups[0].weight_decay:
+        settings = _weight_decay_settings(curve, setup.counter, length)
+        per_group = [_own_weight_decay(group.options, group.weight_decay, settings, setup) for group in source.groups]
+        return settings, per_group
+    values: list[Any] = [group.options.get("weight_decay") for group in source.groups]
+    if None in values:
+        return dict.fromkeys(WEIGHT_DECAY), [{} for _ in values]
+    largest, differ = max(map(float, values)), len(set(values)) > 1
+    per_group = [{"wd_mult": tidy(value / largest)} if differ else {} for value in values]
+    return _constant_weight_decay(largest, length), per_group
 
 
 def _floor(o: Outline, settings: Settings) -> float:
@@ -223,15 +258,15 @@ def _own_weight_decay(options: Settings, curve: Curve | None, shared: Settings, 
     return {**extras, **({"wd_mult": options["wd_mult"]} if "wd_mult" in options else {})}
 
 
-def _offer(o: Outline) -> Offers:
-    offers = list(_offer_from_zero(o))
+def _propose(o: Outline) -> Proposals:
+    offers = list(_propose_from_zero(o))
     yield from offers
     if -_STEEPEST * o.peak <= o.rise_from < 0 and o.rise == "linear":
         # A warm-up that begins later than sample 0, so that the counter can stay with the data.
         yield from ({**offer, "init_lr": o.rise_from} for offer in offers)
 
 
-def _offer_from_zero(o: Outline) -> Offers:
+def _propose_from_zero(o: Outline) -> Proposals:
     def settings(style: str, warmup: float, end: float, **others: Any) -> dict[str, Any]:
         chosen = {"lr_warmup_steps": warmup, "lr_decay_steps": end, "lr_decay_style": style, **others}
         return {"init_lr": max(0.0, o.rise_from), "max_lr": o.peak, "min_lr": _floor(o, chosen), **chosen}
@@ -249,11 +284,16 @@ def _offer_from_zero(o: Outline) -> Offers:
         yield settings("WSD", o.rise_end, end, wsd_decay_steps=length, lr_wsd_decay_style=style)
 
 
-PARAM_SCHEDULER = ParamScheduler(
+def _weight_decay_divisor(settings: Settings) -> Any:
+    return settings["wd_incr_steps"] if settings["wd_incr_style"] in ("linear", "cosine") else 1
+
+
+_FORMULA = ParamFormula(
     "megatron.OptimizerParamScheduler",
     curves.rate,
-    _offer,
-    required=("init_lr", *ParamScheduler.keys),
-    defaults={**dict.fromkeys((*WEIGHT_DECAY, *_WSD, RESCALE[0])), RESCALE[1]: 0},
-    divides_by=lambda s: s["wd_incr_steps"] if s["wd_incr_style"] in ("linear", "cosine") else 1,
+    required=("init_lr", *ParamState.keys),
+    defaults={**dict.fromkeys((*WEIGHT_DECAY, *_WSD, _RESCALE_SCHEDULE)), _RESCALE_WARMUP: 0},
 )
+_STATE = ParamState(_FORMULA)
+_TARGET = _ParamTarget(_STATE, _propose, divisor=_weight_decay_divisor)
+PARAM_SCHEDULER = Scheduler(_FORMULA, _STATE, LiveObject(_FORMULA, ("megatron.",)), _TARGET, Pretrain())

@@ -11,9 +11,9 @@ from typing import Any
 from lrshim.errors import require
 from lrshim.formats.scalars import as_number
 from lrshim.frameworks.megatron import history
-from lrshim.run.releases import Release
 from lrshim.schedule.clock import Clock
 from lrshim.schedule.values import FrozenMap, is_number, is_whole, plain
+from lrshim.scheduler.releases import Release
 
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _AMOUNT = r"(\d{1,18}(?:\.\d{1,18})?(?:E\d)?)([KMBT]?)"

@@ -6,16 +6,17 @@ Their curves are put on the sample axis: every sample from now on adds `seq_leng
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from lrshim.errors import require
 from lrshim.frameworks.megatron import annealing, curves
 from lrshim.frameworks.megatron.launcher import BySamples
-from lrshim.frameworks.megatron.param_scheduler import WEIGHT_DECAY, ParamScheduler
-from lrshim.run.scheduler import Parsed, Settings, Setup, value_of
+from lrshim.frameworks.megatron.param_scheduler import WEIGHT_DECAY, ParamFormula, ParamState
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import is_whole
+from lrshim.scheduler import LiveObject, Parsed, Scheduler, Settings, Setup
+from lrshim.scheduler.saved import saved_value
 
 _TOKENS = {
     "num_tokens": 0,
@@ -26,74 +27,89 @@ _TOKENS = {
 }
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class TokenFork(ParamScheduler):
-    #: Megatron-DeepSpeed's has `lr_` before its keys, saves its token limit, and can warm up by tokens.
-    is_later: bool
+def _counts_tokens(settings: Settings) -> bool:
+    return settings.get("lr_decay_tokens") is not None or bool(settings.get("lr_warmup_tokens"))
 
-    modules = ()
-    launcher = BySamples()
-    inert = (*annealing.AnnealingV2.inert, *ParamScheduler.inert)  # type: ignore[assignment]
-    group_keys = ("wd_mult", "lr_mult")  # type: ignore[assignment]
 
-    def _key(self, name: str) -> str:
-        return f"lr_{name}" if self.is_later else name
+class _Formula(ParamFormula):
+    ignored_arguments = (*annealing.POLICY_FLAGS, *ParamFormula.ignored_arguments)
+    group_keys = ("wd_mult", "lr_mult")
 
-    def rate(self, settings: Settings, group: Settings) -> Curve:
-        return self.shape(settings).scaled(group.get("lr_mult", 1) if self.is_later else 1)
+    def __init__(self, name: str, is_deepspeed: bool) -> None:
+        defaults = {**_TOKENS, **dict.fromkeys(WEIGHT_DECAY)}
+        super().__init__(name, _rate, required=tuple(ParamState.keys), defaults=defaults)
+        #: True for Megatron-DeepSpeed, the later fork. It applies `lr_mult`, saves its token limit, can warm up by
+        #: tokens, and begins its keys and attributes with `lr_`.
+        self.is_deepspeed = is_deepspeed
+        self.key_prefix = "lr_" if is_deepspeed else ""
+
+    def lr_curve(self, settings: Settings, group: Settings) -> Curve:
+        return self.shape(settings).scaled(group.get("lr_mult", 1) if self.is_deepspeed else 1)
 
     def end(self, settings: Settings) -> float | None:
         tokens = settings["lr_decay_tokens"]
         return super().end(settings) if tokens is None else _as_samples(settings, tokens)
 
-    def describe(self, setting: str) -> str:
-        return "the value of --lr-decay-tokens, or None" if setting == "lr_decay_tokens" else super().describe(setting)
-
-    def check(self, settings: Settings) -> None:
-        counts_tokens = settings.get("lr_decay_tokens") is not None or settings.get("lr_warmup_tokens")
-        require(settings["seq_length"] != 0, "seq_length must be positive")
-        if counts_tokens and "seq_length" in settings and settings.get("num_tokens") is not None:
-            require(settings["seq_length"] is not None, "seq_length must be set where the lengths are in tokens")
-
-    def matches(self, state: Settings) -> bool:
-        return "num_tokens" in state and self._key("warmup_tokens") in state
-
-    def parse(self, state: Settings) -> Parsed:
-        saved = super().parse(state)
-        tokens = {"num_tokens": state["num_tokens"], "lr_warmup_tokens": state[self._key("warmup_tokens")]}
-        if self.is_later:
-            tokens["lr_decay_tokens"] = value_of(state, "lr_decay_tokens")
-        return replace(saved, settings={**saved.settings, **tokens, "num_steps": saved.counter})
-
-    def normalised(self, settings: Settings) -> dict[str, Any]:
+    def normalise(self, settings: Settings) -> dict[str, Any]:
         return {name: value for name, value in curves.modern(settings).items() if name != "init_lr"}
 
-    def is_class(self, kind: type) -> bool:
-        return kind.__name__ == self.aliases[0]
+    def describe_setting(self, name: str) -> str:
+        if name == "lr_decay_tokens":
+            return "the value of --lr-decay-tokens, or None"
+        return super().describe_setting(name)
 
-    def settings_of(self, live: Any) -> dict[str, Any] | None:
-        name = self._key("decay_tokens")
-        return {"lr_decay_tokens": getattr(live, name)} if hasattr(live, name) else None
+    def check_constraints(self, settings: Settings) -> None:
+        require(settings["seq_length"] != 0, "seq_length must be positive")
+        if _counts_tokens(settings) and settings.get("num_tokens") is not None:
+            require(settings["seq_length"] is not None, "seq_length must be set where the lengths are in tokens")
 
-    def needed(self, settings: Settings, counter: float, saved: Parsed | None) -> Iterable[str]:
+
+class _State(ParamState):
+    formula: _Formula
+
+    def matches(self, state: Settings) -> bool:
+        return "num_tokens" in state and f"{self.formula.key_prefix}warmup_tokens" in state
+
+    def parse(self, state: Settings) -> Parsed:
+        parsed = super().parse(state)
+        tokens = {
+            "num_tokens": state["num_tokens"],
+            "lr_warmup_tokens": state[f"{self.formula.key_prefix}warmup_tokens"],
+        }
+        if self.formula.is_deepspeed:
+            tokens["lr_decay_tokens"] = saved_value(state, "lr_decay_tokens")
+        return replace(parsed, settings={**parsed.settings, **tokens, "num_steps": parsed.counter})
+
+    def needed_settings(self, settings: Settings, counter: float, parsed: Parsed | None) -> Iterable[str]:
         yield from (*self.keys, "lr_decay_tokens")
-        if settings.get("lr_decay_tokens") is not None or settings.get("lr_warmup_tokens"):
+        if _counts_tokens(settings):
             yield from ("seq_length", "num_tokens")
 
-    def complete(self, setup: Setup, rates: Sequence[float]) -> tuple[Setup, float]:
-        s = {**setup.settings, "num_steps": setup.counter}
-        warmup, unset = s["lr_warmup_steps"], None if self.is_later else 0
-        if s["lr_decay_tokens"] is not None and s["lr_warmup_tokens"] in (None, unset):
-            # The warm-up's token count is recorded only if an update lands exactly on its last sample.
+    def complete_setup(self, setup: Setup, saved_lrs: Sequence[float]) -> tuple[Setup, float]:
+        settings = {**setup.settings, "num_steps": setup.counter}
+        is_deepspeed, warmup = self.formula.is_deepspeed, settings["lr_warmup_steps"]
+        seq_length, tokens = settings["seq_length"], settings["num_tokens"]
+        not_recorded = (None,) if is_deepspeed else (None, 0)
+        by_samples = settings.get("warms_up_by_samples") or not is_deepspeed
+        if settings["lr_decay_tokens"] is not None and settings["lr_warmup_tokens"] in not_recorded:
+            # The forks record the warm-up's token count only if an optimizer step lands exactly on its last sample.
             if setup.counter < warmup and is_whole(setup.clock.updates_between(setup.counter, warmup)):
-                s["lr_warmup_tokens"] = s["num_tokens"] + (warmup - setup.counter) * s["seq_length"]
-                s["warms_up_by_samples"] = True
+                settings["lr_warmup_tokens"] = tokens + (warmup - setup.counter) * seq_length
+                by_samples = True
             problem = "The tokens at the warm-up's end are not recorded; a run that had no update there fails"
-            require(s["lr_warmup_tokens"] is not None, f"{problem}. Set lr_warmup_tokens")
-        s["warms_up_by_samples"] = s.get("warms_up_by_samples") or not self.is_later or s["lr_warmup_tokens"] is None
-        # Earlier samples may have been shorter, as under curriculum learning.
-        steady = s["seq_length"] is None or s["num_tokens"] == setup.counter * s["seq_length"]
-        return replace(setup, settings=s), 0 if steady else setup.counter
+            require(settings["lr_warmup_tokens"] is not None, f"{problem}. Set lr_warmup_tokens")
+        settings["warms_up_by_samples"] = by_samples or settings["lr_warmup_tokens"] is None
+        # If earlier samples were shorter, as under curriculum learning, the earlier part of the curve is not known.
+        has_one_length = seq_length is None or tokens == setup.counter * seq_length
+        return replace(setup, settings=settings), 0 if has_one_length else setup.counter
+
+
+class _Live(LiveObject):
+    formula: _Formula
+
+    def read_settings(self, live: Any) -> dict[str, Any] | None:
+        name = f"{self.formula.key_prefix}decay_tokens"
+        return {"lr_decay_tokens": getattr(live, name)} if hasattr(live, name) else None
 
 
 def _as_samples(s: Settings, tokens: float) -> Any:
@@ -122,18 +138,12 @@ def _rate(s: Settings) -> Curve:
     return Curve.of(*rise.phases[:warms_up], *later)
 
 
-_FIELDS: dict[str, Any] = {
-    "required": tuple(TokenFork.keys),
-    "defaults": {**_TOKENS, **dict.fromkeys(WEIGHT_DECAY)},
-}
+def _scheduler(formula: _Formula, class_name: str, alias: str) -> Scheduler:
+    live = _Live(formula, class_name=class_name)
+    return Scheduler(formula, _State(formula), live, launcher=BySamples(), aliases=(class_name, alias))
 
-BIGSCIENCE = TokenFork(
-    "megatron.BigScienceAnnealingLR", _rate, aliases=("AnnealingLR", "bigscience"), is_later=False, **_FIELDS
-)
-MEGATRON_DEEPSPEED = TokenFork(
-    "megatron.DeepSpeedOptimizerParamScheduler",
-    _rate,
-    aliases=("OptimizerParamScheduler", "deepspeed"),
-    is_later=True,
-    **_FIELDS,
+
+BIGSCIENCE = _scheduler(_Formula("megatron.BigScienceAnnealingLR", is_deepspeed=False), "AnnealingLR", "bigscience")
+MEGATRON_DEEPSPEED = _scheduler(
+    _Formula("megatron.DeepSpeedOptimizerParamScheduler", is_deepspeed=True), "OptimizerParamScheduler", "deepspeed"
 )

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lrshim.errors import require
-from lrshim.frameworks.torch.style import TorchStyle
-from lrshim.run.framework import Framework
-from lrshim.run.scheduler import Parsed, Settings
+from lrshim.frameworks.torch.style import LRSchedulerFormula, LRSchedulerState
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
+from lrshim.scheduler import LiveObject, Parsed, Scheduler, Settings
 
 
 def _rate(s: Settings) -> Curve:
@@ -18,28 +17,26 @@ def _rate(s: Settings) -> Curve:
     return Curve.of(rise, phases.cosine(warmup, peak, end, s["min_lr"]).through(end), phases.constant(s["min_lr"]))
 
 
-class _CosineAnnealing(TorchStyle):
-    modules = ("nemo.",)
-
+class _State(LRSchedulerState):
     def matches(self, state: Settings) -> bool:
-        return state.keys() >= {"last_epoch", "decay_steps", *self.parameters}
+        return state.keys() >= {"last_epoch", "decay_steps", *self.formula.setting_names}
 
     def parse(self, state: Settings) -> Parsed:
-        saved = super().parse(state)
-        lengths = [saved.settings[name] for name in ("max_steps", "constant_steps", "warmup_steps")]
-        self.check_values(saved.settings)
-        require(
-            state["decay_steps"] == lengths[0] - sum(lengths[1:]), "Its rate was reset. Give a CSV table of its rates"
-        )
-        # With constant steps, every group follows the first.
-        return replace(saved, groups=saved.groups[:1] * len(saved.groups)) if lengths[1] else saved
+        parsed = super().parse(state)
+        settings = parsed.settings
+        self.formula.check_values(settings)
+        decay_steps = settings["max_steps"] - (settings["constant_steps"] + settings["warmup_steps"])
+        require(state["decay_steps"] == decay_steps, "Its rate was reset. Give a CSV table of its rates")
+        if settings["constant_steps"]:  # NeMo then gives every group the first group's learning rate
+            return replace(parsed, groups=parsed.groups[:1] * len(parsed.groups))
+        return parsed
 
 
-COSINE = _CosineAnnealing(
+_FORMULA = LRSchedulerFormula(
     "nemo.CosineAnnealing",
     _rate,
     required=("max_steps",),
     defaults={"warmup_steps": 0, "constant_steps": 0, "min_lr": 0.0},
-    ends_at="max_steps",
+    end_setting="max_steps",
 )
-FRAMEWORK = Framework((COSINE,))
+SCHEDULERS = (Scheduler(_FORMULA, _State(_FORMULA), LiveObject(_FORMULA, ("nemo.",))),)

@@ -7,11 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import require
 from lrshim.frameworks.megatron import annealing
-from lrshim.run.launcher import Launcher
-from lrshim.run.scheduler import Offers, Settings, Setup
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import is_whole, snap, tidy
+from lrshim.scheduler import (
+    Launcher,
+    Proposals,
+    Scheduler,
+    Settings,
+    Setup,
+)
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
@@ -36,33 +41,29 @@ class _Config(Launcher):
         }
 
 
-class NeoX(annealing.AnnealingV1):
-    launcher = _Config()
+class _Formula(annealing.V1Formula):
     group_keys = ("width_mult",)
-    free_form = {**annealing.AnnealingV1.free_form, "use_mup": "true or false"}  # noqa: RUF012
+    free_form = {**annealing.V1Formula.free_form, "use_mup": "true or false"}  # noqa: RUF012
 
-    def rate(self, settings: Settings, group: Settings) -> Curve:
+    def lr_curve(self, settings: Settings, group: Settings) -> Curve:
         return self.shape(settings).scaled(width_scale(group) if settings["use_mup"] else 1)
 
-    def stock_rate(self, setup: Setup, group: Settings) -> Curve:
+
+class _Target(annealing.MegatronTarget):
+    def stock_lr_curve(self, setup: Setup, group: Settings) -> Curve:
         require(setup.settings["total_iters"] != setup.settings["warmup_iter"], "The stock class divides by zero")
-        return self.rate(setup.settings, group)
+        return super().stock_lr_curve(setup, group)
 
-    def settings_of(self, live: Any) -> dict[str, Any] | None:
-        # The earlier formula has the same attributes, so there the saved rate or the user decides.
-        return self.attributes_of(live) if hasattr(live, "use_mup") else None
+    def extend_to_groups(
+        self, settings: Settings, outlines: Sequence[Outline]
+    ) -> tuple[Settings, list[dict[str, Any]]]:
+        peaks = [outline.peak for outline in outlines]
+        if len(set(peaks)) == 1 or not all(peaks):
+            return super().extend_to_groups(settings, outlines)
+        return {**settings, "use_mup": True}, [{"width_mult": tidy(settings["start_lr"] / peak)} for peak in peaks]
 
-    def spread(self, settings: Settings, outlines: Sequence[Outline]) -> tuple[Settings, list[dict[str, Any]]]:
-        if len({shape.peak for shape in outlines}) == 1 or not all(shape.peak for shape in outlines):
-            return super().spread(settings, outlines)
-        widths = [{"width_mult": tidy(settings["start_lr"] / shape.peak)} for shape in outlines]
-        return {**settings, "use_mup": True}, widths
-
-    def arguments(self, setup: Setup) -> dict[str, Any]:
-        return {**super().arguments(setup), "last_iter": 0}
-
-    def state_dict(self, setup: Setup) -> dict[str, Any]:
-        return {**self.saved_form(setup.settings), "num_iters": setup.counter}
+    def constructor_arguments(self, setup: Setup) -> dict[str, Any]:
+        return {**super().constructor_arguments(setup), "last_iter": 0}
 
 
 def width_scale(group: Settings) -> Any:
@@ -79,7 +80,7 @@ def _current(s: Settings) -> Curve:
     return Curve.of(first, phases.line(0, 0, warmup, peak).through(warmup), decay)
 
 
-def _offer(o: Outline) -> Offers:
+def _propose(o: Outline) -> Proposals:
     def settings(style: str, end: float) -> dict[str, Any]:
         floor = o.floor if o.fall else 0.0
         return {
@@ -97,7 +98,18 @@ def _offer(o: Outline) -> Offers:
     yield settings("exponential", snap(o.warmup + o.half_life * annealing.HALF_LIVES))
 
 
-_FIELDS: dict[str, Any] = {**annealing.V1_FIELDS, "defaults": {"min_lr": 0.0, "use_mup": False}}
+# The two formulas have the same attributes and keys, so the saved learning rate or the user decides between them.
+_CURRENT = _Formula("neox.AnnealingLR", _current, use_mup=False)
+_EARLIER = _Formula("neox.AnnealingLR_v1", annealing.v1_rate, use_mup=False)
+_STATE = annealing.V1State(_CURRENT)
 
-ANNEALING = NeoX("neox.AnnealingLR", _current, _offer, **_FIELDS)
-EARLIER = NeoX("neox.AnnealingLR_v1", annealing.v1_rate, aliases=("v1", "legacy", "earlier"), **_FIELDS)
+ANNEALING = Scheduler(_CURRENT, _STATE, annealing.LiveV1(_CURRENT, "use_mup"), _Target(_STATE, _propose), _Config())
+EARLIER = Scheduler(
+    _EARLIER,
+    annealing.V1State(_EARLIER),
+    annealing.LiveV1(_EARLIER, "use_mup"),
+    launcher=_Config(),
+    aliases=("v1", "legacy", "earlier"),
+)
+
+SCHEDULERS = (ANNEALING, EARLIER)

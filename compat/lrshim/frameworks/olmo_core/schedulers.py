@@ -9,9 +9,9 @@ from typing import Any
 
 from lrshim.errors import require
 from lrshim.frameworks.torch import resuming
-from lrshim.run.scheduler import Scheduler, Settings
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
+from lrshim.scheduler import Formula, LiveObject, SavedState, Scheduler, Settings
 
 
 def _part(s: Settings, name: str) -> Any:
@@ -59,30 +59,26 @@ def _power(s: Settings) -> Curve:
     return _cooled(_after_warmup(s, Phase(0.0, s["initial_lr"], "power", s["b"], 0, _part(s, "warmup"))), s)
 
 
-class OlmoScheduler(Scheduler):
-    """Update k is evaluated at step k + 1, or at the tokens that have been seen with its batch."""
+class _Formula(Formula):
+    """OLMo-core evaluates optimizer step k at k + 1, or at the tokens seen up to and including that step's batch."""
 
     group_keys = ("initial_lr",)
-    signed = ("b", "tokens_ahead")
-    modules = ("olmo_core.",)
-    launcher = resuming.PartialLoader()
+    signed_settings = ("b", "tokens_ahead")
 
-    def rate(self, settings: Settings, group: Settings) -> Curve:
-        size = settings["tokens_per_batch"] or 1
-        return super().rate(settings, group).moved(settings["tokens_ahead"] + size, 0, 1 / size)
+    def lr_curve(self, settings: Settings, group: Settings) -> Curve:
+        per_step = settings["tokens_per_batch"] or 1
+        return super().lr_curve(settings, group).moved(settings["tokens_ahead"] + per_step, 0, 1 / per_step)
 
     def end(self, settings: Settings) -> float | None:
-        return (settings["t_max"] - settings["tokens_ahead"]) / (settings["tokens_per_batch"] or 1)  # type: ignore[no-any-return]
-
-    def matches(self, state: Settings) -> bool:
-        return False
+        end: float = (settings["t_max"] - settings["tokens_ahead"]) / (settings["tokens_per_batch"] or 1)
+        return end
 
 
-def _scheduler(name: str, alias: str, shape: Callable[[Settings], Curve], **defaults: Any) -> OlmoScheduler:
-    counting = {"tokens_per_batch": None, "tokens_ahead": 0}
-    return OlmoScheduler(
-        f"olmo_core.{name}", shape, required=("t_max",), defaults={**defaults, **counting}, aliases=(alias,)
-    )
+def _scheduler(class_name: str, alias: str, shape: Callable[[Settings], Curve], **defaults: Any) -> Scheduler:
+    defaults |= {"tokens_per_batch": None, "tokens_ahead": 0}
+    formula = _Formula(f"olmo_core.{class_name}", shape, required=("t_max",), defaults=defaults)
+    live = LiveObject(formula, ("olmo_core.",))
+    return Scheduler(formula, SavedState(formula), live, launcher=resuming.PartialLoader(), aliases=(alias,))
 
 
 _WARMUP: dict[str, Any] = {"warmup": None, "warmup_fraction": None, "warmup_min_lr": 0.0}

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lrshim.frameworks.torch.lambda_lr import LambdaFactory
+from lrshim.frameworks.torch.lambda_lr import LambdaFormula, lambda_scheduler
 from lrshim.frameworks.transformers import factors
-from lrshim.run.framework import Framework
-from lrshim.run.scheduler import Offers, Settings, whole
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
+from lrshim.scheduler import Proposals, Settings
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
@@ -21,18 +20,17 @@ def _cosine_to_constant(s: Settings) -> Curve:
     return factors.after_warmup(s, decay.through(end), phases.constant(s["final_lr"]))
 
 
-def _offer(o: Outline) -> Offers:
-    for offer in factors.offer_cosine(o, final_lr=o.ratio(o.bottom), num_decay=1.0):
-        yield {**offer, "num_training_steps": whole(offer["num_training_steps"])}
+def _propose(o: Outline) -> Proposals:
+    for offer in factors.propose_cosine(o, final_lr=o.ratio(o.bottom), num_decay=1.0):
+        yield {**offer, "num_training_steps": round(offer["num_training_steps"])}
 
 
-COSINE_TO_CONSTANT = LambdaFactory(
+_FORMULA = LambdaFormula(
     "pixart.get_cosine_decay_to_constant_with_warmup",
     _cosine_to_constant,
-    _offer,
     defaults={"final_lr": 0.0, "num_decay": 0.667, "num_cycles": 0.5},
-    aliases=("cosine_decay_to_constant",),
     **factors.BOUNDED,
 )
+COSINE_TO_CONSTANT = lambda_scheduler(_FORMULA, _propose, "cosine_decay_to_constant")
 
-FRAMEWORK = Framework((COSINE_TO_CONSTANT,))
+SCHEDULERS = (COSINE_TO_CONSTANT,)

@@ -1,67 +1,85 @@
-"""LambdaLR factories. They all save the same keys, and nothing of the curve."""
+"""Factories that return a LambdaLR. They all save the same keys, and none of their settings."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lrshim.errors import LrshimError, require
-from lrshim.frameworks.torch.style import TorchStyle, only_progress
-from lrshim.run.scheduler import Settings, Setup
+from lrshim.errors import LrshimError
+from lrshim.frameworks.torch.style import LRSchedulerFormula, LRSchedulerState, LRSchedulerTarget, has_only_progress
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import EXACT, plain
+from lrshim.scheduler import Launcher, LiveObject, Proposals, Scheduler, Settings, Setup
+
+if TYPE_CHECKING:
+    from lrshim.schedule.outline import Outline
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class LambdaFactory(TorchStyle):
-    """Its shape is the factor that multiplies each group's base rate."""
+class LambdaFormula(LRSchedulerFormula):
+    """The formula of a LambdaLR factory. `shape` gives the factor that multiplies each group's base learning rate."""
 
-    #: The function that the stock factory wraps in a partial. Without one, it makes a closure.
-    partial_of: str = ""
+    signed_settings = ("num_warmup_steps", "num_stable_steps", "num_training_steps", "num_cycles")
 
-    verified_live = True
-    signed = ("num_warmup_steps", "num_stable_steps", "num_training_steps", "num_cycles")
-
-    @property
-    def saved_settings(self) -> tuple[str, ...]:
-        return ()
-
-    def rate(self, settings: Settings, group: Settings) -> Curve:
+    def lr_curve(self, settings: Settings, group: Settings) -> Curve:
         return self.shape(settings).scaled(group["initial_lr"])
 
+
+class LambdaState(LRSchedulerState):
+    """The state dict of a LambdaLR."""
+
+    def __init__(self, formula: LambdaFormula, wraps_a_partial: bool, **options: Any) -> None:
+        super().__init__(formula, **options)
+        #: True if the factory's function is a functools.partial, and False if it is a plain function or a closure.
+        self.wraps_a_partial = wraps_a_partial and bool(formula.setting_names)
+
+    @property
+    def keys(self) -> Mapping[str, str]:
+        return {}
+
     def matches(self, state: Settings) -> bool:
-        # torch.distributed.checkpoint saves nothing of a list of empty dicts, which is what partials leave.
-        return "lr_lambdas" in state or (self.saved_lambda() == {} and only_progress(state))
+        # A partial is saved as an empty dict, and torch.distributed.checkpoint drops a list of empty dicts.
+        return "lr_lambdas" in state or (self.wraps_a_partial and has_only_progress(state))
 
     def saved_lambda(self) -> dict[str, Any] | None:
-        """What LambdaLR saves of each function; torch.distributed.checkpoint stores the two differently."""
-        return {} if self.partial_of and self.parameters else None
+        """Return what LambdaLR saves for the factory's function: {} for a partial, and None for a plain function.
 
-    def state_dict(self, setup: Setup) -> dict[str, Any]:
-        return {**super().state_dict(setup), "lr_lambdas": [self.saved_lambda() for _ in setup.groups]}
+        The difference matters because torch.distributed.checkpoint stores the two differently.
+        """
+        return {} if self.wraps_a_partial else None
 
-    def is_class(self, kind: type) -> bool:
+
+class LiveLambda(LiveObject):
+    """Reads a factory's settings out of the function inside a live LambdaLR."""
+
+    verifies_curve = True
+
+    def __init__(self, formula: LambdaFormula, modules: tuple[str, ...], partial_of: str) -> None:
+        super().__init__(formula, modules)
+        #: The name of the function that the stock factory wraps in a partial. Empty if the factory makes a closure.
+        self.partial_of = partial_of
+
+    def is_stock_class(self, kind: type) -> bool:
         return kind.__name__ == "LambdaLR" and kind.__module__.startswith("torch.")
 
-    def settings_of(self, live: Any) -> dict[str, Any] | None:
-        function = live.lr_lambdas[0]
+    def read_settings(self, live: Any) -> dict[str, Any] | None:
+        formula, function = self.formula, live.lr_lambdas[0]
         if any(other is not function for other in live.lr_lambdas):
             return None
-        captured = self._captured(function)
-        if captured is None or not captured.keys() <= set(self.parameters):
+        captured = self._read_captured(function)
+        if captured is None or not set(formula.required) <= captured.keys() <= set(formula.setting_names):
             return None
-        settings = {**self.defaults, **captured}
+        settings = {**formula.defaults, **captured}
         try:
-            require(set(self.required) <= captured.keys(), "")
-            return settings if _same_values(function, self.shape(settings), live.last_epoch) else None
+            return settings if _has_same_values(function, formula.shape(settings), live.last_epoch) else None
         except LrshimError:
             return None
 
-    def _captured(self, function: Any) -> dict[str, Any] | None:
-        """The settings inside a function that this factory made."""
-        if getattr(function, "factory", None) is self:  # a drop-in's, put in a stock LambdaLR
+    def _read_captured(self, function: Any) -> dict[str, Any] | None:
+        """Return the settings that a LambdaLR's function has captured, or None if this factory did not make it."""
+        if getattr(getattr(function, "factory", None), "live", None) is self:
+            # The function came from lrshim's adapter, and was put into a stock LambdaLR.
             return plain(function.keywords)  # type: ignore[no-any-return]
         inner = function.func if isinstance(function, partial) else function
         if not isinstance(inner, FunctionType) or not inner.__module__.startswith(self.modules or ""):
@@ -71,20 +89,57 @@ class LambdaFactory(TorchStyle):
         if not inner.__qualname__.startswith(self.class_name + "."):
             return None
         cells = (cell.cell_contents for cell in inner.__closure__ or ())
-        return self.from_closure(plain(dict(zip(inner.__code__.co_freevars, cells, strict=True))))
+        return self.settings_from_closure(plain(dict(zip(inner.__code__.co_freevars, cells, strict=True))))
 
-    def from_closure(self, variables: dict[str, Any]) -> dict[str, Any]:
+    def settings_from_closure(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Return the factory's settings, given the free variables of the closure that it made."""
         return variables
 
 
-def _same_values(function: Any, factor: Curve, now: float) -> bool:
-    """Forks keep a function's name and change its formula, so a name is not enough."""
-    bends = [int(stretch.start) for stretch in factor.stretches()]
-    reach = 2 * max(bends[-1], *(int(abs(p.origin) + abs(p.span)) for p in factor.phases))
-    ticks = {now, *bends, *(bend + 1 for bend in bends), *range(0, reach, reach // 97 + 1)}
-    for tick in ticks:
+class UnreadableLambda(LiveLambda):
+    """For a factory whose function does not keep the factory's arguments, so that its curve has to be sampled."""
+
+    def read_settings(self, live: Any) -> None:
+        return None
+
+
+class LambdaTarget(LRSchedulerTarget):
+    """Writes the state dict of a LambdaLR."""
+
+    saved: LambdaState
+
+    def state_dict(self, setup: Setup) -> dict[str, Any]:
+        return {**super().state_dict(setup), "lr_lambdas": [self.saved.saved_lambda() for _ in setup.groups]}
+
+
+def lambda_scheduler(
+    formula: LambdaFormula,
+    propose: Callable[[Outline], Proposals] | None,
+    *aliases: str,
+    modules: tuple[str, ...] = (),
+    partial_of: str = "",
+    saved: type[LambdaState] = LambdaState,
+    live: type[LiveLambda] = LiveLambda,
+    target: type[LambdaTarget] = LambdaTarget,
+    launcher: Launcher | None = None,
+    **saved_options: Any,
+) -> Scheduler:
+    """Build the Scheduler for a LambdaLR factory. If `propose` is None, the factory is only a source."""
+    state = saved(formula, bool(partial_of), **saved_options)
+    as_target = target(state, propose) if propose else None
+    return Scheduler(formula, state, live(formula, modules, partial_of), as_target, launcher, aliases)
+
+
+def _has_same_values(function: Any, factor: Curve, current_step: float) -> bool:
+    """Return True if a LambdaLR's function agrees with `factor` now, at each change of phase and at about 100 steps.
+
+    The function's name is not proof enough, because forks keep the name and change the formula.
+    """
+    starts = [int(stretch.start) for stretch in factor.stretches()]
+    reach = 2 * max(starts[-1], *(int(abs(phase.origin) + abs(phase.span)) for phase in factor.phases))
+    for step in {current_step, *starts, *(start + 1 for start in starts), *range(0, reach, reach // 97 + 1)}:
         try:
-            if abs(function(tick) - factor.at(tick)) > 100 * EXACT:
+            if abs(function(step) - factor.at(step)) > 100 * EXACT:
                 return False
         except ZeroDivisionError:
             continue

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 
 from lrshim.errors import require
 from lrshim.frameworks.torch import resuming
-from lrshim.frameworks.torch.lambda_lr import LambdaFactory
-from lrshim.run.scheduler import Parsed, Scheduler, Settings, amount
+from lrshim.frameworks.torch.lambda_lr import LambdaFormula, UnreadableLambda, lambda_scheduler
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
+from lrshim.scheduler import Formula, LiveObject, Parsed, SavedState, Scheduler, Settings
+from lrshim.scheduler.saved import require_number
 
 _DECAYS = {"linear": phases.line, "sqrt": phases.root, "cosine": phases.cosine}
 DEFAULTS = {"warmup_steps": 200, "decay_ratio": None, "decay_type": "linear", "min_lr_factor": 0.0}
@@ -27,51 +28,59 @@ def _factor(s: Settings) -> Curve:
     return Curve.of(rise, phases.constant(1).before(total - length), fall, phases.constant(floor))
 
 
-class _Titan(Scheduler):
+class _Formula(Formula):
     group_keys: ClassVar[tuple[str, ...]] = ("initial_lr",)
     choices = {"decay_type": tuple(_DECAYS)}  # noqa: RUF012
-    modules = ("torchtitan.",)
-    launcher = resuming.PartialLoader()
 
-    def rate(self, settings: Settings, group: Settings) -> Curve:
+    def __init__(self, name: str) -> None:
+        super().__init__(name, _factor, required=("total_steps",), defaults=DEFAULTS, end_setting="total_steps")
+
+    def lr_curve(self, settings: Settings, group: Settings) -> Curve:
         return self.shape(settings).scaled(group["initial_lr"])
 
-    def check(self, settings: Settings) -> None:
+    def check_constraints(self, settings: Settings) -> None:
         require(settings["total_steps"] >= 1, "total_steps must be positive")
 
-    def normalised(self, settings: Settings) -> dict[str, Any]:
+    def normalise(self, settings: Settings) -> dict[str, Any]:
         return {"min_lr_factor" if name == OLD_MIN_LR_KEY else name: value for name, value in settings.items()}
 
-    def settings_of(self, live: object) -> None:
-        return None
+
+class _LambdaFormula(_Formula, LambdaFormula):
+    """The same formula for torchtitan 0.2 and earlier, which saves the whole state dict of its first LambdaLR."""
 
 
-class _Container(_Titan):
-    """From 0.3 the container saves only its position."""
+class _PositionState(SavedState):
+    """The state dict of torchtitan 0.3 and later, which holds only the position."""
 
     def matches(self, state: Settings) -> bool:
         return state.keys() == {"last_epoch"}
 
     def parse(self, state: Settings) -> Parsed:
-        return Parsed(amount(state["last_epoch"], "last_epoch"))
+        return Parsed(require_number(state["last_epoch"], "last_epoch"))
 
 
-class _WholeState(_Titan, LambdaFactory):
-    """Up to 0.2 the container saves the whole state of its first LambdaLR."""
+class _LiveContainer(LiveObject):
+    def read_settings(self, live: object) -> None:
+        return None
 
 
-_FIELDS: dict[str, Any] = {
-    "required": ("total_steps",),
-    "defaults": DEFAULTS,
-    "unsaved": ("warmup_steps",),
-    "ends_at": "total_steps",
-}
-SCHEDULER = _Container("torchtitan.LRSchedulersContainer", _factor, **_FIELDS)
-WHOLE_STATE = _WholeState(
-    "torchtitan.build_lr_schedulers",
-    _factor,
-    aliases=(SCHEDULER.class_name,),
-    partial_of="linear_warmup_stable_decay",
-    told_by_keys=False,
-    **_FIELDS,
+_FORMULA = _Formula("torchtitan.LRSchedulersContainer")
+SCHEDULER = Scheduler(
+    _FORMULA,
+    _PositionState(_FORMULA, unsaved=("warmup_steps",)),
+    _LiveContainer(_FORMULA, ("torchtitan.",)),
+    launcher=resuming.PartialLoader(),
 )
+WHOLE_STATE = lambda_scheduler(
+    _LambdaFormula("torchtitan.build_lr_schedulers"),
+    None,
+    SCHEDULER.class_name,
+    modules=("torchtitan.",),
+    partial_of="linear_warmup_stable_decay",
+    live=UnreadableLambda,
+    launcher=SCHEDULER.launcher,
+    unsaved=("warmup_steps",),
+    identified_by_keys=False,
+)
+
+SCHEDULERS = (SCHEDULER, WHOLE_STATE)

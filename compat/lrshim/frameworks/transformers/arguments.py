@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lrshim.run.launcher import Launcher
-from lrshim.run.scheduler import Setup
 from lrshim.schedule.values import is_whole
+from lrshim.scheduler import (
+    Launcher,
+    Setup,
+)
 
 ADAM_ARGUMENTS = {"beta1": "adam_beta1", "beta2": "adam_beta2", "eps": "adam_epsilon", "weight_decay": "weight_decay"}
 
@@ -18,7 +20,11 @@ class TrainerLauncher(Launcher):
 
     def _tied_end(self, setup: Setup) -> float | None:
         """Most schedules take max_steps for their own end."""
-        return setup.scheduler.end(setup.settings) if "num_training_steps" in setup.scheduler.required else None
+        return (
+            setup.scheduler.formula.end(setup.settings)
+            if "num_training_steps" in setup.scheduler.formula.required
+            else None
+        )
 
     def iteration(self, setup: Setup) -> int:
         """global_step, by which Trainer both skips data and ends the run. If it cannot suit both, the end counts."""
@@ -34,7 +40,7 @@ class TrainerLauncher(Launcher):
         return (self.iteration(setup) - setup.counter // setup.clock.size) * setup.clock.size
 
     def length(self, setup: Setup) -> float | None:
-        if "num_training_steps" not in setup.scheduler.required:
+        if "num_training_steps" not in setup.scheduler.formula.required:
             return setup.last
         end = self._tied_end(setup)
         return end and end - self._ahead(setup)
@@ -42,7 +48,7 @@ class TrainerLauncher(Launcher):
     def launch(self, setup: Setup) -> dict[str, Any] | None:
         scheduler, length = setup.scheduler, self.length(setup)
         length = length and length + self._ahead(setup)
-        kwargs = scheduler.arguments(setup)
+        kwargs = scheduler.require_target().constructor_arguments(setup)
         warmup, total = kwargs.pop("num_warmup_steps", 0), kwargs.pop("num_training_steps", None)
         if "num_decay_steps" in kwargs and "num_stable_steps" not in kwargs and total != length:
             kwargs["num_stable_steps"] = total - warmup - kwargs["num_decay_steps"]
@@ -50,7 +56,7 @@ class TrainerLauncher(Launcher):
         if setup.clock.size != 1 or warmup < 0 or not all(is_whole(count) for count in counts):
             return None
         return {
-            "learning_rate": scheduler.base_lrs(setup)[0],
+            "learning_rate": setup.base_lrs[0],
             "lr_scheduler_type": scheduler.aliases[0],
             "warmup_steps": int(warmup),
             **({"max_steps": int(length)} if length else {}),

@@ -9,18 +9,20 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import missing_settings, require
-from lrshim.frameworks.torch.lambda_lr import LambdaFactory
-from lrshim.run.scheduler import Offers, Parsed, Settings, Setup
+from lrshim.frameworks.torch.lambda_lr import LambdaState, LambdaTarget
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
 from lrshim.schedule.values import is_whole, snap, tidy
+from lrshim.scheduler import Proposals, Settings, Setup
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
 
 WARMUP = ("num_warmup_steps",)
 #: What each factory with a warm-up and a length has in common.
-BOUNDED: dict[str, Any] = {"required": (*WARMUP, "num_training_steps"), "ends_at": "num_training_steps"}
+BOUNDED: dict[str, Any] = {"required": (*WARMUP, "num_training_steps"), "end_setting": "num_training_steps"}
+#: The same, for a factory that also divides a minimum learning rate by the optimizer's own `lr`.
+BOUNDED_WITH_MIN_LR: dict[str, Any] = {**BOUNDED, "default_lr_setting": "lr_init"}
 #: Up to here each wave is a phase of its own, which every release of lrshim reads.
 _MOST_LISTED = 100
 
@@ -80,77 +82,83 @@ def polynomial(s: Settings) -> Curve:
     return after_warmup(s, decay.through(end), phases.constant(floor))
 
 
-class Restarting(LambdaFactory):
-    def stock_rate(self, setup: Setup, group: Settings) -> Curve:
-        curve = self.rate(setup.settings, group)
+class RestartsTarget(LambdaTarget):
+    """The cosine with hard restarts. Refuses settings with which floating-point rounding would decide a restart."""
+
+    def stock_lr_curve(self, setup: Setup, group: Settings) -> Curve:
+        curve = super().stock_lr_curve(setup, group)
         if not is_whole(setup.counter):
             require(setup.settings["num_cycles"] <= _MOST_LISTED, "Rounding would decide at some restart")
-            ahead = (stretch.start - setup.counter for stretch in curve.stretches(setup.counter - 1e-5))
-            on_a_step = [ticks for ticks in islice(ahead, 1, None) if abs(ticks - round(ticks)) < 1e-5]
-            require(not on_a_step, "Rounding would decide whether the stock function has restarted")
+            for stretch in islice(curve.stretches(setup.counter - 1e-5), 1, None):
+                steps_ahead = stretch.start - setup.counter
+                is_between_steps = abs(steps_ahead - round(steps_ahead)) >= 1e-5
+                require(is_between_steps, "Rounding would decide whether the stock function has restarted")
         return curve
 
 
-class RelativeFloor(LambdaFactory):
-    """A factory that divides an absolute floor by `optimizer.defaults["lr"]`, here called lr_init."""
+def _absolute_min_lr_setting(settings: Settings) -> str:
+    """Return the name of the setting that holds an absolute minimum learning rate, or "" if none is set."""
+    return next((name for name in ("lr_end", "min_lr") if settings.get(name) is not None), "")
 
-    default_lr_setting = "lr_init"
 
-    def _floor_setting(self, settings: Settings) -> str:
-        return next((name for name in ("lr_end", "min_lr") if settings.get(name) is not None), "")
+class MinLrState(LambdaState):
+    """For a factory that divides its minimum learning rate by `optimizer.defaults["lr"]`, here called `lr_init`."""
 
-    def needed(self, settings: Settings, counter: float, saved: Parsed | None) -> Iterable[str]:
-        return self.required
-
-    def complete(self, setup: Setup, rates: Sequence[float]) -> tuple[Setup, float]:
-        s, bases = setup.settings, self.base_lrs(setup)
-        if s["lr_init"] is not None or not self._floor_setting(s):
+    def complete_setup(self, setup: Setup, saved_lrs: Sequence[float]) -> tuple[Setup, float]:
+        settings, base_lrs = setup.settings, setup.base_lrs
+        min_lr_setting = _absolute_min_lr_setting(settings)
+        if settings["lr_init"] is not None or not min_lr_setting:
             return setup, 0
-        # Past the warm-up, the saved rates confirm or refute that it is the first group's.
-        confirmed = rates and setup.counter > s["num_warmup_steps"]
-        if len(set(bases)) > 1 and not confirmed and s[self._floor_setting(s)]:
-            cause = f"The groups' base rates differ, and {self.name} scales its floor by the optimizer's own lr"
+        # Past the warm-up, the saved learning rates confirm or refute that lr_init is the first group's.
+        can_be_checked = saved_lrs and setup.counter > settings["num_warmup_steps"]
+        if len(set(base_lrs)) > 1 and not can_be_checked and settings[min_lr_setting]:
+            cause = f"The groups' base rates differ, and {self.formula.name} scales its floor by the optimizer's own lr"
             raise missing_settings(cause, {"lr_init": "the lr that the optimizer was built with"})
-        return replace(setup, settings={**s, "lr_init": bases[0]}), 0
+        return replace(setup, settings={**settings, "lr_init": base_lrs[0]}), 0
 
-    def spread(self, settings: Settings, outlines: Sequence[Outline]) -> tuple[Settings, list[dict[str, Any]]]:
-        first, settings = outlines[0].peak, dict(settings)
+
+class MinLrTarget(LambdaTarget):
+    """For a factory that divides its minimum learning rate by `optimizer.defaults["lr"]`, here called `lr_init`."""
+
+    def extend_to_groups(
+        self, settings: Settings, outlines: Sequence[Outline]
+    ) -> tuple[Settings, list[dict[str, Any]]]:
+        first_peak, settings = outlines[0].peak, dict(settings)
         if "lr_end" in settings:
-            settings["lr_end"] = tidy(settings["lr_end"] * (first / settings["lr_init"]))
-            settings["lr_init"] = first
-        return super().spread(settings, outlines)
+            settings["lr_end"] = tidy(settings["lr_end"] * (first_peak / settings["lr_init"]))
+            settings["lr_init"] = first_peak
+        return super().extend_to_groups(settings, outlines)
 
-    def stock_rate(self, setup: Setup, group: Settings) -> Curve:
-        s = setup.settings
-        require(s["num_warmup_steps"] != s["num_training_steps"], "The stock function divides by zero")
-        return self.rate({**s, "lr_init": self.base_lrs(setup)[0]}, group)
+    def stock_lr_curve(self, setup: Setup, group: Settings) -> Curve:
+        settings = setup.settings
+        require(settings["num_warmup_steps"] != settings["num_training_steps"], "The stock function divides by zero")
+        return self.formula.lr_curve({**settings, "lr_init": setup.base_lrs[0]}, group)
 
-    def arguments(self, setup: Setup) -> dict[str, Any]:
-        return {name: value for name, value in super().arguments(setup).items() if name != "lr_init"}
+    def constructor_arguments(self, setup: Setup) -> dict[str, Any]:
+        return {name: value for name, value in super().constructor_arguments(setup).items() if name != "lr_init"}
 
     def advice(self, setup: Setup) -> Iterable[str]:
-        yield from super().advice(setup)
-        if floor := self._floor_setting(setup.settings):
-            yield f"Build the optimizer with lr={self.base_lrs(setup)[0]!r}: {floor} is measured against it."
+        if name := _absolute_min_lr_setting(setup.settings):
+            yield f"Build the optimizer with lr={setup.base_lrs[0]!r}: {name} is measured against it."
 
 
 def lengths(warmup: float | None, end: float | None, **others: Any) -> dict[str, Any]:
     return {"num_warmup_steps": warmup, "num_training_steps": end, **others}
 
 
-def offer_constant(o: Outline) -> Offers:
+def propose_constant(o: Outline) -> Proposals:
     return [{}]
 
 
-def offer_constant_with_warmup(o: Outline) -> Offers:
+def propose_constant_with_warmup(o: Outline) -> Proposals:
     return [{"num_warmup_steps": o.rise_end}]
 
 
-def offer_linear(o: Outline) -> Offers:
+def propose_linear(o: Outline) -> Proposals:
     return [lengths(o.warmup, o.reaches(0))]
 
 
-def offer_cosine(o: Outline, **others: Any) -> Offers:
+def propose_cosine(o: Outline, **others: Any) -> Proposals:
     yield lengths(o.warmup, o.fall_end, **others)
     if o.fall and o.fall_start < o.last != o.fall_end:
         # The same wave, for a launcher that takes num_training_steps to be the run's length.
@@ -158,7 +166,7 @@ def offer_cosine(o: Outline, **others: Any) -> Offers:
         yield lengths(o.warmup, o.last, num_cycles=tidy(cycles), **others)
 
 
-def offer_restarts(o: Outline) -> Offers:
+def propose_restarts(o: Outline) -> Proposals:
     """With the waves that are over, the lengths are the source's own, and so is the rounding at each restart."""
     end, period = o.held_from or o.last, o.fall_end - o.fall_start
     for start in [*([] if o.first_cycle is None else [o.first_cycle]), *([o.warmup] if o.cycles > 1 else [])]:
@@ -168,7 +176,7 @@ def offer_restarts(o: Outline) -> Offers:
         )
 
 
-def offer_polynomial(o: Outline) -> Offers:
+def propose_polynomial(o: Outline) -> Proposals:
     if o.peak > o.bottom:
         power = o.power if o.fall == "power" else 1.0
         yield lengths(o.warmup, o.fall_end, lr_end=o.bottom, power=power, lr_init=o.peak)

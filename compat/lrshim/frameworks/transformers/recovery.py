@@ -16,8 +16,8 @@ from lrshim.logs.least_squares import jacobian, solve
 from lrshim.logs.match import behind, match
 from lrshim.logs.points import Log
 from lrshim.run.progress import likely_skips
-from lrshim.run.scheduler import Scheduler
 from lrshim.schedule.curve import Curve, Floats
+from lrshim.scheduler import Scheduler
 
 _WARMUP, _DECAY = "num_warmup_steps", "num_decay_steps"
 _WHOLE = (_WARMUP, _DECAY, "timescale", "early_lag", "late_lag")
@@ -48,7 +48,7 @@ class Fit:
 
     @property
     def curve(self) -> Curve:
-        return self.scheduler.shape({**self.scheduler.defaults, **self.settings}).scaled(self.peak)
+        return self.scheduler.formula.shape({**self.scheduler.formula.defaults, **self.settings}).scaled(self.peak)
 
 
 def _families() -> Iterator[_Family]:
@@ -94,7 +94,7 @@ def _with(family: _Family, given: Mapping[str, Any]) -> _Family:
     stated = {
         name: value
         for name, value in given.items()
-        if name in family.scheduler.parameters and name not in ("lr_end", "min_lr")
+        if name in family.scheduler.formula.setting_names and name not in ("lr_end", "min_lr")
     }
     guesses = {name: guess for name, guess in family.guesses.items() if name not in stated}
     return replace(family, fixed={**family.fixed, **stated}, guesses=guesses)
@@ -178,7 +178,7 @@ class _Fitter:
         # The warm-up ends on one side or the other of the highest point.
         before = (steps[top] + (steps[top - 1] if top else 0)) / 2
         after = (steps[top] + steps[min(top + 1, len(steps) - 1)]) / 2
-        free = _WARMUP in family.scheduler.parameters and _WARMUP not in family.fixed
+        free = _WARMUP in family.scheduler.formula.setting_names and _WARMUP not in family.fixed
         # No warm-up at all is a guess of its own: the curve is not smooth there, so no search would arrive at it.
         for warmup in ((before, after) if top else (0, before, after)) if free else (before,):
             guesses = {**family.guesses, **({_WARMUP: warmup} if free else {})}
@@ -189,11 +189,13 @@ class _Fitter:
             yield guesses
 
     def _factors(self, family: _Family, values: Mapping[str, float], ticks: Floats) -> Floats:
-        return family.scheduler.shape({**family.scheduler.defaults, **self._settings(family, values)}).over(ticks)
+        return family.scheduler.formula.shape(
+            {**family.scheduler.formula.defaults, **self._settings(family, values)}
+        ).over(ticks)
 
     def _settings(self, family: _Family, values: Mapping[str, float]) -> dict[str, Any]:
         settings = {"num_training_steps": self.total, **family.fixed, **values}
-        return {name: value for name, value in settings.items() if name in family.scheduler.parameters}
+        return {name: value for name, value in settings.items() if name in family.scheduler.formula.setting_names}
 
     def _ticks(self, rows: Any, values: Mapping[str, float]) -> Floats:
         lags = np.where(rows < self.first_drop, values.get("early_lag", 0), values.get("late_lag", 0))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import missing_settings, require
-from lrshim.frameworks.torch.lambda_lr import LambdaFactory
+from lrshim.frameworks.torch.lambda_lr import LambdaFormula, LambdaState, lambda_scheduler
 from lrshim.frameworks.transformers import factors
 from lrshim.frameworks.transformers.arguments import TrainerLauncher
-from lrshim.frameworks.transformers.factors import BOUNDED, WARMUP, RelativeFloor
-from lrshim.run.scheduler import Offers, Parsed, Settings
+from lrshim.frameworks.transformers.factors import BOUNDED, BOUNDED_WITH_MIN_LR, WARMUP
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.values import snap
+from lrshim.scheduler import Parsed, Proposals, Settings
 
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
@@ -21,42 +22,34 @@ if TYPE_CHECKING:
 _WSD_SHAPES = ("linear", "cosine", "1-sqrt")
 
 
-class Transformers(LambdaFactory):
-    """Its first alias is its `lr_scheduler_type`."""
-
-    modules = ("transformers.",)
-    launcher = TrainerLauncher()
-    inert = ("num_training_steps", "num_warmup_steps")
+class _Formula(LambdaFormula):
+    ignored_arguments = ("num_training_steps", "num_warmup_steps")
     choices = {"warmup_type": _WSD_SHAPES, "decay_type": _WSD_SHAPES}  # noqa: RUF012
 
-    def normalised(self, settings: Settings) -> dict[str, Any]:
+    def normalise(self, settings: Settings) -> dict[str, Any]:
         nested = settings.get("scheduler_specific_kwargs") or {}
         require(isinstance(nested, Mapping), "scheduler_specific_kwargs must be a dict")
-        return {**{k: v for k, v in settings.items() if k != "scheduler_specific_kwargs"}, **nested}
+        return {**{name: value for name, value in settings.items() if name != "scheduler_specific_kwargs"}, **nested}
 
 
-class TransformersWithFloor(RelativeFloor, Transformers):
-    def needed(self, settings: Settings, counter: float, saved: Parsed | None) -> Iterable[str]:
-        floorless = "min_lr" in self.defaults and settings.get("min_lr") is None
-        return (*self.required, *(("min_lr_rate",) if floorless else ()))
+class _CosineWithMinLrState(factors.MinLrState):
+    def needed_settings(self, settings: Settings, counter: float, parsed: Parsed | None) -> Iterable[str]:
+        required = self.formula.required
+        return (*required, "min_lr_rate") if settings.get("min_lr") is None else required
 
 
-class TransformersWithRestarts(factors.Restarting, Transformers):
-    pass
-
-
-class Wsd(Transformers):
-    def needed(self, settings: Settings, counter: float, saved: Parsed | None) -> Iterable[str]:
-        if settings.keys() >= set(self.required) and not settings.keys() & {
-            "num_stable_steps",
-            "num_training_steps",
-        }:
-            cause = f"{self.name} needs the length of its stable part, or num_training_steps"
-            raise missing_settings(cause, {"num_stable_steps": "a number"})
-        return self.required
-
+class _WsdFormula(_Formula):
     def end(self, settings: Settings) -> float | None:
         return snap(settings["num_warmup_steps"] + _stable_steps(settings) + settings["num_decay_steps"])
+
+
+class _WsdState(LambdaState):
+    def needed_settings(self, settings: Settings, counter: float, parsed: Parsed | None) -> Iterable[str]:
+        has_a_length = "num_stable_steps" in settings or "num_training_steps" in settings
+        if settings.keys() >= set(self.formula.required) and not has_a_length:
+            cause = f"{self.formula.name} needs the length of its stable part, or num_training_steps"
+            raise missing_settings(cause, {"num_stable_steps": "a number"})
+        return self.formula.required
 
 
 def _inverse_sqrt(s: Settings) -> Curve:
@@ -109,20 +102,20 @@ def _wsd(s: Settings) -> Curve:
     )
 
 
-def _offer_inverse_sqrt(o: Outline) -> Offers:
+def _propose_inverse_sqrt(o: Outline) -> Proposals:
     timescale = snap(o.warmup - o.pole)
     if timescale > 0:
         yield {"num_warmup_steps": o.warmup, **({} if timescale == o.warmup else {"timescale": timescale})}
 
 
-def _offer_cosine_one_step_early(o: Outline) -> Offers:
+def _propose_cosine_one_step_early(o: Outline) -> Proposals:
     first = {"warmup_lr_rate": o.ratio(o.rise_from)} if o.rise else {}
-    for offer in factors.offer_cosine(o, min_lr_rate=o.ratio(o.bottom), **first):
+    for offer in factors.propose_cosine(o, min_lr_rate=o.ratio(o.bottom), **first):
         warmup, end = offer["num_warmup_steps"] + 1, offer["num_training_steps"] + 1
         yield {**offer, **factors.lengths(warmup, end)}
 
 
-def _offer_wsd(o: Outline) -> Offers:
+def _propose_wsd(o: Outline) -> Proposals:
     # A finished warm-up is left out, since Trainer would truncate a fractional one.
     warmup = o.rise_end
     for fall in [o.fall] if o.fall in _WSD_SHAPES else _WSD_SHAPES:
@@ -139,98 +132,109 @@ def _offer_wsd(o: Outline) -> Offers:
 _FLOORED = {"num_cycles": 0.5, "min_lr": None, "min_lr_rate": None, "lr_init": None}
 _COSINE_LAMBDA = "_get_cosine_schedule_with_warmup_lr_lambda"
 
-CONSTANT = Transformers(
-    "transformers.get_constant_schedule",
-    factors.constant,
-    factors.offer_constant,
-    aliases=("constant",),
+#: Each scheduler's first alias is its `lr_scheduler_type`.
+_scheduler = partial(lambda_scheduler, modules=("transformers.",), launcher=TrainerLauncher())
+
+CONSTANT = _scheduler(
+    _Formula("transformers.get_constant_schedule", factors.constant),
+    factors.propose_constant,
+    "constant",
     partial_of="_get_constant_lambda",
 )
-CONSTANT_WITH_WARMUP = Transformers(
-    "transformers.get_constant_schedule_with_warmup",
-    factors.constant_with_warmup,
-    factors.offer_constant_with_warmup,
-    required=WARMUP,
-    aliases=("constant_with_warmup",),
+CONSTANT_WITH_WARMUP = _scheduler(
+    _Formula("transformers.get_constant_schedule_with_warmup", factors.constant_with_warmup, required=WARMUP),
+    factors.propose_constant_with_warmup,
+    "constant_with_warmup",
     partial_of="_get_constant_schedule_with_warmup_lr_lambda",
 )
-LINEAR = Transformers(
-    "transformers.get_linear_schedule_with_warmup",
-    factors.linear,
-    factors.offer_linear,
-    aliases=("linear",),
+LINEAR = _scheduler(
+    _Formula("transformers.get_linear_schedule_with_warmup", factors.linear, **BOUNDED),
+    factors.propose_linear,
+    "linear",
     partial_of="_get_linear_schedule_with_warmup_lr_lambda",
-    **BOUNDED,
 )
-COSINE = Transformers(
-    "transformers.get_cosine_schedule_with_warmup",
-    factors.cosine,
-    factors.offer_cosine,
-    defaults={"num_cycles": 0.5},
-    aliases=("cosine",),
+COSINE = _scheduler(
+    _Formula("transformers.get_cosine_schedule_with_warmup", factors.cosine, defaults={"num_cycles": 0.5}, **BOUNDED),
+    factors.propose_cosine,
+    "cosine",
     partial_of=_COSINE_LAMBDA,
-    **BOUNDED,
 )
-INVERSE_SQRT = Transformers(
-    "transformers.get_inverse_sqrt_schedule",
-    _inverse_sqrt,
-    _offer_inverse_sqrt,
-    required=WARMUP,
-    defaults={"timescale": None},
-    aliases=("inverse_sqrt",),
+INVERSE_SQRT = _scheduler(
+    _Formula("transformers.get_inverse_sqrt_schedule", _inverse_sqrt, required=WARMUP, defaults={"timescale": None}),
+    _propose_inverse_sqrt,
+    "inverse_sqrt",
     partial_of="_get_inverse_sqrt_schedule_lr_lambda",
 )
-COSINE_WITH_MIN_LR = TransformersWithFloor(
-    "transformers.get_cosine_with_min_lr_schedule_with_warmup",
-    lambda s: factors.cosine(s, floor=_floor(s)),
-    lambda o: factors.offer_cosine(o, min_lr_rate=o.ratio(o.bottom)),
-    defaults=_FLOORED,
-    aliases=("cosine_with_min_lr",),
+COSINE_WITH_MIN_LR = _scheduler(
+    _Formula(
+        "transformers.get_cosine_with_min_lr_schedule_with_warmup",
+        lambda s: factors.cosine(s, floor=_floor(s)),
+        defaults=_FLOORED,
+        **BOUNDED_WITH_MIN_LR,
+    ),
+    lambda o: factors.propose_cosine(o, min_lr_rate=o.ratio(o.bottom)),
+    "cosine_with_min_lr",
     partial_of=_COSINE_LAMBDA,
-    **BOUNDED,
+    saved=_CosineWithMinLrState,
+    target=factors.MinLrTarget,
 )
-POLYNOMIAL = TransformersWithFloor(
-    "transformers.get_polynomial_decay_schedule_with_warmup",
-    factors.polynomial,
-    factors.offer_polynomial,
-    defaults={"lr_end": 1e-7, "power": 1.0, "lr_init": None},
-    aliases=("polynomial",),
+POLYNOMIAL = _scheduler(
+    _Formula(
+        "transformers.get_polynomial_decay_schedule_with_warmup",
+        factors.polynomial,
+        defaults={"lr_end": 1e-7, "power": 1.0, "lr_init": None},
+        **BOUNDED_WITH_MIN_LR,
+    ),
+    factors.propose_polynomial,
+    "polynomial",
     partial_of="_get_polynomial_decay_schedule_with_warmup_lr_lambda",
-    **BOUNDED,
+    saved=factors.MinLrState,
+    target=factors.MinLrTarget,
 )
-RESTARTS = TransformersWithRestarts(
-    "transformers.get_cosine_with_hard_restarts_schedule_with_warmup",
-    factors.restarts,
-    factors.offer_restarts,
-    defaults={"num_cycles": 1},
-    aliases=("cosine_with_restarts",),
+RESTARTS = _scheduler(
+    _Formula(
+        "transformers.get_cosine_with_hard_restarts_schedule_with_warmup",
+        factors.restarts,
+        defaults={"num_cycles": 1},
+        **BOUNDED,
+    ),
+    factors.propose_restarts,
+    "cosine_with_restarts",
     partial_of="_get_cosine_with_hard_restarts_schedule_with_warmup_lr_lambda",
-    **BOUNDED,
+    target=factors.RestartsTarget,
 )
-WSD = Wsd(
-    "transformers.get_wsd_schedule",
-    _wsd,
-    _offer_wsd,
-    required=(*WARMUP, "num_decay_steps"),
-    defaults={
-        "num_training_steps": None,
-        "num_stable_steps": None,
-        "warmup_type": "linear",
-        "decay_type": "cosine",
-        "min_lr_ratio": 0,
-        "num_cycles": 0.5,
-    },
-    aliases=("warmup_stable_decay", "wsd"),
+WSD = _scheduler(
+    _WsdFormula(
+        "transformers.get_wsd_schedule",
+        _wsd,
+        required=(*WARMUP, "num_decay_steps"),
+        defaults={
+            "num_training_steps": None,
+            "num_stable_steps": None,
+            "warmup_type": "linear",
+            "decay_type": "cosine",
+            "min_lr_ratio": 0,
+            "num_cycles": 0.5,
+        },
+    ),
+    _propose_wsd,
+    "warmup_stable_decay",
+    "wsd",
     partial_of="_get_wsd_scheduler_lambda",
+    saved=_WsdState,
 )
-COSINE_WARMUP_WITH_MIN_LR = TransformersWithFloor(
-    "transformers.get_cosine_with_min_lr_schedule_with_warmup_lr_rate",
-    _cosine_one_step_early,
-    _offer_cosine_one_step_early,
-    defaults={**_FLOORED, "warmup_lr_rate": None},
-    aliases=("cosine_warmup_with_min_lr",),
+COSINE_WARMUP_WITH_MIN_LR = _scheduler(
+    _Formula(
+        "transformers.get_cosine_with_min_lr_schedule_with_warmup_lr_rate",
+        _cosine_one_step_early,
+        defaults={**_FLOORED, "warmup_lr_rate": None},
+        **BOUNDED_WITH_MIN_LR,
+    ),
+    _propose_cosine_one_step_early,
+    "cosine_warmup_with_min_lr",
     partial_of="_get_cosine_with_min_lr_schedule_with_warmup_lr_rate_lambda",
-    **BOUNDED,
+    saved=_CosineWithMinLrState,
+    target=factors.MinLrTarget,
 )
 
 SCHEDULERS = (

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from lrshim.frameworks.torch import resuming
-from lrshim.frameworks.torch.lambda_lr import LambdaFactory
+from lrshim.frameworks.torch.lambda_lr import LambdaFormula, UnreadableLambda, lambda_scheduler
 from lrshim.frameworks.transformers import factors
-from lrshim.run.scheduler import Settings
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
+from lrshim.scheduler import Scheduler, Settings
 
 
 def _cosine(s: Settings) -> Curve:
@@ -27,37 +28,29 @@ def _wsd(s: Settings) -> Curve:
     return factors.after_warmup(s, phases.constant(1).before(start), fall, phases.constant(floor))
 
 
-class _Factory(LambdaFactory):
-    launcher = resuming.PartialLoader()
-    modules = ("verl.",)
+class _Formula(LambdaFormula):
     free_form = {"zero_indexed_step": "true or false"}  # noqa: RUF012
 
-    def settings_of(self, live: Any) -> None:
-        """Its closure has other variables than its arguments, so a live one is sampled."""
+
+def _scheduler(alias: str, shape: Callable[[Settings], Curve], **options: Any) -> Scheduler:
+    return lambda_scheduler(
+        _Formula(f"verl.get_{alias}_schedule_with_warmup", shape, **options),
+        None,
+        alias,
+        modules=("verl.",),
+        live=UnreadableLambda,
+        launcher=resuming.PartialLoader(),
+        identified_by_keys=False,
+    )
 
 
-COSINE = _Factory(
-    "verl.get_cosine_schedule_with_warmup",
+COSINE = _scheduler(
+    "cosine",
     _cosine,
-    required=("num_warmup_steps", "num_training_steps"),
     defaults={"min_lr_ratio": None, "num_cycles": 0.5, "init_lr_ratio": None, "zero_indexed_step": True},
-    aliases=("cosine",),
-    ends_at="num_training_steps",
-    told_by_keys=False,
+    **factors.BOUNDED,
 )
-CONSTANT = _Factory(
-    "verl.get_constant_schedule_with_warmup",
-    lambda s: factors.after_warmup(s, phases.constant(1)),
-    required=("num_warmup_steps",),
-    aliases=("constant",),
-    told_by_keys=False,
-)
-WSD = _Factory(
-    "verl.get_wsd_schedule_with_warmup",
-    _wsd,
-    required=("num_warmup_steps", "num_training_steps"),
-    defaults={"min_lr_ratio": 0.0, "num_cycles": 0.5, "stable_ratio": 0.9},
-    aliases=("wsd",),
-    ends_at="num_training_steps",
-    told_by_keys=False,
-)
+CONSTANT = _scheduler("constant", factors.constant_with_warmup, required=factors.WARMUP)
+WSD = _scheduler("wsd", _wsd, defaults={"min_lr_ratio": 0.0, "num_cycles": 0.5, "stable_ratio": 0.9}, **factors.BOUNDED)
+
+SCHEDULERS = (COSINE, CONSTANT, WSD)

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from lrshim.run.releases import Release
-    from lrshim.run.scheduler import Settings, Setup
     from lrshim.schedule.clock import Clock
+    from lrshim.scheduler.formula import Settings
+    from lrshim.scheduler.releases import Release
+    from lrshim.scheduler.setup import AnySetup
 
 
 class Finding(NamedTuple):
@@ -34,7 +35,7 @@ class Relaunch(NamedTuple):
 
 class Loaded(NamedTuple):
     #: None if the load fails.
-    setup: Setup | None
+    setup: AnySetup | None
     findings: Sequence[Finding] = ()
     #: What the load changes unasked.
     notes: Sequence[str] = ()
@@ -62,7 +63,7 @@ class Launcher:
 
     # Launching an export
 
-    def launch(self, setup: Setup) -> dict[str, Any] | None:
+    def launch(self, setup: AnySetup) -> dict[str, Any] | None:
         """Its settings: empty if it takes none, None if it cannot express these."""
         return {}
 
@@ -71,27 +72,27 @@ class Launcher:
         betas = {"betas": [settings["beta1"], settings["beta2"]]} if "beta2" in settings else {}
         return {**betas, **{name: settings[name] for name in ("eps", "weight_decay") if name in settings}}
 
-    def carrying(self, launch: dict[str, Any], setup: Setup) -> dict[str, Any] | None:
+    def carrying(self, launch: dict[str, Any], setup: AnySetup) -> dict[str, Any] | None:
         """The launch for a carried curve, if that can have the run's own length where the nearest fit's has not."""
         return None
 
-    def length(self, setup: Setup) -> float | None:
+    def length(self, setup: AnySetup) -> float | None:
         """The counter at which it would end the run."""
         return setup.last
 
-    def iteration(self, setup: Setup) -> int:
+    def iteration(self, setup: AnySetup) -> int:
         """The iteration that its loop resumes at."""
         return int(setup.counter // setup.clock.size) + setup.lead.updates
 
-    def moves_the_data(self, setup: Setup) -> bool:
+    def moves_the_data(self, setup: AnySetup) -> bool:
         """Whether its loop would go on at another place in the data than it could."""
         return False
 
-    def saved_arguments(self, launch: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
+    def saved_arguments(self, launch: Mapping[str, Any], setup: AnySetup) -> dict[str, Any]:
         """What a checkpoint's `args` would hold after this launch."""
         return {}
 
-    def advice(self, setup: Setup) -> Iterable[str]:
+    def advice(self, setup: AnySetup) -> Iterable[str]:
         return ()
 
     def to_paste(self, launch: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -118,10 +119,10 @@ class Launcher:
 
     # Loading a checkpoint
 
-    def faults(self, setup: Setup) -> Iterable[Finding]:
+    def faults(self, setup: AnySetup) -> Iterable[Finding]:
         """Each thing in a checkpoint that any launch would trip on."""
         return ()
 
-    def loaded(self, setup: Setup, relaunch: Relaunch) -> Loaded:
+    def loaded(self, setup: AnySetup, relaunch: Relaunch) -> Loaded:
         """What a load does besides choosing between saved and launched settings."""
         return Loaded(setup)
