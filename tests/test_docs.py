@@ -71,7 +71,8 @@ def test_the_export_table_is_current():
 def test_every_scheduler_is_listed():
     page = (ROOT / "docs/schedulers.md").read_text()
     for scheduler in registry.schedulers():
-        assert f"`{scheduler.name}`" in page or (scheduler.has_a_drop_in and f"`{scheduler.class_name}`" in page)
+        has_adapter = not scheduler.target or scheduler.target.has_adapter
+        assert f"`{scheduler.name}`" in page or (has_adapter and f"`{scheduler.class_name}`" in page)
     for path in (ROOT / "adapters/lrshim").glob("*.py"):
         if path.stem != "trainer":
             assert [n for n in importlib.import_module(f"lrshim.{path.stem}").__all__ if f"`{n}`" not in page] == []

@@ -15,6 +15,7 @@ LAYERS = [
     "schedule",
     "formats",
     "optimizer",
+    "scheduler",
     "run",
     "dialects",
     "logs",

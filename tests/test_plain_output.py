@@ -202,15 +202,17 @@ def test_a_class_that_its_package_lacks_is_pointed_out():
 
 @pytest.mark.parametrize("scheduler", registry.schedulers(), ids=lambda scheduler: scheduler.name)
 def test_a_setting_of_the_wrong_type_is_refused(scheduler):
-    usual = {name: _setting(name) for name in (*scheduler.required, *scheduler.unsaved)}
+    usual = {name: _setting(name) for name in (*scheduler.formula.required, *scheduler.saved.unsaved)}
     needed = ("warmup", "lr_decay_tokens", "seq_length", "num_tokens", "min_lr_rate", "num_stable_steps")
     needed = (*needed, "lr_warmup_tokens")
-    usual |= {name: _setting(name) for name in needed if name in scheduler.parameters}
+    usual |= {name: _setting(name) for name in needed if name in scheduler.formula.setting_names}
     if "schedulers" in usual:
         usual["schedulers"] = [{"scheduler": "torch.ConstantLR"}] * 2
     facts = {"scheduler": scheduler.name, "step": 3, "batch_size": 2, "steps_per_epoch": 2, "lr": 1e-3}
     unchanged = lrshim.read(None, settings=usual, **facts)
-    for name, value in product(scheduler.parameters, (None, 1, 0, -1, "x", [], [1], ["x"], [[1]], {}, {"a": 1}, [{}])):
+    for name, value in product(
+        scheduler.formula.setting_names, (None, 1, 0, -1, "x", [], [1], ["x"], [[1]], {}, {"a": 1}, [{}])
+    ):
         try:
             state = lrshim.read(None, settings={**usual, name: value}, **facts)
             rate = state.lr(5)

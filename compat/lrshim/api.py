@@ -122,7 +122,7 @@ def convert(
         state = sources.state_in_updates(source, given)
         with about(sources.label(source)):
             exported = export(state, targets(to), tolerance, fresh)
-    for caution in exported.setup.scheduler.cautions(exported.setup):
+    for caution in exported.setup.scheduler.require_target().cautions(exported.setup):
         warn(caution)
     return exported.conversion
 

@@ -88,7 +88,9 @@ def table():
     lines = ["| Source | " + " | ".join(TARGETS) + " |", "|---|" + ":-:|" * len(TARGETS)]
     for scheduler in sorted(registry.schedulers(), key=lambda s: SOURCES.index(s.framework)):
         for variant in _VARIANTS.get(scheduler.name, [{}]):
-            settings = {name: value for name, value in _SETTINGS.items() if name in scheduler.parameters} | variant
+            settings = {
+                name: value for name, value in _SETTINGS.items() if name in scheduler.formula.setting_names
+            } | variant
             facts = {
                 "scheduler": scheduler.name,
                 "settings": settings,

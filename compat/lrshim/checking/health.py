@@ -28,9 +28,9 @@ from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.config import Config
 from lrshim.run.facts import SETTING, Fact, Facts, known
 from lrshim.run.given import Given
-from lrshim.run.launcher import Finding
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
+from lrshim.scheduler.launcher import Finding
 
 if TYPE_CHECKING:
     from lrshim.logs.points import Log

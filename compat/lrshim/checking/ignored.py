@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from lrshim.checking.next_launch import NextLaunch
 from lrshim.reading.ledger import same
-from lrshim.run.launcher import Finding
+from lrshim.scheduler.launcher import Finding
 
 #: Each fact of a launch, with the option of the saved groups that replaces it and its name for people.
 ASKED = {

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from lrshim.errors import LrshimError
 from lrshim.reading.saved_rates import Reading
-from lrshim.run.launcher import Finding
 from lrshim.schedule import compare
 from lrshim.schedule.outline import outline
 from lrshim.schedule.state import State
 from lrshim.schedule.values import EXACT
+from lrshim.scheduler.launcher import Finding
 
 _REPLAN = "Re-plan the rest with `lrshim replan CHECKPOINT --end N -o OUT`."
 _REWARM = "To go on, run `lrshim replan CHECKPOINT --end N --rewarm N -o OUT`, and launch with the printed settings."
@@ -80,9 +80,9 @@ def _past_the_end(state: State, read: Reading) -> Iterator[Finding]:
             f"The curve ends at update {math.ceil(end)} and climbs again, as at update {climb}.",
             _REPLAN,
         )
-    if read.setup and not read.by_epochs and stop > state.step:
+    if read.setup and (target := read.setup.scheduler.target) and not read.by_epochs and stop > state.step:
         try:
-            lowest = min(read.setup.state(stock=True).at(stop - 1).next_rates)
+            lowest = min(target.stock_state(read.setup).at(stop - 1).next_rates)
         except LrshimError:
             return
         if lowest < 0:

@@ -14,7 +14,7 @@ from lrshim.run.arguments import Load
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.config import Config
 from lrshim.run.given import Given
-from lrshim.run.launcher import Finding
+from lrshim.scheduler.launcher import Finding
 
 OTHER, CARRY_LOST = "other-checkpoint", "carry-lost"
 

@@ -12,10 +12,10 @@ from lrshim.errors import MissingFactError
 from lrshim.logs.match import by_updates, in_any_order, match
 from lrshim.logs.points import Log, Points
 from lrshim.reading.saved_rates import Reading
-from lrshim.run.launcher import Finding
 from lrshim.run.progress import Progress, likely_skips
 from lrshim.schedule.curve import Curve, Floats
 from lrshim.schedule.state import State
+from lrshim.scheduler.launcher import Finding
 
 
 def compare_with(read: Reading, progress: Progress, log: Log, report: Report) -> None:

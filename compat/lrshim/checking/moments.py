@@ -9,9 +9,9 @@ from lrshim.optimizer.kinds import ADAMS, IncompleteError
 from lrshim.run import counters
 from lrshim.run.given import Given
 from lrshim.run.launch_record import RESTARTED
-from lrshim.run.launcher import Finding
 from lrshim.run.snapshot import Snapshot
 from lrshim.run.store import Store, store_of
+from lrshim.scheduler.launcher import Finding
 
 MISSING, INCOMPLETE = "optimizer-missing", "optimizer-incomplete"
 

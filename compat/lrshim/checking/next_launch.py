@@ -10,11 +10,11 @@ from typing import Any
 from lrshim.errors import MissingFactError, SettingsError
 from lrshim.run import facts, registry
 from lrshim.run.facts import SETTING, Fact
-from lrshim.run.launcher import Finding
-from lrshim.run.releases import Release
-from lrshim.run.scheduler import Scheduler
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.clock import Clock
+from lrshim.scheduler import Scheduler
+from lrshim.scheduler.launcher import Finding
+from lrshim.scheduler.releases import Release
 
 _WRITE_IT = "Write the value in the launch, or give the launch's own words to `lrshim check CHECKPOINT -- COMMAND`"
 
@@ -56,7 +56,9 @@ class NextLaunch:
         return registry.named(name)[0] if name else None
 
     def settings(self, scheduler: Scheduler) -> dict[str, Any]:
-        return {name: self.known[SETTING + name] for name in scheduler.parameters if SETTING + name in self.known}
+        return {
+            name: self.known[SETTING + name] for name in scheduler.formula.setting_names if SETTING + name in self.known
+        }
 
     def require(self, names: Iterable[str]) -> None:
         """Ask for all of these that the launch leaves open."""
@@ -93,12 +95,12 @@ class NextLaunch:
 
     def _refused_settings(self, scheduler: Scheduler) -> str | None:
         settings = self.settings(scheduler)
-        unread = any(SETTING + name in self.found for name in scheduler.parameters if name not in settings)
-        if unread or not settings.keys() >= set(scheduler.required):
+        unread = any(SETTING + name in self.found for name in scheduler.formula.setting_names if name not in settings)
+        if unread or not settings.keys() >= set(scheduler.formula.required):
             return None
-        scheduler.check_values(settings)
+        scheduler.formula.check_values(settings)
         try:
-            scheduler.check({**scheduler.defaults, **settings})
+            scheduler.formula.check_constraints({**scheduler.formula.defaults, **settings})
         except SettingsError as error:
             return str(error).rstrip(".")
         return None

@@ -7,13 +7,12 @@ from collections.abc import Callable, Mapping
 from lrshim.checking.next_launch import NextLaunch, Outcome
 from lrshim.errors import missing
 from lrshim.reading.releases import of_source, settled
-from lrshim.run import releases
 from lrshim.run.facts import Fact
 from lrshim.run.given import Given
-from lrshim.run.launcher import Finding
-from lrshim.run.releases import Release
-from lrshim.run.scheduler import Scheduler
 from lrshim.run.snapshot import Snapshot
+from lrshim.scheduler import Scheduler, releases
+from lrshim.scheduler.launcher import Finding
+from lrshim.scheduler.releases import Release
 
 
 def on_each(

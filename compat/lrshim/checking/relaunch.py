@@ -13,13 +13,13 @@ from lrshim.errors import ContradictionError, LrshimError, SettingsError, missin
 from lrshim.reading.ledger import same
 from lrshim.run import registry
 from lrshim.run.facts import SETTING
-from lrshim.run.launcher import Finding, Relaunch
-from lrshim.run.scheduler import Scheduler, Setup
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule import compare
 from lrshim.schedule.clock import Clock
 from lrshim.schedule.state import State
 from lrshim.schedule.values import DECOUPLED, EXACT, plain
+from lrshim.scheduler import Scheduler, Setup
+from lrshim.scheduler.launcher import Finding, Relaunch
 
 _LEFTOVER = "Keep only one of the two. If the other came from `lrshim convert`, take the fraction out."
 _REPLAN = (
@@ -58,10 +58,14 @@ def _needed(setup: Setup | None, launch: NextLaunch) -> list[str]:
     scheduler = launch.scheduler
     if setup and scheduler:
         scheduler = setup.scheduler if setup.scheduler.name.startswith(launch.known.get("scheduler", "")) else scheduler
-        names += [SETTING + name for name in scheduler.parameters]
-        names += ["batch_size", "batch_ramp"] if scheduler.unit == "sample" else []
-        names += ["built_lr"] if scheduler.default_lr_setting else []
-        names += [] if scheduler.per_process or SETTING + scheduler.peak_setting in launch.found else ["lr"]
+        names += [SETTING + name for name in scheduler.formula.setting_names]
+        names += ["batch_size", "batch_ramp"] if scheduler.formula.unit == "sample" else []
+        names += ["built_lr"] if scheduler.formula.default_lr_setting else []
+        names += (
+            []
+            if scheduler.formula.stepped_per_process or SETTING + scheduler.formula.peak_setting in launch.found
+            else ["lr"]
+        )
     if launch.known.get("policy") != "checkpoint" or launch.known.get("skips_scheduler"):
         return names
     # The saved lengths win, so the launch need not have any.
@@ -75,7 +79,7 @@ def _loaded(setup: Setup | None, state: State, launch: NextLaunch) -> Outcome:
         return launch.refusal(scheduler) or _resumed(setup, state, scheduler, launch)
     if (refused := launch.refusal(None)) or not setup:
         return refused or Outcome()
-    if setup.scheduler.per_process or not setup.scheduler.launcher.launch(setup):
+    if setup.scheduler.formula.stepped_per_process or not setup.scheduler.launcher.launch(setup):
         return Outcome(notes=["The config names no scheduler, so the script's own goes on."])
     cause = f"The config names no scheduler, and {setup.scheduler.name} would no longer move the rate."
     return Outcome(
@@ -85,21 +89,25 @@ def _loaded(setup: Setup | None, state: State, launch: NextLaunch) -> Outcome:
 
 def _resumed(setup: Setup, state: State, scheduler: Scheduler, launch: NextLaunch) -> Outcome:
     snapshot, launched = launch.snapshot, launch.settings(scheduler)
-    saved = scheduler.parse(snapshot.slot.state).settings if snapshot.slot.state else {}
+    saved = scheduler.saved.parse(snapshot.slot.state).settings if snapshot.slot.state else {}
     policy = launch.known.get("policy")
-    if scheduler.default_lr_setting and "built_lr" in launch.known:
-        launched[scheduler.default_lr_setting] = launch.known["built_lr"]
-    built = {**scheduler.defaults, **launched}
+    if scheduler.formula.default_lr_setting and "built_lr" in launch.known:
+        launched[scheduler.formula.default_lr_setting] = launch.known["built_lr"]
+    built = {**scheduler.formula.defaults, **launched}
     compared = built if scheduler.launcher.releases else launched
     compared = {k: v for k, v in compared.items() if SETTING + k in launch.known or SETTING + k not in launch.found}
     changes = [f"{k} {saved[k]!r} -> {v!r}" for k, v in compared.items() if k in saved and plain(saved[k]) != plain(v)]
     settings = {**saved, **built} if policy == "launch" else {**built, **saved}
-    if absent := [name for name in scheduler.needed(settings, setup.counter, None) if name not in settings]:
+    if absent := [
+        name for name in scheduler.saved.needed_settings(settings, setup.counter, None) if name not in settings
+    ]:
         if "passes_on" in launch.found or "built_lr" in launch.found:
             return failing(f"{scheduler.name} needs {', '.join(absent)}")
-        wanted = {name: scheduler.describe(name) for name in absent}
+        wanted = {name: scheduler.formula.describe_setting(name) for name in absent}
         raise missing_settings(f"The config does not set {', '.join(absent)}", wanted)
-    scheduler.check_values({name: value for name, value in settings.items() if name in scheduler.parameters})
+    scheduler.formula.check_values(
+        {name: value for name, value in settings.items() if name in scheduler.formula.setting_names}
+    )
     groups = (
         setup.groups
         if snapshot.slot.groups and scheduler.launcher.releases
@@ -124,7 +132,7 @@ def _resumed(setup: Setup, state: State, scheduler: Scheduler, launch: NextLaunc
         else:
             result.findings.append(Finding("setting-ignored", cause, ignored.REPLAN))
     try:
-        new = scheduler.complete(loaded.setup, [])[0].state()
+        new = scheduler.saved.complete_setup(loaded.setup, [])[0].state()
     except SettingsError as error:
         return failing(str(error).rstrip("."))
     count = launch.updates_from(snapshot.progress.iteration)
@@ -150,17 +158,21 @@ def started_afresh(
     scheduler = scheduler or launch.scheduler
     if scheduler is None or any(name.startswith(SETTING) and name not in launch.known for name in launch.found):
         return None
-    settings = {**scheduler.defaults, **launch.settings(scheduler)}
+    settings = {**scheduler.formula.defaults, **launch.settings(scheduler)}
     keeps_data = launch.known.get("skips_scheduler") != "finetune"
     lead = (launch.snapshot.progress.samples or 0) if keeps_data else 0
-    clock = launch.clock(lead) if scheduler.unit == "sample" else Clock(scheduler.unit)
-    if clock is None or not scheduler.peak_setting or any(name not in settings for name in scheduler.required):
+    clock = launch.clock(lead) if scheduler.formula.unit == "sample" else Clock(scheduler.formula.unit)
+    if (
+        clock is None
+        or not scheduler.formula.peak_setting
+        or any(name not in settings for name in scheduler.formula.required)
+    ):
         return None
     own = launch.known.get("decoupled", {})
     try:
-        scheduler.check_values(settings)
+        scheduler.formula.check_values(settings)
         setup = Setup(scheduler, settings, [{**own, **g} if g.get(DECOUPLED) else g for g in groups], clock, 0)
-        return scheduler.complete(setup, [])[0].state()
+        return scheduler.saved.complete_setup(setup, [])[0].state()
     except LrshimError:
         return None
 
@@ -192,7 +204,7 @@ def _scheduler(old: Scheduler, name: str | None, snapshot: Snapshot) -> Schedule
     if old in named:
         return old
     fitting = [
-        scheduler for scheduler in named if snapshot.slot.state is None or scheduler.matches(snapshot.slot.state)
+        scheduler for scheduler in named if snapshot.slot.state is None or scheduler.saved.matches(snapshot.slot.state)
     ]
     if not fitting:
         raise ContradictionError(
@@ -208,9 +220,9 @@ def _groups(
     groups = [
         {k: v for k, v in g.items() if not (k in settings and same(v, setup.settings.get(k)))} for g in setup.groups
     ]
-    if not scheduler.peak_setting and not scheduler.per_process and "lr" in known:
+    if not scheduler.formula.peak_setting and not scheduler.formula.stepped_per_process and "lr" in known:
         return [{**group, "initial_lr": known["lr"]} for group in groups]
-    return [{"initial_lr": known.get("lr", setup.scheduler.base_lrs(setup)[0]), **group} for group in groups]
+    return [{"initial_lr": known.get("lr", setup.base_lrs[0]), **group} for group in groups]
 
 
 @lru_cache(maxsize=8)  # most releases do the same with a launch

@@ -7,8 +7,8 @@ from typing import Any
 
 from lrshim.checking.next_launch import Outcome
 from lrshim.errors import MissingFactError
-from lrshim.run.launcher import Finding
 from lrshim.schedule.state import State
+from lrshim.scheduler.launcher import Finding
 
 
 @dataclass

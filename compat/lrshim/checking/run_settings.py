@@ -8,8 +8,8 @@ from typing import Any
 from lrshim.checking.report import Report
 from lrshim.errors import MissingFactError, missing
 from lrshim.run.facts import Facts, known
-from lrshim.run.launcher import Finding
 from lrshim.run.training import BATCH_CHANGED, CHANGE, SAVED
+from lrshim.scheduler.launcher import Finding
 
 #: A launch cannot mean to fail, or to have a setting ignored.
 _NEVER_MEANT = ("load-fails", "setting-ignored")

@@ -8,11 +8,11 @@ from dataclasses import replace
 from lrshim.checking.report import Report
 from lrshim.export.target import release_for
 from lrshim.reading.saved_rates import Reading
-from lrshim.run.launcher import Finding
 from lrshim.run.progress import Progress
-from lrshim.run.scheduler import Setup
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
+from lrshim.scheduler import Setup
+from lrshim.scheduler.launcher import Finding
 
 _REWRITE = "`lrshim convert CHECKPOINT --to FRAMEWORK --into CHECKPOINT --no-optimizer -o OUT`"
 
@@ -57,7 +57,9 @@ def position(state: State, setup: Setup, progress: Progress, report: Report) -> 
         fix = "Step it once an update and load it once. Convert an earlier checkpoint, or set its counter back."
         if unit == "updates" and loops and own % loops == 0:
             cause = f"The scheduler has taken {own} ticks in the run's {loops} updates: {own // loops} ticks an update."
-            cause += " A wrapper may step it once for each process." if setup.scheduler.per_process else ""
+            cause += (
+                " A wrapper may step it once for each process." if setup.scheduler.formula.stepped_per_process else ""
+            )
             fix = f"Step it once an update, or multiply its lengths by {own // loops}. Then re-plan the rest."
         elif own == 2 * loops:
             cause += " That is twice as many: a load has added the saved position to the current one."

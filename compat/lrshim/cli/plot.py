@@ -156,7 +156,7 @@ def _spread(state: State, first: int, last: int) -> list[int]:
 def _add_export(chart: Chart, state: State, to: str, tolerance: float, last: int) -> None:
     exported = export(state, targets(to), tolerance)
     conversion = exported.conversion
-    target = exported.setup.state(stock=True)
+    target = exported.setup.scheduler.require_target().stock_state(exported.setup)
     updates = _spread(state, state.step, state.horizon or last)
     rates = [target.lr(k) for k in updates]
     verdict = "exact" if conversion.exact else f"off by up to {conversion.max_error:.2g} of the peak"

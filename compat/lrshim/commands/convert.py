@@ -156,7 +156,7 @@ def replan(request: Request, facts: Given, progress: Progress = _silently) -> Re
         read = sources.in_updates(request.source, facts)
         carried = carried_in(read.snapshot.slot.state if read.snapshot else None)
         own = carried.carrier.partition(".")[0] if carried else read.state.framework
-        if not (own and read.snapshot and any(scheduler.offers for scheduler in registry.named(own))):
+        if not (own and read.snapshot and any(scheduler.target for scheduler in registry.named(own))):
             raise SettingsError(
                 f"{request.source}: lrshim writes no checkpoint of its kind. Give the same flags to `lrshim convert`, "
                 "with --to and --into for a framework that it writes."

@@ -11,22 +11,22 @@ from lrshim.errors import InexactError, LrshimError, SettingsError, require
 from lrshim.export.target import carry
 from lrshim.run import registry
 from lrshim.run.exported import Aside, Conversion, Export, optimizer_settings
-from lrshim.run.scheduler import Scheduler, Setup
 from lrshim.run.stamp import stamped
 from lrshim.schedule.carried import Carried
 from lrshim.schedule.regroup import on_one_rate
 from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number, plain
+from lrshim.scheduler import Scheduler, Setup
 
 
 def targets(name: str, superseded: bool = False) -> list[Scheduler]:
     require(isinstance(name, str), f"The target is {name!r:.60}. Give a framework, or one of its schedulers")
     named = registry.named(name)
-    found = [scheduler for scheduler in named if scheduler.offers]
+    found = [scheduler for scheduler in named if scheduler.target]
     if not found:
-        frameworks = sorted({scheduler.framework for scheduler in registry.schedulers() if scheduler.offers})
+        frameworks = sorted({scheduler.framework for scheduler in registry.schedulers() if scheduler.target})
         raise SettingsError(f"{name} is only a source. Choose a target from {', '.join(frameworks)}.")
-    return [scheduler for scheduler in found if superseded or not scheduler.superseded] or found
+    return [scheduler for scheduler in found if superseded or not scheduler.require_target().superseded] or found
 
 
 def export(
@@ -76,7 +76,7 @@ def _without_decoupling(
     from lrshim.schedule import compare
 
     main = export(on_one_rate(state), to, math.inf, fresh, launchable)
-    gap = compare.gap(state, main.setup.state(stock=True), compare.remaining(state))
+    gap = compare.gap(state, main.setup.scheduler.require_target().stock_state(main.setup), compare.remaining(state))
     miss = (
         f"The source has its embeddings on a rate of their own, and {to[0].framework} launches every group on one. "
         f"The main curve misses theirs by up to {gap.error:.3g} of the peak, at update {gap.update}."
@@ -107,15 +107,18 @@ def _conversion(
     scheduler, clock = setup.scheduler, setup.clock
     # The scheduler is made to count samples, and the target's loop is not the one that it is made for.
     by_updates = "target_ticks" in state.sources
-    groups, saved = scheduler.param_groups(setup), None if setup.fresh else scheduler.state_dict(setup)
+    groups, saved = (
+        scheduler.require_target().param_groups(setup),
+        None if setup.fresh else scheduler.require_target().state_dict(setup),
+    )
     if carried:
         for index, group in enumerate(groups):
             group["lr"] = carried.state.lr(state.step, index)
             if carried.state.moves_weight_decay:
                 group["weight_decay"] = carried.state.weight_decay(state.step, index)
-        saved = scheduler.carrier_state(setup, [group["lr"] for group in groups])
+        saved = scheduler.require_target().adapter_state_dict(setup, [group["lr"] for group in groups])
     if saved is not None:
-        facts: dict[str, Any] = {"processes": clock.size} if scheduler.per_process else {}
+        facts: dict[str, Any] = {"processes": clock.size} if scheduler.formula.stepped_per_process else {}
         if clock.unit == "sample" and not by_updates and not clock.ramps_after(setup.counter):
             facts = {"batch_size": clock.size}
         facts["exported"] = True
@@ -138,17 +141,17 @@ def _conversion(
         launch = own_length
     elif launch and setup.last is not None and scheduler.launcher.length(setup) != setup.last:
         notes.append(f"Launched this way, the run ends at {scheduler.launcher.length(setup)}, not at {setup.last}.")
-    if launch and scheduler.launcher.has_one_rate and len(set(scheduler.base_lrs(setup))) > 1:
+    if launch and scheduler.launcher.has_one_rate and len(set(setup.base_lrs)) > 1:
         notes.append("The launch names one rate. Build the optimizer's groups with those in base_lrs.")
     if clock.unit == "step" and not setup.fresh and setup.counter != state.step * clock.size:
         notes.append(
             Aside(f"To fit the curve, the target's counter stands at {setup.counter} for update {state.step}.")
         )
-    notes += (*scheduler.advice(setup), *(() if by_updates else scheduler.launcher.advice(setup)))
+    notes += (*scheduler.require_target().advice(setup), *(() if by_updates else scheduler.launcher.advice(setup)))
     conversion = Conversion(
         scheduler.name,
-        scheduler.base_lrs(setup),
-        plain(scheduler.arguments(setup)),
+        setup.base_lrs,
+        plain(scheduler.require_target().constructor_arguments(setup)),
         groups,
         saved,
         plain(launch or {}),
@@ -163,7 +166,7 @@ def _conversion(
 def _horizon_notes(state: State, setup: Setup, count: int) -> list[str]:
     from lrshim.schedule import compare
 
-    notes, target = [], setup.state(stock=True)
+    notes, target = [], setup.scheduler.require_target().stock_state(setup)
     # A run of a known length never gets past it.
     past_the_end = Aside if state.until and state.until == state.horizon else str
     if state.horizon is None:
@@ -182,14 +185,18 @@ def _horizon_notes(state: State, setup: Setup, count: int) -> list[str]:
 
 
 def _carriers(to: Sequence[Scheduler]) -> list[Scheduler]:
-    if not (able := [scheduler for scheduler in to if scheduler.has_a_drop_in]):
+    if not (able := [scheduler for scheduler in to if scheduler.require_target().has_adapter]):
         raise SettingsError(f"lrshim has no drop-ins for {to[0].framework}'s own schedulers. {_carry_advice(to[0])}")
     return able
 
 
 def _carry_advice(scheduler: Scheduler) -> str:
-    if not scheduler.has_a_drop_in:
-        other = next(s for s in registry.schedulers() if s.per_process and s.has_a_drop_in and not s.parameters)
+    if not scheduler.require_target().has_adapter:
+        other = next(
+            s
+            for s in registry.schedulers()
+            if s.formula.stepped_per_process and s.target and s.target.has_adapter and not s.formula.setting_names
+        )
         return f"To carry the curve exactly, build lrshim.{other.name} and call lrshim.resume(scheduler, source)."
     return (
         f"To carry the curve exactly, build lrshim.{scheduler.name} and call lrshim.resume(scheduler, source), "

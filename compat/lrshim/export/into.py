@@ -16,13 +16,13 @@ from lrshim.run import facts, registry, ticks
 from lrshim.run.checkpoint import Checkpoint, Groups, SkipsSchedulerError
 from lrshim.run.exported import Export
 from lrshim.run.given import Given
-from lrshim.run.scheduler import Scheduler
 from lrshim.run.store import store_of
 from lrshim.run.training import Training
 from lrshim.schedule.clock import Clock
 from lrshim.schedule.regroup import fitted
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap
+from lrshim.scheduler import Scheduler
 
 Receive = Callable[[State], tuple[State, Groups]]
 
@@ -115,14 +115,18 @@ def takes(checkpoint: Checkpoint, wanted: Sequence[Scheduler]) -> bool:
 def choices_for(checkpoint: Checkpoint, wanted: list[Scheduler]) -> list[list[Scheduler]]:
     """The schedulers that save what the checkpoint holds, and then others that its script could switch to."""
     if checkpoint.slot.state is None:
-        return [[scheduler for scheduler in wanted if not scheduler.superseded] or wanted]
+        return [[scheduler for scheduler in wanted if not (scheduler.target and scheduler.target.superseded)] or wanted]
     makers = registry.matching(checkpoint.slot.state)
     same = [scheduler for scheduler in wanted if scheduler in makers]
-    alike = [s for s in wanted if s in same or (s.per_process and any(maker.per_process for maker in makers))]
+    alike = [
+        s
+        for s in wanted
+        if s in same or (s.formula.stepped_per_process and any(maker.formula.stepped_per_process for maker in makers))
+    ]
     if alike:
         return [same, alike] if same and same != alike else [alike]
     if relatives := [maker for maker in makers if maker.framework == wanted[0].framework]:
-        able = [maker.name for maker in relatives if maker.offers]
+        able = [maker.name for maker in relatives if maker.target]
         way = f"Give --to {able[0]}" if able else "lrshim only reads that one: convert with --fresh instead of --into"
         raise CheckpointError(f"It holds the state of {relatives[0].name}, not of {wanted[0].name}. {way}.")
     held = max(makers, key=lambda maker: len(registry.framework(maker.framework).schedulers), default=None)
@@ -143,10 +147,10 @@ def _on_its_ticks(state: State, checkpoint: Checkpoint, given: Given) -> State:
     saved = checkpoint.slot.state
     if not saved or not (makers := registry.matching(saved)):
         return state
-    counter, units = makers[0].parse(saved).counter, {maker.unit for maker in makers}
+    counter, units = makers[0].saved.parse(saved).counter, {maker.formula.unit for maker in makers}
     if units == {"sample"} and ticks.is_stepped_by_one(checkpoint, counter, None):
         return _in_updates(state)
-    count = counter / ((state.processes or 1) if makers[0].per_process else 1)
+    count = counter / ((state.processes or 1) if makers[0].formula.stepped_per_process else 1)
     length = facts.known(checkpoint.launch).get("steps_per_epoch") if checkpoint.counts_its_epochs else None
     if length:
         from lrshim.export import by_epochs

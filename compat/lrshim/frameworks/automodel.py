@@ -62,7 +62,7 @@ LAUNCH = LaunchKind(
     "NeMo Automodel",
     lambda args: args.has("step_scheduler") and args.has("optimizer"),
     _recipes,
-    ("optimizer.*", "step_scheduler.*", *(f"lr_scheduler.{name}" for name in PARAM_SCHEDULER.parameters)),
+    ("optimizer.*", "step_scheduler.*", *(f"lr_scheduler.{name}" for name in PARAM_SCHEDULER.formula.setting_names)),
 )
 
 

@@ -10,10 +10,10 @@ from lrshim.reading.ledger import GIVEN, contradiction, same
 from lrshim.run import registry
 from lrshim.run.facts import SETTING, Fact, Facts
 from lrshim.run.given import Given
-from lrshim.run.releases import ByRelease
 from lrshim.schedule.regroup import regrouped, with_weight_decay
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap, plain
+from lrshim.scheduler.releases import ByRelease
 
 #: The facts that describe a curve, which a whole State has no use for.
 OF_THE_CURVE = ("scheduler", "settings", "lr", "batch_ramp")
@@ -28,8 +28,8 @@ def confirmed(state: State, given: Given, config: Facts) -> State:
     launched = {name.removeprefix(SETTING): fact for name, fact in config.items() if name.startswith(SETTING)}
     stated = {name: fact for name, fact in launched.items() if fact.is_known and not fact.assumed}
     claims = {name: f for name, f in stated.items() if name in state.settings and not isinstance(f.value, ByRelease)}
-    settings = own.normalised(given.settings) if own else given.settings
-    unused = {*own.inert} - {*own.parameters} if own else set()
+    settings = own.formula.normalise(given.settings) if own else given.settings
+    unused = {*own.formula.ignored_arguments} - {*own.formula.setting_names} if own else set()
     claims |= {name: Fact(value, GIVEN) for name, value in settings.items() if name not in unused}
     for name, claim in claims.items():
         if name not in state.settings:
@@ -37,7 +37,7 @@ def confirmed(state: State, given: Given, config: Facts) -> State:
         if not same(plain(claim.value), plain(state.settings[name])):
             raise contradiction(name, claim, Fact(state.settings[name], _SOURCE))
     if given.lr is not None:
-        peak = state.settings.get(own.peak_setting) if own else None
+        peak = state.settings.get(own.formula.peak_setting) if own else None
         bases = [group.options.get("initial_lr", peak or group.rate.peak) for group in state.groups]
         if not same(given.lr, bases) and not any(same(given.lr, base) for base in bases):
             raise contradiction("lr", Fact(given.lr, GIVEN), Fact(bases, _SOURCE))

@@ -8,8 +8,8 @@ from lrshim.errors import FormatError, LrshimError, MissingFactError, OwnCodeErr
 from lrshim.reading.ledger import GIVEN, contradiction
 from lrshim.run import registry
 from lrshim.run.facts import Fact
-from lrshim.run.scheduler import Scheduler
 from lrshim.run.snapshot import Snapshot
+from lrshim.scheduler import Scheduler
 
 STAMP = "the adapter's metadata"
 
@@ -36,9 +36,9 @@ def candidates(snapshot: Snapshot, config: Mapping[str, Fact], given: str | None
         if fitting:
             exact = [s for s in fitting if s.name.lower() == naming.value.lower()]
             left, origin = exact or fitting, naming.origin
-    if snapshot.live and all(scheduler.verified_live for scheduler in left):
+    if snapshot.live and all(scheduler.live.verifies_curve for scheduler in left):
         return left[:1], "the live scheduler"
-    return [scheduler for scheduler in left if scheduler.told_by_keys] or left, origin
+    return [scheduler for scheduler in left if scheduler.saved.identified_by_keys] or left, origin
 
 
 def _by_keys(snapshot: Snapshot) -> list[Scheduler]:
@@ -65,7 +65,7 @@ def ask(left: list[Scheduler], snapshot: Snapshot, agreeing: list[Scheduler]) ->
     cause = "Nothing says which scheduler the run uses"
     if snapshot.slot.state is not None:
         cause = "Several schedulers save these keys"
-        if len({scheduler.unit for scheduler in left}) > 1:
+        if len({scheduler.formula.unit for scheduler in left}) > 1:
             cause += ", some counting updates and some samples"
     if agreeing:
         cause += f" (the saved rate agrees with {' and '.join(scheduler.name for scheduler in agreeing)})"

@@ -15,11 +15,12 @@ from lrshim.reading.saved_rates import Reading, compared, optimizer_rates
 from lrshim.run import facts, ticks
 from lrshim.run.facts import SETTING, Fact
 from lrshim.run.given import Given
-from lrshim.run.scheduler import Scheduler, Setup, amount
 from lrshim.run.snapshot import Live, Snapshot
 from lrshim.schedule.clock import NO_LEAD, Clock
 from lrshim.schedule.epochs import by_updates
 from lrshim.schedule.values import DECOUPLED, FrozenMap, is_number
+from lrshim.scheduler import Scheduler, Setup
+from lrshim.scheduler.saved import require_number
 
 _RUN_FACTS = ("batch_size", "batch_ramp", "processes", "steps_per_epoch", "step", "until", "weight_decay", "lr")
 _KEPT_OPTIONS = ("initial_lr", "weight_decay", "wd_mult", "beta1", "beta2", "eps", "is_decoupled_lr", DECOUPLED)
@@ -31,7 +32,7 @@ class Interpreter:
     ) -> None:
         self.scheduler, self.origin, self.given = scheduler, origin, given
         self.stamp = snapshot.slot.stamp
-        self.saved = None if snapshot.slot.state is None else scheduler.parse(snapshot.slot.state)
+        self.saved = None if snapshot.slot.state is None else scheduler.saved.parse(snapshot.slot.state)
         self.release = releases.of_source(scheduler, snapshot, given, config)
         step = snapshot.progress.iteration or given.step
         counter = snapshot.progress.samples or (self.saved.counter if self.saved else None)
@@ -52,13 +53,13 @@ class Interpreter:
         self._collect_run()
         self._collect_settings()
         counter = saved.counter if saved else snapshot.counter
-        by_one = scheduler.unit == "sample" and ticks.is_stepped_by_one(snapshot, counter or 0, self.given.step)
+        by_one = scheduler.formula.unit == "sample" and ticks.is_stepped_by_one(snapshot, counter or 0, self.given.step)
         clock = Clock() if by_one else position.source_clock(scheduler, self.run)
         if counter is None:
             counter = position.starting_counter(scheduler, clock, self.run, self.settings)
         clock = position.behind_the_data(clock, counter, snapshot.progress)
         epochs = None
-        if scheduler.unit == "step":
+        if scheduler.formula.unit == "step":
             steps_per_epoch = position.count(self.run, "steps_per_epoch")
             epochs = ticks.by_epochs(snapshot, counter / clock.size, steps_per_epoch, self.given.step)
         step, notes = (
@@ -68,14 +69,14 @@ class Interpreter:
         )
         if by_one:
             notes.append("The counters show that the scheduler was stepped by 1 an update, not by samples.")
-        if epochs or (scheduler.often_by_epochs and counter):
+        if epochs or (scheduler.formula.often_stepped_by_epoch and counter):
             notes += ticks.assumptions(snapshot, epochs, self.given)
         release = self.release.value[-1] if self.release else None
         setup = Setup(scheduler, self._settled(counter), self._groups(), clock, counter, step, release=release)
         rates = saved.rates if saved else []
         try:
-            setup, known_from = scheduler.complete(setup, rates or optimizer_rates(snapshot))
-            scheduler.check(setup.settings)
+            setup, known_from = scheduler.saved.complete_setup(setup, rates or optimizer_rates(snapshot))
+            scheduler.formula.check_constraints(setup.settings)
             state = setup.state()
             require(all(map(math.isfinite, (*state.next_rates, state.peak))), "The rate is not finite")
         except ArithmeticError as error:
@@ -99,7 +100,7 @@ class Interpreter:
         if state.until and self.given.until is None:
             # The launch's length counts iterations, and the skipped ones among them were no updates.
             state = replace(state, until=max(1, state.until - state.lead.updates))
-        on_trust = self.origin == GIVEN or self.settings.claimed or (snapshot.live and not scheduler.modules)
+        on_trust = self.origin == GIVEN or self.settings.claimed or (snapshot.live and not scheduler.live.modules)
         reading = compared(Reading(state, unconfirmed=bool(on_trust), setup=setup), rates, snapshot)
         if self.assumes_launch_lr:
             self._confirm_bases(reading, setup)
@@ -118,15 +119,12 @@ class Interpreter:
         if len(held) > 1 and not any(rates):
             raise missing("lr", cause, "the rate that each group was built with")
         if reading.optimizer_mismatch and len(held) == len(rates) and all(held) and all(rates):
-            bases = (
-                base * saved / rate
-                for base, saved, rate in zip(self.scheduler.base_lrs(setup), held, rates, strict=True)
-            )
+            bases = (base * saved / rate for base, saved, rate in zip(setup.base_lrs, held, rates, strict=True))
             implied = ",".join(f"{base:.6g}" for base in bases)
             raise missing("lr", f"{cause}, and the saved rates do not fit the launch's lr", f"they would fit {implied}")
 
     def _collect_run(self) -> None:
-        counts_samples = self.scheduler.unit == "sample"
+        counts_samples = self.scheduler.formula.unit == "sample"
         stamped = {name: Fact(value, identify.STAMP) for name, value in self.stamp.get("facts", {}).items()}
         # A scheduler that has counted a multiple of the optimizer's steps ticks that often an update.
         shown = (
@@ -147,8 +145,8 @@ class Interpreter:
 
     def _collect_settings(self) -> None:
         scheduler, ledger = self.scheduler, self.settings
-        start = scheduler.start_setting[0]
-        accepted = {*scheduler.parameters, start}
+        start = scheduler.formula.start_setting[0]
+        accepted = {*scheduler.formula.setting_names, start}
 
         def launched(found: Mapping[str, Fact]) -> dict[str, Fact]:
             named = {name.removeprefix(SETTING): fact for name, fact in found.items() if name.startswith(SETTING)}
@@ -156,7 +154,7 @@ class Interpreter:
 
         for values, origin in (
             (self.saved.settings if self.saved else {}, self.snapshot.slot.origin),
-            (scheduler.normalised(self.stamp.get("settings", {})), identify.STAMP),
+            (scheduler.formula.normalise(self.stamp.get("settings", {})), identify.STAMP),
             (self.live_settings, "the live scheduler"),
         ):
             for name in filter(accepted.__contains__, values):
@@ -164,12 +162,12 @@ class Interpreter:
         for name, found in launched(self.snapshot.launch).items():
             ledger.record(name, found)
 
-        stated = scheduler.normalised(self.given.settings)
-        for name in stated.keys() - accepted - set(scheduler.inert):
+        stated = scheduler.formula.normalise(self.given.settings)
+        for name in stated.keys() - accepted - set(scheduler.formula.ignored_arguments):
             raise SettingsError(
-                f"{scheduler.name} has no setting {name!r}. It takes {', '.join(scheduler.parameters)}."
+                f"{scheduler.name} has no setting {name!r}. It takes {', '.join(scheduler.formula.setting_names)}."
             )
-        peak = scheduler.peak_setting
+        peak = scheduler.formula.peak_setting
         if peak and self.given.lr is not None:
             stated.setdefault(peak, self.given.lr)
         claims = {**launched(self.config), **{k: Fact(v, GIVEN) for k, v in stated.items() if k in accepted}}
@@ -177,36 +175,40 @@ class Interpreter:
             ledger.claim(name, found, alike=partial(self._alike, name))
 
     def _alike(self, name: str, value: Any) -> bool:
-        self.scheduler.check_values({name: value})
-        return self.scheduler.same_setting(name, value, self.settings.values())
+        self.scheduler.formula.check_values({name: value})
+        return self.scheduler.saved.is_equivalent(name, value, self.settings.values())
 
     def _settled(self, counter: float) -> dict[str, Any]:
         """The settings, once all that the remaining curve depends on are known and valid."""
         scheduler, unresolved = self.scheduler, self.settings.unresolved()
-        known = {k: v for k, v in self.settings.values().items() if k in scheduler.parameters}
-        if scheduler.default_lr_setting and is_number(self.run.get("lr")):
-            known.setdefault(scheduler.default_lr_setting, self.run.get("lr"))
-        scheduler.check_values(known)
-        needed = list(scheduler.needed(known, counter, self.saved))
+        known = {k: v for k, v in self.settings.values().items() if k in scheduler.formula.setting_names}
+        if scheduler.formula.default_lr_setting and is_number(self.run.get("lr")):
+            known.setdefault(scheduler.formula.default_lr_setting, self.run.get("lr"))
+        scheduler.formula.check_values(known)
+        needed = list(scheduler.saved.needed_settings(known, counter, self.saved))
         # A default must not stand in for a value that the config sets to something unreadable.
         needed += [
             name
             for name, why in unresolved.items()
-            if scheduler.defaults.get(name) is not None
-            or (why.variables is not None and name in scheduler.defaults and name not in scheduler.beside_the_rate)
+            if scheduler.formula.defaults.get(name) is not None
+            or (
+                why.variables is not None
+                and name in scheduler.formula.defaults
+                and name not in scheduler.formula.non_lr_settings
+            )
         ]
         absent = [name for name in dict.fromkeys(needed) if name not in known]
         if not absent:
-            return {**scheduler.defaults, **known}
+            return {**scheduler.formula.defaults, **known}
         reasons = [unresolved[name] for name in absent if name in unresolved]
         if asking := next((reason for reason in reasons if reason.fact), None):
             raise asking
         cause = f"The curve of {scheduler.name} depends on {', '.join(absent)}, which the source does not record"
         why = f" ({'; '.join(dict.fromkeys(map(str, reasons)))})" if reasons else ""
-        raise missing_settings(cause + why, {name: scheduler.describe(name) for name in absent})
+        raise missing_settings(cause + why, {name: scheduler.formula.describe_setting(name) for name in absent})
 
     def _groups(self) -> list[dict[str, Any]]:
-        scheduler, kept = self.scheduler, {*self.scheduler.group_keys, *_KEPT_OPTIONS}
+        scheduler, kept = self.scheduler, {*self.scheduler.formula.group_keys, *_KEPT_OPTIONS}
         decoupled = self.snapshot.launch.get("decoupled") or self.config.get("decoupled")
         if decoupled and not decoupled.is_known:
             if not self.snapshot.slot.groups:
@@ -224,31 +226,34 @@ class Interpreter:
         groups: list[dict[str, Any]] = [{} for _ in layers[-1]]
         for layer in (layer for layer in layers if len(layer) == len(groups)):
             for group, options in zip(groups, layer, strict=True):
-                group.update({key: amount(value, key) for key, value in options.items() if key in kept})
+                group.update({key: require_number(value, key) for key, value in options.items() if key in kept})
         if self.run.knows("weight_decay") and not any("weight_decay" in group for group in groups):
             groups = [
-                {**group, "weight_decay": amount(self.run.get("weight_decay"), "weight_decay")} for group in groups
+                {**group, "weight_decay": require_number(self.run.get("weight_decay"), "weight_decay")}
+                for group in groups
             ]
 
         lr = self.run.get("lr")
         bases = (
-            [amount(base, "lr") for base in (lr if isinstance(lr, (list, tuple)) else [lr])] if lr is not None else []
+            [require_number(base, "lr") for base in (lr if isinstance(lr, (list, tuple)) else [lr])]
+            if lr is not None
+            else []
         )
         if all("initial_lr" in group for group in groups):
             held = [group["initial_lr"] for group in groups]
             agrees = same(bases, held) or (len(bases) == 1 and any(same(bases[0], base) for base in held))
             is_stated = "lr" in self.run.claimed and not self.run.entries["lr"].assumed
-            if is_stated and bases and not agrees and not scheduler.peak_setting:
+            if is_stated and bases and not agrees and not scheduler.formula.peak_setting:
                 raise contradiction("lr", self.run.entries["lr"], Fact(held, self.snapshot.slot.origin))
         elif bases:
             require(1 in (len(groups), len(bases)) or len(groups) == len(bases), f"lr needs {len(groups)} rates")
             count = max(len(groups), len(bases))
-            from_groups = self.settings.get(scheduler.peak_setting) is None and not scheduler.defaults.get(
-                scheduler.peak_setting
-            )
+            from_groups = self.settings.get(
+                scheduler.formula.peak_setting
+            ) is None and not scheduler.formula.defaults.get(scheduler.formula.peak_setting)
             self.assumes_launch_lr = from_groups and self.given.lr is None
             groups = [{**groups[i % len(groups)], "initial_lr": bases[i % len(bases)]} for i in range(count)]
-        elif not scheduler.peak_setting:
+        elif not scheduler.formula.peak_setting:
             cause = str(self.run.unresolved().get("lr", f"{scheduler.name} takes its peak from the optimizer"))
             raise missing("lr", cause, "the base rate, or one for each group")
         return groups

@@ -47,10 +47,10 @@ def snapshot_of(outer: Any) -> Snapshot:
         return snapshot
     possible = registry.schedulers() if state is None else registry.matching(state)
     candidates = {}
-    for scheduler in sorted(possible, key=lambda scheduler: not scheduler.modules):
-        settings = scheduler.settings_of(live) if scheduler.is_class(kind) else None
+    for scheduler in sorted(possible, key=lambda scheduler: not scheduler.live.modules):
+        settings = scheduler.live.read_settings(live) if scheduler.live.is_stock_class(kind) else None
         if settings is not None:
-            candidates[scheduler.name] = Live(plain(settings), tuple(plain(scheduler.groups_of(live))))
+            candidates[scheduler.name] = Live(plain(settings), tuple(plain(scheduler.live.read_groups(live))))
     if candidates:
         return replace(snapshot, live=candidates)
     if state is None and not (hasattr(live, "lr_schedule") or hasattr(live, "step")):

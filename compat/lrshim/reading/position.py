@@ -9,10 +9,10 @@ from lrshim.errors import ContradictionError, MissingFactError, missing, require
 from lrshim.reading.ledger import GIVEN, Ledger, contradiction
 from lrshim.run.facts import Fact
 from lrshim.run.progress import Progress, likely_skips
-from lrshim.run.scheduler import Scheduler
 from lrshim.schedule.clock import NO_LEAD, Clock, Lead, epoch_clock
 from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number, is_whole
+from lrshim.scheduler import Scheduler
 
 
 def count(run: Ledger, name: str) -> Any:
@@ -24,13 +24,16 @@ def count(run: Ledger, name: str) -> Any:
 
 
 def source_clock(scheduler: Scheduler, run: Ledger) -> Clock:
-    if scheduler.unit == "epoch":
+    if scheduler.formula.unit == "epoch":
         return epoch_clock(count(run, "steps_per_epoch"))
-    if scheduler.unit == "step":
-        if scheduler.per_process and "processes" in run.unresolved():
+    if scheduler.formula.unit == "step":
+        if scheduler.formula.stepped_per_process and "processes" in run.unresolved():
             raise run.unresolved()["processes"]
         return Clock(
-            "step", (count(run, "processes") or count(run, "ticks_per_update") or 1) if scheduler.per_process else 1
+            "step",
+            (count(run, "processes") or count(run, "ticks_per_update") or 1)
+            if scheduler.formula.stepped_per_process
+            else 1,
         )
     clock, ramp = Clock("sample", count(run, "batch_size")), run.get("batch_ramp")
     if "batch_ramp" in run.unresolved():
@@ -102,7 +105,7 @@ def starting_counter(scheduler: Scheduler, clock: Clock, run: Ledger, settings: 
     """The counter of a run that saved no state."""
     if run.knows("step"):
         return clock.advance(0, run.get("step"))
-    name, lead = scheduler.start_setting
+    name, lead = scheduler.formula.start_setting
     start = settings.get(name)
     if is_number(start) and start + lead >= 0:
         return start + lead  # type: ignore[no-any-return]

@@ -117,7 +117,7 @@ def _answered(error: MissingFactError, given: Given) -> dict[str, Given]:
 def _setting(name: str) -> Any:
     """A value that makes no other setting necessary: a short warm-up, a long run and a plain shape."""
     for scheduler in registry.schedulers():
-        if choices := scheduler.choices.get(name):
+        if choices := scheduler.formula.choices.get(name):
             return "linear" if "linear" in choices else choices[0]
     if name == "milestones":
         return [_LONG]

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from lrshim.errors import missing
 from lrshim.reading.ledger import GIVEN, contradiction
-from lrshim.run import releases
 from lrshim.run.facts import Fact
 from lrshim.run.given import Given
-from lrshim.run.releases import ByRelease, Release
-from lrshim.run.scheduler import Scheduler
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.clock import Clock
 from lrshim.schedule.values import is_number
+from lrshim.scheduler import Scheduler, releases
+from lrshim.scheduler.releases import ByRelease, Release
 
 
 def of_source(scheduler: Scheduler, snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) -> Fact | None:

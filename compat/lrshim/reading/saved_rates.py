@@ -6,10 +6,10 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lrshim.run.scheduler import Setup
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number
+from lrshim.scheduler import Setup
 
 
 @dataclass(frozen=True)

@@ -39,13 +39,13 @@ def read(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) -> State:
 def weigh(snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) -> Reading:
     if carried := carried_in(snapshot.slot.state):
         carrier, native = registry.named(carried.carrier)[0], snapshot.slot.state or {}
-        if not carrier.matches(native):
+        if not carrier.saved.matches(native):
             raise FormatError(
                 f"The state lacks the keys of {carrier.name}, which carries its curve. Use an intact copy."
             )
-        saved = carrier.parse(native)
+        saved = carrier.saved.parse(native)
         state = replace(carried.at(saved.counter), sources=FrozenMap({"curve": f"carried by {carried.carrier}"}))
-        if carrier.per_process and carried.clock.size > 1:
+        if carrier.formula.stepped_per_process and carried.clock.size > 1:
             state = replace(state, processes=int(carried.clock.size))
         unused = ", ".join(name for name in OF_THE_CURVE if getattr(given, name))
         notes = [f"The curve is carried, so these facts were not used: {unused}."] if unused else []

@@ -18,7 +18,7 @@ from lrshim.run.arguments import Arguments, asking_for
 from lrshim.run.facts import Fact
 from lrshim.run.given import Given
 from lrshim.run.launch_kind import LaunchKind
-from lrshim.run.launcher import Finding
+from lrshim.scheduler.launcher import Finding
 
 #: A launcher's commands that take its training's config and train nothing.
 _OTHER_JOBS = re.compile(
@@ -204,9 +204,11 @@ def _unknown_setting(found: Mapping[str, Fact], ignored: set[str]) -> str | None
     if not (known.get("passes_on") and "scheduler" in known):
         return None
     scheduler = registry.named(known["scheduler"])[0]
-    accepted = (*scheduler.parameters, scheduler.start_setting[0], *ignored)
+    accepted = (*scheduler.formula.setting_names, scheduler.formula.start_setting[0], *ignored)
     name = next((name for name in known["passes_on"] if name not in accepted), None)
-    return name and f"{scheduler.name} has no setting {name!r:.60}. It takes {', '.join(scheduler.parameters)}"
+    return (
+        name and f"{scheduler.name} has no setting {name!r:.60}. It takes {', '.join(scheduler.formula.setting_names)}"
+    )
 
 
 def _agreed(a: tuple[str, dict[str, Fact]], b: tuple[str, dict[str, Fact]]) -> tuple[str, dict[str, Fact]]:

@@ -176,7 +176,7 @@ def _states(document: Document, dicts: list[tuple[Keys, Any]]) -> list[tuple[Key
 def _parses(document: Document, entries: Mapping[Any, Any]) -> bool:
     try:
         makers = registry.matching(entries) if len(entries) <= _MOST_KEYS else []
-        return bool(makers and makers[0].parse(document.plain(entries)))
+        return bool(makers and makers[0].saved.parse(document.plain(entries)))
     except LrshimError:
         return False
 

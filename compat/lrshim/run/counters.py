@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.given import Given
-from lrshim.run.launcher import Finding
 from lrshim.run.progress import likely_skips
 from lrshim.run.stamp import KEY
 from lrshim.run.store import Store
+from lrshim.scheduler.launcher import Finding
 
 OPTIMIZER_STEP = "optimizer-step"
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lrshim.run.scheduler import Setup
 from lrshim.run.training import Training
 from lrshim.schedule.state import State
+from lrshim.scheduler import Setup
 
 
 class Aside(str):

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from lrshim.run.checkpoint import Checkpoint
     from lrshim.run.launch_kind import LaunchKind
     from lrshim.run.receiver import Maker, Receiver
-    from lrshim.run.scheduler import Scheduler
     from lrshim.run.store import Store
+    from lrshim.scheduler import Scheduler
 
 #: A logged step, and its rate as printed.
 LogRow = tuple[int, str]

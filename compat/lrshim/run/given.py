@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lrshim.errors import SettingsError, require
-from lrshim.run.releases import is_version
 from lrshim.schedule.values import is_number, is_whole, plain
+from lrshim.scheduler.releases import is_version
 
 _COUNTS = ("batch_size", "to_batch_size", "processes", "to_processes", "steps_per_epoch", "until", "step")
 _VARIABLE = re.compile(r"\w+|@", re.ASCII)

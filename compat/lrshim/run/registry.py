@@ -9,7 +9,7 @@ from importlib import import_module
 from lrshim.errors import LrshimError, OwnCodeError, SettingsError
 from lrshim.run.framework import Framework
 from lrshim.run.launch_kind import LaunchKind
-from lrshim.run.scheduler import Scheduler, Settings
+from lrshim.scheduler import Scheduler, Settings
 
 #: Each is a module of lrshim.frameworks. Launch arguments are offered in this order: the most distinctive first.
 NAMES = (
@@ -119,7 +119,7 @@ def matching(state: Settings) -> list[Scheduler]:
     """The schedulers that save a state with these keys."""
     if what := refused(state):
         raise no_fixed_curve(what)
-    return [scheduler for scheduler in schedulers() if scheduler.matches(state)]
+    return [scheduler for scheduler in schedulers() if scheduler.saved.matches(state)]
 
 
 def no_fixed_curve(what: str) -> LrshimError:

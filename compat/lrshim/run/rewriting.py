@@ -45,7 +45,7 @@ def _is_foreign(key: Any, old: Mapping[Any, Any], new: Mapping[Any, Any]) -> boo
     """Whether a key beside a state's own means nothing to the old scheduler or the new."""
     try:
         maker = registry.matching(old)[0]
-        unused = maker.parse({k: v for k, v in old.items() if k != key}) == maker.parse(old)
+        unused = maker.saved.parse({k: v for k, v in old.items() if k != key}) == maker.saved.parse(old)
         return key != stamp.KEY and unused and registry.matching({key: old[key], **new}) == registry.matching(new)
     except LrshimError:
         return False
@@ -62,5 +62,5 @@ def _group_edits(slot: Slot, groups: Sequence[SavedGroup], export: Export) -> It
         among = [index] if in_order else followed.get(group.options, range(len(updates)))
         if len({updates[number]["lr"] for number in among}) > 1:
             raise CheckpointError(f"{group.place.path}: Its groups cannot be matched with the source's rates. {_CARRY}")
-        changes = setup.scheduler.onto_group(setup, updates[among[0]], group.options)
+        changes = setup.scheduler.require_target().group_changes(setup, updates[among[0]], group.options)
         yield Assign(group.place, changes, f"group {among[0]} ", add=not group.place.prefix)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lrshim.errors import MissingFactError
 from lrshim.run.arguments import Arguments
-from lrshim.run.launcher import Finding
+from lrshim.scheduler.launcher import Finding
 
 OVERWRITES = "overwrites-checkpoints"
 

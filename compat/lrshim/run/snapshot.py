@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from lrshim.formats.plan import Place
 from lrshim.optimizer.kinds import Holding
 from lrshim.run.facts import Facts
-from lrshim.run.launcher import Finding
 from lrshim.run.progress import Progress
 from lrshim.schedule.values import FrozenMap
+from lrshim.scheduler.launcher import Finding
 
 
 class SavedGroup(NamedTuple):

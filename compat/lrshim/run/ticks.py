@@ -24,9 +24,9 @@ def per_update(snapshot: Snapshot) -> Fact | None:
     """The scheduler's count over the optimizer's, where that is whole."""
     steps, state = snapshot.progress.optimizer_steps, snapshot.slot.state
     makers = registry.matching(state or {})
-    if not (steps and state and makers and makers[0].per_process):
+    if not (steps and state and makers and makers[0].formula.stepped_per_process):
         return None
-    counter = makers[0].parse(state).counter
+    counter = makers[0].saved.parse(state).counter
     if counter < steps or counter % steps:
         return None
     return Fact(int(counter // steps), f"{counter} ticks for the optimizer's {steps} steps", assumed=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from lrshim.run.launcher import Finding
+from lrshim.scheduler.launcher import Finding
 
 if TYPE_CHECKING:
     from lrshim.run.arguments import Arguments

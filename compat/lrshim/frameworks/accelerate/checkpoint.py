@@ -37,7 +37,7 @@ class Accelerate(Checkpoint):
             snapshot = replace(
                 snapshot, notes=("This is the first of several schedulers; for another, give its file.",)
             )
-        if any(scheduler.per_process for scheduler in registry.matching(snapshot.slot.state or {})):
+        if any(scheduler.formula.stepped_per_process for scheduler in registry.matching(snapshot.slot.state or {})):
             ticks_an_update = _processes(snapshot, folder)
             found = {"processes": ticks_an_update}
             # With several ticks an update, the curve is right only on that many processes.

@@ -45,7 +45,9 @@ class SavedState(Receiver):
 
     def requirements(self, export: Export, matched: Matched) -> Mapping[str, Any]:
         """A prepared scheduler is stepped once for each process."""
-        return {"processes": round(export.setup.clock.size)} if export.setup.scheduler.per_process else {}
+        return (
+            {"processes": round(export.setup.clock.size)} if export.setup.scheduler.formula.stepped_per_process else {}
+        )
 
     def plan(self, export: Export, matched: Matched, models: Models) -> Plan:
         root, adam = receivers.folder_of(self), matched.adam

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lrshim.frameworks.bmtrain.schedulers import COSINE, EXPONENTIAL, LINEAR, NO_DECAY, NOAM
+from lrshim.frameworks.bmtrain.schedulers import SCHEDULERS
 from lrshim.run.framework import Framework
 
 if TYPE_CHECKING:
@@ -24,4 +24,4 @@ def _makers() -> dict[str, Maker]:
     return {"": Gathered.beside}
 
 
-FRAMEWORK = Framework((NO_DECAY, LINEAR, COSINE, NOAM, EXPONENTIAL), aliases=("bmt",), stores=_stores, makers=_makers)
+FRAMEWORK = Framework(SCHEDULERS, aliases=("bmt",), stores=_stores, makers=_makers)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from lrshim.frameworks.deepspeed.config import LAUNCHES
-from lrshim.frameworks.deepspeed.one_cycle import ONE_CYCLE
-from lrshim.frameworks.deepspeed.schedulers import WARMUP, WARMUP_COSINE, WARMUP_DECAY
+from lrshim.frameworks.deepspeed.schedulers import SCHEDULERS
 from lrshim.run.framework import Framework
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ def _makers() -> dict[str, Maker]:
 
 
 FRAMEWORK = Framework(
-    (WARMUP, WARMUP_DECAY, WARMUP_COSINE, ONE_CYCLE),
+    SCHEDULERS,
     LAUNCHES,
     aliases=("ds",),
     refused_names={"lrrangetest": "LRRangeTest, a range test"},

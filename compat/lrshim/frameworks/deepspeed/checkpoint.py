@@ -21,10 +21,10 @@ from lrshim.run.checkpoint import Checkpoint, Groups, no_scheduler
 from lrshim.run.exported import Export
 from lrshim.run.facts import Fact
 from lrshim.run.given import Given
-from lrshim.run.launcher import Finding
 from lrshim.run.rewriting import schedule_edits
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
+from lrshim.scheduler.launcher import Finding
 
 _MODEL = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
 _OPTIMIZER = re.compile(r"(?:(?:\w+_)?zero_pp_rank_(\d+)|expp_rank_\d+)_mp_rank_(\d+)_optim_states\.pt")

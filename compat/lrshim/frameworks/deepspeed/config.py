@@ -11,8 +11,8 @@ from lrshim.frameworks.torch import processes
 from lrshim.run import training
 from lrshim.run.arguments import Arguments, Recipes
 from lrshim.run.launch_kind import LaunchKind
-from lrshim.run.launcher import Finding
 from lrshim.run.training import CHANGE, SAVED
+from lrshim.scheduler.launcher import Finding
 
 _FLAGS = ("deepspeed_config", "ds_config", "deepspeed", "deepspeed_config_file")
 _VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"

@@ -1,5 +1,6 @@
 """Hugging Face diffusers."""
 
-from lrshim.frameworks.diffusers.schedulers import FRAMEWORK
+from lrshim.frameworks.diffusers.schedulers import SCHEDULERS
+from lrshim.run.framework import Framework
 
-__all__ = ["FRAMEWORK"]
+FRAMEWORK = Framework(SCHEDULERS)

@@ -1,7 +1,7 @@
 """H2O LLM Studio."""
 
 from lrshim.frameworks.llm_studio.config import LAUNCH
-from lrshim.frameworks.llm_studio.schedulers import CONSTANT, COSINE, LINEAR
+from lrshim.frameworks.llm_studio.schedulers import SCHEDULERS
 from lrshim.run.framework import Framework
 
-FRAMEWORK = Framework((CONSTANT, LINEAR, COSINE), (LAUNCH,), aliases=("llmstudio", "h2o"))
+FRAMEWORK = Framework(SCHEDULERS, (LAUNCH,), aliases=("llmstudio", "h2o"))

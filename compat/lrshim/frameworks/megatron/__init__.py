@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lrshim.frameworks.megatron.annealing import V1, V2
 from lrshim.frameworks.megatron.launch_reader import LAUNCH
 from lrshim.frameworks.megatron.log import read_lines
-from lrshim.frameworks.megatron.param_scheduler import PARAM_SCHEDULER
-from lrshim.frameworks.megatron.token_forks import BIGSCIENCE, MEGATRON_DEEPSPEED
+from lrshim.frameworks.megatron.schedulers import SCHEDULERS
 from lrshim.run.framework import Framework
 
 if TYPE_CHECKING:
@@ -44,7 +42,7 @@ def _makers() -> dict[str, Maker]:
 
 
 FRAMEWORK = Framework(
-    (PARAM_SCHEDULER, V2, V1, BIGSCIENCE, MEGATRON_DEEPSPEED),
+    SCHEDULERS,
     (LAUNCH,),
     aliases=("mcore", "megatron_core"),
     layouts=_layouts,

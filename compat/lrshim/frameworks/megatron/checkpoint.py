@@ -20,13 +20,13 @@ from lrshim.run import facts
 from lrshim.run.checkpoint import Checkpoint, Groups, SkipsSchedulerError, no_scheduler
 from lrshim.run.exported import Export
 from lrshim.run.given import Given
-from lrshim.run.launcher import Finding
 from lrshim.run.rewriting import schedule_edits
 from lrshim.run.snapshot import Snapshot
 from lrshim.run.training import Training
 from lrshim.schedule.regroup import with_weight_decay
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap
+from lrshim.scheduler.launcher import Finding
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _ITERATION = re.compile(r"iter_\d+|release")

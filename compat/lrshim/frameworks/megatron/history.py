@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from lrshim.run.arguments import Arguments
-from lrshim.run.releases import Release
+from lrshim.scheduler.releases import Release
 
 RELEASES = tuple(Release(0, minor) for minor in (15, 17, 18, 19, 20, 21))
 

@@ -10,7 +10,7 @@ from lrshim.frameworks.megatron import curves, history, run_settings, startup
 from lrshim.frameworks.megatron.lengths import Launch, is_sectioned, section
 from lrshim.run.arguments import UNSET, Arguments, Recipes
 from lrshim.run.launch_kind import LaunchKind
-from lrshim.run.releases import ByRelease, Release
+from lrshim.scheduler.releases import ByRelease, Release
 
 _MARKS = ("lr_decay_style", "train_iters", "train_samples", "global_batch_size", "lr_decay_iters", "lr_warmup_iters")
 OVERRIDE = ("override_opt_param_scheduler", "override_lr_scheduler")

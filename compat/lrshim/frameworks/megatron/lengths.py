@@ -9,8 +9,8 @@ from lrshim.errors import MissingFactError
 from lrshim.frameworks.megatron import history, ramps
 from lrshim.frameworks.torch import processes
 from lrshim.run.arguments import Arguments
-from lrshim.run.releases import Release
 from lrshim.schedule.clock import Clock
+from lrshim.scheduler.releases import Release
 
 #: Megatron-Bridge's and run_config.yaml's section for each argument that is not under `scheduler`.
 _SECTIONS = {

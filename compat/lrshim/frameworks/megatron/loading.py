@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from lrshim.frameworks.megatron import groups, history
 from lrshim.frameworks.megatron.groups import BOUNDS, bounds
-from lrshim.run.launcher import Finding, Loaded, Relaunch
-from lrshim.run.releases import Release
-from lrshim.run.scheduler import Settings, Setup
 from lrshim.schedule.values import DECOUPLED
+from lrshim.scheduler import Settings, Setup
+from lrshim.scheduler.launcher import Finding, Loaded, Relaunch
+from lrshim.scheduler.releases import Release
 
 _REWRITE = "To change the rate, run `lrshim replan CHECKPOINT --end N --peak RATE --rewarm N -o OUT`."
 

@@ -164,7 +164,7 @@ class Reshardable(Receiver):
         setup, built = export.setup, []
         for group, own, update in zip(_GROUPS, adam.groups, export.conversion.param_groups, strict=True):
             bounds = dict(zip(groups.BOUNDS, groups.bounds(update, setup.settings), strict=True))
-            rates = setup.scheduler.onto_group(setup, update, group)
+            rates = setup.scheduler.require_target().group_changes(setup, update, group)
             built.append({**_FLAGS, **group, **bounds, **state_dict.options(own.settings), **rates, "step": adam.step})
         state: dict[str, Any] = {"optimizer": {"param_groups": built}, "param_state_sharding_type": _FORM}
         if (scale := self._loss_scale(adam)) and scale.is_dynamic:

@@ -8,8 +8,8 @@ from typing import Any
 from lrshim.frameworks.megatron.lengths import Launch
 from lrshim.run import saving, training
 from lrshim.run.arguments import Recipes
-from lrshim.run.launcher import Finding
 from lrshim.run.training import CHANGE, SAVED
+from lrshim.scheduler.launcher import Finding
 
 DEFAULT_SEED = 1234
 _SAVES = saving.Saves(r"iter_(\d{7,18})", (".metadata", "mp_rank_*/*.pt"))

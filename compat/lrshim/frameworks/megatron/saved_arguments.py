@@ -7,7 +7,7 @@ from typing import Any
 from lrshim.formats.scalars import canonical_key
 from lrshim.frameworks.megatron import flags
 from lrshim.frameworks.megatron.lengths import section
-from lrshim.run.scheduler import Setup
+from lrshim.scheduler import Setup
 
 _COUNTERS = ("consumed_train_samples", "iteration")
 

@@ -17,8 +17,8 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.megatron.lengths import section
 from lrshim.run import facts
-from lrshim.run.scheduler import Setup
 from lrshim.run.snapshot import Snapshot
+from lrshim.scheduler import Setup
 
 _TRAIN_STATE, _LATEST = "train_state.pt", "latest_train_state.pt"
 _RUN_CONFIG, _INTEGRITY = "run_config.yaml", "integrity.json"

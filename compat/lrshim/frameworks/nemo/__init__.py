@@ -1,5 +1,6 @@
 """NeMo 2."""
 
-from lrshim.frameworks.nemo.schedulers import FRAMEWORK
+from lrshim.frameworks.nemo.schedulers import SCHEDULERS
+from lrshim.run.framework import Framework
 
-__all__ = ["FRAMEWORK"]
+FRAMEWORK = Framework(SCHEDULERS)

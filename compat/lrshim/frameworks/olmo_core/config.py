@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from lrshim.errors import MissingFactError, OwnCodeError
-from lrshim.frameworks.olmo_core.schedulers import SCHEDULERS, OlmoScheduler
+from lrshim.frameworks.olmo_core.schedulers import SCHEDULERS
 from lrshim.frameworks.torch import processes, resuming
 from lrshim.run.arguments import UNSET, Arguments, Load, Recipes
 from lrshim.run.launch_kind import LaunchKind
+from lrshim.scheduler import Scheduler
 
 
-def _named(args: Arguments) -> OlmoScheduler:
+def _named(args: Arguments) -> Scheduler:
     own = args.section("train_module.scheduler")
     kind = own.text("_CLASS_") or own.text("type", "olmo_core.ConstantScheduler")
     found = next(
@@ -26,7 +27,7 @@ def _named(args: Arguments) -> OlmoScheduler:
     callbacks = args.section("trainer.callbacks")
     if any("BatchSizeScheduler" in callbacks.text(f"{name}._CLASS_", "") for name in callbacks.written_keys()):
         found, kind = None, "a callback that changes the batch size and the rate"
-    if found is None or own.text("lr_field", "lr") != "lr" or (own.has("t_max") and "decay" in found.defaults):
+    if found is None or own.text("lr_field", "lr") != "lr" or (own.has("t_max") and "decay" in found.formula.defaults):
         raise OwnCodeError(
             f"Its schedule comes from {kind:.200}, which lrshim does not read. Give a CSV table of its rates."
         )
@@ -63,7 +64,8 @@ def _recipes(args: Arguments) -> Recipes:
 
     def setting(name: str) -> Any:
         value = own.number(
-            name if own.has(name) or name not in ("warmup", "decay") else f"{name}_steps", scheduler.defaults[name]
+            name if own.has(name) or name not in ("warmup", "decay") else f"{name}_steps",
+            scheduler.formula.defaults[name],
         )
         return UNSET if value is None else value
 
@@ -78,7 +80,7 @@ def _recipes(args: Arguments) -> Recipes:
 
     return {
         "scheduler": lambda: scheduler.name,
-        **{f"settings.{name}": partial(setting, name) for name in scheduler.defaults},
+        **{f"settings.{name}": partial(setting, name) for name in scheduler.formula.defaults},
         **({"settings.tokens_per_batch": size, "settings.tokens_ahead": ahead} if in_tokens else {}),
         "settings.t_max": lambda: own.count("t_max") or length(),
         "until": steps,

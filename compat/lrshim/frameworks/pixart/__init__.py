@@ -1,5 +1,6 @@
 """PixArt."""
 
-from lrshim.frameworks.pixart.schedulers import FRAMEWORK
+from lrshim.frameworks.pixart.schedulers import SCHEDULERS
+from lrshim.run.framework import Framework
 
-__all__ = ["FRAMEWORK"]
+FRAMEWORK = Framework(SCHEDULERS)

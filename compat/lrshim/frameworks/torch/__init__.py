@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lrshim.frameworks.torch import combined, cycles, schedulers
+from lrshim.frameworks.torch.schedulers import SCHEDULERS
 from lrshim.run.framework import Framework
 
 if TYPE_CHECKING:
@@ -13,14 +13,6 @@ if TYPE_CHECKING:
     from lrshim.run.store import Store
 
 _BY_A_METRIC = "ReduceLROnPlateau, driven by a metric"
-SCHEDULERS = (
-    *schedulers.PLAIN,
-    combined.SEQUENTIAL,
-    cycles.WARM_RESTARTS,
-    cycles.ONE_CYCLE,
-    cycles.CYCLIC,
-    combined.CHAINED,
-)
 
 
 def _layouts() -> tuple[type[Checkpoint], ...]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from lrshim.errors import MissingFactError
 from lrshim.run.arguments import Arguments, Load
-from lrshim.run.launcher import Finding, Launcher, Loaded, Relaunch
-from lrshim.run.scheduler import Setup
+from lrshim.scheduler import Setup
+from lrshim.scheduler.launcher import Finding, Launcher, Loaded, Relaunch
 
 #: The fact in which a launch lists its `Skipped` parts.
 SKIPS_STATE = "skips_state"

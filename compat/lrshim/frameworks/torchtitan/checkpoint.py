@@ -30,7 +30,9 @@ class _Saved(Checkpoint):
         step = index.item(_STEP)
         progress = held.progress.counting(_STEP, iteration=as_count(step.plain(step.root)))
         # A fork may have a scheduler of its own, so --scheduler outranks this.
-        names = [scheduler.name for scheduler in (SCHEDULER, WHOLE_STATE) if scheduler.matches(held.slot.state or {})]
+        names = [
+            scheduler.name for scheduler in (SCHEDULER, WHOLE_STATE) if scheduler.saved.matches(held.slot.state or {})
+        ]
         named = {"scheduler": Fact(names[0], "the checkpoint's layout", assumed=True)} if names else {}
         launch = facts.joined(held.launch, named)
         return cls(**vars(replace(held, progress=progress, launch=launch, own_loop=True)), root=folder)

@@ -25,9 +25,9 @@ from lrshim.run.checkpoint import Checkpoint, Groups, no_scheduler
 from lrshim.run.exported import Export
 from lrshim.run.facts import Fact
 from lrshim.run.given import Given
-from lrshim.run.launcher import Finding
 from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
+from lrshim.scheduler.launcher import Finding
 
 _ADAPTER = "adapter_config.json"
 _OPTIMIZERS = ("optimizer.pt", "optimizer.bin", "optimizer_0")

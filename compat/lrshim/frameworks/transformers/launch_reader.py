@@ -18,7 +18,7 @@ from lrshim.frameworks.transformers.epochs import Batching
 from lrshim.run import training
 from lrshim.run.arguments import Arguments, Load, Recipes
 from lrshim.run.launch_kind import LaunchKind
-from lrshim.run.launcher import Finding
+from lrshim.scheduler.launcher import Finding
 
 KEYS = (
     *(

@@ -13,9 +13,9 @@ from lrshim.formats.scalars import as_count
 from lrshim.frameworks.deepspeed import config as engine
 from lrshim.run import saving, training
 from lrshim.run.arguments import Arguments, Recipes
-from lrshim.run.launcher import Finding
 from lrshim.run.training import CHANGE, SAVED, Training
 from lrshim.schedule.values import is_number
+from lrshim.scheduler.launcher import Finding
 
 #: Each interval's name in TrainingArguments and in trainer_state.json, and the argument that turns it on.
 INTERVALS = {"save": "save_steps", "log": "logging_steps", "eval": "eval_steps"}

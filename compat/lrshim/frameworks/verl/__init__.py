@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from lrshim.frameworks.verl.config import LAUNCH
-from lrshim.frameworks.verl.schedulers import CONSTANT, COSINE, WSD
+from lrshim.frameworks.verl.schedulers import SCHEDULERS
 from lrshim.run.framework import Framework
 
 if TYPE_CHECKING:
@@ -19,4 +19,4 @@ def _layouts() -> Iterable[type[Checkpoint]]:
     return (Sharded,)
 
 
-FRAMEWORK = Framework((COSINE, CONSTANT, WSD), (LAUNCH,), layouts=_layouts)
+FRAMEWORK = Framework(SCHEDULERS, (LAUNCH,), layouts=_layouts)
