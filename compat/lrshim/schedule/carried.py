@@ -1,4 +1,4 @@
-"""A schedule that rides on another scheduler's counter."""
+"""A carried schedule: the source run's curve, followed by a scheduler of another framework."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _FORMAT = "lrshim.carried"
 
 @dataclass(frozen=True)
 class Carried:
-    """`state` stands where the carrier's counter, which runs on `clock`, reads `origin`."""
+    """A source run's schedule, tied to the counter of the scheduler that now follows it (the carrier).
+
+    The run is at `state` when the carrier's counter reads `origin`. `clock` is the clock of that counter.
+    """
 
     state: State
     carrier: str
@@ -29,13 +32,14 @@ class Carried:
         return json_form.loads(stored, _FORMAT, lambda data: json_form.build(Carried, data, readers))
 
     def tick(self, counter: float) -> float:
-        """The carried curve's tick at a reading of the carrier's counter."""
+        """Return the position on the source's curve when the carrier's counter reads `counter`."""
         state = self.state
         if self.clock.unit == state.clock.unit == "sample":
             return state.position + (counter - self.origin)
         return max(0, state.clock.advance(state.position, self.clock.updates_between(self.origin, counter)))
 
     def at(self, counter: float) -> State:
+        """Return the source's State when the carrier's counter reads `counter`."""
         known = self.clock.per_update is not None
         updates = round(self.clock.updates_between(self.origin, counter)) if known else 0
         return replace(self.state, position=self.tick(counter), step=max(0, self.state.step + updates))

@@ -1,4 +1,7 @@
-"""How far apart two schedules run, each from its own next update on."""
+"""Measures how far apart two schedules are, each counted from its own next optimizer step.
+
+An "offset" here is a number of optimizer steps after a State's next step.
+"""
 
 from __future__ import annotations
 
@@ -13,20 +16,23 @@ from lrshim.schedule.phases import constant
 from lrshim.schedule.state import State
 from lrshim.schedule.values import EXACT
 
-#: Past this many updates, evenly spread ones and those around each phase's ends stand for all.
+#: A comparison of more optimizer steps than this checks only evenly spaced steps and those near phase boundaries.
 EVERY_UPDATE_LIMIT = 20_000_000
 _CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
 class Gap:
-    """The largest difference, as a fraction of the peak. Updates are numbered as in the first state."""
+    """The largest difference between two schedules, as a fraction of the peak, and where it occurs.
+
+    Optimizer steps are numbered as in the first of the two States.
+    """
 
     error: float = 0.0
     update: int | None = None
     group: int = 0
     quantity: str = "rate"
-    #: The first update that differs at all.
+    #: The first optimizer step at which the schedules differ at all.
     parts_at: int | None = None
 
     @property
@@ -35,42 +41,42 @@ class Gap:
 
 
 def remaining(state: State) -> int:
-    """How many updates a comparison covers: those to the horizon, or very many if there is none."""
+    """Return how many optimizer steps a comparison covers: up to the horizon, or very many if there is none."""
     if state.until is not None and state.until > state.step:
         return state.until - state.step
     if state.end is not None and state.end > state.position:
         return math.floor(state.update_at(state.end)) - state.step + 1
-    bends = [s.start for curve in {group.rate for group in state.groups} for s in curve.stretches(state.position)]
-    return max(100_000, 10 * math.ceil(state.update_at(max(bends))))
+    boundaries = [s.start for curve in {group.rate for group in state.groups} for s in curve.stretches(state.position)]
+    return max(100_000, 10 * math.ceil(state.update_at(max(boundaries))))
 
 
 def values(state: State, curve: Curve, offsets: Floats) -> Floats:
-    """A curve's values at ascending numbers of updates after the state's next."""
+    """Return a curve's values at ascending offsets, in optimizer steps, from the State's next step."""
     return curve.over(state.clock.advance_all(state.position, offsets))
 
 
 def probes(states: Iterable[State], start: int, stop: int, spread: int = 200) -> Floats:
-    """Some offsets in a range that stand for all of it."""
+    """Return a sample of the offsets in [start, stop): evenly spaced, the first three, and around phase boundaries."""
     picks = [np.linspace(start, stop - 1, spread).round(), start + np.arange(3.0)]
     for state in states:
         curves = {curve for group in state.groups for curve in group.curves if curve}
-        ticks = {stretch.start for curve in curves for stretch in curve.stretches(state.position)}
-        bends = np.floor([state.clock.updates_between(state.position, tick) for tick in ticks])
-        picks += [bends - 1, bends, bends + 1]
+        positions = {stretch.start for curve in curves for stretch in curve.stretches(state.position)}
+        boundaries = np.floor([state.clock.updates_between(state.position, position) for position in positions])
+        picks += [boundaries - 1, boundaries, boundaries + 1]
     offsets = np.unique(np.concatenate(picks))
     return offsets[(offsets >= start) & (offsets < stop)]
 
 
 def gap_at(a: State, b: State, chunks: Iterable[Floats]) -> Gap:
-    """Compare the rates, and any weight decay or momentum that moves, at the given offsets."""
-    pairs = _pairs(a, b)
+    """Return the largest gap at the given offsets, in learning rate or in scheduled weight decay or momentum."""
+    pairs = _curve_pairs(a, b)
     worst, parts_at = Gap(), None
     for offsets in chunks:
-        ticks_a = a.clock.advance_all(a.position, offsets)
-        ticks_b = b.clock.advance_all(b.position, offsets)
+        positions_a = a.clock.advance_all(a.position, offsets)
+        positions_b = b.clock.advance_all(b.position, offsets)
         for (curve_a, curve_b), (group, quantity, peak) in pairs.items():
             with np.errstate(all="ignore"):
-                errors = np.abs(curve_a.over(ticks_a) - curve_b.over(ticks_b)) / peak
+                errors = np.abs(curve_a.over(positions_a) - curve_b.over(positions_b)) / peak
             index = int(errors.argmax())  # argmax stops at the first NaN
             error = math.inf if math.isnan(errors[index]) else float(errors[index])
             if error > worst.error:
@@ -82,24 +88,26 @@ def gap_at(a: State, b: State, chunks: Iterable[Floats]) -> Gap:
 
 
 def gap(a: State, b: State, count: int) -> Gap:
-    """Compare the next `count` updates."""
-    return gap_at(a, b, _chunks(a, b, count))
+    """Return the largest gap between two schedules over their next `count` optimizer steps."""
+    return gap_at(a, b, _offset_chunks(a, b, count))
 
 
 def climb(state: State) -> int | None:
-    """An update, from the next on and past the curve's end, whose rate is above the one before."""
+    """Return a future optimizer step, past the schedule's end, at which the learning rate rises; else None."""
     if state.end is None:
         return None
     start = max(0, math.ceil(state.update_at(state.end)) - state.step)
     offsets = probes([state], start, start + max(100, state.step + start))
-    for curve in (pair[0] for pair, (_, quantity, _) in _pairs(state, state).items() if quantity == "rate"):
+    for (curve, _), (_, quantity, _) in _curve_pairs(state, state).items():
+        if quantity != "rate":
+            continue
         rises = values(state, curve, offsets + 1) - values(state, curve, offsets) > EXACT * state.peak
         if rises.any():
             return state.step + int(offsets[rises.argmax()]) + 1
     return None
 
 
-def _chunks(a: State, b: State, count: int) -> Iterator[Floats]:
+def _offset_chunks(a: State, b: State, count: int) -> Iterator[Floats]:
     stride = math.ceil(count / EVERY_UPDATE_LIMIT)
     if stride > 1:
         yield probes((a, b), 0, count)
@@ -107,30 +115,31 @@ def _chunks(a: State, b: State, count: int) -> Iterator[Floats]:
         yield np.arange(start, min(count, start + _CHUNK * stride), stride, dtype=np.float64)
 
 
-def _pairs(a: State, b: State) -> dict[tuple[Curve, Curve], tuple[int, str, float]]:
-    """Each distinct pair of curves, with its group, what it sets, and the peak to measure it by."""
+def _curve_pairs(a: State, b: State) -> dict[tuple[Curve, Curve], tuple[int, str, float]]:
+    """Map each distinct pair of curves to compare to its group's index, its quantity, and the peak to divide by."""
     pairs: dict[tuple[Curve, Curve], tuple[int, str, float]] = {}
     by_shape: dict[object, tuple[float, int, Curve, Curve]] = {}
     peak = a.peak or b.peak or 1.0
-    moving = a.moves_weight_decay or b.moves_weight_decay
+    schedules_weight_decay = a.moves_weight_decay or b.moves_weight_decay
     for index in range(max(len(a.groups), len(b.groups))):
         one, other = a.groups[index % len(a.groups)], b.groups[index % len(b.groups)]
         # Of groups that differ only in scale, the highest has the largest error.
         size = max(abs(phase.offset) + abs(phase.scale) for phase in one.rate.phases) or 1.0
-        shape = (_shape(one.rate, size), _shape(other.rate, size))
+        shape = (_shape_key(one.rate, size), _shape_key(other.rate, size))
         if size > by_shape.get(shape, (0,))[0]:
             by_shape[shape] = (size, index, one.rate, other.rate)
-        others = [("weight decay", one.weight_decay, other.weight_decay)] * moving
-        for quantity, ours, theirs in (*others, ("momentum", one.momentum, other.momentum)):
+        others = [("weight decay", one.weight_decay, other.weight_decay)] if schedules_weight_decay else []
+        others.append(("momentum", one.momentum, other.momentum))
+        for quantity, ours, theirs in others:
             if scheduled := ours or theirs:
-                # A side with no schedule of its own keeps the value that the other starts from.
+                # If only one run schedules this quantity, the other is taken to hold its current value.
                 held = Curve.of(constant(scheduled.at((a if ours else b).position)))
                 pairs.setdefault((ours or held, theirs or held), (index, quantity, scheduled.peak or 1.0))
     return {**{(ours, theirs): (index, "rate", peak) for _, index, ours, theirs in by_shape.values()}, **pairs}
 
 
-def _shape(curve: Curve, size: float) -> tuple[object, ...]:
-    """Equal for curves that are alike to 1e-14 once each is divided by its size."""
+def _shape_key(curve: Curve, size: float) -> tuple[object, ...]:
+    """Return a key that is equal for curves that agree to 1e-14 once each is divided by its `size`."""
     levels = (round(value / size, 14) for p in curve.phases for value in (p.offset, p.scale, p.clamp))
     rest = (
         (p.kernel, p.param, p.origin, p.span, p.gain, p.until, p.inclusive, p.factors, p.table) for p in curve.phases

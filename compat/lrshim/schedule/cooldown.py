@@ -1,10 +1,9 @@
-"""A plateau's cool-down, and moving it to another end."""
+"""Finds the cool-down of a warmup-stable-decay schedule, and moves it so that it ends at another step."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple
 
 from lrshim.errors import SettingsError
@@ -14,31 +13,41 @@ from lrshim.schedule.state import State
 
 
 class _CoolDown(NamedTuple):
+    #: The constant learning rate before the cool-down.
     plateau: float
     fall: Phase
-    #: The ticks at which it starts and ends. The last is infinite for a fall that never ends.
+    #: The positions at which the cool-down starts and ends. `end` is infinite for a decay that never ends.
     start: float
     end: float
 
 
-def _of(curve: Curve) -> _CoolDown | None:
-    """The curve's last fall, if a level stretch leads to it and at most a floor follows."""
+def _find_cooldown(curve: Curve) -> _CoolDown | None:
+    """Return the curve's last decay, if a constant phase leads to it and at most a constant follows it."""
     parts = [stretch.phase for stretch in curve.stretches()]
-    parts = parts[:-1] if len(parts) > 2 and not parts[-1].scale else parts
-    level, fall = [*pairwise(parts)][-1] if len(parts) > 1 else (parts[0], parts[0])
+    if len(parts) > 2 and not parts[-1].scale:
+        parts.pop()  # the minimum learning rate, held after the decay
+    if len(parts) < 2:
+        return None
+    level, fall = parts[-2:]
     if level.scale or level.gain or not (fall.scale and fall.falls) or fall.gain:
         return None
     return _CoolDown(level.offset, fall, level.until, fall.until)
 
 
 def is_ahead(curve: Curve, now: float) -> bool:
-    found = _of(curve)
+    """Return True if the curve has a cool-down that starts after position `now`."""
+    found = _find_cooldown(curve)
     return bool(found and now < found.start)
 
 
-def moved(state: State, curve: Curve, since: float, top: float | None, last: float, floor: float | None) -> Curve:
-    """A plateau from `since`, at its old height unless `top` gives another, and the cool-down that ends at `last`."""
-    found = _of(curve)
+def move_cooldown(
+    state: State, curve: Curve, since: float, top: float | None, last: float, floor: float | None
+) -> Curve:
+    """Return a plateau from position `since`, followed by the curve's cool-down, moved to end at position `last`.
+
+    `top` is the plateau's learning rate and `floor` the minimum learning rate. None keeps the curve's own value.
+    """
+    found = _find_cooldown(curve)
     end = found and (state.tick_at(state.horizon) if found.end == math.inf and state.horizon else found.end)
     if not (found and end and found.start < end < math.inf):
         raise SettingsError(
@@ -58,7 +67,8 @@ def moved(state: State, curve: Curve, since: float, top: float | None, last: flo
             "--decay linear, cosine or 1-sqrt for a shorter one from here."
         )
     old_floor = curve.at(end) if found.end == math.inf else curve.phases[-1].offset
-    top, floor = found.plateau if top is None else top, old_floor if floor is None else floor
+    top = found.plateau if top is None else top
+    floor = old_floor if floor is None else floor
     fall = found.fall
     if (top, floor) != (found.plateau, old_floor) and found.plateau != old_floor:
         stretch = (top - floor) / (found.plateau - old_floor)

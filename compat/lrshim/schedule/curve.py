@@ -1,4 +1,4 @@
-"""A curve is a sequence of phases. Every kernel's formula is here, once."""
+"""A curve is a sequence of phases, each with one formula (its kernel). Every kernel's formula is here, once."""
 
 from __future__ import annotations
 
@@ -24,27 +24,39 @@ else:
     Floats = Any
 
 KERNELS = ("power", "cos", "exp", "log", "stairs")
-#: Those that the first stored version does not have.
+#: Kernels that version 1 of the stored format does not have.
 LATER_KERNELS = ("saw", "triangle", "product", "table")
 _MOST_TURNS = 64
 
 
-def _raised(base: Any, exponent: Any) -> Any:
+def _checked_power(base: Any, exponent: Any) -> Any:
     try:
         return base**exponent
     except OverflowError:
         raise GrowthError(
-            "The rate grows until it overflows. Check the schedule's settings, or give an earlier end with --until."
+            "The learning rate grows until it overflows. Check the schedule's settings, or give an earlier end "
+            "with --until."
         ) from None
 
 
 @dataclass(frozen=True)
 class Phase:
-    """value = gain(t) * max(clamp, offset + scale * kernel(x)), where x = (t - origin) / span.
+    """One piece of a curve. At the scheduler's position t, with x = (t - origin) / span, its value is
 
-    The kernels are  power: x ** param,  cos: (1 + cos(pi * param * x)) / 2,  exp: param ** x,
-    log: ln x,  stairs: param ** floor(x),  saw: cos's half wave, begun `param` times in each unit of x,
-    triangle: up for the share `param` of each unit and down again,  product: of `factors`,  and table: its entry x.
+        gain(t) * max(clamp, offset + scale * kernel(x))
+
+    The kernels are:
+
+        power     x ** param
+        cos       (1 + cos(pi * param * x)) / 2
+        exp       param ** x
+        log       ln x
+        stairs    param ** floor(x)
+        saw       the falling half wave of cos, restarted `param` times in each unit of x
+        triangle  rises for the fraction `param` of each unit of x, and then falls
+        product   the product of `factors`
+        table     entry floor(x) of `table`
+
     The phase applies while t < until, or t <= until if it is inclusive.
     """
 
@@ -55,7 +67,7 @@ class Phase:
     origin: float = 0.0
     span: float = 1.0
     clamp: float = 0.0
-    #: A linear multiplier, as (tick, its value there, its slope).
+    #: A linear multiplier, as (a position, the multiplier at that position, its slope).
     gain: tuple[float, float, float] | None = None
     until: float = math.inf
     inclusive: bool = False
@@ -65,7 +77,7 @@ class Phase:
     name: str = field(default="", compare=False)
 
     def formula(self, xp: Any = math) -> Callable[[Any], Any]:
-        """The value before clamp and gain, for one tick (xp is math) or an array (xp is numpy)."""
+        """Return the function from position to value, before clamp and gain. `xp` is math, or numpy for arrays."""
         offset, scale, param, origin, span = self.offset, self.scale, self.param, self.origin, self.span
         if scale == 0:
             return lambda t: offset
@@ -73,10 +85,10 @@ class Phase:
             cos, turn, half = xp.cos, math.pi * param, scale / 2
             return lambda t: offset + half * (1.0 + cos(turn * ((t - origin) / span)))
         if self.kernel == "exp":
-            return lambda t: offset + scale * _raised(param, (t - origin) / span)
+            return lambda t: offset + scale * _checked_power(param, (t - origin) / span)
         if self.kernel == "stairs":
-            # On another axis the span is a fraction, and an update on an edge must not round to the stair before.
-            return lambda t: offset + scale * _raised(param, (t - origin + rounding_of(t)) // span)
+            # After a change of unit the span is a fraction, and a step on an edge must not round to the stair before.
+            return lambda t: offset + scale * _checked_power(param, (t - origin + rounding_of(t)) // span)
         if self.kernel == "log":
             return lambda t: offset + scale * xp.log((t - origin) / span)
         if self.kernel in LATER_KERNELS:
@@ -84,7 +96,7 @@ class Phase:
             return lambda t: offset + scale * kernel(t)
         if param == 1:
             return lambda t: offset + scale * ((t - origin) / span)
-        return lambda t: offset + scale * _raised(abs((t - origin) / span), param)
+        return lambda t: offset + scale * _checked_power(abs((t - origin) / span), param)
 
     def _later_kernel(self, xp: Any) -> Callable[[Any], Any]:
         param, origin, span = self.param, self.origin, self.span
@@ -97,7 +109,7 @@ class Phase:
                 return lambda t: values[min(last, max(0, int((t - origin + rounding_of(t)) // span)))]
             return lambda t: xp.frombuffer(values)[((t - origin + rounding_of(t)) // span).clip(0, last).astype(int)]
         if self.kernel == "triangle":
-            # Rounded as torch rounds it, which shows after many cycles.
+            # These operations are in torch's order, because the rounding shows after many cycles.
             lowest = min if xp is math else xp.minimum
 
             def triangle(t: Any) -> Any:
@@ -113,12 +125,17 @@ class Phase:
         return lambda t: (1.0 + xp.cos(math.pi * (param * ((t - origin) / span) % 1.0))) / 2
 
     def turns(self, start: float, stop: float) -> Iterator[float]:
-        """Ticks between two others at or beside which it may be at its highest. Of a wave's, only the first."""
+        """Yield the positions in [start, stop] at or beside which the phase may be highest.
+
+        A periodic phase yields only its first `_MOST_TURNS` turning points.
+        """
         if self.table:
-            first, last = (math.floor(min(len(self.table), (tick - self.origin) / self.span)) for tick in (start, stop))
+            first, last = (
+                math.floor(min(len(self.table), (position - self.origin) / self.span)) for position in (start, stop)
+            )
             yield max(start, self.origin + self.span * self.table.highest(first, last))
         elif self.factors:
-            yield from (tick for factor in self.factors for tick in factor.turns(start, stop))
+            yield from (position for factor in self.factors for position in factor.turns(start, stop))
             reach = min(stop, start + 1e4 * max(abs(factor.span) for factor in self.factors)) - start
             yield from (start + round(reach * share / 512) for share in range(512))
         elif self.kernel in ("cos", "saw", "triangle") and self.scale and self.param:
@@ -129,39 +146,42 @@ class Phase:
                 yield from takewhile(float(stop).__gt__, ahead)
 
     def evaluator(self, xp: Any = math) -> Callable[[Any], Any]:
+        """Return the function from position to value, with clamp and gain. `xp` is math, or numpy for arrays."""
         formula, clamp = self.formula(xp), self.clamp
 
-        def one(t: float) -> float:
+        def clamp_scalar(t: float) -> float:
             value: float = formula(t)
             return value if value > clamp else clamp
 
-        clamped = one if xp is math else lambda t: xp.maximum(formula(t), clamp)
+        clamped = clamp_scalar if xp is math else lambda t: xp.maximum(formula(t), clamp)
         if not self.scale and self.offset >= clamp:
             clamped = formula
         if self.gain is None:
             return clamped
-        tick, level, slope = self.gain
-        return lambda t: clamped(t) * (level + slope * (t - tick))
+        position, level, slope = self.gain
+        return lambda t: clamped(t) * (level + slope * (t - position))
 
     @property
     def falls(self) -> bool:
-        """Whether the phase is a decay. A cosine is one even where it has begun to climb again."""
+        """True if the phase is a decay. A cosine counts as a decay even where it has begun to rise again."""
         if self.kernel in ("cos", *LATER_KERNELS):
             return self.scale > 0
         growth = {"exp": self.param - 1, "stairs": self.param - 1, "log": 1}.get(self.kernel, self.param)
         return self.scale * growth * self.span < 0
 
-    def rests_from(self, tick: float) -> bool:
-        """Whether it is a constant, or a decay that has reached its clamp for good."""
+    def rests_from(self, position: float) -> bool:
+        """Return True if the phase is constant, or is a decay that has reached its clamp by this position for good."""
         return not self.scale or (
-            self.falls and self.kernel not in ("cos", *LATER_KERNELS) and self.formula()(tick) <= self.clamp
+            self.falls and self.kernel not in ("cos", *LATER_KERNELS) and self.formula()(position) <= self.clamp
         )
 
-    def before(self, tick: float) -> Phase:
-        return replace(self, until=tick, inclusive=False)
+    def before(self, position: float) -> Phase:
+        """Return this phase, ending just before the given position."""
+        return replace(self, until=position, inclusive=False)
 
-    def through(self, tick: float) -> Phase:
-        return replace(self, until=tick, inclusive=True)
+    def through(self, position: float) -> Phase:
+        """Return this phase, ending at the given position and including it."""
+        return replace(self, until=position, inclusive=True)
 
     def called(self, name: str) -> Phase:
         return replace(self, name=name)
@@ -171,7 +191,7 @@ class Phase:
 
 
 class Stretch(NamedTuple):
-    """The ticks start <= t < stop, on which a phase applies."""
+    """The range of positions, start <= t < stop, in which a phase applies."""
 
     start: float
     stop: float
@@ -180,7 +200,7 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Curve:
-    """The first phase that has not ended applies; the last never ends."""
+    """A value for each position of a scheduler. The first phase that has not ended applies; the last never ends."""
 
     phases: tuple[Phase, ...]
 
@@ -206,29 +226,29 @@ class Curve:
 
     @cached_property
     def at(self) -> Callable[[float], float]:
-        """`curve.at(t)` is the value at tick t. It is a closure because every step calls it."""
+        """`curve.at(t)` is the value at position t. It is a cached closure because every training step calls it."""
         stops, evaluators = self._stops, [phase.evaluator() for phase in self.phases]
         if not stops:
             return evaluators[0]
         return lambda t: evaluators[bisect_right(stops, t)](t)
 
-    def over(self, ticks: Floats) -> Floats:
-        """The values at an ascending array of ticks."""
+    def over(self, positions: Floats) -> Floats:
+        """Return the curve's values at an ascending array of positions."""
         import numpy as np
 
-        values = np.empty_like(ticks)
-        cuts = [0, *np.searchsorted(ticks, self._stops).tolist(), len(ticks)]
+        values = np.empty_like(positions)
+        cuts = [0, *np.searchsorted(positions, self._stops).tolist(), len(positions)]
         with np.errstate(all="ignore"):
             for phase, start, stop in zip(self.phases, cuts, cuts[1:], strict=False):
                 if start < stop:
-                    values[start:stop] = phase.evaluator(np)(ticks[start:stop])
+                    values[start:stop] = phase.evaluator(np)(positions[start:stop])
         return values
 
-    def phase_at(self, tick: float) -> Phase:
-        return self.phases[bisect_right(self._stops, tick)]
+    def phase_at(self, position: float) -> Phase:
+        return self.phases[bisect_right(self._stops, position)]
 
     def stretches(self, since: float = 0) -> Iterator[Stretch]:
-        """The phases that apply anywhere from a tick on."""
+        """Yield each phase that applies at or after position `since`, with the range in which it applies."""
         start = since
         for stop, phase in zip([*self._stops, math.inf], self.phases, strict=True):
             if stop > start:
@@ -236,32 +256,34 @@ class Curve:
                 start = stop
 
     def part(self, name: str) -> Curve:
-        """The phases of one name, as a curve without bounds."""
+        """Return a curve made of only the phases with this name, the last of which never ends."""
         return Curve.of(*(phase for phase in self.phases if phase.name == name))
 
     @cached_property
     def peak(self) -> float:
-        """The highest value at either end of any phase, or inside one that goes up and down."""
+        """The curve's highest value, found at the ends of each phase and inside phases that rise and fall."""
         ends = [(s.phase, t) for s in self.stretches() for t in (s.start, max(s.start, s.phase.until))]
         ends += [
             (p, t) for start, stop, p in self.stretches() if p.kernel in LATER_KERNELS for t in p.turns(start, stop)
         ]
-        return float(max(phase.evaluator()(tick) for phase, tick in ends if tick < math.inf))
+        return float(max(phase.evaluator()(position) for phase, position in ends if position < math.inf))
 
-    def moves_after(self, tick: float) -> bool:
-        level = self.at(tick)
+    def moves_after(self, position: float) -> bool:
+        """Return True if the curve's value changes anywhere after this position."""
+        level = self.at(position)
         return any(
-            not s.phase.rests_from(s.start) or s.phase.gain or self.at(s.start) != level for s in self.stretches(tick)
+            not s.phase.rests_from(s.start) or s.phase.gain or self.at(s.start) != level
+            for s in self.stretches(position)
         )
 
     def scaled(self, factor: float) -> Curve:
         return Curve(tuple(phase.scaled(factor) for phase in self.phases))
 
     def moved(self, old: float, new: float, stretch: float = 1) -> Curve:
-        """The same curve on another axis, where tick `old` is `new` and each tick is `stretch` long."""
+        """Return the curve shifted and rescaled: position `old` becomes `new`, and lengths grow by `stretch` times."""
 
-        def place(tick: float) -> float:
-            return snap(new + (tick - old) * stretch)
+        def place(position: float) -> float:
+            return snap(new + (position - old) * stretch)
 
         def move(p: Phase) -> Phase:
             gain = p.gain and (place(p.gain[0]), p.gain[1], p.gain[2] / stretch)
@@ -277,13 +299,15 @@ class Curve:
 
         return Curve(tuple(move(phase) for phase in self.phases))
 
-    def then(self, tick: float, later: Curve) -> Curve:
-        """This curve before a tick, and another from there on."""
-        earlier = (s.phase if s.stop <= tick else s.phase.before(tick) for s in self.stretches() if s.start < tick)
+    def then(self, position: float, later: Curve) -> Curve:
+        """Return a curve that follows this curve before the given position, and `later` from there on."""
+        earlier = (
+            s.phase if s.stop <= position else s.phase.before(position) for s in self.stretches() if s.start < position
+        )
         return Curve((*earlier, *later.phases))
 
     def times(self, multiplier: Curve) -> Curve:
-        """The product with a curve that is made of constants and lines."""
+        """Return the product of this curve and `multiplier`, whose phases must all be constants or lines."""
         phases = []
         for start, stop, factor in multiplier.stretches():
             for stretch in self.stretches(start):

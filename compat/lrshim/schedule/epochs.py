@@ -1,4 +1,4 @@
-"""A scheduler that is stepped once an epoch holds each rate for a whole epoch."""
+"""Restates a schedule that is stepped once an epoch, so that each learning rate holds for a whole epoch."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from lrshim.schedule.values import FrozenMap, is_whole
 
 
 def by_updates(state: State, steps_per_epoch: int, step: int) -> State:
-    """`state` counts each epoch as one update. The result counts the real ones, and stands at `step`."""
+    """Return a State in real optimizer steps, positioned at `step`, from one that counts each epoch as one step."""
     size = state.clock.size
     end = state.end and state.end / size
-    # A curve that never comes to rest is written out one epoch at a time, so that has to stop somewhere.
+    # A curve that never becomes constant is written out one epoch at a time, so the epochs need a limit.
     reach = math.ceil(max(2 * (end or 0), (state.until or 0) / steps_per_epoch, step / steps_per_epoch + 100))
     cut_short = False
 
-    def held(curve: Curve) -> Curve:
+    def hold_each_epoch(curve: Curve) -> Curve:
         nonlocal cut_short
         in_epochs = curve.moved(0, 0, 1 / size)
         cut_short |= not _has_closed_form(in_epochs.phases[-1], reach)
-        return Curve.of(*_stairs(in_epochs, steps_per_epoch, reach))
+        return Curve.of(*_hold_each_epoch(in_epochs, steps_per_epoch, reach))
 
-    each = cache(held)
+    each = cache(hold_each_epoch)
     stepped = replace(
         state,
         groups=tuple(group.with_each(each) for group in state.groups),
@@ -40,13 +40,14 @@ def by_updates(state: State, steps_per_epoch: int, step: int) -> State:
         known_from=state.known_from / size * steps_per_epoch,
         settings=FrozenMap(),
     )
-    note = f"The scheduler is stepped once an epoch, so each of its rates holds for {steps_per_epoch} updates."
+    note = f"The scheduler is stepped once an epoch, so each learning rate holds for {steps_per_epoch} steps."
     if cut_short and not state.until:
         note += f" Its curve is followed for {reach} epochs; for a longer run, give --until."
     return stepped.noting(note)
 
 
 def _has_closed_form(phase: Phase, first: float) -> bool:
+    """Return True if one phase can express this phase held for whole epochs, from epoch `first` on."""
     on_whole_epochs = phase.kernel == "stairs" and is_whole(phase.origin) and is_whole(phase.span)
     return not phase.gain and (
         phase.rests_from(first)
@@ -56,7 +57,8 @@ def _has_closed_form(phase: Phase, first: float) -> bool:
     )
 
 
-def _stairs(curve: Curve, length: int, reach: int) -> Iterator[Phase]:
+def _hold_each_epoch(curve: Curve, length: int, reach: int) -> Iterator[Phase]:
+    """Yield phases that hold each epoch's value for `length` steps. Those with no closed form stop at epoch `reach`."""
     for start, stop, phase in curve.stretches():
         first, last = math.ceil(start), math.ceil(stop) if stop < math.inf else math.inf
         if first >= last:

@@ -21,13 +21,14 @@ _T = TypeVar("_T")
 Reader = Callable[[Any], Any]
 
 
-#: Fields that the first version does not have.
+#: Fields that version 1 of the stored format does not have.
 _LATER_FIELDS = {"momentum", "known_until", "factors", "table"}
-#: Those of the form that is being read. Groups share a table, so it is stored once and a phase has its index.
+#: The tables of the document being read. Groups share a table, so it is stored once and a phase holds its index.
 _TABLES: ContextVar[tuple[Table, ...]] = ContextVar("tables")
 
 
 def dumps(value: object, form: str) -> str:
+    """Return a dataclass as JSON of the format named `form`, in the oldest version that can hold it."""
     tables: dict[Table, int] = {}
     version = FIRST_VERSION
 
@@ -46,17 +47,19 @@ def dumps(value: object, form: str) -> str:
         return encoded
 
     content = encode(value)
-    content |= {"tables": [b64encode(table.values.tobytes()).decode() for table in tables]} if tables else {}
+    if tables:
+        content["tables"] = [b64encode(table.values.tobytes()).decode() for table in tables]
     return json.dumps({"format": form, "version": version, **content}, allow_nan=False)
 
 
 def loads(stored: Any, name: str, read: Callable[[Any], _T]) -> _T:
+    """Check the format and version of stored JSON (text or a mapping), and return `read` of its fields."""
     try:
         data = dict(json.loads(stored) if isinstance(stored, str) else stored)
         if data.pop("format", None) != name:
             raise ValueError(f"its format is not {name}")
         data = check_version(data, name, "The stored curve")
-        token = _TABLES.set(tuple(map(_table, data.pop("tables", ()))))
+        token = _TABLES.set(tuple(map(_read_table, data.pop("tables", ()))))
         try:
             return read(data)
         finally:
@@ -65,21 +68,24 @@ def loads(stored: Any, name: str, read: Callable[[Any], _T]) -> _T:
         raise CheckpointError(f"The stored curve is damaged ({error}). Use an intact copy.") from None
 
 
-def _table(text: str) -> Table:
+def _read_table(text: str) -> Table:
     table = Table(b64decode(text, validate=True))
     if not (math.isfinite(sum(table.values)) and min(table.values) >= 0):
-        raise ValueError("a table has a value that is no rate")
+        raise ValueError("a table has a value that is negative or not finite")
     return table
 
 
 def build(kind: Callable[..., _T], data: Any, readers: Mapping[str, Reader]) -> _T:
+    """Construct `kind` from stored fields, passing each through its reader. An unknown field is an error."""
     unknown = data.keys() - readers.keys()
     if unknown:
         raise ValueError(f"unknown field {min(unknown)!r}")
     return kind(**{name: readers[name](value) for name, value in data.items()})
 
 
-def _where(valid: Callable[[Any], object], what: str) -> Reader:
+def _validator(valid: Callable[[Any], object], what: str) -> Reader:
+    """Return a reader that passes valid values through, and otherwise says that the value is not `what`."""
+
     def read(value: Any) -> Any:
         if not valid(value):
             raise ValueError(f"{value!r:.40} is not {what}")
@@ -93,34 +99,35 @@ def optional(read: Reader) -> Reader:
 
 
 def several(read: Reader, length: int | None = None) -> Reader:
-    sized = _where(lambda v: isinstance(v, list) and len(v) == (length or len(v) or 1), "a list of its size")
+    """Return a reader of a list that has `length` items or, by default, at least one."""
+    sized = _validator(lambda v: isinstance(v, list) and len(v) == (length or len(v) or 1), "a list of its size")
     return lambda values: tuple(read(value) for value in sized(values))
 
 
-number = _where(is_number, "a number")
-amount = _where(lambda v: is_number(v) and v >= 0, "a number of 0 or more")
-positive = _where(lambda v: is_number(v) and v > 1e-15, "a positive number")
-count = _where(lambda v: type(v) is int and amount(v) is v, "a whole number")
-text = _where(lambda v: isinstance(v, str), "text")
+number = _validator(is_number, "a number")
+amount = _validator(lambda v: is_number(v) and v >= 0, "a number of 0 or more")
+positive = _validator(lambda v: is_number(v) and v > 1e-15, "a positive number")
+count = _validator(lambda v: type(v) is int and amount(v) is v, "a whole number")
+text = _validator(lambda v: isinstance(v, str), "text")
 
 
-def _phase(data: Any) -> Phase:
+def _read_phase(data: Any) -> Phase:
     readers = {
         **dict.fromkeys(("offset", "scale", "param", "origin", "until"), number),
-        "span": _where(lambda v: is_number(v) and v != 0, "a span"),
+        "span": _validator(lambda v: is_number(v) and v != 0, "a span"),
         "clamp": amount,
-        "kernel": _where(lambda v: v in (*KERNELS, *LATER_KERNELS), "a kernel"),
+        "kernel": _validator(lambda v: v in (*KERNELS, *LATER_KERNELS), "a kernel"),
         "gain": optional(several(number, 3)),
         "inclusive": bool,
-        "factors": several(_phase),
+        "factors": several(_read_phase),
         "table": lambda index: _TABLES.get()[count(index)],
     }
     phase: Phase = build(Phase, data, readers)
-    lacks_its_part = (phase.kernel == "table") != bool(phase.table) or (phase.kernel == "product") != bool(
-        phase.factors
-    )
+    table_mismatch = (phase.kernel == "table") != bool(phase.table)
+    factors_mismatch = (phase.kernel == "product") != bool(phase.factors)
     if (
-        lacks_its_part
+        table_mismatch
+        or factors_mismatch
         or (phase.kernel in ("exp", "stairs") and phase.param < 0)
         or (phase.kernel in LATER_KERNELS and min(phase.param, phase.span) <= 0)
     ):
@@ -129,7 +136,7 @@ def _phase(data: Any) -> Phase:
 
 
 def curve(data: Any) -> Curve:
-    found = Curve(several(_phase)(data))
+    found = Curve(several(_read_phase)(data))
     if not math.isfinite(found.peak):
         raise ValueError("a phase has no finite value")
     return found
@@ -137,7 +144,7 @@ def curve(data: Any) -> Curve:
 
 def clock(data: Any) -> Clock:
     readers = {
-        "unit": _where(lambda v: v in UNITS, "a unit"),
+        "unit": _validator(lambda v: v in UNITS, "a unit"),
         "per_update": optional(positive),
         "ramp": several(lambda pair: (amount(several(number, 2)(pair)[0]), positive(pair[1]))),
         "ramp_flags": FrozenMap,

@@ -1,4 +1,4 @@
-"""The shape of what remains of a curve, in the few terms that schedulers are configured in."""
+"""Describes the rest of a curve in the terms that schedulers are configured in: warm-up, peak, decay, minimum."""
 
 from __future__ import annotations
 
@@ -15,67 +15,68 @@ _MOST_LEVELS = 1000
 
 @dataclass(frozen=True)
 class Outline:
-    """A rise to the peak, a level stretch, a fall and a floor; any of them may be absent.
+    """A warm-up (`rise`) to the peak, a plateau, a decay (`fall`) and a minimum learning rate (`floor`).
 
-    Every field has a usable value whatever the curve, so that each scheduler can make its nearest offer.
+    Any of the four may be absent. Every field has a usable value whatever the curve, so that each target scheduler can
+    propose its nearest settings. Positions are in scheduler steps.
     """
 
     now: float
-    #: Ticks an update.
+    #: Scheduler steps per optimizer step.
     size: float
-    #: The tick at which the run ends.
+    #: The position at which the run ends.
     last: float
     peak: float
     fall_start: float
     fall_end: float
-    #: The value at `fall_end`, were there no clamp.
+    #: The value that the decay would have at `fall_end` without its clamp.
     bottom: float
-    #: The level that the curve comes to rest on, and the tick from which it is held.
+    #: The minimum learning rate, and the position from which it is held.
     floor: float
     held_from: float | None = None
-    #: linear, cosine, 1-sqrt or log.
+    #: The warm-up's shape: linear, cosine, 1-sqrt or log.
     rise: str | None = None
-    #: The rise's value at tick 0.
+    #: The warm-up's value at position 0.
     rise_from: float = 0.0
     rise_end: float = 0
-    #: linear, cosine, power, 1-sqrt, inverse-sqrt, exponential or log.
+    #: The decay's shape: linear, cosine, power, 1-sqrt, inverse-sqrt, exponential or log.
     fall: str | None = None
     power: float = 1.0
     pole: float = 0
     half_life: float = 1
     asymptote: float = 0.0
-    #: How many times the fall runs, restarting from the peak.
+    #: How many times the decay runs, restarting from the peak.
     cycles: int = 1
-    #: Where the first of those waves began, if some are already over.
+    #: The position at which the first cycle began, if some cycles are already over.
     first_cycle: float | None = None
-    #: (tick, value) for each later level of a curve that moves in jumps.
+    #: (position, value) for each future jump of a piecewise-constant curve.
     levels: tuple[tuple[float, float], ...] = ()
 
     @property
     def warmup(self) -> float:
-        """The warm-up of a scheduler that has no level stretch."""
+        """The warm-up length to give a scheduler that has no plateau between its warm-up and its decay."""
         return self.fall_start if self.fall else self.rise_end
 
     @property
     def far(self) -> float:
-        """A tick that the run will never reach."""
+        """A position that the run will never reach."""
         return snap(self.size * 10 ** math.ceil(math.log10(1000 * max(1, self.last / self.size))))
 
     def ratio(self, value: float) -> float:
-        """A value as a fraction of the peak."""
+        """Return a learning rate as a fraction of the peak."""
         return tidy(value / self.peak) if self.peak else 1.0
 
     def reaches(self, value: float) -> float:
-        """Where a straight fall, continued, has a value."""
+        """Return the position at which a linear decay, extended if necessary, reaches this value."""
         if self.peak <= self.bottom:
             return self.far
         length = self.fall_end - self.fall_start
         return snap(self.fall_start + length * (self.peak - value) / (self.peak - self.bottom))
 
-    def started_at(self, tick: float) -> Outline | None:
-        """The same fall, described from another of its points; None if its form has a fixed start."""
+    def started_at(self, position: float) -> Outline | None:
+        """Return the same decay, described as starting at another position; None if its shape does not allow that."""
         t0, v0 = self.fall_start, self.peak
-        if self.rise or not t0 < tick <= self.now or tick >= self.fall_end:
+        if self.rise or not t0 < position <= self.now or position >= self.fall_end:
             return None
         if self.fall in ("linear", "power"):
             phase = phases.polynomial(t0, v0, self.fall_end, self.bottom, self.power)
@@ -85,12 +86,12 @@ class Outline:
             phase = phases.exponential(t0, v0, 0.5, self.half_life, self.asymptote)
         else:
             return None
-        return replace(self, fall_start=tick, peak=tidy(phase.formula()(tick)))
+        return replace(self, fall_start=position, peak=tidy(phase.formula()(position)))
 
 
 def outline(curve: Curve, now: float, size: float, last: float, seen_until: float = math.inf) -> Outline:
-    """Describe a curve from `now` on, ignoring phases that begin at `seen_until` or later."""
-    ahead = _ahead(_roughly(curve, now, last), now, size, seen_until)
+    """Return the Outline of a curve from position `now` on, ignoring phases that begin at `seen_until` or later."""
+    ahead = _future_stretches(_approximate_odd_shapes(curve, now, last), now, size, seen_until)
     moving = [stretch for stretch in ahead if stretch.phase.scale and stretch.phase.kernel != "stairs"]
     level = curve.at(now)
     shape = Outline(now, size, last, level, 0, last, level, level)
@@ -100,17 +101,19 @@ def outline(curve: Curve, now: float, size: float, last: float, seen_until: floa
     fall = next((stretch for stretch in moving if stretch.phase.falls), None)
     shape = _with_fall(shape, ahead[ahead.index(fall) :]) if fall else _with_levels(shape, ahead)
     if fall and fall.phase.kernel == "cos":
-        first = next((phase for phase in curve.phases if _alike(phase, fall.phase)), fall.phase)
+        first = next((phase for phase in curve.phases if _same_shape(phase, fall.phase)), fall.phase)
         shape = replace(shape, first_cycle=snap(first.origin) if first.origin < fall.phase.origin else None)
     rates = ("peak", "bottom", "floor", "rise_from", "asymptote")
     return replace(shape, **{name: tidy(getattr(shape, name)) for name in rates})  # type: ignore[arg-type]
 
 
-def _roughly(curve: Curve, now: float, last: float) -> Curve:
-    """What no scheduler is configured in, as a line up to its highest value and a line down from there."""
+def _approximate_odd_shapes(curve: Curve, now: float, last: float) -> Curve:
+    """Replace shapes that no scheduler's settings describe by a line up to their highest value and a line down."""
     odd = next((s.start for s in curve.stretches(now) if s.phase.kernel in ("triangle", "product", "table")), None)
-    if odd is None or odd >= last:
-        return curve if odd is None else curve.then(odd, Curve.of(phases.constant(curve.at(odd))))
+    if odd is None:
+        return curve
+    if odd >= last:
+        return curve.then(odd, Curve.of(phases.constant(curve.at(odd))))
     turns = (
         t for start, stop, p in curve.stretches(odd) for t in (start, *p.turns(start, min(stop, last))) if t < last
     )
@@ -120,8 +123,8 @@ def _roughly(curve: Curve, now: float, last: float) -> Curve:
     return curve.then(odd, Curve.of(rise, fall, phases.constant(curve.at(last))))
 
 
-def _ahead(curve: Curve, now: float, size: float, seen_until: float) -> list[Stretch]:
-    """The stretches that an update falls in, each starting at its first such update."""
+def _future_stretches(curve: Curve, now: float, size: float, seen_until: float) -> list[Stretch]:
+    """Return the future stretches in which an optimizer step lands, each trimmed to start at its first such step."""
     ahead: list[Stretch] = []
     for start, stop, phase in curve.stretches(now):
         first = now + math.floor((start - now) / size) * size
@@ -133,15 +136,15 @@ def _ahead(curve: Curve, now: float, size: float, seen_until: float) -> list[Str
         if phase.scale and phase.rests_from(first):
             phase = phases.constant(phase.clamp).before(phase.until)
         ahead.append(Stretch(first, stop, phase))
-    # The last tick of one phase is often the first of the next as well.
-    while len(ahead) > 1 and ahead[0].stop <= now + size and _also_gives(ahead[1].phase, curve, now):
+    # A phase's last position often has the next phase's value too. Such a phase adds nothing, so drop it.
+    while len(ahead) > 1 and ahead[0].stop <= now + size and _agrees_at(ahead[1].phase, curve, now):
         del ahead[0]
     return ahead
 
 
-def _also_gives(phase: Phase, curve: Curve, tick: float) -> bool:
+def _agrees_at(phase: Phase, curve: Curve, position: float) -> bool:
     try:
-        return bool(abs(phase.evaluator()(tick) - curve.at(tick)) <= 1e-14 * curve.peak)
+        return bool(abs(phase.evaluator()(position) - curve.at(position)) <= 1e-14 * curve.peak)
     except (ArithmeticError, ValueError):
         return False
 
@@ -159,8 +162,8 @@ def _with_rise(shape: Outline, phase: Phase) -> Outline:
 def _with_levels(shape: Outline, ahead: list[Stretch]) -> Outline:
     levels: list[tuple[float, float]] = []
     for start, stop, phase in ahead:
-        ticks = _stair_starts(phase, start, min(stop, shape.last), shape.size) if phase.kernel == "stairs" else []
-        levels += [(tick, phase.evaluator()(tick)) for tick in (start, *ticks)]
+        positions = _stair_starts(phase, start, min(stop, shape.last), shape.size) if phase.kernel == "stairs" else []
+        levels += [(position, phase.evaluator()(position)) for position in (start, *positions)]
     before = [shape.peak] + [value for _, value in levels]
     jumps = tuple(level for level, old in zip(levels, before, strict=False) if not math.isclose(level[1], old))
     final = jumps[-1][1] if jumps else shape.peak
@@ -171,21 +174,24 @@ def _with_levels(shape: Outline, ahead: list[Stretch]) -> Outline:
 
 
 def _stair_starts(phase: Phase, start: float, stop: float, size: float) -> list[float]:
-    """The first update on each later stair. After a change of batch size, the edges fall between updates."""
+    """Return the position of the first optimizer step on each later stair of a step decay.
+
+    After a change of batch size, the stairs' edges fall between optimizer steps.
+    """
     first = start + phase.span - (start - phase.origin) % phase.span
     edges = (first + index * phase.span for index in range(_MOST_LEVELS))
-    ticks = (start + math.ceil(snap((edge - start) / size)) * size for edge in edges)
-    return list(takewhile(lambda tick: tick < stop, ticks))
+    positions = (start + math.ceil(snap((edge - start) / size)) * size for edge in edges)
+    return list(takewhile(lambda position: position < stop, positions))
 
 
-def _alike(a: Phase, b: Phase) -> bool:
+def _same_shape(a: Phase, b: Phase) -> bool:
     return (a.kernel, a.scale, a.offset) == (b.kernel, b.scale, b.offset)
 
 
 def _with_fall(shape: Outline, ahead: list[Stretch]) -> Outline:
     phase = ahead[0].phase
     value = phase.formula()
-    falls = list(takewhile(lambda stretch: _alike(stretch.phase, phase), ahead))
+    falls = list(takewhile(lambda stretch: _same_shape(stretch.phase, phase), ahead))
     after = ahead[len(falls)].phase if len(falls) < len(ahead) else None
     held = after.offset if after and not after.scale else None
     floor = phase.clamp if held is None else held

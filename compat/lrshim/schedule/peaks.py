@@ -1,4 +1,4 @@
-"""The highest value of a curve at the ticks that updates really land on."""
+"""Finds a curve's highest value among the positions that optimizer steps really land on."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from lrshim.schedule.curve import Curve
 
 
 def highest(curve: Curve, clock: Clock, first: float, last: float) -> float:
-    """Over the updates from one tick through another."""
-    turns = {math.floor(clock.updates_between(first, tick)) for tick in _turning_points(curve, first, last)}
-    ticks = (clock.advance(first, turn + near) for turn in turns for near in (-1, 0, 1) if turn + near >= 0)
-    return float(max(curve.at(tick) for tick in ticks if tick == first or tick <= last))
+    """Return the curve's highest value over the optimizer steps from position `first` through position `last`."""
+    turns = {math.floor(clock.updates_between(first, position)) for position in _turning_points(curve, first, last)}
+    positions = (clock.advance(first, turn + near) for turn in turns for near in (-1, 0, 1) if turn + near >= 0)
+    return float(max(curve.at(position) for position in positions if position == first or position <= last))
 
 
 def _turning_points(curve: Curve, first: float, last: float) -> Iterator[float]:

@@ -1,4 +1,4 @@
-"""Turns a value for each tick into a curve: a few known shapes if those give every value, and otherwise a table."""
+"""Turns one value per scheduler step into a curve: a few formulas if they give every value, and otherwise a table."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from lrshim.schedule.curve import Curve, Floats, Phase
 from lrshim.schedule.table import Table
 from lrshim.schedule.values import EXACT
 
+#: A table is used instead past this many phases, non-constant phases or very short phases. The last limit is on the
+#: kinks that are tried as the end of one phase.
 _MOST_LEVELS, _MOST_MOVING, _MOST_SHORT, _MOST_BENDS = 64, 12, 3, 12
 
 
 def curve_of(values: Floats, first: int) -> Curve:
-    """`values[0]` is at tick `first`."""
+    """Return a curve that reproduces `values`, whose first item is at position `first`."""
     with np.errstate(all="ignore"):
-        found = _Samples(values, first).shapes()
+        found = _PhaseFitter(values, first).fit_curve()
     found = found or Curve.of(Phase(0.0, 1.0, "table", origin=first, table=Table(values.tobytes())))
-    # A shape says nothing of the ticks before its values, and may have a pole there.
+    # Hold the first value before `first`: a fitted formula says nothing there, and may have a pole.
     return Curve.of(phases.constant(float(values[0]))).then(first, found)
 
 
@@ -29,24 +31,30 @@ def is_table(curve: Curve) -> bool:
     return any(phase.table for phase in curve.phases)
 
 
-class _Samples:
+class _PhaseFitter:
+    """Splits a series of values into phases, greedily taking the longest phase that fits."""
+
     def __init__(self, values: Floats, first: int) -> None:
         self.values, self.first = values, first
-        # Half of what is allowed, so that an export has the other half.
+        # Use half of the tolerance, so that an export has the other half.
         self.slack = EXACT / 2 * float(values.max())
 
-    def shapes(self) -> Curve | None:
+    def fit_curve(self) -> Curve | None:
+        """Return a curve of formulas that gives every value, or None if that takes too many phases."""
         found: list[Phase] = []
         start, short, count = 0, 0, len(self.values)
         while start < count:
-            # Neighbours share the tick where they meet, which the later one is then described from.
-            shared = self._longest(start - 1) if found else None
-            begin, (stop, phase) = start, self._longest(start)
-            if shared and shared[0] >= stop and shared[0] > start + 1:
-                begin, (stop, phase) = start - 1, shared
-                found[-1] = found[-1].before(self.first + begin)
+            begin = start
+            stop, phase = self._longest_phase(start)
+            if found:
+                # Neighbouring phases often share the point where they meet. Start the later phase there if it can.
+                shared_stop, shared_phase = self._longest_phase(start - 1)
+                if shared_stop >= stop and shared_stop > start + 1:
+                    begin, stop, phase = start - 1, shared_stop, shared_phase
+                    found[-1] = found[-1].before(self.first + begin)
             found.append(phase.before(self.first + stop))
-            short += stop - begin < 3 or (bool(phase.scale) and stop - begin < count // 2000)
+            if stop - begin < 3 or (phase.scale and stop - begin < count // 2000):
+                short += 1
             if short > _MOST_SHORT or len(found) > _MOST_LEVELS or sum(bool(p.scale) for p in found) > _MOST_MOVING:
                 return None
             start = stop
@@ -55,14 +63,15 @@ class _Samples:
     def _fits(self, phase: Phase, start: int, stop: int) -> bool:
         evaluate = phase.evaluator(np)
         for stride in ((stop - start) // 16 + 1, 1):
-            ticks = np.arange(start, stop, stride)
-            if not (np.abs(evaluate(ticks + float(self.first)) - self.values[ticks]) <= self.slack).all():
+            positions = np.arange(start, stop, stride)
+            if not (np.abs(evaluate(positions + float(self.first)) - self.values[positions]) <= self.slack).all():
                 return False
         return True
 
-    def _longest(self, start: int) -> tuple[int, Phase]:
-        best = self._straight(start)
-        for stop in self._bends(best[0]):
+    def _longest_phase(self, start: int) -> tuple[int, Phase]:
+        """Return the longest phase that fits the values from index `start`, as (stop index, phase)."""
+        best = self._longest_line(start)
+        for stop in self._candidate_ends(best[0]):
             if stop - start < 5:
                 break
             with suppress(ArithmeticError, ValueError, np.linalg.LinAlgError):
@@ -77,8 +86,8 @@ class _Samples:
             return phases.constant(ends[0])
         return phases.line(self.first + start, ends[0], self.first + stop - 1, ends[1])
 
-    def _straight(self, start: int) -> tuple[int, Phase]:
-        """The longest level stretch or line from there."""
+    def _longest_line(self, start: int) -> tuple[int, Phase]:
+        """Return the index at which the longest constant or line from index `start` stops, and that phase."""
         rest = self.values[start:]
         level = int(np.argmax(np.append(rest != rest[0], True)))
         if level > 1:
@@ -89,8 +98,8 @@ class _Samples:
             low, high = (middle, high) if self._fits(self._line(start, middle), start, middle) else (low, middle - 1)
         return low, self._line(start, low)
 
-    def _bends(self, after: int) -> Iterator[int]:
-        """Where a smooth stretch may end, the furthest first: at a kink, or where a level stretch begins."""
+    def _candidate_ends(self, after: int) -> Iterator[int]:
+        """Return the indexes at which a smooth phase may end, furthest first: kinks, and starts of constant runs."""
         rest, ends = self.values[after:], {len(self.values)}
         if len(rest) > 3:
             kinks = np.abs(np.diff(rest, 3))
@@ -102,6 +111,6 @@ class _Samples:
 
 
 def scaled_copy(curve: Curve, values: Floats, others: Floats) -> Curve | None:
-    """The curve of `others`, if they are a multiple of the values that gave this one."""
+    """Return `curve`, which gives `values`, scaled to give `others`; None if `others` is no multiple of `values`."""
     factor = float(others.max() / values.max()) if values.max() else math.nan
     return curve.scaled(factor) if np.abs(values * factor - others).max() <= EXACT / 10 * others.max() else None

@@ -1,4 +1,4 @@
-"""Fits a State to an optimizer's groups."""
+"""Fits a State to the parameter groups of another optimizer."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from lrshim.schedule.values import DECOUPLED, FrozenMap
 
 
 def on_one_rate(state: State) -> State:
-    """The State with the embeddings on the main curve."""
+    """Return the State with the embeddings' own learning-rate curve replaced by the main curve."""
     return replace(
         state,
         groups=tuple(replace(g, rate=state.main.rate) if g.decoupled else g for g in state.groups),
@@ -21,7 +21,10 @@ def on_one_rate(state: State) -> State:
 
 
 def regrouped(state: State, groups: int | Sequence[int]) -> State:
-    """The State for a number of groups, or for groups that each follow the source group named."""
+    """Return the State for other parameter groups.
+
+    `groups` is either their number or, for each of them, the index of the source group that it follows.
+    """
     have = len(state.groups)
     if not isinstance(groups, int):
         require(max(groups) < have, f"groups names source group {max(groups)}, but they run from 0 to {have - 1}")
@@ -37,7 +40,7 @@ def regrouped(state: State, groups: int | Sequence[int]) -> State:
 
 
 def with_weight_decay(state: State, value: float) -> State:
-    """For the most decayed group; the others keep their proportion."""
+    """Return the State with `value` as its largest weight decay. The other groups keep their proportion to it."""
     held = max(group.options.get("weight_decay", 0) for group in state.groups)
     shares = [group.options.get("weight_decay", held) / held if held else 1 for group in state.groups]
     groups = (
@@ -48,14 +51,14 @@ def with_weight_decay(state: State, value: float) -> State:
 
 
 def fitted(state: State, groups: Sequence[Mapping[str, Any]]) -> State:
-    """The State with one group for each of an optimizer's."""
+    """Return the State with one group for each of an optimizer's `param_groups`."""
     decays = any(group.get("weight_decay") for group in groups)
     pairs = zip(regrouped(state, len(groups)).groups, groups, strict=True)
-    return replace(state, groups=tuple(_with_multiplier(source, target, decays) for source, target in pairs))
+    return replace(state, groups=tuple(_adopt_wd_mult(source, target, decays) for source, target in pairs))
 
 
-def _with_multiplier(source: Group, target: Mapping[str, Any], some_decay: bool) -> Group:
-    """The target knows best which of its groups are exempt from weight decay."""
+def _adopt_wd_mult(source: Group, target: Mapping[str, Any], some_decay: bool) -> Group:
+    """Return the source group with the target's `wd_mult`, since the target knows which groups skip weight decay."""
     if source.weight_decay is None:
         return source
     share = source.options.get("wd_mult", 1.0)

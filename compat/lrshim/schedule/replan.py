@@ -1,4 +1,4 @@
-"""A new ending for a schedule, from where it stands."""
+"""Re-plans a schedule: gives it a new ending from the step that the run has reached."""
 
 from __future__ import annotations
 
@@ -31,19 +31,23 @@ def replanned(
     rewarm: int | None,
     peak: float | None,
 ) -> State:
-    """See `lrshim.replan`. Rates are given for the highest group; the others keep their proportion."""
+    """Return the State with a new ending, as `lrshim.replan` describes.
+
+    `floor` and `peak` apply to the group with the highest learning rate. The other groups keep their proportion to it.
+    """
     end = state.horizon if end is None else end
     if end is None:
-        raise missing("end", "The schedule has no end ahead of it", "the update that reaches the floor")
+        raise missing("end", "The schedule has no end ahead of it", "the step at which the decay ends")
     rewarm = rewarm or 0
-    _check(state, end, decay, floor, rewarm, peak)
+    _check_arguments(state, end, decay, floor, rewarm, peak)
     now, last = state.position, state.at(int(end)).position
     climbed = state.at(state.step + int(rewarm)).position
 
-    def changed(curve: Curve) -> Curve:
+    def replan_curve(curve: Curve) -> Curve:
         own_peak = state.peak_of(curve)
         share = own_peak / state.peak if state.peak else 1.0
-        start, top, bottom = now, curve.at(now), None if floor is None else floor * share
+        start, top = now, curve.at(now)
+        bottom = None if floor is None else floor * share
         whole, lead_in = outline(curve, 0, state.clock.size, last), []
         if rewarm:
             start, top = climbed, own_peak if peak is None else peak * share
@@ -51,25 +55,26 @@ def replanned(
         elif whole.rise and now < whole.rise_end < last:
             start, top = whole.rise_end, curve.at(whole.rise_end)
         if decay == "wsd" and own_peak:
-            ending = cooldown.moved(state, curve, start, top if rewarm else None, last, bottom)
+            ending = cooldown.move_cooldown(state, curve, start, top if rewarm else None, last, bottom)
         else:
-            bottom = (whole.floor if whole.fall or whole.levels else 0.0) if bottom is None else bottom
+            if bottom is None:
+                bottom = whole.floor if whole.fall or whole.levels else 0.0
             fall = _DECAYS.get(decay or whole.fall or "", phases.line)(start, top, last, bottom).before(last)
             ending = Curve.of(fall, phases.constant(bottom))
         _check_floor(ending.phases[-1].offset, top)
         return curve.then(now if rewarm else start, Curve((*lead_in, *ending.phases)))
 
-    curves = {curve: changed(curve) for curve in {group.rate for group in state.groups}}
+    curves = {curve: replan_curve(curve) for curve in {group.rate for group in state.groups}}
     groups = tuple(replace(group, rate=curves[group.rate]) for group in state.groups)
     new = replace(state, groups=groups, end=last, until=int(end), settings=FrozenMap(), known_until=None)
     if all(highest(curve, state.clock, now, last) <= EXACT * state.peak for curve in curves.values()):
         raise SettingsError(
-            f"The rate is 0 at update {state.step}, so every update up to {end} would be made at 0. Give --rewarm N "
-            "(in Python, rewarm=N) to climb back to the peak over N updates first."
+            f"The learning rate is 0 at step {state.step}, and would stay 0 up to step {end}. Give --rewarm N "
+            "(in Python, rewarm=N) to climb back to the peak over N steps first."
         )
-    notes = [f"Re-planned at update {state.step}, to reach the floor at update {end}."]
+    notes = [f"Re-planned at step {state.step}, to reach the minimum learning rate at step {end}."]
     if not rewarm and not any(curve.moves_after(now) for curve in curves.values()):
-        notes.append("The rate is on its floor already, and stays there. --rewarm climbs back first.")
+        notes.append("The learning rate is at its minimum already, and stays there. --rewarm climbs back first.")
     elif decay is None and not rewarm and cooldown.is_ahead(state.main.rate, now):
         notes.append("The decay starts now. To keep the plateau and move its cool-down, give --decay wsd.")
     return new.noting(*notes)
@@ -78,12 +83,14 @@ def replanned(
 def _check_floor(bottom: float, top: float) -> None:
     if bottom > top and not math.isclose(bottom, top):
         raise SettingsError(
-            f"The floor {bottom:g} is above the rate that the decay starts from, {top:g}. "
-            "Give a lower floor, or climb first with rewarm."
+            f"The minimum learning rate {bottom:g} is above the rate that the decay starts from, {top:g}. "
+            "Give a lower --floor, or climb first with --rewarm (in Python, floor=... and rewarm=...)."
         )
 
 
-def _check(state: State, end: int, decay: str | None, floor: float | None, rewarm: int, peak: float | None) -> None:
+def _check_arguments(
+    state: State, end: int, decay: str | None, floor: float | None, rewarm: int, peak: float | None
+) -> None:
     for name, value in (("end", end), ("floor", floor), ("rewarm", rewarm), ("peak", peak)):
         counts = name in ("end", "rewarm")
         if value is not None and not (is_number(value) and value >= 0 and (is_whole(value) or not counts)):
@@ -97,5 +104,6 @@ def _check(state: State, end: int, decay: str | None, floor: float | None, rewar
         )
     if peak is not None and not rewarm:
         raise SettingsError(
-            "A new peak would make the rate jump. Give --rewarm too (in Python, rewarm=...): the updates to climb in."
+            "A new peak would make the learning rate jump. Give --rewarm too (in Python, rewarm=...): the number "
+            "of steps to climb in."
         )

@@ -1,4 +1,4 @@
-"""Where a run stands on its schedule."""
+"""The State: a run's schedule, and how far along it the run is."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ STATE_FORMAT = "lrshim.state"
 
 @dataclass(frozen=True)
 class Group:
-    """One optimizer group's schedule."""
+    """The schedule of one of the optimizer's parameter groups."""
 
     rate: Curve
-    #: Before the group's `wd_mult`. None where the scheduler leaves weight decay alone.
+    #: Weight decay before it is multiplied by the group's `wd_mult`. None if the scheduler does not set it.
     weight_decay: Curve | None = None
-    #: What is known of the optimizer's group: `initial_lr`, `max_lr`, `wd_mult` and the like.
+    #: The known entries of the optimizer's parameter group: `initial_lr`, `max_lr`, `wd_mult` and the like.
     options: FrozenMap = field(default_factory=FrozenMap)
     #: SGD's momentum or Adam's beta1, where the scheduler sets it.
     momentum: Curve | None = None
@@ -35,47 +35,49 @@ class Group:
         return self.rate, self.weight_decay, self.momentum
 
     def with_each(self, change: Callable[[Curve], Curve]) -> Group:
+        """Return the group with `change` applied to each of its curves."""
         weight_decay, momentum = (curve and change(curve) for curve in self.curves[1:])
         return Group(change(self.rate), weight_decay, self.options, momentum)
 
     @property
     def decoupled(self) -> bool:
+        """True if this is the embeddings' group, which may have a learning rate of its own."""
         return bool(self.options.get(DECOUPLED))
 
 
 @dataclass(frozen=True)
 class State:
-    """A schedule and a place on it. `lrshim.read` makes one."""
+    """A run's learning-rate schedule and its current position on that schedule. `lrshim.read` makes one."""
 
     groups: tuple[Group, ...]
     clock: Clock
-    #: The tick whose rate the next update uses.
+    #: The value of the scheduler's counter whose learning rate the next optimizer step uses.
     position: float
-    #: The next update's index, from 0.
+    #: The index of the next optimizer step, from 0.
     step: int
-    #: The tick at which the schedule was planned to end.
+    #: The position at which the schedule was planned to end.
     end: float | None = None
-    #: How many updates the whole run has.
+    #: The number of optimizer steps in the whole run.
     until: int | None = None
-    #: Before this tick the curve depends on facts that nobody had to give.
+    #: Before this position the curve is uncertain: it depends on settings that the rest of the run does not need.
     known_from: float = 0
-    #: How the run goes on, for targets that count samples, processes or epochs.
+    #: The run's sizes from now on, for targets whose scheduler counts samples, processes or epochs.
     batch_size: int | None = None
     processes: int | None = None
     steps_per_epoch: int | None = None
-    #: The scheduler that made the curve. Its settings are empty once they no longer describe it.
+    #: The scheduler that made the curve. `settings` is emptied once it no longer describes the curve.
     scheduler: str | None = None
     settings: FrozenMap = field(default_factory=FrozenMap)
     #: Where each fact came from.
     sources: FrozenMap = field(default_factory=FrozenMap, compare=False)
     notes: tuple[str, ...] = field(default=(), compare=False)
-    #: These only shape the launch of an export, and are not stored.
+    #: The next three fields only affect the launch that an export writes, and are not stored.
     lead: Lead = field(default=NO_LEAD, compare=False)
     from_version: str | None = field(default=None, compare=False)
     to_version: str | None = field(default=None, compare=False)
-    #: Before this update the run may have been on another curve.
+    #: Before this optimizer step the run may have been on another curve.
     history_from: int = field(default=0, compare=False)
-    #: The last tick whose rate is known, for a table.
+    #: For a curve stored as a table: the last position whose learning rate is known.
     known_until: float | None = None
 
     @property
@@ -83,39 +85,40 @@ class State:
         return self.scheduler and self.scheduler.partition(".")[0]
 
     def lr(self, k: int, group: int = 0) -> float:
-        """The rate that update k uses."""
+        """Return the learning rate that optimizer step k uses."""
         try:
-            return self._group(group).rate.at(self._known_tick(k))
+            return self._group(group).rate.at(self._known_position(k))
         except OverflowError:
-            raise LrshimError(f"The rate at update {k} overflows. Check the schedule's settings.") from None
+            raise LrshimError(f"The learning rate at step {k} overflows. Check the schedule's settings.") from None
 
     def weight_decay(self, k: int, group: int = 0) -> float | None:
-        """The weight decay that update k uses, or None if the schedule does not set it."""
+        """Return the weight decay that optimizer step k uses, or None if the schedule does not set it."""
         chosen = self._group(group)
         if chosen.weight_decay is None:
             return None
-        return chosen.weight_decay.at(self._known_tick(k)) * float(chosen.options.get("wd_mult", 1))
+        return chosen.weight_decay.at(self._known_position(k)) * float(chosen.options.get("wd_mult", 1))
 
     def momentum(self, k: int, group: int = 0) -> float | None:
-        """The momentum or beta1 that update k uses, or None if the schedule does not set it."""
+        """Return the momentum or beta1 that optimizer step k uses, or None if the schedule does not set it."""
         curve = self._group(group).momentum
-        return curve.at(self._known_tick(k)) if curve else None
+        return curve.at(self._known_position(k)) if curve else None
 
-    def _known_tick(self, k: int) -> float:
-        tick = self.tick_at(k)
-        if self.known_until is not None and tick > self.known_until + rounding_of(tick):
+    def _known_position(self, k: int) -> float:
+        position = self.tick_at(k)
+        if self.known_until is not None and position > self.known_until + rounding_of(position):
             raise self.past_its_end(k)
-        return tick
+        return position
 
     def past_its_end(self, k: int) -> LrshimError:
+        """Return the error for an optimizer step k that lies past the end of the table of learning rates."""
         assert self.known_until is not None
         return LrshimError(
-            f"Update {k} is past the end of the table of rates, whose last is for update "
+            f"Step {k} is past the end of the table of learning rates, which stops at step "
             f"{math.floor(self.update_at(self.known_until))}. Read the source again with a later `until`, or re-plan."
         )
 
     def to_json(self) -> str:
-        """The versioned JSON form, which `from_json` and `lrshim.read` open."""
+        """Return the State as versioned JSON, which `from_json` and `lrshim.read` open."""
         return json_form.dumps(self, STATE_FORMAT)
 
     @staticmethod
@@ -130,11 +133,12 @@ class State:
         raise LrshimError(f"There is no group {index}: choose one from 0 to {len(self.groups) - 1}.")
 
     def tick_at(self, k: int) -> float:
+        """Return the scheduler's position at optimizer step k."""
         if k >= self.step:
             return self.clock.advance(self.position, k - self.step)
         if k < self.first_known:
             raise MissingFactError(
-                f"Update {k} is in the past, and the source fixes the rate only from update "
+                f"Step {k} is in the past, and the source determines the learning rate only from step "
                 f"{self.first_known} on. Give the warm-up's settings and the batch ramp to see earlier ones.",
                 "settings",
             )
@@ -142,20 +146,21 @@ class State:
 
     @cached_property
     def first_known(self) -> int:
-        """The earliest update whose rate is certain."""
+        """The earliest optimizer step whose learning rate is certain."""
         if not math.isclose(self.clock.advance(0, self.step), self.position, rel_tol=1e-12):
             return self.step
         return min(self.step, math.ceil(self.clock.updates_between(0, self.known_from)))
 
     @cached_property
     def peak(self) -> float:
-        """The highest rate that an update uses."""
+        """The highest learning rate that any optimizer step uses, in any group."""
         return max(map(self.peak_of, {group.rate for group in self.groups}))
 
     def peak_of(self, curve: Curve) -> float:
+        """Return the highest value of a curve at any of this run's optimizer steps."""
         if self.clock.per_update is None:
             return curve.peak
-        # Where the past updates' ticks are not known, they are taken to be as far apart as the next ones.
+        # If the positions of past steps are not known, take them to be evenly spaced.
         steady = math.isclose(self.clock.advance(0, self.step), self.position, rel_tol=1e-12)
         start = 0 if steady else self.position % self.clock.legs(0)[0].size
         last = self.tick_at(max(self.step, self.until - 1)) if self.until else max(self.position, self.end or math.inf)
@@ -163,13 +168,14 @@ class State:
 
     @property
     def samples(self) -> int | None:
-        """How much data the run has read, if that is known."""
+        """The number of samples that the run has consumed, or None if that is not known."""
         if self.clock.unit == "sample":
             return round(self.position + (self.lead.samples or self.lead.updates * (self.batch_size or 0)))
         return self.batch_size and (self.step + self.lead.updates) * self.batch_size
 
     @property
     def next_rates(self) -> list[float]:
+        """Each group's learning rate at the next optimizer step."""
         return list(self._next_rates)
 
     @cached_property
@@ -183,29 +189,31 @@ class State:
 
     @cached_property
     def main(self) -> Group:
-        """The first group that is not the embeddings' own."""
+        """The first parameter group that is not the embeddings' own."""
         return next((group for group in self.groups if not group.decoupled), self.groups[0])
 
     @property
     def decouples(self) -> bool:
-        """Whether the embeddings follow a curve of their own."""
+        """True if the embeddings follow a learning-rate curve of their own."""
         return any(group.decoupled and group.rate != self.main.rate for group in self.groups)
 
     @cached_property
     def moves_weight_decay(self) -> bool:
+        """True if some group's weight decay still changes after the current position."""
         return any(g.weight_decay and g.weight_decay.moves_after(self.position) for g in self.groups)
 
     @cached_property
     def moves_momentum(self) -> bool:
+        """True if the scheduler sets some group's momentum."""
         return any(group.momentum for group in self.groups)
 
-    def update_at(self, tick: float) -> float:
-        """The index, perhaps fractional, of the update that uses a tick."""
-        return self.step + self.clock.updates_between(self.position, tick)
+    def update_at(self, position: float) -> float:
+        """Return the index of the optimizer step at a scheduler position; a fraction if no step lands there."""
+        return self.step + self.clock.updates_between(self.position, position)
 
     @property
     def horizon(self) -> int | None:
-        """How many updates the run has, or else its curve; None if that is unknown or already past."""
+        """The optimizer step at which the run ends or, failing that, its curve. None if unknown or already past."""
         if self.until is not None and self.until > self.step:
             return self.until
         if self.end is not None and self.end > self.position:
@@ -213,23 +221,24 @@ class State:
         return None
 
     def at(self, k: int) -> State:
-        """The same schedule, just before update k."""
+        """Return the same schedule, positioned just before optimizer step k."""
         return replace(self, step=k, position=self.tick_at(k))
 
     def noting(self, *notes: str) -> State:
+        """Return the State with these notes added, without repeats."""
         return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
 
     def known_batch_size(self) -> int:
         if self.batch_size is None:
             raise missing(
                 "batch_size",
-                "The source counts updates, and turning them into samples takes its batch size",
-                "the samples in one update over all ranks, a whole number such as 2048",
+                "The source counts optimizer steps, and turning them into samples takes its batch size",
+                "the samples in one optimizer step over all ranks, a whole number such as 2048",
             )
         return self.batch_size
 
     def rebatched(self, batch_size: int) -> State:
-        """The same rate for the same amount of data, with updates of another size from now on."""
+        """Return the State for a new batch size from now on, with the same learning rate after the same samples."""
         old = self.in_samples()
         clock = Clock("sample", batch_size)
         if old.clock.per_update is None:
@@ -241,10 +250,14 @@ class State:
         return replace(new, until=math.ceil(new.update_at(old.tick_at(old.until))))
 
     def in_samples(self) -> State:
+        """Return the State with its scheduler counting samples."""
         return self if self.clock.unit == "sample" else self.on_clock(Clock("sample", self.known_batch_size()))
 
     def on_clock(self, clock: Clock) -> State:
-        """The same rate at each update, counted in other ticks. Neither clock may have a ramp ahead."""
+        """Return the State on another clock, with the same learning rate at each optimizer step.
+
+        Neither clock may have a batch-size ramp still ahead.
+        """
         stretch = clock.size / self.clock.size
         move = cache(lambda curve: curve.moved(0, 0, stretch))
         return replace(
@@ -284,5 +297,5 @@ def read_state(data: Any) -> State:
     }
     state = json_form.build(State, data, readers)
     if not all(math.isfinite(rate) for rate in state.next_rates):
-        raise ValueError("the next rate is not finite")
+        raise ValueError("the next learning rate is not finite")
     return state

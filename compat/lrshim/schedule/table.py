@@ -6,12 +6,12 @@ from array import array
 from collections.abc import Iterable
 from functools import cached_property
 
-#: In updates. Its stored form takes under 11 bytes for each.
+#: The most optimizer steps that a table covers. Its stored form takes under 11 bytes for each.
 MOST_VALUES = 5_000_000
 
 
 class Table:
-    """Immutable, and quick to hash however long it is."""
+    """An immutable array of floats whose hash is cached, so that a long table is a cheap dict key."""
 
     def __init__(self, values: Iterable[float] | bytes) -> None:
         self.values = array("d", values)
@@ -36,7 +36,7 @@ class Table:
         return f"Table({len(self)} values)"
 
     def highest(self, first: int, last: int) -> int:
-        """The index of the highest value from one index through another."""
+        """Return the index of the highest value from index `first` through index `last`."""
         import numpy as np
 
         first, last = (min(max(0, index), len(self) - 1) for index in (first, last))

@@ -1,4 +1,4 @@
-"""Plain values: telling, tidying and freezing them."""
+"""Helpers for plain values: checking numbers, removing rounding noise, and freezing mappings."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-#: Rates that differ by no more than this fraction of the peak are the same.
+#: Learning rates that differ by no more than this fraction of the peak count as equal.
 EXACT = 1e-12
-#: The option that marks a group as the embeddings', which have a rate of their own.
+#: The option that marks the embeddings' parameter group, which has a learning rate of its own.
 DECOUPLED = "decoupled"
-#: Floats stop counting whole ticks here.
+#: Above this, a float cannot hold every integer.
 LARGEST = 2.0**53
 
 
@@ -22,27 +22,27 @@ def is_whole(value: float) -> bool:
     return math.isfinite(value) and value == int(value)
 
 
-def rounding_of(tick: float) -> float:
-    """How far a move to another axis may have shifted a tick."""
-    return 1e-9 + 4e-15 * abs(tick)
+def rounding_of(position: float) -> float:
+    """Return the largest rounding error that a change of unit may have put into a scheduler position."""
+    return 1e-9 + 4e-15 * abs(position)
 
 
-def snap(tick: float) -> float:
-    """The int that a tick misses only by rounding, or else the tick."""
-    if not math.isfinite(tick):
-        return tick
-    nearest = round(tick)
-    return nearest if abs(tick - nearest) <= rounding_of(tick) else tick
+def snap(position: float) -> float:
+    """Return the nearest integer if the position misses it only by rounding, and otherwise the position itself."""
+    if not math.isfinite(position):
+        return position
+    nearest = round(position)
+    return nearest if abs(position - nearest) <= rounding_of(position) else position
 
 
 def tidy(rate: float) -> float:
-    """A rate without rounding noise: 6e-06 for 6.000000000000001e-06."""
+    """Return a learning rate without rounding noise: 6e-06 for 6.000000000000001e-06."""
     short = float(f"{rate:.12g}")
     return short if abs(short - rate) <= 4e-15 * abs(rate) else rate
 
 
 def plain(value: Any) -> Any:
-    """The same data in built-in types, with tensors and numpy scalars as numbers."""
+    """Return the same data in built-in types, with tensors and numpy scalars as numbers."""
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):

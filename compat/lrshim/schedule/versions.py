@@ -1,4 +1,4 @@
-"""The version of all that lrshim stores of a schedule; docs/formats.md specifies each form."""
+"""The format version of the schedules that lrshim stores. docs/formats.md specifies each format."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 from lrshim.errors import CheckpointError
 
 FORMAT_VERSION = 2
-#: What needs nothing of a later version is written in this one, so that the first release reads it.
+#: A schedule that needs no later feature is written in this version, so that lrshim's first release can read it.
 FIRST_VERSION = 1
-#: For each earlier version, what turns its fields into the next one's. It is told which form they are of.
+#: For each earlier version, the function from (format name, fields) to the next version's fields.
 MIGRATIONS: dict[int, Callable[[str, dict[str, Any]], dict[str, Any]]] = {1: lambda form, fields: fields}
 
 
 def check_version(stored: Mapping[str, Any], form: str, what: str) -> dict[str, Any]:
-    """A stored form's fields as the latest version has them, without the version."""
+    """Return stored fields migrated to the latest version, without `version`. `what` names the input in an error."""
     fields = dict(stored)
     version = fields.pop("version", None)
     if version not in (FORMAT_VERSION, *MIGRATIONS):
