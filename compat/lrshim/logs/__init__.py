@@ -1,1 +1,1 @@
-"""The rates that a run logged: parsing them, and matching them with a curve."""
+"""Reads the learning rates that a run logged, and matches them with a curve."""

@@ -1,4 +1,4 @@
-"""The rates in TensorBoard's event files."""
+"""Reads learning rates from TensorBoard's event files."""
 
 from __future__ import annotations
 
@@ -14,48 +14,57 @@ from lrshim.logs.points import Log
 from lrshim.run.framework import LogRow
 
 _NAME = "tfevents"
-_RATE = re.compile(r"(^|[/_ ])(learning[ _-]?rate|lr)($|[-/ ])", re.IGNORECASE)
-_BESIDE_A_RATE = re.compile(r"(momentum|weight_decay)$")
-#: A record starts with its length and that number's checksum, and ends with its data's.
+_LR_TAG = re.compile(r"(^|[/_ ])(learning[ _-]?rate|lr)($|[-/ ])", re.IGNORECASE)
+_NOT_LR_TAG = re.compile(r"(momentum|weight_decay)$")
+#: A record starts with its length and that length's checksum, and ends with its data's checksum.
 _HEADER, _FRAME_BYTES = struct.Struct("<QI"), 16
 
 
-def are_at(path: Path) -> bool:
-    return bool(_files(_split(path)[0]))
+def has_event_files(path: Path) -> bool:
+    """Return True if the path, which may end in `#TAG`, is an event file or a folder that holds some."""
+    return bool(_event_files(_split_tag(path)[0]))
 
 
 def read(given: Path) -> Log:
-    path, wanted = _split(given)
+    """Return the learning rates logged at `PATH` or `PATH#TAG`. Without a tag, all learning-rate tags must agree."""
+    path, wanted = _split_tag(given)
     by_tag: dict[str, list[LogRow]] = {}
-    for file in _files(path):
-        for tag, step, rate in _scalars(file):
-            if tag == wanted or (not wanted and _RATE.search(tag) and not _BESIDE_A_RATE.search(tag)):
+    for file in _event_files(path):
+        for tag, step, rate in _read_scalars(file):
+            if tag == wanted or (not wanted and _LR_TAG.search(tag) and not _NOT_LR_TAG.search(tag)):
                 by_tag.setdefault(tag, []).append((step, repr(rate)))
-    # A tag that mentions samples has them for its steps.
-    by_updates = {tag: rows for tag, rows in by_tag.items() if not re.search("samples|tokens", tag, re.IGNORECASE)}
-    chosen = by_updates or {tag: rows for tag, rows in by_tag.items() if "samples" in tag.lower()}
+    # A tag that mentions samples or tokens uses that count, and not the optimizer step, as its x axis.
+    by_steps = {tag: rows for tag, rows in by_tag.items() if not re.search("samples|tokens", tag, re.IGNORECASE)}
+    chosen = by_steps or {tag: rows for tag, rows in by_tag.items() if "samples" in tag.lower()}
     first = next(iter(chosen.values()), [])
     if not first or any(rows != first for rows in chosen.values()):
-        cause = f"It has several rates: {', '.join(chosen):.400}" if first else "No tag in it names a rate"
-        cause = f"It has no numbers under the tag {wanted!r:.80}" if wanted else cause
+        if wanted:
+            cause = f"It has no numbers under the tag {wanted!r:.80}"
+        elif first:
+            cause = f"It has several learning rates: {', '.join(chosen):.400}"
+        else:
+            cause = "None of its tags names a learning rate"
         raise CheckpointError(f"{path}: {cause}. Give one of its tags, as in --log '{path}#TAG'.")
     log = Log.of_rows(first)
-    log.counts_samples = not by_updates
+    log.counts_samples = not by_steps
     return log
 
 
-def _split(given: Path) -> tuple[Path, str]:
+def _split_tag(given: Path) -> tuple[Path, str]:
+    """Split `PATH#TAG` into the path and the tag, unless a file has that whole name."""
     path, mark, tag = str(given).rpartition("#")
     return (Path(path), tag) if mark and not files.is_there(given) else (given, "")
 
 
-def _files(path: Path) -> list[Path]:
-    """Oldest first: a name starts with the time at which its launch did."""
-    found = path.rglob(f"*{_NAME}*") if path.is_dir() else [path] if _NAME in path.name else []
-    return sorted((file for file in found if not file.is_dir()), key=lambda file: file.name)
+def _event_files(path: Path) -> list[Path]:
+    """Return the event files at a path, oldest first. A file's name starts with the time of its launch."""
+    if not path.is_dir():
+        return [path] if _NAME in path.name else []
+    return sorted((file for file in path.rglob(f"*{_NAME}*") if not file.is_dir()), key=lambda file: file.name)
 
 
-def _scalars(path: Path) -> Iterator[tuple[str, int, float]]:
+def _read_scalars(path: Path) -> Iterator[tuple[str, int, float]]:
+    """Yield (tag, step, value) for each scalar in an event file."""
     try:
         from google.protobuf.message import DecodeError
         from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
@@ -63,8 +72,8 @@ def _scalars(path: Path) -> Iterator[tuple[str, int, float]]:
         from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
     except ImportError:
         raise LrshimError(
-            f"{path}: Event files need the tensorboard package. Run `pip install tensorboard`, or export the rate "
-            "as a CSV."
+            f"{path}: Event files need the tensorboard package. Run `pip install tensorboard`, or export the "
+            "learning rate as a CSV."
         ) from None
 
     with files.opened_as_it_is(path) as file:
@@ -73,12 +82,12 @@ def _scalars(path: Path) -> Iterator[tuple[str, int, float]]:
             for record in RawEventFileLoader(str(path.absolute())).Load():
                 event = Event.FromString(record)
                 for value in event.summary.value:
-                    if (number := _number(value)) is not None and event.step >= 0:
+                    if (number := _scalar_value(value)) is not None and event.step >= 0:
                         yield value.tag, event.step, number
                 done += len(record) + _FRAME_BYTES
         except DecodeError:
             pass  # refused below
-        # The loader stops in silence at a damaged record, as it does at one that is still being written.
+        # TensorBoard's loader stops silently both at a damaged record and at an unfinished one. Tell them apart.
         file.seek(done)
         if len(header := file.read(_HEADER.size)) < _HEADER.size:
             return
@@ -87,11 +96,12 @@ def _scalars(path: Path) -> Iterator[tuple[str, int, float]]:
             raise CheckpointError(f"It is damaged after {done} bytes. Copy it again, or give the other event files.")
 
 
-def _number(value: Any) -> float | None:
+def _scalar_value(value: Any) -> float | None:
     if value.HasField("simple_value"):
         return float(value.simple_value)
     tensor, numbers = value.tensor, [*value.tensor.float_val, *value.tensor.double_val]
-    # Its types 1 and 2 are float32 and float64.
+    # TensorFlow's dtypes 1 and 2 are float32 and float64.
     packed = {(1, 4): "<f", (2, 8): "<d"}.get((tensor.dtype, len(tensor.tensor_content)))
-    numbers += struct.unpack(packed, tensor.tensor_content) if packed else ()
+    if packed:
+        numbers += struct.unpack(packed, tensor.tensor_content)
     return float(numbers[0]) if len(numbers) == 1 else None

@@ -12,6 +12,7 @@ Function = Callable[[Floats], Floats]
 
 
 def jacobian(function: Function, x: Floats) -> Floats:
+    """Return the Jacobian of `function` at x, by forward differences."""
     here, sizes = function(x), 1e-7 * np.maximum(np.abs(x), 1)
     return np.column_stack(
         [(function(x + size * axis) - here) / size for size, axis in zip(sizes, np.eye(len(x)), strict=True)]
@@ -19,7 +20,10 @@ def jacobian(function: Function, x: Floats) -> Floats:
 
 
 def solve(misfit: Function, x: Floats) -> Floats:
-    """Shrink the sum of squares, until it is within rounding or stops shrinking."""
+    """Return the x that minimises the sum of squares of `misfit(x)`, starting from the given x.
+
+    The search stops once the sum is within rounding, or no longer shrinks.
+    """
     residuals = misfit(x)
     for _ in range(40 if len(x) else 0):
         cost, slopes = residuals @ residuals, jacobian(misfit, x)

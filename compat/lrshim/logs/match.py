@@ -1,4 +1,4 @@
-"""Compares a curve with the rates that a run logged."""
+"""Compares a curve with the learning rates that a run logged."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _MOST_NEW_LAG, _FIRST_WINDOW = 2000, 64
 
 
 class Miss(NamedTuple):
+    """The first logged learning rate that does not fit the curve."""
+
     step: int
     logged: float
     expected: float
@@ -22,9 +24,9 @@ class Miss(NamedTuple):
 
 class Match(NamedTuple):
     compared: int
-    #: The points that lie where the curve is not known.
+    #: The number of logged points that lie where the curve is not known.
     unknown: int
-    #: How many updates the scheduler was behind the log's step, at the last point that fit.
+    #: How many optimizer steps the scheduler was behind the log's step, at the last point that fit.
     lag: int
     miss: Miss | None = None
 
@@ -32,9 +34,13 @@ class Match(NamedTuple):
 def match(
     log: Log, blocks: Iterable[Points], rates: Callable[[Points, Floats], Floats], most_lag: Callable[[Points], int]
 ) -> Match:
-    """Fit each point at the least lag that is not below the last, since a skipped update is never made up.
+    """Compare the logged learning rates with a curve, up to the first that does not fit.
 
-    `rates` has the curve's values for some points at one lag, or for one point at several; NaN where it is not known.
+    A skipped optimizer step leaves the scheduler lagging behind the log's step for good. So each point is fitted at the
+    smallest lag that is not below the previous point's, up to `most_lag(point)`.
+
+    `rates(points, lags)` returns the curve's values for several points at one lag, or for one point at several lags,
+    with NaN where the curve is not known.
     """
     compared, unknown, lag, window = 0, 0, 0, _FIRST_WINDOW
     for block in blocks:
@@ -60,7 +66,7 @@ def match(
 
 
 def in_any_order(values_at: Callable[[Floats], Floats], places: Floats) -> Floats:
-    """For a function that takes only ascending arrays."""
+    """Return `values_at(places)` for unsorted `places`, where `values_at` takes only ascending arrays."""
     order = places.argsort(kind="stable")
     values = np.empty_like(places)
     values[order] = values_at(places[order])
@@ -68,10 +74,11 @@ def in_any_order(values_at: Callable[[Floats], Floats], places: Floats) -> Float
 
 
 def by_updates(log: Log, state: State) -> Iterator[Points]:
+    """Return the log's blocks with their steps in optimizer steps, even if the log counts samples."""
     batch_size = state.known_batch_size() if log.counts_samples else 1
     return (block._replace(steps=block.steps // batch_size) for block in log.blocks())
 
 
 def behind(curve: Curve, offset: int = 0, ticks: float = 1) -> Callable[[Points, Floats], Floats]:
-    """For a curve whose ticks go with the log's steps."""
+    """Return the `rates` function for `match`, for a curve at position `ticks * (logged step - lag - offset)`."""
     return lambda points, lags: in_any_order(curve.over, ticks * np.maximum(0, points.steps - lags - offset))

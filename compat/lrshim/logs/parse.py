@@ -14,23 +14,24 @@ _MOST_MIB = 1024
 
 
 def read(path: Path) -> Log:
+    """Return the learning rates in a log file, in TensorBoard's events, or in a checkpoint folder's own log."""
     path = in_folder(path) or path
-    log = events.read(path) if events.are_at(path) else _of_text(path)
+    log = events.read(path) if events.has_event_files(path) else _read_text_log(path)
     if not log:
         raise CheckpointError(
             f"{path}: It has no learning rates. Give the framework's own log or state file, TensorBoard's events, "
-            "or a CSV with a step and a rate column."
+            "or a CSV with a step and a learning rate column."
         )
     return log
 
 
 def in_folder(folder: Path) -> Path | None:
-    """The log that a checkpoint has of its own."""
+    """Return the log file that a framework keeps inside this checkpoint folder, or None if there is none."""
     inside = [folder / entry.log_file for entry in registry.frameworks() if entry.log_file][::-1]
     return next(filter(files.is_there, inside), None)
 
 
-def _of_text(path: Path) -> Log:
+def _read_text_log(path: Path) -> Log:
     gzipped = path.suffix.lower() == ".gz"
     readers = [entry.read_lines for entry in registry.frameworks() if entry.read_lines]
     pieces = map(files.without_colours, files.read_pieces(path, _MOST_MIB, gzipped))

@@ -1,4 +1,4 @@
-"""The rates that a run logged. A long log stays on the disk, and is used a block at a time."""
+"""The learning rates that a run logged. A long log is kept in a temporary file, and used a block at a time."""
 
 from __future__ import annotations
 
@@ -17,15 +17,17 @@ from lrshim.schedule.curve import Floats
 from lrshim.schedule.values import EXACT, LARGEST, is_number
 
 _BLOCK, _MOST_IN_MEMORY = 8192, 4 << 20
+#: Row indexes in an array that has one row for each field of `Points`.
+_STEP, _LR, _SKIPPED = 0, 1, 3
 
 
 class Points(NamedTuple):
-    """By ascending steps. What the log does not say is NaN."""
+    """Columns of a log, sorted by step. A value that the log does not give is NaN."""
 
     steps: Floats
     rates: Floats
     samples: Floats
-    #: The updates skipped since the log began.
+    #: The number of optimizer steps skipped since the log began.
     skipped: Floats
 
     def part(self, which: Any) -> Points:
@@ -33,6 +35,8 @@ class Points(NamedTuple):
 
 
 class _Block(NamedTuple):
+    """The first and last step of a block of points, and the block's byte range in the temporary file."""
+
     first: float
     last: float
     offset: int
@@ -40,14 +44,16 @@ class _Block(NamedTuple):
 
 
 class Log:
+    """A run's logged learning rates, and the precision with which they were printed."""
+
     def __init__(self, pieces: Iterable[LogColumns]) -> None:
         self._spill = SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115 - it lives as long as the log
         weakref.finalize(self, self._spill.close)
         self._blocks: list[_Block] = []
         self.peak, self.counts_skips, self._is_float32 = 0.0, False, True
-        #: The most significant digits, and the most decimal places, that any rate is printed with.
+        #: The most significant digits, and the most decimal places, that any learning rate is printed with.
         self.digits, self.decimals = 1, 0
-        #: Whether its steps are samples.
+        #: True if the log's steps count samples, and not optimizer steps.
         self.counts_samples = False
         for piece in pieces:
             self._add(piece)
@@ -64,21 +70,21 @@ class Log:
     def _add(self, piece: LogColumns) -> None:
         count = len(piece.steps)
         table = np.array([list(map(float, column)) or np.full(count, math.nan) for column in piece])
-        usable = np.abs(table[1]) <= LARGEST
+        usable = np.abs(table[_LR]) <= LARGEST
         if not usable.any():
             return
         table, digits = table[:, usable], _significant_digits(np.array(piece.rates, dtype="S")[usable])
-        sizes = np.abs(table[1])
+        sizes = np.abs(table[_LR])
         places = (digits[sizes > 0] - 1 - np.floor(np.log10(sizes[sizes > 0]) + 1e-13)).max(initial=0)
         self.digits, self.decimals = max(self.digits, int(digits.max())), min(300, max(self.decimals, int(places)))
-        self.peak = max(self.peak, float(table[1].max()))
-        self.counts_skips |= not np.isnan(table[3]).all()
-        self._is_float32 &= np.allclose(table[1].astype(np.float32), table[1], rtol=1e-14, atol=0)
-        self._blocks.append(_Block(table[0].min(), table[0].max(), self._spill.tell(), table.nbytes))
+        self.peak = max(self.peak, float(table[_LR].max()))
+        self.counts_skips |= not np.isnan(table[_SKIPPED]).all()
+        self._is_float32 &= np.allclose(table[_LR].astype(np.float32), table[_LR], rtol=1e-14, atol=0)
+        self._blocks.append(_Block(table[_STEP].min(), table[_STEP].max(), self._spill.tell(), table.nbytes))
         self._spill.write(table.tobytes())
 
     def blocks(self) -> Iterator[Points]:
-        """A restarted run logs some steps again, and the later entry is the one that counted."""
+        """Yield the points in order of step. If a restarted run logged a step again, the later entry is kept."""
         skipped = 0.0
         for start, stop in pairwise([*sorted({block.first for block in self._blocks}), math.inf]):
             table = np.empty((4, 0))
@@ -86,17 +92,19 @@ class Log:
                 if block.first < stop and block.last >= start:
                     self._spill.seek(block.offset)
                     held = np.frombuffer(self._spill.read(block.size)).reshape(4, -1)
-                    table = _latest(np.hstack([table, held[:, (held[0] >= start) & (held[0] < stop)]]))
-            table[3] = skipped + np.nancumsum(table[3])
-            skipped = table[3, -1]
+                    table = _last_entry_per_step(
+                        np.hstack([table, held[:, (held[_STEP] >= start) & (held[_STEP] < stop)]])
+                    )
+            table[_SKIPPED] = skipped + np.nancumsum(table[_SKIPPED])
+            skipped = table[_SKIPPED, -1]
             yield Points(*table)
 
     def whole(self) -> Points:
         return Points(*map(np.concatenate, zip(*self.blocks(), strict=True)))
 
     def slack(self, rates: Floats) -> Floats:
-        """How far logged rates may be from the true ones."""
-        # Round rates have few digits without having been rounded, and no logger keeps fewer than four.
+        """Return how far each logged learning rate may be from the true value, given how it was printed or stored."""
+        # A round value has few digits without having been rounded, and no logger keeps fewer than four.
         digits, place = max(self.digits, 4), 10.0**-self.decimals
         rounding = np.zeros_like(rates)
         if digits < 15:
@@ -107,15 +115,16 @@ class Log:
         return rounding + stored + EXACT * self.peak
 
 
-def _latest(table: Floats) -> Floats:
-    """The last entry of each step, in the steps' order."""
-    if (np.diff(table[0]) > 0).all():
+def _last_entry_per_step(table: Floats) -> Floats:
+    """Return the last entry of each step, sorted by step."""
+    if (np.diff(table[_STEP]) > 0).all():
         return table
-    _, from_the_end = np.unique(table[0, ::-1], return_index=True)
+    _, from_the_end = np.unique(table[_STEP, ::-1], return_index=True)
     return table[:, -1 - from_the_end]
 
 
 def _significant_digits(texts: Any) -> Any:
+    """Return the number of significant digits in each number of a numpy array of byte strings."""
     letters = texts.view(np.uint8).reshape(len(texts), -1).T
     counts, has_begun, has_ended = np.zeros(len(texts), int), False, False
     for letter in letters:
