@@ -13,10 +13,10 @@ from lrshim.formats.shell.unknowns import is_known
 _TOKEN = re.compile(r"[\w#]+|\+\+|--|\*\*|&&|\|\||(?:<<|>>|[-+*/%&|^<>=!])=|<<|>>|\S")
 _ASSIGNED = re.compile(r"(\w+)\s*(?:\[[^\]]*\]\s*)?(?:(?:<<|>>|[-+*/%&|^])?=(?!=)|\+\+|--)|(?:\+\+|--)\s*(\w+)")
 _ASSIGNMENTS = {symbol + "=" for symbol in ("", "+", "-", "*", "/", "%", "&", "|", "^", "<<", ">>")}
-#: Loosest first.
+#: Binary operators by precedence, lowest first.
 _LEVELS = (",", "=", "?", "||", "&&", "|", "^", "&", "== !=", "< > <= >=", "<< >>", "+ -", "* / %", "**")
-_BINDING = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols.split()}
-_BINDING |= dict.fromkeys(_ASSIGNMENTS, _BINDING["="])
+_PRECEDENCE = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols.split()}
+_PRECEDENCE |= dict.fromkeys(_ASSIGNMENTS, _PRECEDENCE["="])
 _WIDTH = 1 << 64
 
 
@@ -59,61 +59,66 @@ _UNARY: dict[str, Callable[[int], int]] = {
 
 
 class _NotKnownError(Exception):
-    pass
+    def __init__(self, text: str) -> None:
+        #: The part of the expression that has an unknown in it.
+        self.text = text
 
 
 def evaluate(expression: str, memory: Memory) -> str:
-    """The value of an expression that is already expanded."""
+    """Return the value of an already expanded expression, or an unknown. Assignments in it change `memory`."""
     try:
-        return str(_value(expression, memory))
+        return str(_evaluate_text(expression, memory))
     except _NotKnownError as error:
         read = (memory.text(name) or "" for name in re.findall(r"(?<![\w#])[A-Za-z_]\w*(?!\w|\s*=[^=])", expression))
-        result = memory.unknowns.derived("".join([error.args[0], expression, *read]), ())
+        result = memory.unknowns.derive("".join([error.text, expression, *read]), ())
     except (ValueError, IndexError, ZeroDivisionError):
         cause = f"the arithmetic `{memory.unknowns.shown(expression).strip():.60}`, which lrshim cannot work out"
-        result = memory.unknowns.derived(memory.unknowns.because(cause), ())
+        result = memory.unknowns.derive(memory.unknowns.from_cause(cause), ())
     for before, after in _ASSIGNED.findall(expression[:2000]):
         memory[before or after] = result
     return result
 
 
-def _value(expression: str, memory: Memory) -> int:
-    memory.spend(10 + 2 * len(expression))
+def _evaluate_text(expression: str, memory: Memory) -> int:
+    memory.charge_work(10 + 2 * len(expression))
     if not is_known(expression):
         raise _NotKnownError(expression)
     tokens = _TOKEN.findall(expression)[::-1]
-    tree = _parsed(tokens, 0) if tokens else "0"
+    tree = _parse(tokens, 0) if tokens else "0"
     if tokens:
         raise ValueError
-    return _run(tree, memory)
+    return _evaluate_tree(tree, memory)
 
 
-def _parsed(tokens: list[str], least: int) -> Any:
-    """A token, or a tuple of an operator and its operands. `tokens` is a stack."""
-    left = _operand(tokens)
-    while tokens and (binding := _BINDING.get(tokens[-1], -1)) >= least:
+def _parse(tokens: list[str], least: int) -> Any:
+    """Parse operators of precedence `least` or higher, popping from `tokens`, which is in reverse order.
+
+    The result is a single token, or a tuple of an operator and its operands.
+    """
+    left = _parse_operand(tokens)
+    while tokens and (precedence := _PRECEDENCE.get(tokens[-1], -1)) >= least:
         symbol = tokens.pop()
         if symbol == "?":
-            left = (symbol, left, _enclosed(tokens, ":"), _parsed(tokens, binding))
+            left = (symbol, left, _parse_until(tokens, ":"), _parse(tokens, precedence))
         else:
             from_the_right = symbol in _ASSIGNMENTS or symbol == "**"
-            left = (symbol, left, _parsed(tokens, binding if from_the_right else binding + 1))
+            left = (symbol, left, _parse(tokens, precedence if from_the_right else precedence + 1))
     return left
 
 
-def _enclosed(tokens: list[str], closer: str) -> Any:
-    inner = _parsed(tokens, 0)
+def _parse_until(tokens: list[str], closer: str) -> Any:
+    inner = _parse(tokens, 0)
     if tokens.pop() != closer:
         raise ValueError
     return inner
 
 
-def _operand(tokens: list[str]) -> Any:
+def _parse_operand(tokens: list[str]) -> Any:
     token = tokens.pop()
     if token == "(":
-        return _enclosed(tokens, ")")
+        return _parse_until(tokens, ")")
     if token in _UNARY:
-        return (token, _operand(tokens))
+        return (token, _parse_operand(tokens))
     if token in ("++", "--"):
         return (token[0] + "=", tokens.pop(), "1")
     if tokens and tokens[-1] in ("++", "--"):
@@ -122,30 +127,40 @@ def _operand(tokens: list[str]) -> Any:
     return token
 
 
-def _run(tree: Any, memory: Memory) -> int:
+def _evaluate_tree(tree: Any, memory: Memory) -> int:
     if isinstance(tree, str):
-        return _wrapped(_value(memory.text(tree) or "", memory) if tree.isidentifier() else _number(tree))
+        return _wrap_to_int64(
+            _evaluate_text(memory.text(tree) or "", memory) if tree.isidentifier() else _parse_integer(tree)
+        )
     symbol, first, *rest = tree
     if symbol in _ASSIGNMENTS:
         if not (isinstance(first, str) and first.isidentifier()):
             raise ValueError
-        value = _run(rest[0] if symbol == "=" else (symbol[:-1], first, rest[0]), memory)
+        value = _evaluate_tree(rest[0] if symbol == "=" else (symbol[:-1], first, rest[0]), memory)
         memory[first] = str(value)
         return value
-    left = _run(first, memory)
+    left = _evaluate_tree(first, memory)
     if symbol == "?":
-        return _run(rest[0 if left else 1], memory)
-    if symbol in ("&&", "||"):
-        return int(bool(left if bool(left) == (symbol == "||") else _run(rest[0], memory)))
-    return _wrapped(_BINARY[symbol](left, _run(rest[0], memory)) if rest else _UNARY[symbol](left))
+        if_true, if_false = rest
+        return _evaluate_tree(if_true if left else if_false, memory)
+    if symbol == "&&":
+        return int(bool(left and _evaluate_tree(rest[0], memory)))
+    if symbol == "||":
+        return int(bool(left or _evaluate_tree(rest[0], memory)))
+    return _wrap_to_int64(_BINARY[symbol](left, _evaluate_tree(rest[0], memory)) if rest else _UNARY[symbol](left))
 
 
-def _number(token: str) -> int:
+def _parse_integer(token: str) -> int:
     if "_" in token or not token.isascii():
         raise ValueError
     base, _, digits = token.rpartition("#")
-    return int(digits, int(base) if base else 16 if digits[:2].lower() == "0x" else 8 if digits[0] == "0" else 10)
+    if base:
+        return int(digits, int(base))
+    if digits[:2].lower() == "0x":
+        return int(digits, 16)
+    return int(digits, 8 if digits[0] == "0" else 10)
 
 
-def _wrapped(value: int) -> int:
+def _wrap_to_int64(value: int) -> int:
+    """Return an integer wrapped around to the signed 64-bit range."""
     return (value + _WIDTH // 2) % _WIDTH - _WIDTH // 2

@@ -1,4 +1,4 @@
-"""`NAME=value`, and the commands that declare, read and unset variables."""
+"""Bash's `NAME=value`, and the commands that declare and unset variables."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from lrshim.formats.shell import arithmetic, lexing
 from lrshim.formats.shell.expansion import Expander
 from lrshim.formats.shell.lexing import UnreadableError
 from lrshim.formats.shell.memory import EXPORTED, Associative, Indexed
-from lrshim.formats.shell.unknowns import Loose, is_known
+from lrshim.formats.shell.unknowns import UnknownWords, is_known
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[(.{1,200}?)\])?(\+?)=(.*)", re.DOTALL | re.ASCII)
 DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
@@ -22,11 +22,14 @@ _INTEGER, _READ_ONLY = "export integer ", "export readonly "
 class Variables:
     def __init__(self, expander: Expander) -> None:
         self.expander, self.memory = expander, expander.memory
-        #: For each function that is running, the values that its locals hide.
+        #: For each running function, the outer values that its local variables hide.
         self.hidden: list[dict[str, Any]] = []
 
     def assign(self, word: str, value: str | None = None) -> str:
-        """Make an assignment as it is written, and give the variable's name. `value` is its text, if expanded."""
+        """Carry out an assignment word, and return the variable's name.
+
+        `value` is its right side, if already expanded.
+        """
         found = ASSIGNMENT.fullmatch(word)
         assert found
         name, index, appends, written = found.groups()
@@ -39,7 +42,7 @@ class Variables:
         if index is None and not isinstance(self.memory[name], dict):
             old = (self.memory[name] or "") if appends else ""
             is_integer = self.memory[_INTEGER + name]
-            self.memory.spend(len(old) // 5000)
+            self.memory.charge_work(len(old) // 5000)
             self.memory[name] = (
                 arithmetic.evaluate(f"{old or 0}+({text or 0})", self.memory) if is_integer else old + text
             )
@@ -58,29 +61,31 @@ class Variables:
         if not appends:
             self.memory[name] = Associative() if is_associative else Indexed()
         with self.memory.array(name) as array:
-            array.update(enumerate(items, next(reversed(array), -1) + 1) if items else ())
+            if items:
+                array.update(enumerate(items, next(reversed(array), -1) + 1))
         for index, text in pairs:
             self._set_item(name, index, text)
 
     def _set_item(self, name: str, index: str, text: str | None) -> None:
-        """None takes it out."""
+        """Set one item of an array, or remove the item if `text` is None."""
         is_associative = isinstance(self.memory[name], Associative)
         key = self.expander.text(index) if is_associative else self.expander.number(index)
         with self.memory.array(name) as array:
-            self.memory.spend(len(array) // 10)
-            shifting = "".join(item for item in array.values() if isinstance(item, Loose))
+            self.memory.charge_work(len(array) // 10)
+            shifting = "".join(item for item in array.values() if isinstance(item, UnknownWords))
             if not is_associative and (shifting or not is_known(key) or int(key) < 0):
-                cause = self.memory.unknowns.because(f"an item of {name} at a place that is not certain")
+                cause = self.memory.unknowns.from_cause(f"an item of {name} at a place that is not certain")
                 array.clear()
-                array[0] = Loose(self.memory.unknowns.derived(key + shifting + cause))
+                array[0] = UnknownWords(self.memory.unknowns.derive(key + shifting + cause))
                 return
             items = {**array, key if is_associative else int(key): text}
             array.clear()
             array.update((k, items[k]) for k in (items if is_associative else sorted(items)) if items[k] is not None)
 
     def declare(self, command: str, written: Iterable[str]) -> None:
+        """Run `export`, `declare`, `typeset`, `local` or `readonly` on words that are not yet expanded."""
         options = {"export": "x", "readonly": "r"}.get(command, "")
-        words = [each for w in written for each in ([w] if ASSIGNMENT.fullmatch(w) else self._as_written(w))]
+        words = [each for w in written for each in ([w] if ASSIGNMENT.fullmatch(w) else self._expand_to_assignments(w))]
         # Bash expands all the values before it assigns any.
         found = map(ASSIGNMENT.fullmatch, words)
         values = [self.expander.text(one[4]) if one and not _is_array(one[4]) else None for one in found]
@@ -92,7 +97,7 @@ class Variables:
                 if word[0] == "+" or set(options) - set("aAgirxfp"):
                     raise UnreadableError
             elif not is_known(name):
-                self.forget(name)
+                self.make_all_unknown(name)
             elif name.isidentifier() and not set(options) & set("fp"):
                 self._declare(name, options, is_local=command not in ("export", "readonly") and "g" not in options)
                 if assignment:
@@ -100,8 +105,8 @@ class Variables:
                 if "r" in options and not self.hidden:
                     self.memory[_READ_ONLY + name] = True
 
-    def _as_written(self, word: str) -> list[str]:
-        """`export $PAIRS` assigns what the expansion spells."""
+    def _expand_to_assignments(self, word: str) -> list[str]:
+        """Expand a word into quoted assignment words, since `export $PAIRS` assigns whatever the expansion spells."""
         pairs = (expanded.partition("=") for expanded in self.expander.words([word]))
         return [
             name + equals + ("'{}'".format(text.replace("'", "'\\''")) if equals else "")
@@ -123,18 +128,18 @@ class Variables:
         for word in names:
             name, bracket, index = word.partition("[")
             if not is_known(name):
-                self.forget(name)
+                self.make_all_unknown(name)
             elif bracket:
                 self._set_item(name, index[:-1], None)
             else:
-                self.memory.keep(dict.fromkeys((name, EXPORTED + name, _INTEGER + name)))
+                self.memory.update(dict.fromkeys((name, EXPORTED + name, _INTEGER + name)))
 
-    def forget(self, unknown: str) -> None:
-        """Code that was not seen may have set any variable."""
+    def make_all_unknown(self, unknown: str) -> None:
+        """Make every variable depend on `unknown`, because code that lrshim could not read may have set any of them."""
         for name in self.memory.variables():
             if name not in ("IFS", "PWD", "BASH_SOURCE") and not self.memory[_READ_ONLY + name]:
                 value = self.memory[name]
-                self.memory[name] = self.memory.unknowns.derived(
+                self.memory[name] = self.memory.unknowns.derive(
                     unknown, (value, unknown) if isinstance(value, str) else None
                 )
 

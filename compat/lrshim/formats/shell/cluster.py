@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 MPI_RUNNERS = ("mpirun", "mpiexec", "mpiexec.hydra", "orterun")
-#: Options that take no value, and those that take two. Any other takes one.
+#: Options that take no value, and options that take two values. Any other option takes one value.
 _NO_VALUE = re.compile(
     r"[lukKvQOsWH]|v+|label|unbuffered|verbose|quiet|exclusive|overlap|overcommit|oversubscribe|exact|pty|parsable|wait"
     r"|requeue|no-.*|kill-on-bad-exit|contiguous|preserve-env|allow-run-as-root|tag-output|report-bindings|genvall"

@@ -1,4 +1,4 @@
-"""`test`, `[ ]` and `[[ ]]`."""
+"""Evaluates bash's `test`, `[ ]` and `[[ ]]`."""
 
 from __future__ import annotations
 
@@ -28,61 +28,62 @@ def negated(status: Status) -> Status:
 
 
 def any_of(statuses: list[Status]) -> Status:
+    """Return the OR of statuses: True if any is True, else the unknowns among them, else False."""
     return True in statuses or "".join(status for status in statuses if isinstance(status, str)) or False
 
 
-def matched(text: str, pattern: Pattern, expander: Expander) -> Status:
+def match_status(text: str, pattern: Pattern, expander: Expander) -> Status:
     if pattern.takes_all:
         return True
     if not is_known(text + pattern.text):
         return text + pattern.text
     if not pattern.is_readable:
-        return expander.unknowns.because(f"a match with the pattern `{pattern.text:.40}`")
+        return expander.unknowns.from_cause(f"a match with the pattern `{pattern.text:.40}`")
     return pattern.matches(text)
 
 
 class Test:
     def __init__(self, expander: Expander, disk: Disk, extended: bool) -> None:
-        """The words of an extended test, `[[ ]]`, are still as written. The others' are expanded."""
+        """`extended` means `[[ ]]`, whose words are passed unexpanded. The words of `test` and `[ ]` are expanded."""
         self.expander, self.disk, self.extended = expander, disk, extended
         self._or, self._and = ("||", "&&") if extended else ("-o", "-a")
 
     def status(self, words: list[str]) -> Status:
         stack = words[::-1]
         try:
-            status = self._either(stack) if stack else False
+            status = self._parse_or(stack) if stack else False
             if not stack:
                 return status
         except (_NotUnderstoodError, IndexError):
             pass
         if not self.extended and len(words) == 2 and words[0] in _BINARY and is_known(words[1]):
-            return False  # an empty variable without quotes, which bash reports and takes for false
+            return False  # an unquoted empty variable, which bash reports and treats as false
         written = " ".join(words)
         unknowns = self.expander.unknowns
-        return written if not is_known(written) else unknowns.because(f"the test `{written:.60}`")
+        return written if not is_known(written) else unknowns.from_cause(f"the test `{written:.60}`")
 
-    def _either(self, stack: list[str]) -> Status:
-        statuses = [self._both(stack)]
+    def _parse_or(self, stack: list[str]) -> Status:
+        statuses = [self._parse_and(stack)]
         while stack and stack[-1] == self._or:
             stack.pop()
-            statuses.append(self._both(stack))
+            statuses.append(self._parse_and(stack))
         return any_of(statuses)
 
-    def _both(self, stack: list[str]) -> Status:
-        statuses = [self._one(stack)]
+    def _parse_and(self, stack: list[str]) -> Status:
+        statuses = [self._parse_term(stack)]
         while stack and stack[-1] == self._and:
             stack.pop()
-            statuses.append(self._one(stack))
+            statuses.append(self._parse_term(stack))
         return negated(any_of([negated(status) for status in statuses]))
 
-    def _one(self, stack: list[str]) -> Status:
+    def _parse_term(self, stack: list[str]) -> Status:
         word = stack.pop()
         if len(stack) >= 2 and stack[-1] in _BINARY:
-            return self._compared(self._text(word), stack.pop(), stack.pop())
+            return self._compare(self._text(word), stack.pop(), stack.pop())
         if word == "!" and stack:
-            return negated(self._one(stack))
+            return negated(self._parse_term(stack))
         if word == "(":
-            status = self._either(stack)
+            status = self._parse_or(stack)
             if stack.pop() != ")":
                 raise _NotUnderstoodError
             return status
@@ -102,13 +103,15 @@ class Test:
         if option == "-v" and text.isidentifier():
             value = self.expander.memory.text(text)
             return self.expander.is_set([] if value is None else [value], and_not_empty=False)
-        return self.disk.passes(option, text)
+        return self.disk.test_file(option, text)
 
-    def _compared(self, left: str, symbol: str, written: str) -> Status:
+    def _compare(self, left: str, symbol: str, written: str) -> Status:
         memory = self.expander.memory
         if symbol in ("=", "==", "!="):
-            pattern = self.expander.pattern(written) if self.extended else Pattern([(written, True)], memory.spend)
-            status = matched(left, pattern, self.expander)
+            pattern = (
+                self.expander.pattern(written) if self.extended else Pattern([(written, True)], memory.charge_work)
+            )
+            status = match_status(left, pattern, self.expander)
             return negated(status) if symbol == "!=" else status
         right = self._text(written)
         if self.extended and symbol in _NUMERIC:

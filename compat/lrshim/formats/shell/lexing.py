@@ -1,4 +1,4 @@
-"""The words of a simple command, and the quoted and expanded pieces of a word."""
+"""Splits a simple command into words, and a word into its quoted pieces and expansions."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-#: Where a piece is read: in a bare word, between double quotes, or in a here-document.
+#: The contexts in which text is read: in a bare word, between double quotes, or in a here-document.
 BARE, QUOTED, DOCUMENT = "bare", "quoted", "document"
 
 _PLAIN = {
@@ -26,41 +26,56 @@ _BLANKS = (" ", "\t", "\n")
 
 
 class UnreadableError(Exception):
-    """Text that is not bash, or is bash that is not understood here."""
+    """Raised for text that is not bash, or is bash that lrshim does not support."""
 
 
 class Piece(NamedTuple):
+    #: plain, single (quoted or escaped), double, ansi (`$'...'`), parameter, command or arithmetic.
     kind: str
+    #: The contents, without the quotes or brackets.
     text: str
+    #: The offset just after the piece.
     end: int
 
 
 def piece_at(text: str, at: int, context: str) -> Piece:
+    """Return the piece of a word that starts at offset `at`."""
     first, pair = text[at], text[at : at + 2]
     if first == "\\" and len(pair) == 2:
         if pair == "\\\n":
             return Piece("plain", "", at + 2)
         return Piece("single", pair[1] if context == BARE or pair[1] in _ESCAPABLE[context] else pair, at + 2)
     if first == "`" or (context == BARE and (first == "'" or pair == "$'")):
-        kind, pattern = _ENCLOSED.get(pair) or _ENCLOSED[first]
-        if not (found := pattern.match(text, at)):
-            raise UnreadableError
-        return Piece(kind, re.sub(r"\\([`$\\])", r"\1", found[1]) if first == "`" else found[1], found.end())
+        return _enclosed_piece(text, at)
     if context == BARE and (first == '"' or pair == '$"'):
         start = text.index('"', at) + 1
         end = closing(text, start, '"', QUOTED)
         return Piece("double", text[start:end], end + 1)
     if pair in _NESTING:
-        kind, closer = _NESTING[pair]
-        end = closing(text, at + 2, closer)
-        if text.startswith("$((", at) and text[end - 1] == ")":
-            return Piece("arithmetic", text[at + 3 : end - 1], end + 1)
-        return Piece(kind, text[at + 2 : end], end + 1)
+        return _nested_piece(text, at)
     if first == "$" and (found := _VARIABLE.match(text, at)):
         return Piece("parameter", found[1], found.end())
     found = _PLAIN[context].match(text, at)
     assert found
     return Piece("plain", found[0], found.end())
+
+
+def _enclosed_piece(text: str, at: int) -> Piece:
+    """Return the piece in single quotes, `$'...'` or backticks that starts at offset `at`."""
+    kind, pattern = _ENCLOSED.get(text[at : at + 2]) or _ENCLOSED[text[at]]
+    if not (found := pattern.match(text, at)):
+        raise UnreadableError
+    contents = re.sub(r"\\([`$\\])", r"\1", found[1]) if kind == "command" else found[1]
+    return Piece(kind, contents, found.end())
+
+
+def _nested_piece(text: str, at: int) -> Piece:
+    """Return the `${...}`, `$(...)`, `$((...))` or `$[...]` that starts at offset `at`."""
+    kind, closer = _NESTING[text[at : at + 2]]
+    end = closing(text, at + 2, closer)
+    if text.startswith("$((", at) and text[end - 1] == ")":
+        return Piece("arithmetic", text[at + 3 : end - 1], end + 1)
+    return Piece(kind, text[at + 2 : end], end + 1)
 
 
 def pieces(text: str, context: str = BARE) -> Iterator[Piece]:
@@ -72,7 +87,7 @@ def pieces(text: str, context: str = BARE) -> Iterator[Piece]:
 
 
 def closing(text: str, at: int, closer: str, context: str = BARE) -> int:
-    """Where the bracket or quote closes that was opened just before `at`."""
+    """Return the offset of the `closer` that matches the bracket or quote opened just before offset `at`."""
     opener, depth = {")": "(", "]": "["}.get(closer), 0
     while at < len(text):
         if text[at] == closer and not depth:
@@ -91,7 +106,7 @@ def _line_end(text: str, at: int) -> int:
 
 
 def partition(text: str, separator: str) -> tuple[str, str | None]:
-    """The text before and after the first separator that is not quoted or nested."""
+    """Return the text before and after the first separator that is not quoted or nested; None after, if none."""
     for piece in pieces(text):
         if (piece.kind, piece.text) == ("plain", separator):
             return text[: piece.end - 1], text[piece.end :]
@@ -99,7 +114,7 @@ def partition(text: str, separator: str) -> tuple[str, str | None]:
 
 
 def lines(text: str, brackets_nest: bool = True) -> list[list[str]]:
-    """The words of each line, still quoted. An array's `(...)` stays in its assignment's word."""
+    """Return the words of each line, still quoted. An array's `(...)` stays in its assignment's word."""
     found: list[list[str]] = [[]]
     word, at = "", 0
     while at < len(text):
@@ -110,12 +125,15 @@ def lines(text: str, brackets_nest: bool = True) -> list[list[str]]:
         end = closing(text, at + 1, ")") + 1 if nests else piece_at(text, at, BARE).end
         piece, at = text[at:end], end
         if piece in _BLANKS:
-            found[-1] += [word] if word else []
-            found += [[]] if piece == "\n" else []
+            if word:
+                found[-1].append(word)
+            if piece == "\n":
+                found.append([])
             word = ""
         elif piece != "\\\n":
             word += piece
-    found[-1] += [word] if word else []
+    if word:
+        found[-1].append(word)
     return [line for line in found if line]
 
 

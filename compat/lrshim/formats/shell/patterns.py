@@ -9,14 +9,14 @@ from fnmatch import fnmatchcase
 
 from lrshim.formats.shell.unknowns import is_known
 
-#: Each part of the text is tried, so only short ones are.
+#: A search tries every substring, so only texts and patterns up to this length are searched.
 _MOST_SEARCHED = 400
 _EXTENDED = re.compile(r"[?*+@!]\(|\[[:^]|\\")
 
 
 class Pattern:
     def __init__(self, parts: Iterable[tuple[str, bool]], spend: Callable[[int], None]) -> None:
-        """`parts` are its texts, and whether each is quoted."""
+        """`parts` are the pattern's pieces, as (text, whether it is quoted). `spend` counts the work done."""
         listed, self._spend = list(parts), spend
         self.text = "".join(text for text, _ in listed)
         self._glob = "".join(glob.escape(text) if quoted else text for text, quoted in listed)
@@ -33,6 +33,7 @@ class Pattern:
         return self.is_readable and (self.is_plain or (is_known(text) and len(text) <= _MOST_SEARCHED))
 
     def span_at_an_end(self, text: str, at_start: bool, longest: bool) -> tuple[int, int] | None:
+        """Return the (start, stop) of the shortest or longest match at the text's start or end, or None."""
         lengths = [min(len(self.text), len(text))] if self.is_plain else range(len(text) + 1)
         spans = ((0, n) if at_start else (len(text) - n, len(text)) for n in sorted(lengths, reverse=longest))
         return next((span for span in spans if self.matches(text[span[0] : span[1]])), None)
@@ -44,7 +45,11 @@ class Pattern:
         done = ""
         while text:
             span = self.span_at_an_end(text, at_start=True, longest=True)
-            if span and span[1] and not everywhere:
-                return done + new + text[span[1] :]
-            done, text = (done + new, text[span[1] :]) if span and span[1] else (done + text[0], text[1:])
+            length = span[1] if span else 0
+            if not length:
+                done, text = done + text[0], text[1:]
+            elif everywhere:
+                done, text = done + new, text[length:]
+            else:
+                return done + new + text[length:]
         return done

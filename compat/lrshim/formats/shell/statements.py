@@ -1,4 +1,4 @@
-"""Walks a script's tree."""
+"""Evaluates a bash script by walking its syntax tree."""
 
 from __future__ import annotations
 
@@ -12,27 +12,28 @@ from tree_sitter import Language, Node, Parser
 
 from lrshim.errors import CheckpointError
 from lrshim.formats.shell import children, cluster, lexing
-from lrshim.formats.shell.commands import LINE, Commands
-from lrshim.formats.shell.conditions import Test, any_of, matched, negated
+from lrshim.formats.shell.commands import Commands
+from lrshim.formats.shell.conditions import Test, any_of, match_status, negated
+from lrshim.formats.shell.context import LINE
 from lrshim.formats.shell.flow import Action
 from lrshim.formats.shell.lexing import DOCUMENT, UnreadableError
 from lrshim.formats.shell.memory import FUNCTION, Memory
 from lrshim.formats.shell.streams import Redirect
-from lrshim.formats.shell.unknowns import ARGUMENTS, MARK, Loose, Status, is_known
+from lrshim.formats.shell.unknowns import ARGUMENTS, MARK, Status, UnknownWords, is_known
 
 _SIMPLE = ("command", "variable_assignment", "variable_assignments", "declaration_command", "unset_command")
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
-#: Their text is read again, so an error that the grammar sees inside is not one.
+#: Nodes that lrshim parses again from their text, so a syntax error that tree-sitter sees inside them is ignored.
 _READ_FROM_TEXT = (*_SIMPLE, "test_command")
-#: The grammar takes the rest of the line for part of such a comment.
+#: tree-sitter's grammar takes the rest of the line for part of a comment in backticks, so those are removed first.
 _COMMENT_IN_BACKTICKS = re.compile(r"`#[^`\n]*`")
 _ESCAPED_BLANK = re.compile(rb"[ \t]*\\[ \t]+(?:#[^\n]*)?\n")
 
 
 def followed(text: str, path: Path | None, environment: Mapping[str, str]) -> Commands:
-    """The shell at the end of a script, which has no path if it was typed."""
+    """Evaluate a script, and return the shell at its end. `path` is None for a command that was typed."""
     memory = Memory(environment)
-    memory.keep(dict.fromkeys(("0", "BASH_SOURCE"), str(path.absolute()) if path else "bash"))
+    memory.update(dict.fromkeys(("0", "BASH_SOURCE"), str(path.absolute()) if path else "bash"))
     shell = Commands(memory, [Path(), *([path.parent] if path else [])], lambda *arguments: Script(*arguments).run())
     text = MARK.sub("\ufffd", text)
     children.export_for_job(shell, cluster.job_variables(text, {}))
@@ -58,7 +59,7 @@ def _statements(nodes: Sequence[Node]) -> list[Node]:
 
 
 def _sides(node: Node) -> tuple[Node, Node]:
-    """The statements on both sides of `&&` or `||`."""
+    """Return the statements on the two sides of `&&` or `||`."""
     found = _statements(node.children)
     if len(found) != 2:
         raise UnreadableError
@@ -66,7 +67,7 @@ def _sides(node: Node) -> tuple[Node, Node]:
 
 
 def _between(node: Node, first: str, *last: str) -> list[Node]:
-    """The statements after one keyword, up to the next of some others."""
+    """Return a node's statements after the keyword `first`, up to the next of the keywords `last`."""
     kinds = [child.type for child in node.children]
     start = kinds.index(first) + 1
     stop = next((index for index in range(start, len(kinds)) if kinds[index] in last), len(kinds))
@@ -74,21 +75,24 @@ def _between(node: Node, first: str, *last: str) -> list[Node]:
 
 
 class Script:
-    """One text: a file, or what `eval` or `$(...)` is given."""
+    """The evaluator of one piece of source: a file, or the text given to `eval` or `$(...)`.
+
+    A node of the syntax tree is run by the method named after its type, such as `_if_statement`.
+    """
 
     def __init__(self, shell: Commands, text: str, name: str) -> None:
         self.shell, self.flow, self.expander, self.name = shell, shell.flow, shell.expander, name
-        shell.memory.spend(200 + len(text))
+        shell.memory.charge_work(200 + len(text))
         self.source = (_COMMENT_IN_BACKTICKS.sub("", text) + "\n\n").encode(errors="replace")
 
     def run(self) -> Status:
         root = _parser().parse(self.source).root_node
-        return self._all([root] if root.is_error else root.children)
+        return self._run_all([root] if root.is_error else root.children)
 
     def _place(self, line: int) -> str:
         return self.name.replace(LINE, str(line + 1))
 
-    def _all(self, nodes: Sequence[Node]) -> Status:
+    def _run_all(self, nodes: Sequence[Node]) -> Status:
         status: Status = True
         for index, node in enumerate(nodes):
             if index + 1 < len(nodes) and nodes[index + 1].type == "&":
@@ -99,11 +103,11 @@ class Script:
         return status
 
     def _run(self, node: Node, more_words: str = "") -> Status:
-        """`more_words` stand after a redirection, and belong to the last command."""
-        self.shell.memory.spend(60)
+        """Run one statement. `more_words` are words after a redirection, which belong to the statement's command."""
+        self.shell.memory.charge_work(60)
         try:
             if node.type in _SIMPLE:
-                status = self._simple(node, more_words)
+                status = self._run_simple_command(node, more_words)
             elif node.type not in _READ_FROM_TEXT and any(c.is_error or c.is_missing for c in node.children):
                 raise UnreadableError
             else:
@@ -118,10 +122,10 @@ class Script:
                 f"lrshim cannot follow {self._place(error.start_point.row)}, at `{line:.60}`. If bash can, give the "
                 "launch's own words to `lrshim check CHECKPOINT -- COMMAND`, or a copy without that line."
             ) from None
-        self.shell.note_status(status)
+        self.shell.set_status(status)
         return status
 
-    def _simple(self, node: Node, more_words: str) -> Status:
+    def _run_simple_command(self, node: Node, more_words: str) -> Status:
         text, at, redirects = b"", node.start_byte, []
         for child in node.children:
             if child.type in _REDIRECTS:
@@ -143,7 +147,7 @@ class Script:
         return self.shell.streams.redirected(redirects, run)
 
     def _redirect(self, node: Node) -> tuple[list[Redirect], str]:
-        """What it does, and the command's words that the grammar has put in it."""
+        """Return a node's redirections, and the command's own words that tree-sitter has put inside that node."""
         descriptor = node.child_by_field_name("descriptor")
         operator = next((child for child in node.children if not child.is_named), None)
         if operator is None:
@@ -151,13 +155,15 @@ class Script:
         if node.type == "heredoc_redirect":
             inner = [self._redirect(child) for child in node.children if child.type in _REDIRECTS]
             words = [*map(_text, node.children_by_field_name("argument")), *(words for _, words in inner)]
-            return [Redirect("<<", self._document(node)), *(r for some, _ in inner for r in some)], " ".join(words)
+            return [Redirect("<<", self._here_document_text(node)), *(r for some, _ in inner for r in some)], " ".join(
+                words
+            )
         target, *words = lexing.words(self.source[operator.end_byte : node.end_byte].decode()) or [""]
         if descriptor and _text(descriptor) not in ("0", "1"):
             return [], " ".join(["", *words])
         return [Redirect(operator.type, self.expander.text(target))], " ".join(["", *words])
 
-    def _document(self, node: Node) -> str:
+    def _here_document_text(self, node: Node) -> str:
         parts = {child.type: child for child in node.children}
         if not parts.keys() >= {"heredoc_start", "heredoc_body", "heredoc_end"}:
             raise UnreadableError
@@ -171,13 +177,11 @@ class Script:
         body = node.child_by_field_name("body")
 
         def redirected(statement: Node | None) -> Status:
-            # The grammar hangs a redirection on a whole list, where bash means its last command.
-            if statement and statement.type in ("list", "pipeline"):
-                return (
-                    self._list(statement, redirected)
-                    if statement.type == "list"
-                    else self._pipeline(statement, redirected)
-                )
+            # tree-sitter attaches a redirection to a whole list, where bash applies it to the last command.
+            if statement and statement.type == "list":
+                return self._list(statement, redirected)
+            if statement and statement.type == "pipeline":
+                return self._pipeline(statement, redirected)
             each = [self._redirect(child) for child in found]
             words = " ".join(words for _, words in each)
             action: Action = partial(self._run, statement, words) if statement else self.shell.streams.pass_through
@@ -186,20 +190,20 @@ class Script:
                 self.shell.cut_after(self._place(node.end_point.row))
             return status
 
-        # What follows a here-document's opening, on its line, is inside its node.
+        # A pipe, `&&` or `||` after a here-document's opening, on the same line, is inside the here-document's node.
         for child in found:
             if piped := next((part for part in child.children if part.type == "pipeline"), None):
                 return self.shell.streams.piped(
                     [partial(redirected, body), *(partial(self._run, n) for n in _statements(piped.children))]
                 )
             if (right := child.child_by_field_name("right")) and (operator := child.child_by_field_name("operator")):
-                return self._chained(redirected(body), operator.type, partial(self._run, right))
+                return self._run_and_or(redirected(body), operator.type, partial(self._run, right))
         return redirected(body)
 
     def _file_redirect(self, node: Node) -> Status:
         return self.shell.streams.redirected(self._redirect(node)[0], self.shell.streams.pass_through)
 
-    def _chained(self, left: Status, operator: str, right: Action) -> Status:
+    def _run_and_or(self, left: Status, operator: str, right: Action) -> Status:
         if operator == "&&":
             return self.flow.branch(left, right, lambda: False)
         return self.flow.branch(left, lambda: True, right)
@@ -211,8 +215,10 @@ class Script:
             # `a && b || c` is an if with an else, where only one of b and c runs unless b fails.
             test, then = _sides(left)
             otherwise = partial(run_last or self._run, right)
-            return self.flow.branch(self._run(test), lambda: self._chained(self._run(then), "||", otherwise), otherwise)
-        return self._chained(self._run(left), operator, partial(run_last or self._run, right))
+            return self.flow.branch(
+                self._run(test), lambda: self._run_and_or(self._run(then), "||", otherwise), otherwise
+            )
+        return self._run_and_or(self._run(left), operator, partial(run_last or self._run, right))
 
     def _pipeline(self, node: Node, run_last: Callable[[Node], Status] | None = None) -> Status:
         *first, last = _statements(node.children)
@@ -221,29 +227,31 @@ class Script:
         )
 
     def _negated_command(self, node: Node) -> Status:
-        return negated(self._all(node.children))
+        return negated(self._run_all(node.children))
 
     def _subshell(self, node: Node) -> Status:
-        return self.shell.streams.in_subshell(partial(self._all, node.children))
+        return self.shell.streams.in_subshell(partial(self._run_all, node.children))
 
     def _compound_statement(self, node: Node) -> Status:
-        return self._sum(_text(node)[2:-2]) if node.children[0].type == "((" else self._all(node.children)
+        return (
+            self._run_arithmetic(_text(node)[2:-2]) if node.children[0].type == "((" else self._run_all(node.children)
+        )
 
     def _do_group(self, node: Node) -> Status:
-        return self._all(node.children)
+        return self._run_all(node.children)
 
-    def _sum(self, written: str) -> Status:
+    def _run_arithmetic(self, written: str) -> Status:
         value = self.expander.number(written)
         return value != "0" if is_known(value) else value
 
     def _test_command(self, node: Node) -> Status:
         text = _text(node)
         if text.startswith("(("):
-            return self._sum(text[2:-2])
+            return self._run_arithmetic(text[2:-2])
         is_extended = text.startswith("[[")
         words = lexing.words(text, brackets_nest=False)
         if words[0] not in ("[", "[[") or words[-1] not in ("]", "]]"):
-            return self.shell.memory.unknowns.because(f"the test on {self._place(node.start_point.row)}")
+            return self.shell.memory.unknowns.from_cause(f"the test on {self._place(node.start_point.row)}")
         inner = words[1:-1] if is_extended else self.expander.words(words[1:-1])
         return Test(self.expander, self.shell.disk, is_extended).status(inner)
 
@@ -261,12 +269,12 @@ class Script:
                 return True
             first = clauses[0]
             if first.type == "else_clause":
-                return self._all(first.children)
+                return self._run_all(first.children)
             if any(child.is_error or child.is_missing for child in first.children):
                 raise UnreadableError
-            condition = self._all(_between(first, first.children[0].type, "then"))
+            condition = self._run_all(_between(first, first.children[0].type, "then"))
             then = _between(first, "then", "elif_clause", "else_clause")
-            return self.flow.branch(condition, partial(self._all, then), partial(clause, clauses[1:]))
+            return self.flow.branch(condition, partial(self._run_all, then), partial(clause, clauses[1:]))
 
         return clause([node, *later])
 
@@ -282,14 +290,16 @@ class Script:
             if any(child.type in (";&", ";;&") or child.is_error for child in items[0].children):
                 raise UnreadableError
             patterns = (self.expander.pattern(_text(value)) for value in items[0].children_by_field_name("value"))
-            condition = any_of([matched(subject, pattern, self.expander) for pattern in patterns])
-            return self.flow.branch(condition, partial(self._all, _between(items[0], ")")), partial(item, items[1:]))
+            condition = any_of([match_status(subject, pattern, self.expander) for pattern in patterns])
+            return self.flow.branch(
+                condition, partial(self._run_all, _between(items[0], ")")), partial(item, items[1:])
+            )
 
         return item([child for child in node.children if child.type == "case_item"])
 
     def _while_statement(self, node: Node) -> Status:
         keyword = node.children[0].type
-        test = partial(self._all, _between(node, keyword, "do_group"))
+        test = partial(self._run_all, _between(node, keyword, "do_group"))
         return self.flow.loop(
             test if keyword == "while" else lambda: negated(test()), partial(self._run, node.children[-1])
         )
@@ -301,11 +311,11 @@ class Script:
             raise UnreadableError
 
         def body() -> Status:
-            self.flow.catching("continue", partial(self._run, node.children[-1]))
-            return self._sum(parts[2])
+            self.flow.catch_jump("continue", partial(self._run, node.children[-1]))
+            return self._run_arithmetic(parts[2])
 
-        self._sum(parts[0])
-        return self.flow.loop(partial(self._sum, parts[1].strip() or "1"), body)
+        self._run_arithmetic(parts[0])
+        return self.flow.loop(partial(self._run_arithmetic, parts[1].strip() or "1"), body)
 
     def _for_statement(self, node: Node) -> Status:
         memory, name = self.shell.memory, _text(node.children[1])
@@ -316,14 +326,14 @@ class Script:
 
         def once(item: str) -> Status:
             memory[name] = str(item)
-            return self.flow.catching("continue", body)[0]
+            return self.flow.catch_jump("continue", body).status
 
         def each() -> Status:
             for item in list(self.expander.items(lexing.words(written))):
-                if isinstance(item, Loose):
-                    self.flow.any_number_of(item, partial(once, item))
+                if isinstance(item, UnknownWords):
+                    self.flow.repeat_unknown_times(item, partial(once, item))
                 else:
                     once(item)
             return True
 
-        return self.flow.catching("break", each)[0]
+        return self.flow.catch_jump("break", each).status

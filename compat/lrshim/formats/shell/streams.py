@@ -20,32 +20,37 @@ class Redirect(NamedTuple):
     target: str
 
 
+class Captured(NamedTuple):
+    status: Status
+    text: str
+
+
 class Streams:
     def __init__(self, flow: Flow, disk: Disk) -> None:
         self.flow, self.disk, self.memory, self.unknowns = flow, disk, flow.memory, flow.memory.unknowns
 
     def print(self, text: str) -> None:
         if self.memory[OUTPUT] is not None:
-            self.memory.spend(len(text) // 10)
+            self.memory.charge_work(len(text) // 10)
             self.memory[OUTPUT] += text
 
     def stdin(self) -> str:
         given: str | None = self.memory[INPUT]
-        return self.unknowns.because("the script's input") if given is None else given
+        return self.unknowns.from_cause("the script's input") if given is None else given
 
     def pass_through(self) -> Status:
-        """A redirection with no command, as in `$(< FILE)`."""
+        """Copy the input to the output, for a redirection with no command, as in `$(< FILE)`."""
         self.print(self.memory[INPUT] or "")
         return True
 
-    def captured(self, action: Action) -> tuple[Status, str]:
+    def capture_output(self, action: Action) -> Captured:
         outer, self.memory.layers[OUTPUT] = self.memory[OUTPUT], ""
         try:
-            return action(), self.memory[OUTPUT]
+            return Captured(action(), self.memory[OUTPUT])
         finally:
             self.memory.layers[OUTPUT] = outer
 
-    def _fed(self, text: str, action: Action) -> Status:
+    def _run_with_input(self, text: str, action: Action) -> Status:
         outer, self.memory.layers[INPUT] = self.memory[INPUT], text
         try:
             return action()
@@ -55,25 +60,28 @@ class Streams:
     def redirected(self, redirects: Sequence[Redirect], action: Action) -> Status:
         for operator, target in reversed(redirects):
             if operator in ("<", "<<", "<<<"):
-                text = self.disk.read(target) if operator == "<" else target + ("\n" if operator == "<<<" else "")
-                action = partial(self._fed, text, action)
+                text = self.disk.read(target) if operator == "<" else target
+                if operator == "<<<":
+                    text += "\n"
+                action = partial(self._run_with_input, text, action)
         outputs = [redirect for redirect in redirects if ">" in redirect.operator]
         if not outputs:
             return action()
-        status, text = self.captured(action)
+        status, text = self.capture_output(action)
         if "&" not in outputs[-1].operator[1:]:
             self.disk.write(outputs[-1].target, text, append=">>" in outputs[-1].operator)
         return status
 
     def in_subshell(self, action: Action) -> Status:
-        status: Status = self.unknowns.because("the status of a subshell")
-        with self.memory.apart() as changes, self.flow.subshell():
+        """Run an action in a subshell, from which only its output and the files that it writes survive."""
+        status: Status = self.unknowns.from_cause("the status of a subshell")
+        with self.memory.scratch_layer() as changes, self.flow.subshell():
             status = action()
-        self.memory.keep({key: value for key, value in changes.items() if key.startswith((FILE, OUTPUT))})
+        self.memory.update({key: value for key, value in changes.items() if key.startswith((FILE, OUTPUT))})
         return status
 
     def piped(self, stages: Sequence[Action]) -> Status:
         text = self.stdin()
         for stage in stages[:-1]:
-            text = self.captured(partial(self.in_subshell, partial(self._fed, text, stage)))[1]
-        return self.in_subshell(partial(self._fed, text, stages[-1]))
+            text = self.capture_output(partial(self.in_subshell, partial(self._run_with_input, text, stage))).text
+        return self.in_subshell(partial(self._run_with_input, text, stages[-1]))
