@@ -1,1 +1,1 @@
-"""File formats and safe output. Nothing here knows of a framework."""
+"""Readers and writers of file formats, and safe output. Nothing here depends on a particular framework."""

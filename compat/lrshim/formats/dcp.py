@@ -1,4 +1,4 @@
-"""A torch.distributed.checkpoint folder, as far as its items that are not tensors go."""
+"""Reads and edits the index and the non-tensor items of a torch.distributed.checkpoint (DCP) folder."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ from lrshim.formats.torchfile.file import TorchFile, write_new
 from lrshim.formats.torchfile.nodes import Opaque, at, view
 
 METADATA = ".metadata"
-_WANTED = ("sched", "param_groups", "param_to_group_meta", "train_state_metadata")
-_WANTED_WHOLE = ("args", "iteration", "global_step", "epoch")
+#: Items that bear on a schedule: those whose name contains one of the first set, or equals one of the second.
+_WANTED_SUBSTRINGS = ("sched", "param_groups", "param_to_group_meta", "train_state_metadata")
+_WANTED_NAMES = ("args", "iteration", "global_step", "epoch")
+#: How many of the optimizer's per-parameter `step` items are read.
 _MOST_STEPS = 8
-_CARRY = "Call lrshim.resume on lrshim's scheduler after loading instead."
+_USE_RESUME = "Call lrshim.resume on lrshim's scheduler after loading instead."
 
 
 def is_distributed(folder: Path) -> bool:
@@ -26,7 +28,7 @@ def is_distributed(folder: Path) -> bool:
 
 
 class Index:
-    """The `.metadata` file, which says where each item is."""
+    """A distributed checkpoint's `.metadata` file, which gives the file and byte range of each item."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.file = folder, TorchFile(folder / METADATA)
@@ -41,6 +43,7 @@ class Index:
         self._check_files(view(metadata.get("storage_data")))
 
     def place(self, info: Any) -> tuple[Path, int, int]:
+        """Return the file, offset and length that an entry of the index's `storage_data` gives."""
         match view(info):
             case {"relative_path": str(name), "offset": int(offset), "length": int(length)} if name.isprintable():
                 if Path(name).name == name and min(offset, length) >= 0:
@@ -53,27 +56,31 @@ class Index:
             ends[path] = max(ends.get(path, 0), offset + length)
         for path, end in ends.items():
             if is_placeholder(path):
-                continue  # refused if an item in it is needed
+                continue  # a placeholder is refused later, and only if one of its items is needed
             if not path.is_file():
                 raise DamagedFileError(f"{path}: This rank's file is missing.", "Copy the checkpoint again.")
             if path.stat().st_size < end:
-                TorchFile(path, 0, end)  # refuses, and says whether it is empty or truncated
+                TorchFile(path, 0, end)  # raises an error that says whether the file is empty or truncated
 
-    def is_at_hand(self, name: str) -> bool:
+    def is_available(self, name: str) -> bool:
+        """Return True if the item's file is really there, and is not a dangling link or a Git LFS pointer."""
         return not is_placeholder(self.place(self.places.get(name))[0])
 
     def item(self, name: str) -> TorchFile:
         return TorchFile(*self.place(self.places.get(name)))
 
     def editing(self, name: str) -> TorchFile:
-        """An item that is written anew, with whatever is set in it."""
+        """Return an item opened for editing. `commit` writes it out again with whatever has been set in it."""
         if name not in self._edited:
             self._edited[name] = self.item(name)
         return self._edited[name]
 
     def replace(self, name: str, value: Any) -> None:
+        """Replace a non-tensor item's whole value, in the copy that `commit` makes."""
         if name not in self._blobs:
-            raise CheckpointError(f"{self.folder}: {name} is a tensor, which is not rewritten in this format. {_CARRY}")
+            raise CheckpointError(
+                f"{self.folder}: {name} is a tensor, which is not rewritten in this format. {_USE_RESUME}"
+            )
         out = io.BytesIO()
         write_new(out, value)
         self._replaced[name] = out.getvalue()
@@ -83,13 +90,18 @@ class Index:
         return next(path for path in names if not is_there(path))
 
     def add(self, entries: Mapping[str, Mapping[Any, Any]]) -> None:
-        """Put entries in the index's tables. Of two for one item, the later counts."""
+        """Add entries to the index's tables, by table name. A new entry overrides an old entry for the same item."""
         for table, added in entries.items():
-            for key, value in added.items() if isinstance(held := view(self.file.root).get(table), dict) else ():
-                self.file.set(held, key, value)
+            held = view(self.file.root).get(table)
+            if isinstance(held, dict):
+                for key, value in added.items():
+                    self.file.set(held, key, value)
 
     def commit(self) -> tuple[Path, bytes] | None:
-        """Changed items go in a new file, so that the files with the tensors are copied untouched."""
+        """Point the index at a new file of the changed items, and return that file's path and bytes, if any changed.
+
+        Using a new file lets the files that hold tensors be copied untouched.
+        """
         for name, item in self._edited.items():
             item.write(out := io.BytesIO())
             self._replaced[name] = out.getvalue()
@@ -102,18 +114,20 @@ class Index:
 
 
 class Flattened:
-    """A dict that was saved with one item for each leaf. Only the leaves that bear on a schedule are read."""
+    """A state dict that was saved as one item per leaf, nested again. Only leaves that bear on a schedule are read."""
 
     def __init__(self, index: Index) -> None:
         self.index, self.label = index, str(index.folder)
         self._names: dict[tuple[Any, ...], str] = {}
         tree: dict[Any, Any] = {}
-        wanted = [name for name in index.places if name in _WANTED_WHOLE or any(part in name for part in _WANTED)]
-        steps = (name for name in index.places if name.endswith(".step") and index.is_at_hand(name))
+        wanted = [
+            name for name in index.places if name in _WANTED_NAMES or any(part in name for part in _WANTED_SUBSTRINGS)
+        ]
+        steps = (name for name in index.places if name.endswith(".step") and index.is_available(name))
         for name in (*wanted, *islice(steps, _MOST_STEPS)):
             if not name.endswith(".params"):
                 self._add(tree, name)
-        self.root = _with_lists(tree)
+        self.root = _restore_lists(tree)
 
     def _add(self, node: Any, name: str) -> None:
         path = self.index.paths.get(name)
@@ -129,7 +143,10 @@ class Flattened:
         return values.to_plain(node, lambda scalar: None)
 
     def assign(self, keys: tuple[Any, ...], value: Any) -> bool:
-        """Whether there is such an entry. A load asks only for those that its own state has."""
+        """Set the entry at this key path, and return False if the checkpoint has no such entry.
+
+        No entry is ever added, since torch loads only the keys that the live state dict already has.
+        """
         for length in range(1, len(keys) + 1):
             if name := self._names.get(keys[:length]):
                 if length < len(keys):  # inside an object, or a list that torch 2.3 saved whole
@@ -137,10 +154,10 @@ class Flattened:
                 self.index.replace(name, value)
                 return True
         if isinstance(value, Mapping) and isinstance(old := at(self.root, keys), Mapping):
-            if odd := _needed(value) ^ _needed(old):
+            if mismatched := _required_keys(value) ^ _required_keys(old):
                 raise CheckpointError(
                     f"{self.label}: This format loads only the keys that it already has, and the new state differs in "
-                    f"{min(map(str, odd))}. {_CARRY}"
+                    f"{min(map(str, mismatched))}. {_USE_RESUME}"
                 )
             for key, inner in value.items():
                 self.assign((*keys, key), inner)
@@ -148,15 +165,18 @@ class Flattened:
         return False
 
 
-def _needed(state: Mapping[Any, Any]) -> set[Any]:
-    """Releases of torch differ in their private keys, and nothing is saved of the functions in a list."""
+def _required_keys(state: Mapping[Any, Any]) -> set[Any]:
+    """Return the keys of a scheduler's state that must match for it to load.
+
+    Private keys differ between releases of torch, and nothing is saved of the functions in `lr_lambdas`.
+    """
     return {key for key in state if not str(key).startswith("_") and key not in ("verbose", "lr_lambdas")}
 
 
-def _with_lists(value: Any) -> Any:
-    """A list of dicts was saved by index, and a dict's own keys as text."""
+def _restore_lists(value: Any) -> Any:
+    """Turn each dict whose keys are 0, 1, 2... back into a list. A real dict's keys were saved as text."""
     if type(value) is not dict or not value:
         return value
     if value.keys() == set(range(len(value))):
-        return [_with_lists(value[index]) for index in range(len(value))]
-    return {key: _with_lists(item) for key, item in value.items()}
+        return [_restore_lists(value[index]) for index in range(len(value))]
+    return {key: _restore_lists(item) for key, item in value.items()}

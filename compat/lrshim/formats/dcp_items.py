@@ -1,4 +1,4 @@
-"""The tensors of a torch.distributed.checkpoint folder, and new items for one."""
+"""Reads the tensors of a torch.distributed.checkpoint folder, and writes new items for such a folder."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PACKAGE = "torch.distributed.checkpoint."
 
 
 class Items:
-    """Each item by its name. A tensor's chunks are opened when its values are first read."""
+    """The items of a distributed checkpoint, by name. A tensor's chunks are opened when its values are first read."""
 
     def __init__(self, folder: Path) -> None:
         self.index = dcp.Index(folder)
@@ -37,7 +37,7 @@ class Items:
         return "chunks" in self._kinds.get(name, ())
 
     def value(self, name: str) -> Any:
-        """A small item, as plain data."""
+        """Return a small item as plain data."""
         item = self.index.item(name)
         return item.plain(item.root)
 
@@ -47,12 +47,13 @@ class Items:
         if shape is None or sum(tile.size for _, tile in chunks) != tensors.filled(shape).size:
             raise CheckpointError(f"{self.index.folder}: The chunks of {name} do not cover it. Copy it again.")
         if chunks and all(tile.shape and tile.size == tile.shape[-1] for _, tile in chunks):
-            # Pieces of rows follow each other. Joined as tiles, a long row would be read whole for each block.
+            # Each chunk is a piece of one row, so concatenate them. As tiles, a long row would be read whole for each
+            # block.
             return tensors.joined([tile for _, tile in sorted(chunks, key=lambda chunk: chunk[0])]).shaped(shape)
         return tensors.tiled(shape, chunks) if all(shape) else tensors.filled(shape)
 
     def chunks(self, name: str) -> list[tuple[Shape, Tensor]]:
-        """Each with the index of its corner."""
+        """Return a tensor's non-empty chunks, each as (its offsets in the whole tensor, the chunk)."""
         found = []
         for chunk in map(view, self._kinds[name]["chunks"]):
             corner, shape = size_of(chunk.get("offsets")), size_of(chunk.get("sizes"))
@@ -83,7 +84,7 @@ class _Chunk:
     path: Path
     offset: int
     length: int
-    #: What the index says of it.
+    #: The tensor's name, and the chunk's dtype and number of elements, according to the index.
     name: str
     dtype: str
     size: int
@@ -102,17 +103,17 @@ class _Chunk:
         return self._tensor.read(start, stop)
 
 
-def flattened(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    """A state dict's items, as torch cuts it: at each dict, and at a list of them."""
+def _flatten(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Yield (key path, leaf) for a state dict, flattened as torch does it: through dicts and lists of dicts."""
     if isinstance(value, Mapping) or (isinstance(value, list) and any(isinstance(v, Mapping) for v in value)):
         for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from flattened(inner, (*keys, key))
+            yield from _flatten(inner, (*keys, key))
     else:
         yield keys, value
 
 
-class Addition:
-    """Some items in one new file, and what the index has to say of them."""
+class NewItems:
+    """New items for a distributed checkpoint: one new file's contents, and the index entries that describe them."""
 
     def __init__(self, items: Mapping[Keys, Any], file_name: str) -> None:
         self._values = list(items.values())
@@ -122,10 +123,10 @@ class Addition:
             name, length = ".".join(map(str, keys)), length_of(value)
             corner = {"offset": as_size((0,) * len(value.shape))} if isinstance(value, Tensor) else {}
             place = {"relative_path": file_name, "offset": self.size, "length": length}
-            self.entries["state_dict_metadata"][name] = _described(value)
+            self.entries["state_dict_metadata"][name] = _storage_metadata(value)
             self.entries["planner_data"][name] = keys
-            index = _object("metadata", "MetadataIndex", {"fqn": name, "index": None, **corner})
-            self.entries["storage_data"][index] = _object("filesystem", "_StorageInfo", place)
+            index = _dcp_object("metadata", "MetadataIndex", {"fqn": name, "index": None, **corner})
+            self.entries["storage_data"][index] = _dcp_object("filesystem", "_StorageInfo", place)
             self.size += length
 
     def write(self, out: BinaryIO, advance: files.Advance) -> None:
@@ -134,28 +135,32 @@ class Addition:
 
 
 def new_folder(folder: Path, state: Mapping[str, Any], change: str) -> list[Make]:
+    """Return the edits that write a state dict as a new distributed checkpoint with a single data file."""
     data = folder / "__0_0.distcp"
-    added = Addition(dict(flattened(state)), data.name)
-    index = pickler.dumps(_object("metadata", "Metadata", {**added.entries, "storage_meta": None, "version": "1.0.0"}))
+    added = NewItems(dict(_flatten(state)), data.name)
+    index = pickler.dumps(
+        _dcp_object("metadata", "Metadata", {**added.entries, "storage_meta": None, "version": "1.0.0"})
+    )
     return [
         Make(data, added.write, added.size, change),
         Make(folder / dcp.METADATA, partial(files.write_bytes, index), len(index), change),
     ]
 
 
-def _object(module: str, name: str, state: Any) -> Instance:
+def _dcp_object(module: str, name: str, state: Any) -> Instance:
     return Instance(Global(_PACKAGE + module, name), state)
 
 
-def _described(value: Any) -> Instance:
+def _storage_metadata(value: Any) -> Instance:
+    """Return the entry of `state_dict_metadata` that describes a value."""
     if not isinstance(value, Tensor):
-        return _object("metadata", "BytesStorageMetadata", {})
+        return _dcp_object("metadata", "BytesStorageMetadata", {})
     layout = Opaque(Global("torch.serialization", "_get_layout"), ("torch.strided",))
     contiguous = Opaque(Global(_PACKAGE + "metadata", "_MEM_FORMAT_ENCODING"), (0,))
-    properties = _object(
+    properties = _dcp_object(
         "metadata", "TensorProperties", (Global("torch", value.dtype), layout, False, contiguous, False)
     )
     whole = {"offsets": as_size((0,) * len(value.shape)), "sizes": as_size(value.shape)}
-    chunks = [_object("metadata", "ChunkStorageMetadata", whole)]
+    chunks = [_dcp_object("metadata", "ChunkStorageMetadata", whole)]
     state = {"properties": properties, "size": as_size(value.shape), "chunks": chunks}
-    return _object("metadata", "TensorStorageMetadata", state)
+    return _dcp_object("metadata", "TensorStorageMetadata", state)

@@ -1,4 +1,4 @@
-"""The place where an output goes. It appears there whole or not at all, and takes nothing else's place."""
+"""Creates an output atomically: the output appears whole or not at all, and never overwrites a user's own files."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lrshim.errors import CheckpointError
-from lrshim.formats import receipt
+from lrshim.formats import manifest
 
 _PARTIAL = ".lrshim-partial-"
 _MOST_NAMED = 5
@@ -21,18 +21,21 @@ _MOST_NAMED = 5
 
 @dataclass(frozen=True)
 class Destination:
-    #: As the user spelled it, for messages only.
+    """The path to which an output will be written, once it has been checked."""
+
+    #: The path as the user spelled it, for messages only.
     label: Path
     path: Path
-    #: What was there at the start, which alone --force may replace; None if nothing was.
+    #: The identity of whatever was at the path at the start, or None. --force may replace only that.
     replaces: tuple[int, ...] | None
 
     @classmethod
     def claim(cls, out: Path, inputs: Iterable[Path], force: bool) -> Destination:
-        with _writing(out):
-            # A link to a folder stands for that folder. Any other link is replaced itself, not what it names.
+        """Check that `out` may be written: it overlaps no input, and is new or may be replaced under `force`."""
+        with _reporting_write_errors(out):
+            # A link to a folder stands for that folder. Any other link is itself replaced, and its target is kept.
             whole = out.is_dir() or out.name == ".."
-            path = _real(out) if whole else _real(out.parent) / out.name
+            path = _real_path(out) if whole else _real_path(out.parent) / out.name
             destination = cls(out, path, _identity(path))
             destination._refuse_overlap(inputs)
             if destination.replaces:
@@ -42,11 +45,11 @@ class Destination:
         return destination
 
     def _refuse_overlap(self, inputs: Iterable[Path]) -> None:
-        target = _real(self.path)
+        target = _real_path(self.path)
         for given in inputs:
             # Replacing what an input links to would change that input as well.
-            for path in (given, *(_links_in(given, set()) if self.replaces else ())):
-                if _lies_in(target, _real(path)) or _lies_in(_real(path), target):
+            for path in (given, *(_find_links(given, set()) if self.replaces else ())):
+                if _lies_in(target, _real_path(path)) or _lies_in(_real_path(path), target):
                     raise CheckpointError(
                         f"{self.label}: It overlaps the input {path}, which is never changed. Write somewhere else."
                     )
@@ -56,30 +59,30 @@ class Destination:
             return
         if not old.is_dir():
             raise CheckpointError(f"{self.label}: It is neither a file nor a folder. Write somewhere else.")
-        if found := receipt.unaccounted(old):
+        if found := manifest.find_foreign_files(old):
             named = ", ".join(found[:_MOST_NAMED])
             if len(found) > _MOST_NAMED:
                 named += f" and {len(found) - _MOST_NAMED} more"
             raise CheckpointError(
-                f"{self.label}: It holds what lrshim has no record of writing: {named}. --force replaces only a file "
-                "or an earlier output. Write somewhere else, or move that folder away yourself."
+                f"{self.label}: It holds files that lrshim has no record of writing: {named}. --force replaces only "
+                "a file or an earlier output. Write somewhere else, or move that folder away yourself."
             )
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """Yields a path to build beside the output, and renames it into place if nothing goes wrong."""
+        """Yield a temporary path beside the output, and rename it into place if the block raises no error."""
         parent, prefix = self.path.parent, f".{self.path.name[:50]}{_PARTIAL}"
-        with _writing(self.label):
+        with _reporting_write_errors(self.label):
             made = [folder for folder in self.path.parents if not folder.exists()]
             parent.mkdir(parents=True, exist_ok=True)
             _clear_abandoned(parent, prefix)
             stage = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-        with _writing(self.label), _locked(stage):
+        with _reporting_write_errors(self.label), _locked(stage):
             try:
                 yield stage / "new"
                 _sync_tree(stage / "new")
                 self._put_in_place(stage / "new", stage / "old")
-                self._sync_name([parent, *(folder.parent for folder in made)])
+                self._sync_folders([parent, *(folder.parent for folder in made)])
             finally:
                 shutil.rmtree(stage, ignore_errors=True)
 
@@ -88,11 +91,11 @@ class Destination:
             if self.replaces and os.path.lexists(self.path):
                 self._refuse_changes(self.path)
                 self.path.rename(old)
-                self._refuse_changes(old)  # only here can nothing write to it by its name
+                self._refuse_changes(old)  # check again, now that nothing can write to it by its old name
             _rename_unless_taken(new, self.path)
         except BaseException as error:
             if os.path.lexists(old):
-                self._put_back(old)
+                self._restore_old(old)
             if isinstance(error, FileExistsError):
                 raise CheckpointError(
                     f"{self.label}: Something else wrote it while this command ran, and that is kept. "
@@ -105,7 +108,7 @@ class Destination:
         if _identity(old) != self.replaces:
             raise FileExistsError
 
-    def _put_back(self, old: Path) -> None:
+    def _restore_old(self, old: Path) -> None:
         try:
             _rename_unless_taken(old, self.path)
         except OSError:
@@ -115,10 +118,10 @@ class Destination:
                 "Write somewhere else."
             ) from None
 
-    def _sync_name(self, folders: Iterable[Path]) -> None:
+    def _sync_folders(self, folders: Iterable[Path]) -> None:
         try:
             for folder in folders:
-                with suppress(PermissionError):  # one may be allowed to write in a folder and not to read it
+                with suppress(PermissionError):  # a folder may be writable and yet not readable
                     _sync(folder)
         except OSError as error:
             raise CheckpointError(
@@ -128,7 +131,7 @@ class Destination:
 
 
 @contextmanager
-def _writing(label: Path) -> Iterator[None]:
+def _reporting_write_errors(label: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -138,37 +141,42 @@ def _writing(label: Path) -> Iterator[None]:
         ) from None
 
 
-def _real(path: Path) -> Path:
-    """Unlike Path.resolve, this takes a loop of links."""
+def _real_path(path: Path) -> Path:
+    """Return the path with its links resolved. Unlike Path.resolve, this does not fail on a loop of links."""
     return Path(os.path.realpath(path))
 
 
 def _identity(path: Path) -> tuple[int, ...] | None:
+    """Return a value that changes if the file or output folder is replaced or rewritten; None if it is absent."""
     if not os.path.lexists(path):
         return None
     status = path.lstat()
-    # A folder's own time moves when it is renamed, and its receipt's does not.
+    # A folder's modification time changes when it is renamed, so use its manifest's time.
     is_folder = path.is_dir() and not path.is_symlink()
-    return (status.st_ino, receipt.time_of(path)) if is_folder else (status.st_ino, status.st_mtime_ns, status.st_size)
+    return (
+        (status.st_ino, manifest.modified_time(path))
+        if is_folder
+        else (status.st_ino, status.st_mtime_ns, status.st_size)
+    )
 
 
 def _lies_in(inner: Path, outer: Path) -> bool:
-    """A bind mount, or a file system that ignores case, gives one folder two names."""
+    """Return True if `inner` is `outer` or is inside it, even by another name (a bind mount, or another case)."""
     if inner.is_relative_to(outer):
         return True
     return outer.is_dir() and any(path.exists() and path.samefile(outer) for path in (inner, *inner.parents))
 
 
-def _links_in(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    if folder.is_dir() and _real(folder) not in seen:
-        seen.add(_real(folder))
+def _find_links(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if folder.is_dir() and _real_path(folder) not in seen:
+        seen.add(_real_path(folder))
         for link in filter(Path.is_symlink, folder.rglob("*")):
             yield link
-            yield from _links_in(link, seen)
+            yield from _find_links(link, seen)
 
 
 def _rename_unless_taken(source: Path, target: Path) -> None:
-    """Raises FileExistsError. A plain rename would replace a file or an empty folder."""
+    """Rename `source`, or raise FileExistsError. A plain rename would replace a file or an empty folder."""
     if source.is_file() and not source.is_symlink():
         with suppress(OSError):  # the name is taken, or the file system has no hard links
             os.link(source, target)
@@ -197,7 +205,7 @@ def _sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # such a file system has no sync to offer
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # these mean that the file system does not support fsync
             raise
     finally:
         os.close(descriptor)
@@ -205,7 +213,10 @@ def _sync(path: Path) -> None:
 
 @contextmanager
 def _locked(stage: Path) -> Iterator[bool]:
-    """Whether the lock was had. A killed process loses it, which is how its leftovers are recognised."""
+    """Try to lock a staging folder, and yield True on success.
+
+    A killed process loses its lock, which is how an abandoned staging folder is recognised.
+    """
     if sys.platform == "win32":
         yield False
         return
@@ -228,5 +239,5 @@ def _clear_abandoned(parent: Path, prefix: str) -> None:
         if stage.name.startswith(prefix):
             with suppress(OSError), _locked(stage) as abandoned:
                 if abandoned:
-                    # Locks may not reach across nodes. An owner that still lives then fails, with no half output.
+                    # Locks may not reach across nodes. Renaming first makes a live owner fail, with no partial output.
                     shutil.rmtree(stage.rename(stage.with_name(stage.name + "-")))

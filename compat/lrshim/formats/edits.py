@@ -1,4 +1,4 @@
-"""Turns a plan's edits into what writes each changed file."""
+"""Turns a plan's edits into one writer function for each changed file."""
 
 from __future__ import annotations
 
@@ -14,12 +14,15 @@ from lrshim.formats.plan import Assign, Derive, Edit, Make, PutItems, Replace, W
 from lrshim.formats.torchfile.file import TorchFile, write_new
 from lrshim.formats.torchfile.nodes import at, view
 
-#: Told of each change, and of the file that it is in.
+#: A callback that receives a file's path and the description of one change in that file.
 Report = Callable[[Path, str], None]
 
 
 def writers(edits: Sequence[Edit], report: Report) -> dict[Path, Writer]:
-    """A torch file is parsed when its turn comes, so a run of many ranks is never in memory at once."""
+    """Return the function that writes each changed file, by the file's path in the input.
+
+    A torch file is parsed only when its writer runs, so a checkpoint of many ranks is never all in memory.
+    """
     found: dict[Path, Writer] = {}
     by_path: dict[Path, list[Assign | Replace]] = {}
     items: dict[Path, dict[tuple[Any, ...], Any]] = {}
@@ -39,19 +42,19 @@ def writers(edits: Sequence[Edit], report: Report) -> dict[Path, Writer]:
             by_path.setdefault(edit.place.path, []).append(edit)
     for path, own in by_path.items():
         if path.is_dir():
-            found |= _distributed(path, own, items.get(path, {}), partial(report, path / dcp.METADATA))
+            found |= _distributed_writers(path, own, items.get(path, {}), partial(report, path / dcp.METADATA))
         else:
             found[path] = partial(_write_torch_file, path, own, partial(report, path))
     return found
 
 
 def added_bytes(edit: Edit) -> int:
-    """Those of the tensors that it writes."""
+    """Return about how many bytes of new tensors and new files an edit writes."""
     if isinstance(edit, Make):
         return edit.size
-    return tensors.bytes_in(
-        edit.items if isinstance(edit, PutItems) else edit.value if isinstance(edit, Replace) else ()
-    )
+    if isinstance(edit, PutItems):
+        return tensors.bytes_in(edit.items)
+    return tensors.bytes_in(edit.value) if isinstance(edit, Replace) else 0
 
 
 def _write_torch_file(
@@ -62,40 +65,47 @@ def _write_torch_file(
         return write_new(out, whole.value, advance)
     document = TorchFile(path, with_tensors=any(map(added_bytes, edits)))
     for edit in edits:
-        _apply(edit, document, report)
+        _apply_edit(edit, document, report)
     return document.write(out, advance)
 
 
-def _distributed(
+def _distributed_writers(
     folder: Path, edits: Sequence[Assign | Replace], items: dict[tuple[Any, ...], Any], report: Callable[[str], None]
 ) -> dict[Path, Writer]:
     index = dcp.Index(folder)
     flattened = dcp.Flattened(index) if any(not edit.place.item for edit in edits) else None
     for edit in edits:
-        _apply(edit, flattened if flattened and not edit.place.item else index.editing(edit.place.item), report)
+        _apply_edit(edit, flattened if flattened and not edit.place.item else index.editing(edit.place.item), report)
     found: dict[Path, Writer] = {}
     if changed := index.commit():
-        found[changed[0]] = partial(files.write_bytes, changed[1])
+        path, data = changed
+        found[path] = partial(files.write_bytes, data)
     if items:
-        added = dcp_items.Addition(items, (path := index.unused_path("tensors_")).name)
+        path = index.unused_path("tensors_")
+        added = dcp_items.NewItems(items, path.name)
         index.add(added.entries)
         found[path] = added.write
-    return found and {**found, index.file.path: index.file.write}
+    if found:
+        found[index.file.path] = index.file.write
+    return found
 
 
-def _apply(edit: Assign | Replace, document: TorchFile | dcp.Flattened, report: Callable[[str], None]) -> None:
+def _apply_edit(edit: Assign | Replace, document: TorchFile | dcp.Flattened, report: Callable[[str], None]) -> None:
     keys = edit.place.keys
     if isinstance(edit, Replace):
         document.assign(keys, edit.value)
         return report(edit.change)
     entries = view(at(document.root, keys))
-    for name, value in edit.values.items() if entries else ():
+    if not entries:
+        return None
+    for name, value in edit.values.items():
         key = edit.place.prefix + name
         old, new = document.plain(entries.get(key)), document.plain(value)
-        if (old != new if key in entries else edit.add) and document.assign((*keys, key), value):
-            report(f"{edit.label}{name}: {_brief(old)} -> {_brief(new)}")
+        should_set = old != new if key in entries else edit.add
+        if should_set and document.assign((*keys, key), value):
+            report(f"{edit.label}{name}: {_short_repr(old)} -> {_short_repr(new)}")
     return None
 
 
-def _brief(value: Any) -> str:
+def _short_repr(value: Any) -> str:
     return textwrap.shorten(repr(value), 70, placeholder=" ...")

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from lrshim.errors import CheckpointError, DamagedFileError, about
 
-#: Told how many more bytes have been written.
+#: A progress callback, which receives the number of bytes written since its last call.
 Advance = Callable[[int], None]
 Writer = Callable[[BinaryIO, Advance], None]
 
@@ -26,7 +26,7 @@ _NO_FAST_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errn
 
 
 def is_there(path: Path) -> bool:
-    """True for a dangling link too: what it names is unknown, not absent."""
+    """Return True if the path exists, even as a dangling link: such a file's contents are unknown, not absent."""
     return os.path.lexists(path)
 
 
@@ -35,7 +35,7 @@ def is_dangling(path: Path) -> bool:
 
 
 def is_placeholder(path: Path) -> bool:
-    """Whether it only stands for a file, as a dangling link and a Git LFS pointer do."""
+    """Return True if the path only stands for a file: it is a dangling link or a Git LFS pointer."""
     if not path.is_file() or path.stat().st_size > _MOST_POINTER_BYTES:
         return is_dangling(path)
     with opened_as_it_is(path) as file:
@@ -44,7 +44,7 @@ def is_placeholder(path: Path) -> bool:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turn the system's errors into refusals that name an input."""
+    """Turn an OSError raised inside the block into a CheckpointError that names the file."""
     try:
         yield
     except OSError as error:
@@ -55,7 +55,7 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def opened_as_it_is(path: Path) -> Iterator[BinaryIO]:
-    """Open an input for reading. Refusals raised inside name it."""
+    """Open an input for reading, even if it is empty or a Git LFS pointer. Errors in the block get its path."""
     with about(path):
         with reading(path):
             if is_dangling(path):
@@ -73,7 +73,7 @@ def opened_as_it_is(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
-    """Open an input whose contents are needed."""
+    """Open an input whose contents are needed, and refuse an empty file or a Git LFS pointer."""
     with opened_as_it_is(path) as file:
         head = file.read(len(_LFS_POINTER))
         if not head:
@@ -91,7 +91,7 @@ def read_text(path: Path, most_mib: int, gzipped: bool = False) -> str:
 
 
 def read_pieces(path: Path, most_mib: int, gzipped: bool = False) -> Iterator[str]:
-    """A file's text, some whole lines at a time."""
+    """Yield a file's text in pieces of whole lines, about 1 MiB each. A file over `most_mib` MiB is refused."""
     with opened(path) as file, _buffered(file, gzipped) as raw:
         text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), "replace")
         while max(path.stat().st_size, raw.tell()) <= most_mib << 20:
@@ -117,7 +117,7 @@ def _buffered(file: Any, gzipped: bool) -> Iterator[Any]:
 
 
 def decoded(raw: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     return raw.decode(json.detect_encoding(raw), "replace")
 
 
@@ -170,7 +170,7 @@ def write_bytes(data: bytes, out: BinaryIO, advance: Advance) -> None:
 
 
 def write_all(out: BinaryIO, data: Any) -> None:
-    """An unbuffered write may take only a part."""
+    """Write all of `data`, since one unbuffered write may take only a part."""
     rest = memoryview(data).cast("B")
     while rest:
         rest = rest[out.write(rest) :]

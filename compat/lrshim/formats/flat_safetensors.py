@@ -25,7 +25,7 @@ _MOST_HEADER_BYTES = 100 << 20
 
 
 class FlatSafetensors:
-    """Reads like a TorchFile whose root is the state dict."""
+    """An optimizer's flattened safetensors file, with the interface of a TorchFile whose root is the state dict."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.label = path, str(path)
@@ -55,18 +55,21 @@ class FlatSafetensors:
 
 
 def is_optimizer(path: Path) -> bool:
-    """Tell a whole optimizer's file from one of weights, whose header may have dtypes that lrshim cannot read."""
+    """Return True if the file holds an optimizer's state and `param_groups`, and not weights.
+
+    The header is searched and not parsed, because a weights file may have dtypes that lrshim cannot read.
+    """
     if path.suffix != safetensors.SUFFIX or not path.is_file():
         return False
     if path.stem == "optimizer":
-        return True  # so that a damaged one is refused, and not passed over
+        return True  # by its name, so that a damaged file is refused and not passed over
     with files.opened_as_it_is(path) as file:
         length = int.from_bytes(file.read(8), "little")
         return length <= _MOST_HEADER_BYTES and f'"{_GROUPS}"'.encode() in file.read(length)
 
 
 def new_shard(path: Path, state: Mapping[Any, Mapping[str, Any]], change: str) -> Make:
-    """Plan a file that holds some entries of `state`, and no groups."""
+    """Return the edit that writes some entries of an optimizer's `state` to a new file, without `param_groups`."""
     flat = {f"state.{index}.{slot}": value for index, entry in state.items() for slot, value in entry.items()}
     pickled = [name for name, value in flat.items() if not isinstance(value, Tensor)]
     held = {**flat, **{name: _pickled(flat[name]) for name in pickled}}

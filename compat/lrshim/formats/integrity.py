@@ -1,4 +1,4 @@
-"""Tells whether a file that a loader opens is whole, without reading its tensors."""
+"""Checks that a checkpoint's file is complete, without reading its tensors."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ _COPY_AGAIN = "Copy the checkpoint again, or resume from an earlier one."
 
 
 def require_whole(path: Path) -> None:
-    """`path` is a torch, safetensors or JSON file, an index of shards, or a distributed checkpoint's folder."""
+    """Raise an error if the input is missing, truncated or damaged.
+
+    `path` is a torch, safetensors or JSON file, an index of shards, or a distributed checkpoint's folder.
+    """
     if not files.is_there(path):
         raise DamagedFileError(f"{path}: The file is missing.", _COPY_AGAIN)
     if path.is_dir():
         require_whole(path / dcp.METADATA)
         dcp.Index(path)
         for shard in filter(files.is_placeholder, path.glob("*.distcp")):
-            TorchFile(shard)  # refuses, and says what stands in the shard's place
+            TorchFile(shard)  # raises an error that says which kind of placeholder it is
     elif path.name.endswith(".index.json"):
         _require_shards(path)
     elif path.suffix == ".json":

@@ -12,31 +12,37 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from lrshim.errors import LrshimError
-from lrshim.formats import edits, files, receipt
+from lrshim.formats import edits, files, manifest
 from lrshim.formats.destination import Destination
 from lrshim.formats.files import Writer
 from lrshim.formats.plan import Derive, Make, Plan, Replace
 
+#: Linux's ioctl that makes a reflink (a copy-on-write clone) of a file.
 _FICLONE = 0x40049409
 _WORTH_FLUSHING = 1 << 17
 
 
 class Written(NamedTuple):
-    #: Each change, and the input's files that it was made in.
+    """The result of carrying out a plan."""
+
+    #: Each change's description, and the input files that it was made in.
     changes: dict[str, list[Path]]
     notes: tuple[str, ...]
 
 
 def size_of(plan: Plan) -> int:
-    """About how many bytes the copy takes."""
+    """Return about how many bytes the plan's output takes."""
     remade = {edit.path for edit in plan.edits if isinstance(edit, Make)}
     remade |= {edit.place.path for edit in plan.edits if isinstance(edit, Replace) and not edit.place.keys}
-    copied = sum(path.stat().st_size for path in _copied(plan) if path.is_file() and path not in remade)
+    copied = sum(path.stat().st_size for path in _paths_to_copy(plan) if path.is_file() and path not in remade)
     return copied + sum(map(edits.added_bytes, plan.edits))
 
 
 def require_room(plan: Plan, out: Destination, link: bool) -> None:
-    """Only for a plan that writes tensors, since a plain copy may be a reflink that takes no room."""
+    """Refuse a plan that writes more than the destination's disk has free.
+
+    Only a plan that writes tensors is checked, since a plain copy may be a reflink that takes no room.
+    """
     added = sum(map(edits.added_bytes, plan.edits))
     folder = next(folder for folder in out.path.parents if folder.exists())
     needed, free = (added if link else size_of(plan)), shutil.disk_usage(folder).free
@@ -47,9 +53,11 @@ def require_room(plan: Plan, out: Destination, link: bool) -> None:
         )
 
 
-def _copied(plan: Plan) -> list[Path]:
+def _paths_to_copy(plan: Plan) -> list[Path]:
+    """Return the input's files and folders that the output has too, each folder before its contents."""
+
     def walk(folder: Path, above: set[Path]) -> Iterator[Path]:
-        for path in sorted(set(folder.iterdir()) - plan.left_out - {plan.root / receipt.NAME}):
+        for path in sorted(set(folder.iterdir()) - plan.left_out - {plan.root / manifest.NAME}):
             if path.is_dir() and path.resolve() in above:
                 continue  # a link back up the tree
             yield path
@@ -66,14 +74,15 @@ def write_file(out: Destination, writer: Writer) -> None:
 
 
 def execute(plan: Plan, out: Destination, link: bool, advance: files.Advance) -> Written:
+    """Carry out a plan into `out`. With `link`, unchanged files are hard-linked where possible, not copied."""
     require_room(plan, out, link)
     changes: dict[str, list[Path]] = {}
     writers = edits.writers(plan.edits, lambda path, change: changes.setdefault(change, []).append(path))
     derived = {edit.path: edit for edit in plan.edits if isinstance(edit, Derive)}
-    paths = [path for path in dict.fromkeys([*_copied(plan), *writers]) if path not in derived]
+    paths = [path for path in dict.fromkeys([*_paths_to_copy(plan), *writers]) if path not in derived]
     stopping = False
 
-    def advancing(size: int) -> None:
+    def on_progress(size: int) -> None:
         if stopping:
             raise InterruptedError
         advance(size)
@@ -88,7 +97,7 @@ def execute(plan: Plan, out: Destination, link: bool, advance: files.Advance) ->
                     target.mkdir()
                 else:
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    jobs[target] = pool.submit(_make, path, target, writers.get(path), link, advancing)
+                    jobs[target] = pool.submit(_create_file, path, target, writers.get(path), link, on_progress)
             for job in wait(jobs.values(), return_when=FIRST_EXCEPTION).done:
                 job.result()
         finally:
@@ -99,43 +108,46 @@ def execute(plan: Plan, out: Destination, link: bool, advance: files.Advance) ->
             target.write_text(edit.text(target.parent, written))
             changes.setdefault(edit.change, []).append(path)
         if new.is_dir():
-            receipt.write(new, {target for target in jobs if link and target.lstat().st_nlink > 1})
-    hollow = ", ".join(str(plan.placed(path)) for path in paths if files.is_placeholder(path))
-    note = f"Dangling links and Git LFS pointers were copied as they are: {hollow:.300}. Fetch any that are needed."
-    return Written(changes, (note,) if hollow else ())
+            manifest.write(new, {target for target in jobs if link and target.lstat().st_nlink > 1})
+    placeholders = ", ".join(str(plan.placed(path)) for path in paths if files.is_placeholder(path))
+    note = (
+        f"Dangling links and Git LFS pointers were copied as they are: {placeholders:.300}. Fetch any that are needed."
+    )
+    return Written(changes, (note,) if placeholders else ())
 
 
-def _make(path: Path, target: Path, writer: Writer | None, link: bool, advance: files.Advance) -> None:
+def _create_file(path: Path, target: Path, writer: Writer | None, link: bool, advance: files.Advance) -> None:
     if writer:
         with target.open("xb", buffering=0) as out:
-            writer(out, _flushing(out, advance))
+            writer(out, _with_early_flush(out, advance))
     elif files.is_dangling(path):
         target.symlink_to(os.readlink(path))
     else:
         with files.opened_as_it_is(path) as source:
             size = path.stat().st_size
-            if link and _linked(path, target):
+            if link and _try_hard_link(path, target):
                 return advance(size)
             with target.open("xb", buffering=0) as out:
-                advance(size) if _cloned(source, out) else files.copy_range(
-                    source, out, 0, size, _flushing(out, advance)
-                )
+                if _try_reflink(source, out):
+                    advance(size)
+                else:
+                    files.copy_range(source, out, 0, size, _with_early_flush(out, advance))
     if path.exists():
         target.chmod(stat.S_IMODE(path.stat().st_mode) & 0o777 | stat.S_IWUSR | stat.S_IRUSR)
 
 
-def _flushing(out: BinaryIO, advance: files.Advance) -> files.Advance:
-    """Has the disk start on what is written, so that the sync at the end does not find all of it still to do."""
+def _with_early_flush(out: BinaryIO, advance: files.Advance) -> files.Advance:
+    """Return a progress callback that also starts flushing the new bytes, so that the final sync has less to do."""
 
-    def advancing(size: int) -> None:
+    def on_progress(size: int) -> None:
         if size >= _WORTH_FLUSHING and sys.platform == "linux":
             os.posix_fadvise(out.fileno(), max(0, out.tell() - size), size, os.POSIX_FADV_DONTNEED)
         advance(size)
 
-    return advancing
+    return on_progress
 
 
-def _linked(path: Path, target: Path) -> bool:
+def _try_hard_link(path: Path, target: Path) -> bool:
     try:
         os.link(path.resolve(), target)
     except OSError:
@@ -143,7 +155,7 @@ def _linked(path: Path, target: Path) -> bool:
     return True
 
 
-def _cloned(source: BinaryIO, out: BinaryIO) -> bool:
+def _try_reflink(source: BinaryIO, out: BinaryIO) -> bool:
     if sys.platform != "linux":
         return False
     import fcntl

@@ -1,4 +1,4 @@
-"""A changed copy of a checkpoint, as data. Every path is the input's."""
+"""A plan: the edits that turn a checkpoint into a changed copy, as data. Every path is a path in the input."""
 
 from __future__ import annotations
 
@@ -11,12 +11,16 @@ from lrshim.formats.files import Writer
 
 
 class Place(NamedTuple):
-    """Where a value is: in a torch file, in one item of a distributed checkpoint, or among all of its items."""
+    """The location of a value in a checkpoint: a path, and the keys that lead to the value.
+
+    `path` is a torch file or a distributed checkpoint's folder. In a folder, the keys start from the item named `item`
+    or, if that is empty, from the state dict that all the items make up.
+    """
 
     path: Path
     item: str = ""
     keys: tuple[Any, ...] = ()
-    #: What the keys of its entries begin with, in a dict that was flattened.
+    #: The prefix that the value's entries have on their keys, if the value was flattened into its parent dict.
     prefix: str = ""
 
     def below(self, *keys: Any) -> Place:
@@ -24,7 +28,10 @@ class Place(NamedTuple):
 
 
 class Assign(NamedTuple):
-    """Set the entries that a dict or object has, or with `add` all of them. Nothing, if there is no such dict."""
+    """An edit that sets entries of the dict or object at `place`.
+
+    Only existing entries are set, unless `add` is true. If there is no dict or object at `place`, nothing happens.
+    """
 
     place: Place
     values: Mapping[str, Any]
@@ -33,7 +40,7 @@ class Assign(NamedTuple):
 
 
 class Replace(NamedTuple):
-    """Put plain data and tensors in a place; with no keys, in a whole file, which may be new."""
+    """An edit that puts plain data and tensors at `place`. With no keys it writes the whole file, new or not."""
 
     place: Place
     value: Any
@@ -41,13 +48,18 @@ class Replace(NamedTuple):
 
 
 class WriteText(NamedTuple):
+    """An edit that writes a text file. `changes` describes it to the user."""
+
     path: Path
     text: str
     changes: tuple[str, ...] = ()
 
 
 class Derive(NamedTuple):
-    """A text file that is made last, from the finished copy of its folder and the names written in that."""
+    """An edit that writes a text file last, because its text depends on the finished output.
+
+    `text` receives the output's copy of the file's folder, and the names of the files that were rewritten there.
+    """
 
     path: Path
     text: Callable[[Path, set[str]], str]
@@ -55,7 +67,7 @@ class Derive(NamedTuple):
 
 
 class Make(NamedTuple):
-    """A file that is written from scratch, and about how many bytes it takes."""
+    """An edit that writes a file from scratch, of about `size` bytes."""
 
     path: Path
     write: Writer
@@ -64,7 +76,7 @@ class Make(NamedTuple):
 
 
 class PutItems(NamedTuple):
-    """Whole items of a distributed checkpoint, by their keys, in place of any that it has."""
+    """An edit that adds whole items to a distributed checkpoint, by key path, replacing those with the same keys."""
 
     path: Path
     items: Mapping[tuple[Any, ...], Any]
@@ -75,7 +87,7 @@ Edit = Assign | Replace | WriteText | Derive | Make | PutItems
 
 
 class DataPlace(NamedTuple):
-    """What a loop's data loader skips."""
+    """How many optimizer steps, and samples, the training loop's data loader skips when it resumes."""
 
     updates: int
     samples: int | None
@@ -83,16 +95,18 @@ class DataPlace(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """The edits to make in a copy of the checkpoint at `root`, and the paths to leave out of that copy."""
+
     root: Path
     edits: tuple[Edit, ...] = ()
     notes: tuple[str, ...] = ()
     left_out: frozenset[Path] = frozenset()
     #: New names for folders directly under the root.
     renamed: Mapping[str, str] = field(default_factory=dict)
-    #: None unless the copy's counters tell its loader where to go on.
+    #: The data that the loader skips when it resumes from the copy. None if the copy's counters do not decide that.
     data_place: DataPlace | None = None
 
     def placed(self, path: Path) -> Path:
-        """Where an input's path is in the copy."""
+        """Return where a path of the input goes, relative to the output's root."""
         first, *rest = path.relative_to(self.root).parts or ("",)
         return Path(self.renamed.get(first, first), *rest)

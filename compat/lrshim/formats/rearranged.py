@@ -1,4 +1,4 @@
-"""Lazy tensors whose values are another's, in another order."""
+"""Lazy tensors that transpose, gather or shift the values of other tensors."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from lrshim.formats import tensors
 from lrshim.formats.tensors import BLOCK, CODES, ByRows, Tensor, Values
 
 _BAND = 8 * BLOCK
-#: Rows this far apart are read in one piece.
+#: Rows at most this far apart are read in one piece.
 _NEAR = 4
 
 
 def transposed(tensor: Tensor) -> Tensor:
-    """In its last two axes."""
+    """Return a tensor with its last two axes swapped."""
     *outer, height, width = tensor.shape
     if outer:
         slabs = (tensor.part(start, (height, width)) for start in range(0, tensor.size, height * width))
@@ -33,12 +33,12 @@ class _Transposed(ByRows):
     def rows(self, first: int, last: int) -> Values:
         step = max(1, _BAND // self.width)
         starts = range(first - first % step, last, step)
-        return np.concatenate([_band(self.matrix, at, step)[max(first - at, 0) : last - at] for at in starts])
+        return np.concatenate([_read_columns(self.matrix, at, step)[max(first - at, 0) : last - at] for at in starts])
 
 
 @lru_cache(4)
-def _band(matrix: Tensor, first: int, count: int) -> Values:
-    """Some columns, as rows. Each band costs a pass over the matrix, so the latest are kept."""
+def _read_columns(matrix: Tensor, first: int, count: int) -> Values:
+    """Return `count` columns from column `first`, as rows. Each call reads the whole matrix, so it is cached."""
     height, width = matrix.shape
     band, step = np.empty((min(count, width - first), height), CODES[matrix.dtype]), max(1, BLOCK // width)
     for top in range(0, height, step):
@@ -48,7 +48,7 @@ def _band(matrix: Tensor, first: int, count: int) -> Values:
 
 
 def gathered(matrices: Sequence[Tensor], which: Values, rows: Values) -> Tensor:
-    """Row i is row `rows[i]` of matrix `which[i]`."""
+    """Return a matrix whose row i is row `rows[i]` of `matrices[which[i]]`."""
     dtype, width = max(matrices, key=lambda matrix: matrix.width).dtype, matrices[0].shape[1]
     matrices = [matrix.cast(dtype) for matrix in matrices]
     if len(matrices) == 1 and (np.diff(rows) == 1).all():
@@ -75,6 +75,7 @@ class _Gathered(ByRows):
 
 
 def shifted(tensor: Tensor, by: float) -> Tensor:
+    """Return the tensor plus a constant, in float32. If the constant is 0, return the tensor itself."""
     return Tensor("float32", tensor.shape, _Shifted(tensor, by)) if by else tensor
 
 

@@ -1,6 +1,6 @@
-"""The safetensors format: a header's length, the header in JSON, and the tensors' bytes.
+"""The safetensors format: the header's length, the header in JSON, and the tensors' bytes.
 
-Its own library gives neither a tensor's offset nor, without torch, a bfloat16.
+The safetensors library is not used, because it gives neither a tensor's offset nor, without torch, bfloat16 values.
 """
 
 from __future__ import annotations
@@ -21,17 +21,17 @@ _METADATA, _MOST_HEADER = "__metadata__", 100 << 20
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], Any]:
-    """Its tensors, and its metadata."""
+    """Return a file's tensors by name, unread, and its metadata."""
     with files.opened(path) as file:
-        header, start, size = _header(file, path)
+        header, start, size = _read_header(file, path)
         metadata = header.pop(_METADATA, None)
-        return {name: _tensor(path, name, entry, start, size) for name, entry in header.items()}, metadata
+        return {name: _locate_tensor(path, name, entry, start, size) for name, entry in header.items()}, metadata
 
 
 def stored_names(path: Path) -> list[str]:
-    """The names of its tensors, of any dtype. A file that is too short for one of them is refused."""
+    """Return the names of a file's tensors, of any dtype. Refuse a file that is too short to hold them all."""
     with files.opened(path) as file:
-        header, start, size = _header(file, path)
+        header, start, size = _read_header(file, path)
         header.pop(_METADATA, None)
         for name, entry in header.items():
             match entry:
@@ -41,8 +41,8 @@ def stored_names(path: Path) -> list[str]:
         return list(header)
 
 
-def _header(file: BinaryIO, path: Path) -> tuple[dict[str, Any], int, int]:
-    """The header, where the tensors' bytes start, and the file's size."""
+def _read_header(file: BinaryIO, path: Path) -> tuple[dict[str, Any], int, int]:
+    """Return the header, the offset at which the tensors' bytes start, and the file's size."""
     length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
     if length > min(_MOST_HEADER, size - 8):
         raise DamagedFileError("It is truncated, or is not a safetensors file.", "Copy it again.")
@@ -53,7 +53,7 @@ def _truncated(name: str) -> DamagedFileError:
     return DamagedFileError(f"It is truncated or damaged at {name:.200}.", "Copy the file again.")
 
 
-def _tensor(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:
+def _locate_tensor(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:
     match entry:
         case {"dtype": str(code), "shape": lengths, "data_offsets": [int(first), int(last)]} if code in _DTYPES:
             if (shape := tensors.as_shape(lengths)) is not None:
@@ -69,11 +69,13 @@ def _tensor(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:
 
 def write(held: Mapping[str, Tensor], metadata: Any, out: BinaryIO, advance: files.Advance) -> None:
     codes = {dtype: code for code, dtype in _DTYPES.items()}
-    ordered = sorted(held.items(), key=lambda item: -item[1].width)  # so that each is aligned
+    # widest dtype first, so that every tensor is aligned
+    ordered = sorted(held.items(), key=lambda item: -item[1].width)
     header, offset = {_METADATA: metadata or {"format": "pt"}}, 0
     for name, tensor in ordered:
-        span = [offset, offset := offset + tensor.size * tensor.width]
-        header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        end = offset + tensor.size * tensor.width
+        header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": [offset, end]}
+        offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     files.write_all(out, len(text).to_bytes(8, "little") + text)

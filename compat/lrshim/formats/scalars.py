@@ -1,4 +1,4 @@
-"""Values as people and programs spell them in text."""
+"""Parses numbers and keys as people and programs spell them in text."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Unresolved:
     """A value that only running the file would reveal, such as a shell variable."""
 
     text: str
-    #: The variables of the environment that it depends on.
+    #: The environment variables that the value depends on.
     variables: tuple[str, ...] = ()
 
 
@@ -28,7 +28,7 @@ def too_many_values() -> CheckpointError:
 
 
 def as_number(value: Any) -> Any:
-    """A number for text that spells one; anything else unchanged."""
+    """Return the number that a string spells. Return any other value unchanged."""
     if isinstance(value, str) and _NUMBER.fullmatch(text := value.strip()):
         text = text.replace("_", "")
         return int(text) if text.lstrip("+-").isdigit() else float(text)
@@ -36,6 +36,7 @@ def as_number(value: Any) -> Any:
 
 
 def as_count(value: Any) -> int | None:
+    """Return a value as a whole number of 0 or more, or None if it is not such a number."""
     value = as_number(value)
     return int(value) if is_number(value) and is_whole(value) and value >= 0 else None
 

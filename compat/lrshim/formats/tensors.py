@@ -26,10 +26,10 @@ else:
     Values = Any
 
 Shape = tuple[int, ...]
-#: numpy's code for each of torch's types. It has no bfloat16, whose bits are kept as integers.
+#: numpy's type code for each torch dtype. numpy has no bfloat16, so those bits are kept as integers.
 CODES = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2", "bool": "|b1", "uint8": "|u1"}
 CODES |= {"int64": "<i8", "int32": "<i4", "int16": "<i2", "int8": "|i1"}
-#: In values.
+#: How many elements are read at a time.
 BLOCK = 1 << 19
 
 
@@ -37,9 +37,9 @@ BLOCK = 1 << 19
 class Tensor:
     dtype: str
     shape: Shape
-    #: The values from one flat index up to another.
+    #: `read(start, stop)` returns the elements in that range of flat indexes.
     read: Callable[[int, int], Values] = field(repr=False)
-    #: Where its bytes begin, if they are one range of a file. Tied weights have the same.
+    #: The file and offset of the tensor's bytes, if they are one range of a file. Tied weights share an origin.
     origin: tuple[Path, int] | None = None
 
     @property
@@ -48,7 +48,7 @@ class Tensor:
 
     @property
     def width(self) -> int:
-        """In bytes a value."""
+        """The size of one element, in bytes."""
         return int(CODES[self.dtype][2:])
 
     @property
@@ -64,7 +64,7 @@ class Tensor:
         return replace(self, shape=shape)
 
     def part(self, first: int, shape: Shape) -> Tensor:
-        """Some of its values, from a flat index on."""
+        """Return a tensor of this shape, made of the consecutive elements from flat index `first` on."""
         assert 0 <= first <= self.size - math.prod(shape)
         origin = self.origin and (self.origin[0], self.origin[1] + first * self.width)
         return Tensor(self.dtype, shape, _Part(self, first), origin)
@@ -95,14 +95,14 @@ class _Cast:
 
 
 def decoded(raw: Values, dtype: str) -> Values:
-    """As floats of at least 32 bits."""
+    """Return stored elements as numbers to compute with: float16 and bfloat16 become float32."""
     if dtype == "bfloat16":
         return (raw.astype("<u4") << 16).view("<f4")  # type: ignore[no-any-return]
     return raw.astype("<f4") if dtype == "float16" else raw
 
 
 def encoded(values: Values, dtype: str) -> Values:
-    """Rounded to the nearest, and on a tie to the even, as torch does."""
+    """Return numbers as stored elements of a dtype, rounded to nearest with ties to even, as torch does."""
     import numpy as np
 
     if dtype != "bfloat16":
@@ -113,6 +113,7 @@ def encoded(values: Values, dtype: str) -> Values:
 
 
 def stored(path: Path, offset: int, dtype: str, shape: Shape) -> Tensor:
+    """Return the tensor whose bytes start at this offset of a file."""
     return Tensor(dtype, shape, _FileRange(path, offset, dtype), (path, offset))
 
 
@@ -161,7 +162,7 @@ class _Constant:
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    """One after the other, as a flat tensor."""
+    """Return the concatenation of the flattened parts."""
     if len(parts) == 1:
         return parts[0].shaped((parts[0].size,))
     starts = (0, *accumulate(part.size for part in parts))
@@ -191,7 +192,7 @@ class _Joined:
 
 @dataclass(eq=False, repr=False)
 class ByRows:
-    """The values of a tensor that is put together a row of `width` values at a time."""
+    """The base of tensor readers that assemble whole rows of `width` elements. A subclass implements `rows`."""
 
     width: int
 
@@ -205,7 +206,7 @@ class ByRows:
 
 
 def tiled(shape: Shape, tiles: Sequence[tuple[Shape, Tensor]]) -> Tensor:
-    """From tiles that cover it, each with the index of its corner."""
+    """Return a tensor assembled from tiles that cover it, each given as (its offsets in the tensor, the tile)."""
     tiles = sorted((tile for tile in tiles if tile[1].size), key=lambda tile: tile[0])
     if all(tile.shape[1:] == shape[1:] for _, tile in tiles):
         return joined([tile for _, tile in tiles]).shaped(shape)
@@ -239,6 +240,7 @@ class _Tiled(ByRows):
 
 
 def strided(storage: Tensor, offset: int, shape: Shape, strides: Shape) -> Tensor:
+    """Return a view of a flat storage, as `torch.as_strided` does."""
     steps = zip(shape, strides, contiguous_strides(shape), strict=True)
     if all(length == 1 or stride == usual for length, stride, usual in steps) or not math.prod(shape):
         return storage.part(offset if math.prod(shape) else 0, shape)
@@ -259,7 +261,7 @@ class _Strided:
         wanted = sum(
             (index * stride for index, stride in zip(along, self.strides, strict=True)), np.asarray(self.offset)
         )
-        # In the storage's order, so that each stretch of the storage is read once.
+        # Read in the storage's order, so that each range of the storage is read once.
         order = np.argsort(wanted, kind="stable")
         wanted, values, done = wanted[order], np.empty(stop - start, CODES[self.storage.dtype]), 0
         while done < len(wanted):
@@ -271,7 +273,7 @@ class _Strided:
 
 
 def are_equal(one: Tensor, other: Tensor) -> bool:
-    """Bit for bit."""
+    """Return True if two tensors have the same dtype and the same bytes, whatever their shapes."""
     if (one.dtype, one.size) != (other.dtype, other.size):
         return False
     return all(a.tobytes() == b.tobytes() for a, b in zip(one.blocks(), other.blocks(), strict=True))
@@ -286,14 +288,14 @@ def as_shape(value: Any) -> Shape | None:
     return tuple(value) if is_valid and all(type(n) is int and 0 <= n < 1 << 48 for n in value) else None
 
 
-def inside(value: Any) -> Iterator[Tensor]:
-    """Those in nested dicts and lists."""
+def find_tensors(value: Any) -> Iterator[Tensor]:
+    """Yield each tensor in nested dicts, lists and tuples."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (dict, list, tuple)):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from inside(item)
+            yield from find_tensors(item)
 
 
 def bytes_in(value: Any) -> int:
-    return sum(tensor.size * tensor.width for tensor in set(inside(value)))
+    return sum(tensor.size * tensor.width for tensor in set(find_tensors(value)))

@@ -1,4 +1,4 @@
-"""YAML as data only: no tag builds an object, and no alias multiplies without bound."""
+"""Reads and edits YAML as data only: no tag builds an object, and aliases cannot expand without limit."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _WORDS = {
 
 
 class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
-    """libyaml's quick parser under Python's composer, which raises on deep nesting where libyaml's would crash."""
+    """libyaml's fast parser with Python's composer, which raises on deep nesting where libyaml's would crash."""
 
     def __init__(self, text: str) -> None:
         yaml.CSafeLoader.__init__(self, text)
@@ -43,7 +43,10 @@ def _parsing() -> Iterator[None]:
 
 
 def parse(text: str) -> dict[Any, Any]:
-    """Built from the parser's events, so that a limit stops it before the rest is read."""
+    """Return the top-level mapping of a YAML text.
+
+    The data is built from the parser's events, so that a size limit stops the parse before the rest is read.
+    """
     events, count = yaml.parse(text, Loader=yaml.CSafeLoader), 0
     anchors: dict[str | None, tuple[Any, int]] = {}
 
@@ -67,7 +70,11 @@ def parse(text: str) -> dict[Any, Any]:
         elif depth < MOST_LEVELS:
             count += 1
             listed = list(items(depth + 1))
-            value = list(map(_value, listed)) if isinstance(event, yaml.SequenceStartEvent) else _mapping(listed)
+            value = (
+                list(map(_resolve_scalar, listed))
+                if isinstance(event, yaml.SequenceStartEvent)
+                else _build_mapping(listed)
+            )
         else:
             raise too_many_values()
         if count > MOST_VALUES:
@@ -85,7 +92,7 @@ class _Scalar(NamedTuple):
     tag: str | None
 
 
-def _value(item: Any) -> Any:
+def _resolve_scalar(item: Any) -> Any:
     if not isinstance(item, _Scalar):
         return item
     if "${" in item.text or (item.tag and (not item.tag.startswith("tag:yaml.org,2002:") or "python/" in item.tag)):
@@ -94,20 +101,28 @@ def _value(item: Any) -> Any:
     return _WORDS.get(item.text.lower(), as_number(item.text))
 
 
-def _mapping(items: list[Any]) -> dict[str, Any]:
-    pairs = [(k.text, _value(v)) for k, v in zip(items[::2], items[1::2], strict=True) if isinstance(k, _Scalar)]
+def _build_mapping(items: list[Any]) -> dict[str, Any]:
+    """Return a dict from alternating keys and values, with YAML's `<<` merge keys applied."""
+    pairs = [
+        (k.text, _resolve_scalar(v)) for k, v in zip(items[::2], items[1::2], strict=True) if isinstance(k, _Scalar)
+    ]
     merged = [base for key, value in pairs if key == "<<" for base in (value if isinstance(value, list) else [value])]
     inherited = {key: value for base in reversed(merged) if isinstance(base, dict) for key, value in base.items()}
     return {**inherited, **{key: value for key, value in pairs if key != "<<"}}
 
 
 def edited(path: Path, values: Mapping[tuple[str, str], Any]) -> str:
-    """The text with new values for those (section, key) that it has. Everything else keeps its tags."""
+    """Return a YAML file's text with new values for existing (section, key) entries. The rest keeps its tags."""
     with _parsing():
         root = yaml.compose(files.read_text(path, files.MOST_CONFIG_MIB), Loader=_Loader)
-        for name, section in root.value if isinstance(root, yaml.MappingNode) else ():
-            for index, (key, _) in enumerate(section.value if isinstance(section, yaml.MappingNode) else ()):
+        for name, section in _entries_of(root):
+            for index, (key, _) in enumerate(_entries_of(section)):
                 if isinstance(key.value, str) and isinstance(name.value, str) and (name.value, key.value) in values:
                     value = yaml.representer.SafeRepresenter().represent_data(values[name.value, key.value])
                     section.value[index] = (key, value)
         return str(yaml.serialize(root, Dumper=yaml.CSafeDumper)) if root else ""
+
+
+def _entries_of(node: Any) -> Any:
+    """Return a mapping node's (key, value) nodes, or nothing for any other node."""
+    return node.value if isinstance(node, yaml.MappingNode) else ()

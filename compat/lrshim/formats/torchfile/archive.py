@@ -1,7 +1,7 @@
-"""The zip archives of `torch.save`.
+"""Reads and writes the zip archives of `torch.save`.
 
-Python's zipfile will not do. It rejects archives that torch saved with checksums off, and it pads records
-otherwise than torch, which can compute each tensor's offset instead of looking it up.
+Python's zipfile is not used. It rejects archives that torch saved with checksums off. It also pads records differently
+from torch, which matters because torch may compute each tensor's offset instead of looking it up.
 """
 
 from __future__ import annotations
@@ -29,12 +29,16 @@ Contents = Mapping[bytes, bytes | Tensor]
 
 
 class Record(NamedTuple):
+    """One file in the archive, as the central directory lists it."""
+
     name: bytes
     flags: int = _HAS_DESCRIPTOR | _UTF8
+    #: The compression method; 0 for none.
     method: int = 0
     crc: int = 0
     stored_size: int = 0
     size: int = 0
+    #: The offset of the record's local header.
     offset: int = 0
 
 
@@ -43,7 +47,7 @@ def _damaged() -> CheckpointError:
 
 
 class Archive:
-    """An archive that takes up `length` bytes of a file from `start` on."""
+    """A zip archive that takes up `length` bytes of a file, from offset `start`."""
 
     def __init__(self, file: BinaryIO, start: int, length: int) -> None:
         self.file, self.start, self.length = file, start, length
@@ -65,15 +69,16 @@ class Archive:
         at = tail.rfind(b"PK\x05\x06")
         if at < 0:
             raise _damaged()
-        size, offset = _END.unpack_from(tail, at)[5:7]
+        *_, size, offset, _comment_size = _END.unpack_from(tail, at)
         if at >= _LOCATOR.size and tail.startswith(b"PK\x06\x07", at - _LOCATOR.size):
-            end64 = _LOCATOR.unpack_from(tail, at - _LOCATOR.size)[2]
-            size, offset = _END64.unpack(self._bytes(end64, _END64.size))[8:]
+            _magic, _disk, end64, _disks = _LOCATOR.unpack_from(tail, at - _LOCATOR.size)
+            *_, size, offset = _END64.unpack(self._bytes(end64, _END64.size))
         if size > _MOST_DIRECTORY_BYTES:
             raise _damaged()
         return self._bytes(offset, size)
 
     def _record_at(self, at: int) -> tuple[Record, int]:
+        """Return the directory's record at an offset, and the offset of the next record."""
         directory = self._directory
         try:
             (
@@ -97,7 +102,7 @@ class Archive:
             ) = _CENTRAL.unpack_from(directory, at)
             at += _CENTRAL.size + name_size
             if _MAX32 in (size, stored, offset):
-                size, stored, offset = _widened([size, stored, offset], directory[at : at + extra])
+                size, stored, offset = _apply_zip64([size, stored, offset], directory[at : at + extra])
         except struct.error:
             raise _damaged() from None
         if magic != b"PK\x01\x02":
@@ -112,7 +117,7 @@ class Archive:
         return found
 
     def find(self, name: str) -> Record | None:
-        """A record by its name below the archive's one folder, without parsing the whole directory."""
+        """Return the record with this name under the archive's top folder, without parsing the whole directory."""
         wanted = self.prefix + name.encode("utf-8", "replace")
         at = self._directory.find(wanted)
         while at >= 0:
@@ -124,9 +129,9 @@ class Archive:
         return None
 
     def data_offset(self, record: Record) -> int:
-        header = _LOCAL.unpack(self._bytes(record.offset, _LOCAL.size))
-        offset: int = record.offset + _LOCAL.size + header[9] + header[10]
-        if header[0] != MAGIC or offset + record.stored_size > self.length:
+        magic, *_, name_size, extra_size = _LOCAL.unpack(self._bytes(record.offset, _LOCAL.size))
+        offset: int = record.offset + _LOCAL.size + name_size + extra_size
+        if magic != MAGIC or offset + record.stored_size > self.length:
             raise _damaged()
         return offset
 
@@ -144,7 +149,7 @@ class Archive:
         return int(text) if text.isdigit() and 0 < int(text) < 0x8000 else 64
 
 
-def _widened(values: list[int], extra: bytes) -> list[int]:
+def _apply_zip64(values: list[int], extra: bytes) -> list[int]:
     """Replace each saturated 32-bit field by its value in the zip64 field."""
     at = 0
     while struct.unpack_from("<H", extra, at)[0] != 1:
@@ -155,12 +160,13 @@ def _widened(values: list[int], extra: bytes) -> list[int]:
 
 def _zip64_field(record: Record) -> bytes:
     wide = [record.size, record.stored_size] if max(record.size, record.stored_size) >= _MAX32 else []
-    wide += [record.offset] if record.offset >= _MAX32 else []
+    if record.offset >= _MAX32:
+        wide.append(record.offset)
     return struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
 
 
 def _framing(record: Record, alignment: int) -> tuple[bytes, bytes]:
-    """What torch writes before and after a record's data."""
+    """Return the header and the data descriptor that torch writes before and after a record's data."""
     name, flags, method, crc, stored, size, offset = record
     wide = _zip64_field(record)
     padding = -(offset + _LOCAL.size + len(name) + len(wide) + 4) % alignment
@@ -172,7 +178,7 @@ def _framing(record: Record, alignment: int) -> tuple[bytes, bytes]:
     return header, struct.pack("<4sI2Q" if wide else "<4s3I", b"PK\x07\x08", crc, stored, size)
 
 
-def _directory(records: list[Record], offset: int) -> bytes:
+def _central_directory(records: list[Record], offset: int) -> bytes:
     entries = []
     for record in records:
         name, flags, method, crc, stored, size, at = record
@@ -186,15 +192,16 @@ def _directory(records: list[Record], offset: int) -> bytes:
     return listing + end64 + locator + _END.pack(b"PK\x05\x06", 0, 0, *sizes, 0)
 
 
-def _for_new(record: Record, data: bytes | Tensor) -> Record:
-    """A tensor's checksum is known only once it is written."""
+def _record_for_data(record: Record, data: bytes | Tensor) -> Record:
+    """Return the record updated for new data. A tensor's checksum is left out, since writing it computes that."""
     if isinstance(data, Tensor):
         size = data.size * data.width
         return record._replace(flags=record.flags | _HAS_DESCRIPTOR, method=0, stored_size=size, size=size)
     return record._replace(method=0, crc=zlib.crc32(data), stored_size=len(data), size=len(data))
 
 
-def _streamed(tensor: Tensor, out: BinaryIO, advance: Advance) -> int:
+def _write_tensor(tensor: Tensor, out: BinaryIO, advance: Advance) -> int:
+    """Write a tensor's bytes, and return their checksum."""
     checksum = 0
     for block in tensor.blocks():
         checksum = zlib.crc32(block.data, checksum)
@@ -204,24 +211,33 @@ def _streamed(tensor: Tensor, out: BinaryIO, advance: Advance) -> int:
 
 
 def length(contents: Contents) -> int:
-    """Of what `write` makes of these alone."""
+    """Return the size in bytes of the archive that `write` makes of these contents, with no source archive."""
     records, offset = [], 0
     for name, data in contents.items():
-        records.append(_for_new(Record(name, offset=offset), data))
+        records.append(_record_for_data(Record(name, offset=offset), data))
         offset += records[-1].size + sum(map(len, _framing(records[-1], 64)))
-    return offset + len(_directory(records, offset))
+    return offset + len(_central_directory(records, offset))
+
+
+def _records_to_write(contents: Contents, source: Archive | None) -> list[Record]:
+    """Return the source's records, followed by a blank record for each name that only `contents` has."""
+    records = source.records() if source else []
+    existing = {record.name for record in records}
+    added = [Record(name) for name in contents if name not in existing]
+    if not added:
+        return records
+    # Given `.format_version`, torch may compute offsets from the order in which the pickle names the storages.
+    return [record for record in records if not record.name.endswith(b"/.format_version")] + added
 
 
 def write(
     out: BinaryIO, contents: Contents, source: Archive | None = None, advance: Advance = lambda size: None
 ) -> None:
-    """Write an archive as torch lays it out: the source's records with `contents` in place of some, then the rest."""
-    old_records = source.records() if source else []
-    if added := [Record(name) for name in contents.keys() - {record.name for record in old_records}]:
-        # With that record, torch may work the offsets out from the order in which the pickle names the storages.
-        old_records = [record for record in old_records if not record.name.endswith(b"/.format_version")]
-        places = {name: index for index, name in enumerate(contents)}
-        old_records += sorted(added, key=lambda record: places[record.name])
+    """Write an archive as torch lays it out.
+
+    The records of `source` come first, with `contents` replacing those of the same name. New names come last.
+    """
+    old_records = _records_to_write(contents, source)
     alignment = source.alignment() if source else 64
     records: list[Record] = []
     offset = run_start = run_stop = 0
@@ -233,10 +249,10 @@ def write(
     for old, following in zip(old_records, [*old_records[1:], None], strict=True):
         record, data = Record(*old[:-1], offset), contents.get(old.name)
         if data is not None:
-            record = _for_new(record, data)
+            record = _record_for_data(record, data)
         header, descriptor = _framing(record, alignment)
         taken = len(header) + record.stored_size + len(descriptor)
-        # Once the padding has absorbed an edit, records are only moved, headers and all, in one long copy.
+        # Once padding has absorbed an edit, consecutive records are copied with their headers in one long run.
         moved = (offset - old.offset) % alignment == 0 and max(offset, old.offset) < _MAX32
         if source and data is None and moved and following and old.offset + taken == following.offset <= source.length:
             if old.offset != run_stop:
@@ -248,11 +264,12 @@ def write(
             run_start = run_stop = 0
             write_all(out, header + (data if isinstance(data, bytes) else b""))
             if isinstance(data, Tensor):
-                record = record._replace(crc=_streamed(data, out, advance))
+                record = record._replace(crc=_write_tensor(data, out, advance))
                 descriptor = _framing(record, alignment)[1]
             elif source and data is None:
-                copy(start := source.data_offset(old), start + old.stored_size)
+                start = source.data_offset(old)
+                copy(start, start + old.stored_size)
             write_all(out, descriptor)
         records.append(record)
         offset += taken
-    write_all(out, _directory(records, offset))
+    write_all(out, _central_directory(records, offset))

@@ -29,7 +29,11 @@ _MOST_SCALAR_STORAGE = 1 << 20
 
 
 class TorchFile:
-    """Holds the pickle's contents, never a tensor's. `start` and `length` pick out an embedded file."""
+    """A torch file whose pickle is in memory and whose tensors stay on the disk.
+
+    `start` and `length` select a torch file that is embedded in a larger file. Without `with_tensors`, parsing is
+    faster, but only one-element tensors can be read.
+    """
 
     def __init__(self, path: Path, start: int = 0, length: int | None = None, with_tensors: bool = False) -> None:
         self.path, self.label, self._start, self._with_tensors = path, str(path), start, with_tensors
@@ -74,24 +78,26 @@ class TorchFile:
             self._storage_keys: Any = []
             self._storages_at = 0
             if _is_legacy(data, self._start):
-                # The magic number, the protocol's version and the system's sizes come first.
+                # Three small pickles come before the data's: the magic number, the protocol version and system info.
                 offset = self._start
                 for _ in range(4):
                     found = unpickler.load(data, offset)
                     offset = found.end
                 keys = unpickler.load(data, offset)
-                self._storage_keys, self._storages_at = keys.root, keys.end
+                self._storage_keys = keys.root if isinstance(keys.root, list) else []
+                self._storages_at = keys.end
             if found is None:
                 raise unpickler.too_large()
             self._data = data[: found.end]
         return found
 
     def plain(self, node: Any) -> Any:
+        """Return a node of the pickle as plain data, with one-element tensors read as numbers."""
         with about(self.label):
             return values.to_plain(node, self._read_scalar)
 
     def tensor(self, node: Any) -> Tensor | None:
-        """What a node is, if it is a tensor and the file was opened `with_tensors`."""
+        """Return a node of the pickle as a Tensor, or None if it is not a tensor. Needs `with_tensors`."""
         if (found := storages.view_of(node)) is None:
             return None
         with self._opened():
@@ -107,7 +113,7 @@ class TorchFile:
         return {record.name: record for record in self._archive.records()} if self._archive else {}
 
     def _storage_span(self, key: str) -> tuple[int, int]:
-        """Where a storage's bytes begin in the file, and how many there can be."""
+        """Return the offset of a storage's bytes in the file, and the most bytes that the storage can have."""
         if not self._archive:
             start = self._legacy_offset(key)
             return start, self._start + self._length - start
@@ -121,7 +127,7 @@ class TorchFile:
         size = struct.calcsize(code)
         with self._opened() as file:
             if self._archive:
-                raw = self._storage(key)[1][index * size : (index + 1) * size]
+                raw = self._read_small_storage(key)[1][index * size : (index + 1) * size]
             else:
                 file.seek(min(self._legacy_offset(key) + index * size, self._start + self._length))
                 raw = file.read(size)
@@ -129,11 +135,11 @@ class TorchFile:
             raise CheckpointError("A tensor in it is truncated. Copy the file again.")
         return struct.unpack(code, raw)[0]
 
-    def _storage(self, key: str) -> tuple[Record, bytes]:
+    def _read_small_storage(self, key: str) -> tuple[Record, bytes]:
         assert self._archive
         record = self._archive.find(f"data/{key}")
         if record is None or max(record.size, record.stored_size) > _MOST_SCALAR_STORAGE:
-            raise CheckpointError("A rate or counter in it has no storage of its own. Save it as a number.")
+            raise CheckpointError("A learning rate or counter in it has no storage of its own. Save it as a number.")
         return record, self._archive.read(record)
 
     def _legacy_offset(self, wanted: str) -> int:
@@ -142,7 +148,7 @@ class TorchFile:
             match storage:
                 case (_, Global(name=kind), str(key), _, int(count), *_) if kind in _ELEMENT_SIZES and count >= 0:
                     sizes[key] = count * _ELEMENT_SIZES[kind]
-        for key in self._storage_keys if isinstance(self._storage_keys, list) else ():
+        for key in self._storage_keys:
             if not isinstance(key, str) or key not in sizes:
                 break
             if key == wanted:
@@ -151,7 +157,7 @@ class TorchFile:
         raise CheckpointError("Its tensors cannot be located. Save it again with a current torch.")
 
     def assign(self, keys: Sequence[Any], value: Any) -> bool:
-        """`set` by the keys that lead to an entry. A list is written anew as a whole."""
+        """Set the entry at a key path, in the copy that `write` makes. Changing a list's item rewrites that list."""
         container = at(self.root, keys[:-1])
         if type(container) not in (list, tuple):
             self.set(container, keys[-1], value)
@@ -167,14 +173,15 @@ class TorchFile:
         entries = view(container)
         scalar = values.scalar_of(entries.get(key)) if self._archive else None
         if scalar and isinstance(value, (int, float)) and self._scalars.setdefault(scalar, value) == value:
-            return  # a tensor stays a tensor
-        value = _with_calls(value, entries.get(key), self._key_for) if any(tensors.inside(value)) else value
+            return  # the one-element tensor is changed in its storage, so it stays a tensor
+        if any(tensors.find_tensors(value)):
+            value = _replace_tensors_with_calls(value, entries.get(key), self._choose_storage_key)
         if id(entries) not in self._pickle.filled_at:
             raise CheckpointError(f"{self.label}: {key} is in an object that lrshim cannot rewrite. Save it in a dict.")
         self._changes.setdefault(self._pickle.filled_at[id(entries)], {})[key] = value
 
-    def _key_for(self, tensor: Tensor, old: Any) -> str:
-        """A tensor takes the place of the old one's bytes where it can, so that they do not stay in the file."""
+    def _choose_storage_key(self, tensor: Tensor, old: Any) -> str:
+        """Return the storage key for a new tensor: the old tensor's key if possible, so that its bytes are dropped."""
         if not self._archive:
             raise CheckpointError(f"{self.label}: It is in torch's legacy format. Save it again with a current torch.")
         held = storages.view_of(old)
@@ -208,7 +215,7 @@ class TorchFile:
     def _changed_storages(self) -> dict[bytes, bytes]:
         changed: dict[bytes, bytearray] = {}
         for (key, code, index), value in self._scalars.items():
-            record, raw = self._storage(key)
+            record, raw = self._read_small_storage(key)
             number = value if code[1] in "fde" else round(value)
             try:
                 struct.pack_into(
@@ -226,26 +233,29 @@ def _is_legacy(data: Any, start: int) -> bool:
     return _LEGACY_MAGIC.to_bytes(10, "little") in data[start : start + 32]
 
 
-def _with_calls(value: Any, old: Any, key_for: Callable[[Tensor, Any], str]) -> Any:
-    """With each tensor as the call that loads it. `old` is what stood in its place."""
+def _replace_tensors_with_calls(value: Any, old: Any, key_for: Callable[[Tensor, Any], str]) -> Any:
+    """Return `value` with each tensor replaced by the pickle call that loads it. `old` is the value it replaces."""
     if isinstance(value, Tensor):
         return storages.call_for(value, key_for(value, old))
     if type(value) is dict:
-        return {key: _with_calls(item, view(old).get(key), key_for) for key, item in value.items()}
-    return [_with_calls(item, None, key_for) for item in value] if type(value) is list else value
+        return {key: _replace_tensors_with_calls(item, view(old).get(key), key_for) for key, item in value.items()}
+    return [_replace_tensors_with_calls(item, None, key_for) for item in value] if type(value) is list else value
 
 
-def _contents(value: Any) -> archive.Contents:
+def _archive_contents(value: Any) -> archive.Contents:
     keys: dict[Tensor, str] = {}
-    data = pickler.dumps(_with_calls(value, None, lambda tensor, old: keys.setdefault(tensor, str(len(keys)))))
+    data = pickler.dumps(
+        _replace_tensors_with_calls(value, None, lambda tensor, old: keys.setdefault(tensor, str(len(keys))))
+    )
     stored = {f"archive/data/{key}".encode(): tensor for tensor, key in keys.items()}
     return {b"archive/data.pkl": data, b"archive/byteorder": b"little", **stored, b"archive/version": b"3\n"}
 
 
 def write_new(out: BinaryIO, value: Any, advance: files.Advance = lambda size: None) -> None:
     """Write plain data and tensors as `torch.save` would, so that they load with `weights_only` too."""
-    archive.write(out, _contents(value), advance=advance)
+    archive.write(out, _archive_contents(value), advance=advance)
 
 
 def length_of(value: Any) -> int:
-    return archive.length(_contents(value))
+    """Return the size in bytes of the file that `write_new` writes for a value."""
+    return archive.length(_archive_contents(value))

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 
 class Global(NamedTuple):
+    """A class or function that a pickle names, and that lrshim does not import."""
+
     module: str
     name: str
 
 
 class Opaque:
-    """A call that was not made, with the state and items that its result would have been given."""
+    """A call in a pickle that lrshim did not make, with the state and items that its result would have been given."""
 
     __slots__ = ("args", "callee", "items", "state")
 
@@ -30,7 +32,7 @@ class Opaque:
 
 
 class Instance:
-    """An object to write, which is made without its constructor and then given a state."""
+    """An object to write to a pickle. Loading creates it without calling its constructor, and then sets `state`."""
 
     def __init__(self, kind: Global, state: Any) -> None:
         self.kind, self.state = kind, state
@@ -41,7 +43,7 @@ STORAGE = Global("", "storage")
 
 
 def view(node: Any) -> Mapping[Any, Any]:
-    """The entries of a dict or the attributes of an object; empty for anything else."""
+    """Return the entries of a dict or the attributes of an object; an empty mapping for anything else."""
     if isinstance(node, Mapping):
         return node
     if isinstance(node, Opaque):
@@ -50,7 +52,7 @@ def view(node: Any) -> Mapping[Any, Any]:
 
 
 def at(root: Any, keys: Iterable[Any]) -> Any:
-    """What some keys and indexes lead to; None if nothing."""
+    """Return the value at a path of keys and list indexes, or None if there is no such value."""
     for key in keys:
         is_listed = type(root) in (list, tuple) and isinstance(key, int) and key < len(root)
         root = root[key] if is_listed else view(root).get(key)

@@ -1,4 +1,4 @@
-"""Pickle's opcodes as numbers, which is what indexing bytes gives."""
+"""Pickle's opcodes as integers, to compare with the integers that indexing `bytes` gives."""
 
 import pickle
 
@@ -51,4 +51,5 @@ STACK_GLOBAL = pickle.STACK_GLOBAL[0]
 STOP = pickle.STOP[0]
 TUPLE = pickle.TUPLE[0]
 TUPLE1 = pickle.TUPLE1[0]
+TUPLE2 = pickle.TUPLE2[0]
 TUPLE3 = pickle.TUPLE3[0]

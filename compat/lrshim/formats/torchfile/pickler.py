@@ -15,7 +15,7 @@ _FRAME_BYTES = 9
 
 
 def encode(value: Any) -> bytes:
-    """Opcodes that push a value. They are all of protocol 2, and leave the memo alone."""
+    """Return the opcodes that push a value. They all belong to protocol 2, and leave the memo alone."""
     if value is None or isinstance(value, bool):
         return _CONSTANTS[value]
     if isinstance(value, int):
@@ -60,13 +60,14 @@ def dumps(value: Any) -> bytes:
 
 
 def splice(data: bytes, changes: Mapping[int, Mapping[Any, Any]], frames: Iterable[int]) -> bytes:
-    """Set items in the dicts that are complete at the given offsets.
+    """Return a pickle with items set in some of its dicts. `changes` is keyed by the offset where a dict is complete.
 
-    The new values go in after the old ones, which stay in the stream: later opcodes may fetch those from
+    The new values go in after the old values, which stay in the stream because later opcodes may fetch them from
     the memo. Frames are dropped, since they are optional and their lengths would no longer hold.
     """
     edits = [(offset, 0, _set_items(items)) for offset, items in changes.items()]
-    edits += [(offset, _FRAME_BYTES, b"") for offset in frames] if changes else []
+    if changes:
+        edits += [(offset, _FRAME_BYTES, b"") for offset in frames]
     pieces, done = [], 0
     for offset, dropped, inserted in sorted(edits):
         pieces += [data[done:offset], inserted]

@@ -1,4 +1,4 @@
-"""Tensors in a pickle: the calls that stand for them, and the storages that those name."""
+"""How a pickle holds a tensor: as a call that rebuilds it from a storage, an offset, a shape and strides."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ class View(NamedTuple):
 
     key: str
     dtype: str
+    #: The number of elements in the storage.
     stored: int
     offset: int
     shape: Shape
@@ -30,13 +31,13 @@ class View(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """The index after the last value that it uses."""
+        """The storage index just after the last element that the view uses."""
         steps = zip(self.shape, self.strides, strict=True)
         return self.offset + sum((length - 1) * stride for length, stride in steps) + 1 if all(self.shape) else 0
 
 
 def view_of(node: Any) -> View | None:
-    """Parameters and subclasses wrap a plain tensor's call."""
+    """Return the View that a pickle node describes, unwrapping Parameters and subclasses; None for a non-tensor."""
     for _ in range(4):
         match node:
             case Opaque(name="_rebuild_parameter" | "_rebuild_parameter_with_state", args=(inner, *_)):
@@ -59,6 +60,7 @@ def _view(storage: Opaque, offset: int, shape: Shape | None, strides: Shape | No
 
 
 def call_for(tensor: Tensor, key: str) -> Opaque:
+    """Return the pickle call that rebuilds a contiguous tensor from the storage with this key."""
     storage = Opaque(STORAGE, ("storage", Global("torch", _KINDS[tensor.dtype]), key, "cpu", tensor.size))
     arguments: tuple[Any, ...] = (
         storage,
@@ -72,7 +74,7 @@ def call_for(tensor: Tensor, key: str) -> Opaque:
 
 
 def size_of(node: Any) -> Shape | None:
-    """A torch.Size's lengths."""
+    """Return a pickled torch.Size, tuple or list as a shape, or None if it is not a valid shape."""
     match node:
         case Opaque(name="Size", args=(lengths,)):
             return tensors.as_shape(lengths)

@@ -10,7 +10,7 @@ from typing import Any
 from lrshim.errors import CheckpointError
 from lrshim.formats.torchfile.nodes import STORAGE, Global, Opaque, view
 
-#: struct's code for each kind of storage that a rate or a counter is kept in.
+#: struct's code for each kind of storage that a learning rate or a counter is kept in.
 FORMATS = {"FloatStorage": "<f", "DoubleStorage": "<d", "HalfStorage": "<e", "LongStorage": "<q"}
 FORMATS |= {
     "IntStorage": "<i",
@@ -27,6 +27,7 @@ Scalar = tuple[str, str, int]
 
 
 def scalar_of(node: Any) -> Scalar | None:
+    """Return where a one-element tensor's value is stored, or None if the node is not such a tensor."""
     if not (isinstance(node, Opaque) and node.name.startswith("_rebuild_tensor")):
         return None
     match node.args:
@@ -37,7 +38,10 @@ def scalar_of(node: Any) -> Scalar | None:
 
 
 def to_plain(root: Any, read_scalar: Callable[[Scalar], Any]) -> Any:
-    """Numbers for one-element tensors, text for enums, dicts for namespaces; other objects stay opaque."""
+    """Return a pickle node as plain data.
+
+    One-element tensors become numbers, enums become text and namespaces become dicts. Other objects stay Opaque.
+    """
     budget = _MOST_VALUES
 
     def convert(node: Any, depth: int) -> Any:
@@ -56,12 +60,13 @@ def to_plain(root: Any, read_scalar: Callable[[Scalar], Any]) -> Any:
             return items
         if type(node) in (list, tuple):
             return [convert(item, depth + 1) for item in node]
-        return _simple(node, read_scalar) if isinstance(node, Opaque) else node
+        return _unwrap_scalar(node, read_scalar) if isinstance(node, Opaque) else node
 
     return convert(root, 0)
 
 
-def _simple(node: Opaque, read_scalar: Callable[[Scalar], Any]) -> Any:
+def _unwrap_scalar(node: Opaque, read_scalar: Callable[[Scalar], Any]) -> Any:
+    """Return a one-element tensor, a numpy scalar or an enum as its value, and any other node unchanged."""
     if scalar := scalar_of(node):
         return read_scalar(scalar)
     match node.name, node.args:
@@ -73,5 +78,5 @@ def _simple(node: Opaque, read_scalar: Callable[[Scalar], Any]) -> Any:
         case "getattr", (Global(), str(member)):
             return member.lower()  # how some Pythons pickle an enum
         case _, (str(value),) if node.state is None:
-            return value  # how the others do
+            return value  # how other Pythons pickle an enum
     return node
