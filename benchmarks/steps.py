@@ -13,7 +13,7 @@ LENGTH = 10**7
 
 
 def _cases():
-    from support.runs import MEGATRON, lengths, megatron_settings
+    from support.schedules import MEGATRON, lengths, megatron_settings
 
     bmtrain = {"start_lr": 1e-3, "warmup_iter": 10, "end_iter": LENGTH}
     annealing = {"max_lr": 1e-3, "min_lr": 0.0, "warmup_steps": 10, "decay_steps": LENGTH, "decay_style": "cosine"}

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -15,3 +16,17 @@ def shared_runs(tmp_path_factory):
     folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "runs"
     folder.mkdir(exist_ok=True)
     os.environ["LRSHIM_TEST_RUNS"] = str(folder)
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Change to an empty folder, and return a function that writes a text file there and gives its relative path."""
+    monkeypatch.chdir(tmp_path)
+
+    def written(name, text):
+        path = Path(name)
+        path.parent.mkdir(exist_ok=True, parents=True)
+        path.write_text(text)
+        return path
+
+    return written

@@ -7,20 +7,23 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from loops.shared_job import model_for
+from loops.shared_job import groups_of, model_for
 from lrshim.run import registry
 from support import loops, megatron_moves, moves
 from support.checkpoints import train
-from support.commands import ROOT, as_json, lrshim_cli, run_program
+from support.commands import ROOT, as_json, run_program
+from support.examples import examples
 from support.megatron import SCHEDULE, WSD, saved
-from support.runs import HF_LINEAR, Run, assert_same_rates, in_groups, lengths, stock
-from tools import export_table
+from support.runs import Run, stock
+from support.schedules import HF_LINEAR, assert_same_rates, in_groups, lengths
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+EXAMPLES = list(examples())
+RECIPES = [example for example in EXAMPLES if example.resumes]
 
 
 def the_guides_checkpoints(folder):
@@ -45,27 +48,58 @@ def the_guides_checkpoints(folder):
     return llama.unbroken
 
 
-@pytest.mark.xdist_group("moves")
-def test_every_example_runs_and_each_recipe_resumes_on_the_sources_curve(tmp_path, monkeypatch):
-    cosine = in_groups(the_guides_checkpoints(tmp_path).rates(10)[:10], 1)
-    report = run_program("guide_job", tmp_path)
-    assert report.pop("commands") > 25
+@pytest.fixture(scope="module")
+def guide(tmp_path_factory):
+    """Run the examples in one process, which imports the frameworks once and goes on after an example that fails."""
+    folder = tmp_path_factory.mktemp("guide")
+    cosine = in_groups(the_guides_checkpoints(folder).rates(10)[:10], 1)
     linear = Run(HF_LINEAR, lengths(2, 20), stock, [5e-4]).take(20)[10:]
-    recipes = ("trainer", "deepspeed", "accelerate", "colossalai", "bmtrain")
-    assert report.keys() == {"hf-carried", *(f"for-{name}" for name in recipes)}
-    for recipe, rates in report.items():
-        assert_same_rates([[rate] for rate in rates[:10]], linear if recipe == "for-bmtrain" else cosine)
+    return SimpleNamespace(folder=folder, report=run_program("guide_job", folder), cosine=cosine, linear=linear)
 
+
+def failure(example, guide):
+    return f"{example.place}\n{example.code}\n{guide.report[example.name]['error']}"
+
+
+def test_the_examples_are_found():
+    assert sum(example.code.count("lrshim ") for example in EXAMPLES if example.language == "sh") > 25
+    recipes = ("trainer", "deepspeed", "accelerate", "colossalai", "bmtrain")
+    assert {example.resumes for example in RECIPES} == {"hf-carried", *(f"for-{name}" for name in recipes)}
+
+
+@pytest.mark.xdist_group("moves")
+@pytest.mark.parametrize("example", [e for e in EXAMPLES if not e.resumes], ids=lambda example: example.name)
+def test_an_example_runs(example, guide):
+    assert guide.report[example.name]["error"] is None, failure(example, guide)
+
+
+@pytest.mark.xdist_group("moves")
+@pytest.mark.parametrize("example", RECIPES, ids=lambda example: example.name)
+def test_a_recipe_resumes_on_the_sources_curve(example, guide):
+    assert guide.report[example.name]["error"] is None, failure(example, guide)
+    rates, expected = (
+        guide.report[example.name]["rates"],
+        guide.linear if example.resumes == "for-bmtrain" else guide.cosine,
+    )
+    assert_same_rates([[rate] for rate in rates[:10]], expected)
+
+
+@pytest.mark.xdist_group("moves")
+def test_megatrons_recipe_resumes_on_the_sources_curve(guide, monkeypatch):
     # Megatron's recipe has no Python: it is the folder, and the flags that the same command prints.
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(guide.folder)
     command = re.search(r"lrshim (.*) -o for-megatron", (ROOT / "migration_guide.md").read_text())[1]
     out = as_json(*command.split(), "-o", "again")
-    resumed = megatron_moves.in_megatron("llama", tmp_path / "for-megatron", out, "--micro-batch-size 8")
-    assert_same_rates(resumed.rates(), in_groups(linear, 2))
+    resumed = megatron_moves.in_megatron("llama", guide.folder / "for-megatron", out, "--micro-batch-size 8")
+    assert_same_rates(resumed.rates(), in_groups(guide.linear, 2))
 
 
-def test_the_export_table_is_current():
-    assert export_table.PAGE.read_text().endswith(export_table.table()), "run tests/tools/export_table.py"
+@pytest.mark.xdist_group("moves")
+def test_the_example_for_names_prints_them_group_after_group(guide):
+    model = model_for({"model": "as megatron's llama"})
+    printed = guide.report["optimizer-whose_moment_is_whose-python-1"]["printed"].splitlines()
+    expected = [id(parameter) for group in groups_of(model, {}) for parameter in group["params"]]
+    assert [id(model.get_parameter(name)) for name in printed] == expected
 
 
 def test_every_scheduler_is_listed():
@@ -75,22 +109,6 @@ def test_every_scheduler_is_listed():
     for path in (ROOT / "adapters/lrshim").glob("*.py"):
         if path.stem != "trainer":
             assert [n for n in importlib.import_module(f"lrshim.{path.stem}").__all__ if f"`{n}`" not in page] == []
-
-
-@pytest.mark.parametrize("command", ["inspect", "convert", "replan", "check", "diff", "plot"])
-def test_every_flag_is_in_the_reference(command):
-    flags = set(re.findall(r"^  (?:-\w, )?(--[a-z-]+)", lrshim_cli(command, "--help").stdout, re.MULTILINE))
-    page = (ROOT / "docs/reference.md").read_text()
-    assert {flag for flag in flags if flag not in page} <= {"--help", "--output"} < flags | {"--output"}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
-        assert (page.parent / target).exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize(("rate", "status"), [("1e-3", 0), ("5e-4", 1)])

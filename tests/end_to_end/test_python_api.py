@@ -1,8 +1,6 @@
 """Whatever a command does, a public function does too."""
 
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -63,13 +61,6 @@ def test_replan_checkpoint_and_diff(tmp_path):
     assert fingerprint(tmp_path / "py") == fingerprint(tmp_path / "cli")
     found, printed = lrshim.diff(folder, tmp_path / "py"), as_json("diff", folder, tmp_path / "py", status=1)
     assert (found.same, found.first_update, found.max_gap) == (False, printed["first_update"], printed["max_gap"])
-
-
-def test_no_module_takes_the_name_of_a_public_function():
-    program = (
-        "import lrshim, lrshim.commands.check, lrshim.cli.diff; assert callable(lrshim.check) and callable(lrshim.diff)"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_an_error_names_an_input_whose_path_is_an_ordinary_word(tmp_path, monkeypatch):

@@ -1,10 +1,12 @@
-"""Runs the examples of the README and the migration guide, in order, on real checkpoints."""
+"""Runs the documentation's examples, in order, on real checkpoints, and reports on each."""
 
+import io
 import json
 import os
-import re
 import subprocess
 import sys
+import traceback
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import bmtrain
@@ -16,8 +18,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import LlamaForCausalLM
 
 from loops.shared_job import groups_of, model_for
-from support.commands import ROOT
-from support.runs import HF_LINEAR, lengths, stock
+from support.examples import examples
+from support.runs import stock
+from support.schedules import HF_LINEAR, lengths
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
@@ -54,26 +57,35 @@ def save_own_run():
     torch.save({name: part.state_dict() for name, part in parts.items()}, "own-run/last.pt")
 
 
+def run_shell(example):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(["sh", "-e", "-x", "-c", example.code], env=environment, capture_output=True, text=True)
+    return {"error": f"{done.stderr}{done.stdout}Exit status {done.returncode}" if done.returncode else None}
+
+
+def run_python(example):
+    """Return the example's error, or what it printed and the learning rates of the run that it resumed."""
+    has, used = script(), []
+    hook = register_optimizer_step_pre_hook(lambda opt, *_: used.append(opt.param_groups[0]["lr"]))
+    try:
+        with redirect_stdout(io.StringIO()) as printed:
+            exec(example.code, has)
+        if example.resumes and not used:
+            for _ in range(10):
+                used.append(has["optimizer"].param_groups[0]["lr"])
+                has["scheduler"].step()
+    except Exception:
+        return {"error": traceback.format_exc()}
+    finally:
+        hook.remove()
+    return {"error": None, "printed": printed.getvalue(), "rates": used}
+
+
 def main():
     deepspeed.init_distributed("gloo")
     save_own_run()
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    report, used = {"commands": 0}, []
-    register_optimizer_step_pre_hook(lambda opt, *_: used.append(opt.param_groups[0]["lr"]))
-    for page in ("README.md", "migration_guide.md"):
-        for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-            if language == "sh" and not code.startswith(("scripts/", "pip ")):
-                subprocess.run(["sh", "-e", "-c", code], env=environment, check=True)
-                report["commands"] += code.count("lrshim ")
-            elif language == "python":
-                has = script()
-                used.clear()
-                exec(code, has)
-                if resumed := re.search(r'"(for-\w+|hf-carried)', code):
-                    for _ in range(0 if used else 10):
-                        used.append(has["optimizer"].param_groups[0]["lr"])
-                        has["scheduler"].step()
-                    report[resumed[1]] = list(used)
+    runners = {"sh": run_shell, "python": run_python}
+    report = {example.name: runners[example.language](example) for example in examples()}
     Path("report.json").write_text(json.dumps(report))
 
 

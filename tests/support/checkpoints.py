@@ -3,7 +3,7 @@
 import torch
 
 from support.megatron import saved
-from support.runs import BATCH
+from support.schedules import BATCH
 
 
 def save_megatron(root):

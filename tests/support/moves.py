@@ -6,7 +6,7 @@ from pathlib import Path
 from support import loops
 from support.commands import as_json
 from support.loops import Trained
-from support.runs import assert_same_rates
+from support.schedules import assert_same_rates
 
 #: The update at which each run saves, of 14.
 AT = 6

@@ -1,8 +1,12 @@
 """Writes launch scripts at random, and runs them in real bash with a trainer that only records its words."""
 
+import os
 import random
 import re
 import subprocess
+
+#: For a longer search: LRSHIM_SCRIPTS=5000
+COUNT = int(os.environ.get("LRSHIM_SCRIPTS", "200"))
 
 VALUES = {
     "lr": ["1e-3", "6e-4", "3.0e-4", "0.002"],

@@ -8,7 +8,8 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 
-from support.runs import BATCH, DATA, MEGATRON, STEPS_PER_EPOCH, Run, is_packaged, lengths, stock
+from support.runs import Run, is_packaged, stock
+from support.schedules import BATCH, DATA, MEGATRON, STEPS_PER_EPOCH, lengths
 
 RECORDED_SEEDS = 8
 RECORDINGS = DATA / "originals.json"

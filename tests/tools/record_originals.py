@@ -16,7 +16,8 @@ from unittest import mock
 import torch
 
 from support import zoo
-from support.runs import BATCH, MEGATRON, ORIGINALS, Run, is_packaged
+from support.runs import ORIGINALS, Run, is_packaged
+from support.schedules import BATCH, MEGATRON
 
 #: By label or by framework: the file's name in the folder, and what it is a copy of.
 FILES = {

@@ -11,8 +11,8 @@ import lrshim
 from lrshim import bmtrain, deepspeed, megatron
 from lrshim.cli import main
 
-DATA = Path(__file__).parent / "data"
-BLOOM = Path(__file__).parents[1] / "examples/bloom-176b.pt"
+DATA = Path(__file__).parents[1] / "data"
+BLOOM = Path(__file__).parents[2] / "examples/bloom-176b.pt"
 SAMPLE = DATA / "megatron-0.21-torch-dist"
 RECORDED = json.loads((DATA / "originals.json").read_text())
 

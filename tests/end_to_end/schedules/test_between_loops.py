@@ -9,7 +9,7 @@ from support import loops
 from support.checkpoints import tiny_model, train
 from support.commands import as_json, finding_codes, refusal
 from support.megatron import FP16, PER_RANK, saved
-from support.runs import assert_same_rates, rates_of
+from support.schedules import assert_same_rates, rates_of
 
 COSINE = {"start_lr": 5e-3, "warmup_iter": 3, "end_iter": 16}
 #: A floorless cosine, which stock bmtrain can follow.

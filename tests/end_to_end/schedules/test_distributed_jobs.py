@@ -9,7 +9,7 @@ import lrshim
 from support.checkpoints import save_megatron, source_rates
 from support.commands import as_json, finding_codes, refusal, run_program
 from support.megatron import damage
-from support.runs import assert_same_rates, in_groups, lengths, rates_of
+from support.schedules import assert_same_rates, in_groups, lengths, rates_of
 
 
 def job(factory, name, processes=1):

@@ -22,7 +22,7 @@ from support.megatron import (
     on,
     saved,
 )
-from support.runs import assert_same_rates, rates_of
+from support.schedules import assert_same_rates, rates_of
 
 OLDEST, BETWEEN = "0.17.1", "0.20.1"
 FORMATS = {"torch": PER_RANK, "torch_dist": "--ckpt-format torch_dist"}

@@ -5,9 +5,10 @@ import torch
 
 import lrshim
 from support.checkpoints import train
-from support.commands import as_json, fingerprint, lrshim_cli, refusal
+from support.commands import as_json, fingerprint, lrshim_cli
 from support.megatron import WSD, saved
-from support.runs import BATCH, DATA, Run, assert_same_rates, rates_of, stock
+from support.runs import Run, stock
+from support.schedules import BATCH, assert_same_rates, rates_of
 
 
 def planned(source, count, **changes):
@@ -45,14 +46,6 @@ def test_without_an_output_it_prints_the_same_launch_and_writes_nothing(tmp_path
     assert "Nothing was written" in lrshim_cli(*command).stdout
     assert fingerprint(tmp_path) == before
     assert as_json(*command, "-o", "out")["launch"] == launch
-
-
-@pytest.mark.parametrize(
-    ("source", "flags", "said"),
-    [("megatron-0.21-torch-dist", [], "--end"), ("stored/state-1.json", ["--end", 5000], "lrshim convert")],
-)
-def test_refusals(source, flags, said):
-    assert said in refusal("replan", DATA / source, *flags)
 
 
 def test_plot_draws_the_plan_beside_the_old_curve():

@@ -12,18 +12,16 @@ from support import zoo
 from support.checkpoints import source_rates, train
 from support.commands import as_json, finding_codes, lrshim_cli, refusal
 from support.megatron import WSD, saved
-from support.runs import (
+from support.runs import Run, exported, stock
+from support.schedules import (
     BATCH,
     CLOCKS,
     HF_LINEAR,
     MEGATRON,
-    Run,
     assert_same_rates,
-    exported,
     lengths,
     megatron_settings,
     rates_of,
-    stock,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::lrshim.LrshimWarning")

@@ -13,7 +13,8 @@ import lrshim
 from lrshim.trainer import CarryCallback
 from support.checkpoints import save_megatron, source_rates, tiny_model, train
 from support.commands import as_json, finding_codes, fingerprint, lrshim_cli, refusal
-from support.runs import HF_LINEAR, MEGATRON, Run, assert_same_rates, lengths, megatron_settings, rates_of, stock
+from support.runs import Run, stock
+from support.schedules import HF_LINEAR, MEGATRON, assert_same_rates, lengths, megatron_settings, rates_of
 
 pytestmark = pytest.mark.xdist_group("trainer")
 

@@ -1,7 +1,6 @@
 """What a release has offered or stored keeps working."""
 
 import io
-import json
 import lzma
 import math
 import pickle
@@ -10,20 +9,17 @@ import pytest
 import torch
 
 import lrshim
-from lrshim.schedule import versions
 from support import zoo
-from support.runs import (
+from support.runs import Run, optimizer_with, stock
+from support.schedules import (
     DATA,
     HF_LINEAR,
     MEGATRON,
-    Run,
     assert_same_rates,
     lengths,
     megatron_settings,
-    optimizer_with,
     quietly,
     rates_of,
-    stock,
 )
 from tools import pin
 
@@ -93,24 +89,6 @@ def test_a_new_pickle_names_only_what_is_public(name):
     assert ours and ours <= set(pin.PINNED.read_text().splitlines())
 
 
-@pytest.mark.parametrize("name", ["state-1.json", "adapter-1.pt", "carried-1.pt", "trainer-1"])
-def test_each_stored_form_goes_through_the_migrations(name, monkeypatch):
-    def noted(form, fields):
-        forms.append(form)
-        return fields
-
-    forms = []
-    monkeypatch.setattr(versions, "FORMAT_VERSION", 3)
-    monkeypatch.setattr(versions, "MIGRATIONS", {1: noted, 2: lambda form, fields: noted("second", fields)})
-    assert lrshim.read(STORED / name, batch_size=8).step == 300
-    assert forms and set(forms[1::2]) == {"second"} and all(form.startswith("lrshim.") for form in forms[::2])
-
-
-def test_a_later_version_is_refused():
-    with pytest.raises(lrshim.CheckpointError, match=r"version 3.*Upgrade"):
-        lrshim.read({**json.loads((STORED / "state-1.json").read_text()), "version": 3})
-
-
 @pytest.mark.parametrize("label", [*zoo.ADAPTED, MEGATRON + "+0.21"])
 def test_the_json_form_loses_nothing(label):
     state = lrshim.read(zoo.draw(label, 1).run().after(3).scheduler, batch_size=8, steps_per_epoch=4, to_batch_size=3)
@@ -130,9 +108,3 @@ def test_a_stored_sample_of_version_2_opens_whole():
         quietly(scheduler.step)
     with pytest.raises(lrshim.LrshimError, match="past the end"):
         state.lr(41)
-
-
-def test_a_stored_record_of_a_conversion_opens_whole():
-    described = {"scheduler": "transformers.cosine", "settings": lengths(4, 24), "lr": 1e-3}
-    state = lrshim.read(STORED / "trainer-converted-1", **described)
-    assert (state.step, state.position, state.history_from) == (12, 10, 12)

@@ -9,23 +9,20 @@ import lrshim
 import lrshim.bmtrain
 from support import zoo
 from support.checkpoints import watch
-from support.runs import (
+from support.runs import Run, is_packaged, saved_and_loaded, stock
+from support.schedules import (
     BATCH,
     CLOCKS,
     HF_COSINE,
     HF_LINEAR,
     MEGATRON,
     STEPS_PER_EPOCH,
-    Run,
     assert_same_rates,
     in_groups,
-    is_packaged,
     lengths,
     megatron_settings,
     quietly,
     rates_of,
-    saved_and_loaded,
-    stock,
 )
 
 FAMILIES = [

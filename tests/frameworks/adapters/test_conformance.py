@@ -10,7 +10,8 @@ import torch.distributed.checkpoint as dcp
 
 import lrshim
 from support import zoo
-from support.runs import CLOCKS, MEGATRON, adapter, assert_same_rates, is_packaged, rates_of, saved_and_loaded, stock
+from support.runs import adapter, is_packaged, saved_and_loaded, stock
+from support.schedules import CLOCKS, MEGATRON, assert_same_rates, rates_of
 
 pytestmark = pytest.mark.filterwarnings("error::lrshim.LrshimWarning")
 

@@ -5,19 +5,8 @@ import pytest
 import lrshim
 import lrshim.epoch
 from support import drivers, zoo
-from support.runs import (
-    HF_COSINE,
-    HF_LINEAR,
-    MEGATRON,
-    Run,
-    adapter,
-    assert_same_rates,
-    lengths,
-    megatron_settings,
-    quietly,
-    saved_and_loaded,
-    stock,
-)
+from support.runs import Run, adapter, saved_and_loaded, stock
+from support.schedules import HF_COSINE, HF_LINEAR, MEGATRON, assert_same_rates, lengths, megatron_settings, quietly
 
 BMTRAIN = {"start_lr": 1e-3, "warmup_iter": 10, "end_iter": 100}
 COLOSSAL_COSINE = "colossalai.CosineAnnealingWarmupLR"

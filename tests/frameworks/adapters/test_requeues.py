@@ -13,20 +13,8 @@ from torch.optim import lr_scheduler as lrs
 import lrshim
 from support import zoo
 from support.commands import finding_codes
-from support.runs import (
-    CLOCKS,
-    HF_COSINE,
-    HF_LINEAR,
-    MEGATRON,
-    Run,
-    adapter,
-    assert_same_rates,
-    is_packaged,
-    lengths,
-    quietly,
-    saved_and_loaded,
-    stock,
-)
+from support.runs import Run, adapter, is_packaged, saved_and_loaded, stock
+from support.schedules import CLOCKS, HF_COSINE, HF_LINEAR, MEGATRON, assert_same_rates, lengths, quietly
 
 #: For a longer search: LRSHIM_SEQUENCES=200
 SEEDS = int(os.environ.get("LRSHIM_SEQUENCES", "6"))

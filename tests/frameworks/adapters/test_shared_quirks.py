@@ -11,19 +11,16 @@ import lrshim.llm_studio
 import lrshim.pixart
 import lrshim.transformers
 from support import drivers, zoo
-from support.runs import (
+from support.runs import Run, adapter, optimizer_with, stock
+from support.schedules import (
     BATCH,
     HF_COSINE,
     HF_LINEAR,
     MEGATRON,
-    Run,
-    adapter,
     assert_same_rates,
     lengths,
     megatron_settings,
-    optimizer_with,
     quietly,
-    stock,
 )
 
 BMTRAIN = {"start_lr": 1e-3, "warmup_iter": 10, "end_iter": 100}

@@ -11,20 +11,9 @@ from torch.optim.lr_scheduler import LambdaLR
 import lrshim
 import lrshim.megatron
 import lrshim.transformers
-from support import loops, zoo
-from support.megatron import DECOUPLED, on, saved
-from support.runs import (
-    MEGATRON,
-    PACKAGES,
-    Run,
-    adapter,
-    assert_same_rates,
-    megatron_settings,
-    optimizer_with,
-    rates_of,
-    saved_and_loaded,
-    stock,
-)
+from support import zoo
+from support.runs import PACKAGES, Run, adapter, optimizer_with, saved_and_loaded, stock
+from support.schedules import MEGATRON, assert_same_rates, megatron_settings, rates_of
 
 RECURSIVE = [*zoo.OVERSHOOT, *(f"colossalai.{name}LR" for name in ("CosineAnnealing", "MultiStep", "MultiStepWarmup"))]
 FACTORIES = [name for name in zoo.ADAPTED if isinstance(zoo.draw(name, 0).run().scheduler, LambdaLR)]
@@ -70,21 +59,6 @@ def test_megatrons_helpers(name, argument):
 def test_overrides_that_conflict(make):
     with pytest.raises(ValueError, match="Conflicting overrides for max_lr"):
         make("megatron.combine_param_group_overrides")([{"max_lr": 1}, {"max_lr": 2}])
-
-
-@pytest.mark.parametrize("release", [on("0.17.1"), on(loops.LATEST)])
-def test_megatrons_loop_on_the_swapped_import(release):
-    run = saved(DECOUPLED, "", release)
-    swapped = loops.megatron(run.setup, run.schedule, release=release, drop_in=True)
-    assert_same_rates(swapped.rates(), run.unbroken.rates())
-    assert swapped.of("loss") == pytest.approx(run.unbroken.of("loss"), abs=1e-6)
-
-
-def test_bmtrains_loop_on_the_swapped_import():
-    settings = {"start_lr": 1e-2, "warmup_iter": 3, "end_iter": 12}
-    ours, theirs = (loops.bmtrain("Cosine", settings, 12, drop_in=swapped) for swapped in (True, False))
-    assert_same_rates(ours.rates(), theirs.rates())
-    assert ours.of("loss") == pytest.approx(theirs.of("loss"), abs=1e-6)
 
 
 def test_lr_mult_is_applied_under_a_release_that_applies_it(monkeypatch):

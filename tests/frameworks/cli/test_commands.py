@@ -1,4 +1,4 @@
-"""inspect, convert, diff and plot on state files, and what they say of bad input."""
+"""inspect, convert and diff on state files, and what they say of bad input."""
 
 import json
 import shlex
@@ -11,17 +11,8 @@ import torch
 import lrshim
 from support.commands import as_json, lrshim_cli, refusal, sets
 from support.megatron import WSD, saved
-from support.runs import (
-    BATCH,
-    DATA,
-    HF_COSINE,
-    MEGATRON,
-    Run,
-    assert_same_rates,
-    lengths,
-    megatron_settings,
-    stock,
-)
+from support.runs import Run, stock
+from support.schedules import BATCH, DATA, HF_COSINE, MEGATRON, assert_same_rates, lengths, megatron_settings
 
 BMTRAIN = {"start_lr": 1e-3, "warmup_iter": 10, "end_iter": 100, "num_iter": 40}
 ANNEALING = {"max_lr": 1e-3, "min_lr": 0, "warmup_steps": 1, "decay_steps": 9, "decay_style": "linear", "num_steps": 3}
@@ -194,41 +185,6 @@ def test_diff_takes_facts_for_each_side(save):
     facts = [save(BMTRAIN), save(BMTRAIN, "b.pt"), "--scheduler", "bmtrain.Cosine"]
     lrshim_cli("diff", *facts)
     assert "part at update 40" in lrshim_cli("diff", *facts, "--b-scheduler", "bmtrain.Linear", status=1).stdout
-
-
-def test_plot(tmp_path):
-    (tmp_path / "log.csv").write_text("Step,Value\n20,0.001\n70,0.00055\n")
-    command = ["plot", SAMPLE, "--log", tmp_path / "log.csv", "--to", "bmtrain"]
-    lines = lrshim_cli(*command).stdout.splitlines()
-    assert sum(line.count("o") for line in lines[:16]) == 2
-    assert "| resumes at update 70" in lines
-    lrshim_cli(*command, "-o", tmp_path / "a.png")
-    lrshim_cli(*command, "-o", tmp_path / "a.svg")
-    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    assert all(
-        label in (tmp_path / "a.svg").read_text() for label in ("resumes at update 70", "logged", "error / peak")
-    )
-    assert ".png or .svg" in refusal(*command, "-o", tmp_path / "a.doc")
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        ["inspect"],
-        ["check"],
-        ["plot"],
-        ["diff", "."],
-        ["convert", "--to", "megatron"],
-        ["convert", "--to", "transformers"],
-        ["convert", "--help"],
-    ],
-)
-def test_output_fits_80_columns_without_colour(command, monkeypatch):
-    monkeypatch.chdir(SAMPLE)
-    monkeypatch.setenv("COLUMNS", "80")
-    output = lrshim_cli(command[0], ".", *command[1:], status=command == ["check"]).stdout  # the sample has no moments
-    assert 20 < max(map(len, output.splitlines())) <= 80
-    assert "\x1b" not in output
 
 
 def test_text_from_a_checkpoint_is_printed_as_text(save):

@@ -1,22 +1,18 @@
-"""What the commands print for a person: the verdict, the curve in words, all questions at once, and the help."""
+"""What the commands print for a person: the verdict, the curve in words, and all questions at once."""
 
-import math
 import re
 import shlex
-from itertools import product
 
 import pytest
 import torch
 
 import lrshim
-from lrshim.cli import main
-from lrshim.reading.questions import _setting
-from lrshim.run import registry
 from support import moves, zoo
 from support.checkpoints import tiny_model
 from support.commands import as_json, lrshim_cli, refusal, sets
 from support.megatron import WSD, saved
-from support.runs import BATCH, HF_COSINE, MEGATRON, STEPS_PER_EPOCH, Run, lengths, megatron_settings, stock
+from support.runs import Run, stock
+from support.schedules import BATCH, HF_COSINE, MEGATRON, STEPS_PER_EPOCH, lengths, megatron_settings
 
 
 @pytest.fixture(autouse=True)
@@ -170,57 +166,9 @@ def test_what_depends_on_the_scheduler_is_listed_by_scheduler():
     assert "With bmtrain.Exponential, also add: --set gamma=VALUE" in refusal("inspect", bmtrain_file())
 
 
-@pytest.mark.parametrize("name", main.list_commands(None))
-def test_the_help_has_groups_and_examples_that_parse(name):
-    printed = lrshim_cli(name, "--help").stdout
-    assert len(re.findall(r"^[A-Z].*:$", printed, re.MULTILINE)) >= 4
-    examples = re.findall(rf"^  lrshim {name} (.*)", printed, re.MULTILINE)
-    assert examples and max(map(len, printed.splitlines())) <= 80
-    for example in examples:
-        main.get_command(None, name).make_context(name, shlex.split(example))
-
-
-@pytest.mark.parametrize("scheduler", registry.schedulers(), ids=lambda scheduler: scheduler.name)
-def test_a_run_of_which_only_the_scheduler_is_known_gets_a_question(scheduler):
-    with pytest.raises(lrshim.MissingFactError, match="--step"):
-        lrshim.convert(None, to="megatron", scheduler=scheduler.name)
-
-
-def test_a_decay_by_tokens_past_its_warm_up_asks_where_that_ended():
-    settings = {"max_lr": 1e-3, "min_lr": 0, "lr_warmup_steps": 8, "lr_decay_steps": 800, "lr_decay_style": "linear"}
-    settings |= {"lr_decay_tokens": 1600, "seq_length": 2, "num_tokens": 160}
-    facts = {"scheduler": "megatron.BigScienceAnnealingLR", "step": 10, "batch_size": 8}
-    with pytest.raises(lrshim.LrshimError, match="Set lr_warmup_tokens"):
-        lrshim.read(None, settings=settings, **facts)
-    assert 0 < lrshim.read(None, settings={**settings, "lr_warmup_tokens": 16}, **facts).lr(10) < 1e-3
-
-
 def test_a_class_that_its_package_lacks_is_pointed_out():
     out = lrshim.convert(saved().folder, to="colossalai")
     assert out.scheduler == "colossalai.AnnealingLR" and any("BERT tutorial" in note for note in out.notes)
-
-
-@pytest.mark.parametrize("scheduler", registry.schedulers(), ids=lambda scheduler: scheduler.name)
-def test_a_setting_of_the_wrong_type_is_refused(scheduler):
-    usual = {name: _setting(name) for name in (*scheduler.required, *scheduler.unsaved)}
-    needed = ("warmup", "lr_decay_tokens", "seq_length", "num_tokens", "min_lr_rate", "num_stable_steps")
-    needed = (*needed, "lr_warmup_tokens")
-    usual |= {name: _setting(name) for name in needed if name in scheduler.parameters}
-    if "schedulers" in usual:
-        usual["schedulers"] = [{"scheduler": "torch.ConstantLR"}] * 2
-    facts = {"scheduler": scheduler.name, "step": 3, "batch_size": 2, "steps_per_epoch": 2, "lr": 1e-3}
-    unchanged = lrshim.read(None, settings=usual, **facts)
-    for name, value in product(scheduler.parameters, (None, 1, 0, -1, "x", [], [1], ["x"], [[1]], {}, {"a": 1}, [{}])):
-        try:
-            state = lrshim.read(None, settings={**usual, name: value}, **facts)
-            rate = state.lr(5)
-        except lrshim.LrshimError:
-            continue
-        assert math.isfinite(rate), (name, value)
-        # Text, or a list or dict of anything but numbers, may pass only for a setting that the curve does not use.
-        # The old AnnealingLRs take any decay_style that they do not know for a constant.
-        if value in ("x", ["x"], [[1]], {"a": 1}, [{}]) and name != "decay_style":
-            assert [state.lr(k) for k in (3, 5, 50)] == [unchanged.lr(k) for k in (3, 5, 50)], (name, value)
 
 
 @pytest.mark.parametrize("command", ["inspect", "plot --until 5000", "convert --to torch", "replan --end 5000"])
@@ -228,12 +176,6 @@ def test_a_rate_that_grows_without_bound(command, tmp_path):
     scheduler = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD(tiny_model().parameters(), lr=1e-3), 5.9)
     torch.save(scheduler.state_dict(), tmp_path / "finder.pt")
     assert "overflows" in lrshim_cli(*command.split(), "finder.pt", status=0 if command == "inspect" else 2).output
-
-
-def test_a_finished_run_is_drawn_to_its_end():
-    settings = sets(lengths(2, 20))
-    drawn = lrshim_cli("plot", "--scheduler", HF_COSINE, *settings, "--lr", 1e-3, "--step", 20, "--until", 20).stdout
-    assert re.search(r"^ +0 +update +20$", drawn, re.MULTILINE)
 
 
 def test_a_misspelt_target():

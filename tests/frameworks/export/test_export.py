@@ -9,24 +9,20 @@ import torch
 
 import lrshim
 from support import zoo
-from support.runs import (
+from support.runs import Run, adapter, exported, saved_and_loaded, stock
+from support.schedules import (
     BATCH,
     CLOCKS,
     DATA,
     HF_COSINE,
     HF_LINEAR,
     MEGATRON,
-    Run,
-    adapter,
     assert_same_rates,
-    exported,
     in_groups,
     largest_error,
     lengths,
     megatron_settings,
     quietly,
-    saved_and_loaded,
-    stock,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::lrshim.LrshimWarning")

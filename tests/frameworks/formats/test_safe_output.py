@@ -18,7 +18,7 @@ import pytest
 import lrshim
 from support.commands import RECEIPT, as_json, fingerprint, lrshim_cli, refusal
 from support.megatron import FOUR_RANKS, saved
-from support.runs import DATA
+from support.schedules import DATA
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ from torch.utils.serialization import config
 from lrshim.formats.torchfile import unpickler
 from lrshim.formats.torchfile.file import TorchFile
 from support.commands import as_json, lrshim_cli, refusal
-from support.runs import DATA, HF_LINEAR, MEGATRON, Run, megatron_settings, stock
+from support.runs import Run, stock
+from support.schedules import DATA, HF_LINEAR, MEGATRON, megatron_settings
 
 
 def checkpoint():

@@ -2,7 +2,6 @@
 
 import shutil
 import tarfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,9 +11,9 @@ from support import loops, megatron_moves, moves
 from support.commands import as_json, finding_codes, refusal
 from support.moves import AT
 from support.optimizer_files import adam_of, edit
+from support.schedules import DATA
 
 pytestmark = pytest.mark.xdist_group("moves")
-DATA = Path(__file__).parent / "data"
 COSINE = ("bmtrain.Cosine", {"start_lr": 0.02, "warmup_iter": 2, "end_iter": 10})
 MIXED = {"dtype": "float16", "bias_dtype": "float32", "optimizer": "AdamOptimizer", "loss_scale": 65536}
 

@@ -11,7 +11,8 @@ import lrshim
 from support.checkpoints import source_rates, updates
 from support.commands import as_json, finding_codes, refusal, sets
 from support.megatron import saved
-from support.runs import Run, assert_same_rates, lengths, rates_of, stock
+from support.runs import Run, stock
+from support.schedules import assert_same_rates, lengths, rates_of
 
 
 @pytest.fixture

@@ -8,11 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_optimizer_state_dict,
-    set_optimizer_state_dict,
-)
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 import lrshim
 from lrshim.export.into import plan_into
@@ -23,7 +19,8 @@ from lrshim.run.training import Training
 from support.checkpoints import source_rates, updates
 from support.commands import as_json, refusal, sets
 from support.megatron import saved
-from support.runs import DATA, HF_LINEAR, Run, assert_same_rates, lengths, rates_of, stock
+from support.runs import Run, stock
+from support.schedules import DATA, HF_LINEAR, assert_same_rates, lengths, rates_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 

@@ -11,19 +11,8 @@ from torch.optim import lr_scheduler
 
 import lrshim
 from support.commands import as_json, refusal
-from support.runs import (
-    BATCH,
-    HF_LINEAR,
-    MEGATRON,
-    Run,
-    assert_same_rates,
-    exported,
-    lengths,
-    megatron_settings,
-    optimizer_with,
-    rates_of,
-    saved_and_loaded,
-)
+from support.runs import Run, exported, optimizer_with, saved_and_loaded
+from support.schedules import BATCH, HF_LINEAR, MEGATRON, assert_same_rates, lengths, megatron_settings, rates_of
 
 
 def used(make, count, bases=(1e-3, 1e-4)):

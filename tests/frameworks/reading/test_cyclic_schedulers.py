@@ -12,18 +12,8 @@ import lrshim
 import lrshim.transformers
 from support import zoo
 from support.commands import lrshim_cli
-from support.runs import (
-    BATCH,
-    HF_LINEAR,
-    Run,
-    assert_same_rates,
-    combined,
-    exported,
-    lengths,
-    rates_of,
-    saved_and_loaded,
-    stock,
-)
+from support.runs import Run, combined, exported, saved_and_loaded, stock
+from support.schedules import BATCH, HF_LINEAR, assert_same_rates, lengths, rates_of
 
 TOTAL = 100
 DEEPSPEED = {"cycle_min_lr": 1e-4, "cycle_max_lr": [1e-3, 2e-3], "cycle_first_step_size": 20}

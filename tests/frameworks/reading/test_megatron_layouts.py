@@ -12,7 +12,8 @@ import lrshim
 from support.commands import as_json, finding_codes, refusal
 from support.loops import LaunchError
 from support.megatron import DECOUPLED, FOUR_RANKS, PER_RANK, USE_CHECKPOINT, damage, saved
-from support.runs import DATA, MEGATRON, Run, assert_same_rates, megatron_settings, rates_of, stock
+from support.runs import Run, stock
+from support.schedules import DATA, MEGATRON, assert_same_rates, megatron_settings, rates_of
 
 LOADS_IT = ["--ignore", "other-checkpoint"]
 FSDP = (

@@ -1,4 +1,4 @@
-"""Lightning in its own loop; and torchtitan, OLMo-core, NeMo and verl against the rates recorded from their code."""
+"""torchtitan, OLMo-core, NeMo and verl, against the learning rates recorded from their code."""
 
 import json
 
@@ -9,10 +9,9 @@ import yaml
 from torch.distributed.checkpoint import state_dict as named
 
 import lrshim
-from support import loops
+from support.automodel import BY_UPDATES, automodel
 from support.commands import as_json, finding_codes, refusal
-from support.runs import assert_same_rates, rates_of
-from test_ticks import BY_UPDATES, automodel
+from support.schedules import assert_same_rates, rates_of
 from tools.record_trainers import PEAK, RECORDED, TOKENS, TOTAL
 
 RUNS, DONE = json.loads(RECORDED.read_text()), 5
@@ -137,25 +136,3 @@ def test_automodel_in_its_warm_up_takes_the_first_rate_from_its_config(tmp_path)
     state = lrshim.read(tmp_path)
     assert (state.step, state.batch_size, finding_codes(folder)) == (3, 8, [])
     assert_same_rates(rates_of(state, 90, groups=2), run.take(90))
-
-
-@pytest.mark.xdist_group("moves")
-@pytest.mark.parametrize(("at", "every"), [(6, 0), (7, 1)])
-def test_lightning_by_epochs_as_a_target(at, every, tmp_path):
-    job = {"interval": "epoch", "per_epoch": 3, "epochs": 6, "every": every or None}
-    cosine = {"scheduler": "torch.CosineAnnealingLR", "settings": {"T_max": 6, "eta_min": 1e-3}}
-    unbroken = loops.whole_run("lit", save=tmp_path / "source", save_at=at, **job, **cosine)
-    steps = {"scheduler": "torch.StepLR", "settings": {"step_size": 2}, "base_lrs": [0.0, 0.0]}
-    loops.whole_run(
-        "lit", weights=tmp_path / "source.weights", save=tmp_path / "target", save_at=at - 3, **job, **steps
-    )
-    into = ["--into", tmp_path / "target/last.ckpt", "-o", tmp_path / "out.ckpt", "--optimizer"]
-    out = as_json("convert", tmp_path / "source/last.ckpt", "--to", "lightning", *into, "--model-order")
-    built = {key: out[key] for key in ("scheduler", "settings", "base_lrs")}
-    again = loops.whole_run("lit", load=tmp_path / "out.ckpt", **job, **built)
-    assert_same_rates(again.rates(), unbroken.rates(at))
-    assert again.of("loss") == pytest.approx(unbroken.of("loss", at), abs=1e-5)
-    smooth = ["--scheduler", "torch.CosineAnnealingLR", "--set", "T_max=18", "--step", at, "--lr", 0.02]
-    assert (
-        "within an epoch" in as_json("convert", *smooth, "--to", "lightning", *into[:4], "--force", status=2)["error"]
-    )

@@ -6,7 +6,8 @@ import random
 import pytest
 
 import lrshim
-from support.runs import Run, lengths, stock
+from support.runs import Run, stock
+from support.schedules import lengths
 
 
 def random_schedule(rng):

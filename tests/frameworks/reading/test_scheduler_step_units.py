@@ -6,10 +6,12 @@ import torch.distributed.checkpoint as dcp
 from torch.optim import lr_scheduler
 
 import lrshim
-from support.checkpoints import source_rates, updates, watch
+from support.automodel import BY_UPDATES, SteppedByOne, automodel
+from support.checkpoints import source_rates, watch
 from support.commands import as_json, finding_codes, refusal
 from support.megatron import saved
-from support.runs import MEGATRON, assert_same_rates, exported, rates_of, stock
+from support.runs import exported, stock
+from support.schedules import MEGATRON, assert_same_rates, rates_of
 
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.xdist_group("ticks")]
 
@@ -112,39 +114,6 @@ def test_a_bare_state_has_no_counters_to_show_its_tick():
     with pytest.raises(lrshim.LrshimError, match="as --step"):
         lrshim.read(micro_batches, steps_per_epoch=10)
     assert_same_rates(rates_of(lrshim.read(micro_batches, steps_per_epoch=10, step=40), 60), by_epoch[40:])
-
-
-BY_UPDATES = {
-    "init_lr": 1e-4,
-    "max_lr": 1e-3,
-    "min_lr": 1e-5,
-    "lr_warmup_steps": 10,
-    "lr_decay_steps": 100,
-    "lr_decay_style": "cosine",
-    "start_wd": 0.1,
-    "end_wd": 0.1,
-    "wd_incr_steps": 100,
-    "wd_incr_style": "constant",
-}
-
-
-class SteppedByOne:
-    def __init__(self, kind, settings, **options):
-        self.model = torch.nn.Linear(2, 1)
-        groups = [{"params": [self.model.weight]}, {"params": [self.model.bias], **options}]
-        self.optimizer = torch.optim.AdamW(groups, lr=settings["max_lr"])
-        self.scheduler = kind(self.optimizer, **settings)
-
-    def take(self, count):
-        return updates(self.model, self.optimizer, lambda: (self.optimizer.step(), self.scheduler.step(1)), count)
-
-
-def automodel(settings, **options):
-    from nemo_automodel.components.checkpoint.stateful_wrappers import OptimizerState
-    from nemo_automodel.components.optim.scheduler import OptimizerParamScheduler
-
-    run = SteppedByOne(OptimizerParamScheduler, settings, **options)
-    return run, OptimizerState(run.model, run.optimizer, [run.scheduler])
 
 
 @pytest.mark.parametrize("options", [{}, {"lr_mult": 0.5}])

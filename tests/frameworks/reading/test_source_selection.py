@@ -12,7 +12,8 @@ from torch.optim.lr_scheduler import LambdaLR
 import lrshim
 from support.checkpoints import tiny_model, train
 from support.commands import as_json, refusal, sets
-from support.runs import HF_LINEAR, Run, assert_same_rates, lengths, rates_of, stock
+from support.runs import Run, stock
+from support.schedules import HF_LINEAR, assert_same_rates, lengths, rates_of
 
 pytestmark = pytest.mark.xdist_group("sources")
 

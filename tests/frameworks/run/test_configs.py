@@ -3,7 +3,9 @@
 import pytest
 
 import lrshim
-from support.runs import DATA, MEGATRON, Run, assert_same_rates, lengths, megatron_settings, rates_of, stock
+from support.launches import PLAIN, changed
+from support.runs import Run, stock
+from support.schedules import DATA, MEGATRON, assert_same_rates, lengths, megatron_settings, rates_of
 
 WSD = megatron_settings(
     min_lr=1e-4,
@@ -41,13 +43,6 @@ SAVED_AS = {
 }
 
 
-def changed(name, folder, old, new):
-    text = (DATA / "configs" / name).read_text()
-    assert old in text
-    (folder / name).write_text(text.replace(old, new))
-    return folder / name
-
-
 @pytest.mark.parametrize("saved_as", SAVED_AS)
 @pytest.mark.parametrize("name", DESCRIBED)
 def test_a_config_describes_the_run_with_or_without_a_state(name, saved_as, tmp_path, monkeypatch):
@@ -60,56 +55,6 @@ def test_a_config_describes_the_run_with_or_without_a_state(name, saved_as, tmp_
         assert state.scheduler == run.name
         assert_same_rates(rates_of(state, 50, groups=2), expected)
     assert not (tmp_path / "ran-the-script").exists()
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("export PEAK=1e-3", ""),
-        ("export PEAK=1e-3", "PEAK=${1:-1e-3}"),
-        ("export PEAK=1e-3", "PEAK=$(cat peak)"),
-        ("export PEAK=1e-3", 'PEAK=1e-3\nif [ -n "$BIG" ]; then PEAK=5e-4; fi'),
-    ],
-)
-def test_a_value_that_only_running_would_tell_is_a_missing_fact(old, new, tmp_path):
-    script = changed("megatron.sh", tmp_path, old, new)
-    with pytest.raises(lrshim.MissingFactError, match=r"lr is left as.*--set max_lr="):
-        lrshim.read(None, config=script, step=2)
-    assert lrshim.read(None, config=script, step=10, settings={"max_lr": 7e-4}).lr(10) == 7e-4
-
-
-@pytest.mark.parametrize(
-    ("name", "old", "new", "fact"),
-    [
-        ("megatron.sh", "=1.0e-4", " $FLOOR", "min_lr"),
-        ("deepspeed.json", '"warmup_num_steps": 4', '"warmup_num_steps": "auto"', "warmup_num_steps"),
-        ("neox.yml", "0.0001", "${FLOOR}", "min_lr"),
-        ("neox.yml", "0.0001", "!!python/object/apply:os.getpid []", "min_lr"),
-    ],
-)
-def test_no_default_stands_in_for_a_value_that_cannot_be_read(name, old, new, fact, tmp_path):
-    with pytest.raises(lrshim.LrshimError, match=fact):
-        lrshim.read(None, config=changed(name, tmp_path, old, new), step=2)
-
-
-PLAIN = "python train.py --lr 1e-3 --train-iters 1000 --global-batch-size 8 --lr-decay-style cosine"
-
-
-@pytest.mark.parametrize(
-    ("script", "asked"),
-    [
-        (f'if [ -n "$A" ]; then X="--lr-decay-iters 600"; fi\n{PLAIN} $X', "--env X=VALUE --env A="),
-        (f'[ -n "$A" ] && X="--lr-decay-iters 600"\n{PLAIN} $X', "--env A="),
-        (f"source more.sh\n{PLAIN} $LR_ARGS", r"may be in \$LR_ARGS"),
-        (f'{PLAIN} "${{SCHED[@]}}"', "may be in"),
-        (f"{PLAIN} --lr-decay-tokens 5000000 --seq-length 1024", "num_tokens"),
-        (f"{PLAIN} --warmup 0.1", "AnnealingLR_v1"),
-    ],
-)
-def test_a_script_whose_flags_are_not_all_certain(script, asked, tmp_path):
-    (tmp_path / "run.sh").write_text(script)
-    with pytest.raises(lrshim.MissingFactError, match=asked):
-        lrshim.read(None, config=tmp_path / "run.sh", step=500)
 
 
 @pytest.mark.parametrize(
@@ -133,28 +78,9 @@ def test_a_config_that_contradicts_the_state_shows_both(tmp_path):
         lrshim.read(state, config=changed("megatron.sh", tmp_path, "1e-3", "2e-3"))
 
 
-def test_deepspeed_json_with_comments_and_trailing_commas(tmp_path):
-    config = changed("deepspeed.json", tmp_path, '"linear"}', '"linear",}, // see https://example.com')
-    assert lrshim.read(None, config=config, step=3) == lrshim.read(None, config=DATA / "configs/deepspeed.json", step=3)
-
-
 def test_llm_studio_steps_on_every_batch(tmp_path):
     config = changed("llm_studio.yaml", tmp_path, "accumulation: 1", "accumulation: 2")
     with pytest.raises(lrshim.MissingFactError, match="--steps-per-epoch"):
         lrshim.read(None, config=config, step=3)
     state = lrshim.read(None, config=config, step=3, steps_per_epoch=20)
     assert_same_rates(rates_of(state, 20, groups=2), Run(*DESCRIBED["llm_studio.yaml"], stock, ticks=2).take(23)[3:])
-
-
-BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [("name: x", "no learning-rate settings"), ("a: [", "valid YAML"), (BOMB, "expands"), ("[" * 5000, "valid YAML")],
-    ids=range(4),
-)
-def test_a_config_that_cannot_be_used(text, cause, tmp_path):
-    (tmp_path / "run.yaml").write_text(text)
-    with pytest.raises(lrshim.CheckpointError, match=f"run.yaml.*{cause}"):
-        lrshim.read(None, config=tmp_path / "run.yaml", step=1)

@@ -8,19 +8,17 @@ import lrshim
 from support import zoo
 from support.checkpoints import save_megatron
 from support.commands import refusal
-from support.runs import (
+from support.runs import Run, exported, stock
+from support.schedules import (
     BATCH,
     CLOCKS,
     HF_COSINE,
     HF_LINEAR,
     MEGATRON,
-    Run,
     assert_same_rates,
-    exported,
     lengths,
     megatron_settings,
     rates_of,
-    stock,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::lrshim.LrshimWarning")

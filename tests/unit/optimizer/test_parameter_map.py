@@ -1,10 +1,10 @@
 """The map between two sets of weights is right, or it is refused."""
 
+import operator
 import random
 
 import numpy as np
 import pytest
-import torch
 
 from lrshim import CheckpointError
 from lrshim.formats import rearranged, tensors
@@ -14,31 +14,37 @@ from lrshim.optimizer.adam import Adam, Group, Parameter, Settings
 from lrshim.optimizer.naming import Model
 
 
-def lazy(values):
-    dtype = str(values.dtype).removeprefix("torch.")
-    flat = values.contiguous().view(-1).view(torch.uint8).numpy().view(tensors.CODES[dtype])
-    return tensors.in_memory(dtype, tuple(values.shape), flat)
+def rounded(values, dtype):
+    """Round float32 values to a dtype, and return them as float32. numpy has no bfloat16, which keeps 8 bits."""
+    if dtype != "bfloat16":
+        return values.astype(dtype).astype("float32")
+    fraction, exponent = np.frexp(values)
+    return np.ldexp(np.rint(fraction * 256) / 256, exponent)
+
+
+def lazy(values, dtype="float32"):
+    flat = rounded(values, dtype).ravel()
+    raw = (flat.view("uint32") >> 16).astype("uint16") if dtype == "bfloat16" else flat.astype(dtype)
+    return tensors.in_memory(dtype, values.shape, raw)
 
 
 def eager(tensor):
-    return torch.from_numpy(np.concatenate([tensors.decoded(b, tensor.dtype) for b in tensor.blocks()])).view(
-        tensor.shape
-    )
+    return np.concatenate([tensors.decoded(block, tensor.dtype) for block in tensor.blocks()]).reshape(tensor.shape)
 
 
-def mapped(source, target, decay=0.0):
+def mapped(source, target, decay=0.0, dtype="float32"):
     """`source` has each parameter's master and moments, one after the other on a first axis."""
     parameters = tuple(Parameter(name, lazy(both[1]), lazy(both[2]), lazy(both[0]), 5) for name, both in source.items())
     adam = Adam("source", (Group(Settings(0.9, 0.95, 1e-8, decay), parameters),))
-    held = Weights("target", {name: lazy(weight) for name, weight in target.items()})
+    held = Weights("target", {name: lazy(weight, dtype) for name, weight in target.items()})
     found = mapping.by_values(adam, Weights("source", {}), held, Model.of(held)).adam
-    return {p.name: torch.stack([eager(t) for t in (p.master, p.first, p.second)]) for p in found.parameters}
+    return {p.name: np.stack([eager(t) for t in (p.master, p.first, p.second)]) for p in found.parameters}
 
 
-def assert_right(source, converted, dtype=torch.float32):
-    found = mapped(source, {name: both[0].to(dtype) for name, both in converted.items()})
+def assert_right(source, converted, dtype="float32"):
+    found = mapped(source, {name: both[0] for name, both in converted.items()}, dtype=dtype)
     assert found.keys() == converted.keys()
-    assert all(torch.equal(found[name], both) for name, both in converted.items())
+    assert all(np.array_equal(found[name], both) for name, both in converted.items())
 
 
 def model(generator, width=8, layers=3):
@@ -47,7 +53,7 @@ def model(generator, width=8, layers=3):
         for name, rows in (("q", 2 * width), ("k", width), ("v", width), ("out", 12)):
             shapes |= {f"l.{layer}.{name}.weight": (rows, width), f"l.{layer}.{name}.bias": (rows,)}
         shapes |= {f"l.{layer}.{name}.weight": (width,) for name in ("norm_a", "norm_b")}
-    return {name: torch.randn(3, *shape, generator=generator) for name, shape in shapes.items()}
+    return {name: generator.standard_normal((3, *shape), "float32") for name, shape in shapes.items()}
 
 
 def with_ties(source, rng):
@@ -69,37 +75,39 @@ def converted(source, rng):
     for layer in layers:
         for kind in ("weight", "bias"):
             if heads:
-                parts = [out.pop(f"l.{layer}.{name}.{kind}").unflatten(1, (heads, -1)) for name in "qkv"]
-                out[f"l.{layer}.qkv.{kind}"] = torch.cat(parts, 2).flatten(1, 2)
-            for index, part in enumerate(out.pop(f"l.{layer}.out.{kind}").chunk(splits, 1)):
+                parts = [np.split(out.pop(f"l.{layer}.{name}.{kind}"), heads, 1) for name in "qkv"]
+                out[f"l.{layer}.qkv.{kind}"] = np.concatenate(
+                    [part for head in zip(*parts, strict=True) for part in head], 1
+                )
+            for index, part in enumerate(np.split(out.pop(f"l.{layer}.out.{kind}"), splits, 1)):
                 out[f"l.{layer}.out_{'xyz'[index]}.{kind}"] = part
     if rng.random() < 0.5:
         out = {
-            name: both.transpose(1, 2) if both.ndim == 3 and "embed" not in name else both for name, both in out.items()
+            name: both.swapaxes(1, 2) if both.ndim == 3 and "embed" not in name else both for name, both in out.items()
         }
     if rng.random() < 0.3:
         for name in [name[4:] for name in out if name.startswith("l.0.")]:
-            out[f"stack.{name}"] = torch.stack([out.pop(f"l.{layer}.{name}") for layer in layers], 1)
+            out[f"stack.{name}"] = np.stack([out.pop(f"l.{layer}.{name}") for layer in layers], 1)
     if rng.random() < 0.5:
-        padding = torch.zeros(3, rng.randrange(1, 9), 8)
-        padding[0] = rng.choice([0, out["embed.weight"][0, -1], torch.randn(padding.shape[1:])])
-        out["embed.weight"] = torch.cat([out["embed.weight"], padding], 1)
+        padding = np.zeros((3, rng.randrange(1, 9), 8), "float32")
+        noise = np.random.default_rng(rng.getrandbits(32)).standard_normal(padding.shape[1:])
+        padding[0] = rng.choice([0, out["embed.weight"][0, -1], noise])
+        out["embed.weight"] = np.concatenate([out["embed.weight"], padding], 1)
     names = list(out)
     rng.shuffle(names)
-    return {f"target.{name}": out[name].contiguous() for name in names}
+    return {f"target.{name}": out[name].copy() for name in names}
 
 
 def test_random_conversions():
     refused = {False: 0, True: 0}
     for seed in range(300):
         rng, has_ties = random.Random(seed), seed % 3 > 0
-        torch.manual_seed(seed)
-        source = model(torch.Generator().manual_seed(seed))
+        source = model(np.random.default_rng(seed))
         if has_ties:
             with_ties(source, rng)
-        target, dtype = converted(source, rng), rng.choice([torch.float32, torch.bfloat16, torch.float16])
+        target, dtype = converted(source, rng), rng.choice(["float32", "bfloat16", "float16"])
         if "target.embed.weight" in target:  # padding has no master but the target's own values
-            target["target.embed.weight"][0, 21:] = target["target.embed.weight"][0, 21:].to(dtype)
+            target["target.embed.weight"][0, 21:] = rounded(target["target.embed.weight"][0, 21:], dtype)
         try:
             assert_right(source, target, dtype)
             if not has_ties and target["target.embed.weight"].shape[1] == 21:
@@ -111,13 +119,13 @@ def test_random_conversions():
 
 @pytest.fixture
 def source():
-    return model(torch.Generator().manual_seed(0))
+    return model(np.random.default_rng(0))
 
 
 def test_gains_that_are_stored_minus_1(source):
     gains = [name for name in source if "norm" in name]
     target = {
-        f"t.{name}": both - torch.tensor([[1.0], [0], [0]]) if name in gains else both for name, both in source.items()
+        f"t.{name}": both - np.float32([[1], [0], [0]]) if name in gains else both for name, both in source.items()
     }
     assert_right(source, target)
     with pytest.raises(CheckpointError, match="differs from the source's by 1"):
@@ -141,14 +149,14 @@ def test_gains_that_are_all_1_are_refused(source):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda held: held["l.1.k.weight"].mul_(0.5), r"l\.1\.k\.weight is not the source's"),
-        (lambda held: held["embed.weight"][-1].add_(1e-3), r"embed\.weight is not the source's"),
+        (lambda held: operator.imul(held["l.1.k.weight"], 0.5), r"l\.1\.k\.weight is not the source's"),
+        (lambda held: operator.iadd(held["embed.weight"][-1], 1e-3), r"embed\.weight is not the source's"),
         (lambda held: held.pop("l.0.norm_a.weight"), r"lacks the source's l\.0\.norm_a\.weight"),
         (lambda held: held.update(head=held["embed.weight"]), "untied"),
     ],
 )
 def test_a_converter_that_does_more_than_move(change, cause, source):
-    held = {name: both[0].clone() for name, both in source.items()}
+    held = {name: both[0].copy() for name, both in source.items()}
     change(held)
     with pytest.raises(CheckpointError, match=cause):
         mapped(source, held)
@@ -158,6 +166,6 @@ def test_tensors_of_several_blocks(monkeypatch):
     for module in (tensors, rearranged, lines):
         monkeypatch.setattr(module, "BLOCK", 50)
     monkeypatch.setattr(rearranged, "_BAND", 70)
-    source = model(torch.Generator().manual_seed(1))
+    source = model(np.random.default_rng(1))
     for seed in range(12):
         assert_right(source, converted(source, random.Random(seed)))

@@ -6,28 +6,11 @@ import pytest
 
 import lrshim
 from support.commands import as_json, refusal
-from support.runs import HF_COSINE, HF_LINEAR, Run, assert_same_rates, lengths, rates_of, stock
+from support.launches import AXOLOTL, ENGINE, FACTORY, TRAINER, changed
+from support.schedules import DATA
 
 MEGATRON = "torchrun pretrain_gpt.py --lr 2e-4 --min-lr 1e-5 --train-iters 1000 --global-batch-size 8"
 COSINE = f"{MEGATRON} --lr-decay-style cosine --lr-warmup-iters 100"
-TRAINER = "python train.py --output_dir out --learning_rate 2e-5 --max_steps 400 --warmup_steps 40"
-AXOLOTL = "base_model: m\nlearning_rate: 2e-5\nwarmup_steps: 40\nmax_steps: 400\n"
-FACTORY = "model_name_or_path: m\nstage: sft\nlearning_rate: 2.0e-5\nlr_scheduler_type: cosine\n"
-ENGINE = '{"scheduler": {"type": "WarmupDecayLR", "params": {%s}}, "optimizer": {"params": {"lr": 1e-3}}}'
-DECAY = {"warmup_max_lr": 2e-5, "warmup_num_steps": 40, "total_num_steps": 400}
-AUTOMATIC = json.dumps(dict.fromkeys(DECAY, "auto"))[1:-1]
-
-
-@pytest.fixture
-def write(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def written(name, text):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-        return name
-
-    return written
 
 
 @pytest.mark.parametrize(
@@ -64,83 +47,6 @@ def write(tmp_path, monkeypatch):
 def test_the_rate_that_a_launch_gives(name, text, step, rates, write):
     write("template.json", '{"train_batch_size": A}')
     assert as_json("inspect", write(name, text), "--step", step)["next_lr"] == pytest.approx(rates, rel=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "facts", "scheduler", "settings"),
-    [
-        ("a.yml", AXOLOTL, {}, HF_COSINE, lengths(40, 400)),
-        ("a.sh", TRAINER, {}, HF_LINEAR, lengths(40, 400)),
-        ("a.sh", f"{TRAINER} --lr_scheduler_t cosine", {}, HF_COSINE, lengths(40, 400)),
-        ("a.sh", TRAINER.replace("python train.py", "swift sft"), {}, HF_COSINE, lengths(40, 400)),
-        (
-            "a.sh",
-            "swift sft --warmup_steps 40 --external_plugins a.py b.py --learning_rate 2e-5 --max_steps 400",
-            {},
-            HF_COSINE,
-            lengths(40, 400),
-        ),
-        (
-            "a.yml",
-            FACTORY + "warmup_ratio: 0.1\nnum_train_epochs: 3.0",
-            {"settings": {"num_training_steps": 1000}},
-            HF_COSINE,
-            lengths(100, 1000),
-        ),
-        ("a.yml", FACTORY + "warmup_ratio: 0.1\nnum_train_epochs: 3.0", {"until": 1000}, HF_COSINE, lengths(100, 1000)),
-        (
-            "a.yml",
-            FACTORY + "warmup_ratio: 0.1\nnum_train_epochs: 2.5",
-            {"steps_per_epoch": 80},
-            HF_COSINE,
-            lengths(20, 200),
-        ),
-        (
-            "a.sh",
-            "llamafactory-cli train f.yaml max_steps=300\nllamafactory-cli export f.yaml",
-            {},
-            HF_COSINE,
-            lengths(0, 300),
-        ),
-        (
-            "a.sh",
-            f"cat > b.sh <<'E'\n{TRAINER} --max_steps $N\nE\nsrun --export=ALL,N=300 ./b.sh",
-            {},
-            HF_LINEAR,
-            lengths(40, 300),
-        ),
-        (
-            "a.sh",
-            TRAINER.replace("python", "accelerate launch --config_file runner.yaml"),
-            {},
-            "deepspeed.WarmupDecayLR",
-            DECAY,
-        ),
-        ("a.sh", f"{TRAINER} --head_lr 1", {"ignore": ["head_lr"]}, HF_LINEAR, lengths(40, 400)),
-        ("a.sh", TRAINER.replace("2e-5", "${LR:-3e-4}"), {"env": {"LR": "2e-5"}}, HF_LINEAR, lengths(40, 400)),
-        ("a.sh", TRAINER.replace("2e-5", "${LR:-2e-5}"), {"env": {"LR": ""}}, HF_LINEAR, lengths(40, 400)),
-        (
-            "a.sh",
-            f"cat > ds.json <<END\n{ENGINE % AUTOMATIC}\nEND\n{TRAINER} --deepspeed ds.json",
-            {},
-            "deepspeed.WarmupDecayLR",
-            DECAY,
-        ),
-        (
-            "ds.json",
-            "# Hjson\n" + (ENGINE % json.dumps(DECAY)[1:-1]).replace(",", "\n"),
-            {},
-            "deepspeed.WarmupDecayLR",
-            DECAY,
-        ),
-    ],
-)
-def test_the_scheduler_that_a_launch_builds(name, text, facts, scheduler, settings, write):
-    write("f.yaml", FACTORY + "max_steps: 400")
-    write("runner.yaml", "deepspeed_config: {deepspeed_config_file: engine.json}")
-    write("engine.json", ENGINE % AUTOMATIC)
-    state = lrshim.read(None, config=write(name, text), step=1, **facts)
-    assert_same_rates(rates_of(state, 190), Run(scheduler, settings, stock, [2e-5]).take(191)[1:])
 
 
 @pytest.mark.parametrize(
@@ -209,3 +115,8 @@ def test_a_config_with_too_many_values(suffix, write):
 def test_a_long_script(write):
     steps = "N=0\n" + "N=$((N + 1))\n" * 20_000
     assert lrshim.read(None, config=write("a.sh", f"{steps}{COSINE} --train-iters $N"), step=1).until == 20_000
+
+
+def test_deepspeed_json_with_comments_and_trailing_commas(tmp_path):
+    config = changed("deepspeed.json", tmp_path, '"linear"}', '"linear",}, // see https://example.com')
+    assert lrshim.read(None, config=config, step=3) == lrshim.read(None, config=DATA / "configs/deepspeed.json", step=3)
