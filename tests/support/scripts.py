@@ -3,6 +3,8 @@
 import os
 import random
 import re
+import shutil
+import signal
 import subprocess
 
 #: For a longer search: LRSHIM_SCRIPTS=5000
@@ -146,12 +148,35 @@ def written(seed, folder):
     return folder / "launch.sh", environment
 
 
-def words_from_bash(script, environment):
-    """What `torchrun` is given. Only the script's folder is written to."""
+#: The only real programs on a script's PATH. None of them writes to a file.
+PROGRAMS = ("basename", "bash", "bc", "cat", "dirname", "env", "expr", "seq")
+
+
+def launches_from_bash(script, environment):
+    """Run a script in its folder, and return the words of each `torchrun` that it starts, and bash's errors."""
     tools = script.parent / "bin"
-    tools.mkdir(exist_ok=True)
-    (tools / "torchrun").write_text(f"#!/bin/sh\nprintf '%s\\0' \"$@\" > '{tools}/words'\n")
-    (tools / "torchrun").chmod(0o755)
-    variables = {**environment, "PATH": f"{tools}:/usr/bin:/bin"}
-    subprocess.run(["bash", script], cwd=script.parent, env=variables, stdin=subprocess.DEVNULL, capture_output=True)
-    return (tools / "words").read_text().split("\0")[:-1]
+    tools.mkdir()
+    for name in PROGRAMS:
+        if program := shutil.which(name):
+            (tools / name).symlink_to(program)
+    (tools / "launches").touch()
+    stand_ins = {"torchrun": f"printf '%s\\0' \"$@\" END-OF-LAUNCH >> '{tools}/launches'", "tee": "cat"}
+    for name, code in stand_ins.items():
+        (tools / name).write_text(f"#!/bin/sh\n{code}\n")
+        (tools / name).chmod(0o755)
+    options = {"cwd": script.parent, "env": {**environment, "PATH": str(tools)}, "stdin": subprocess.DEVNULL}
+    options |= {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen([tools / "bash", script], **options) as bash:
+        try:
+            errors = bash.communicate(timeout=10)[1].decode(errors="replace")
+        except subprocess.TimeoutExpired:
+            os.killpg(bash.pid, signal.SIGKILL)
+            errors = "The script did not end."
+    launches = (tools / "launches").read_text().split("END-OF-LAUNCH\0")[:-1]
+    return [launch.split("\0")[:-1] for launch in launches], errors
+
+
+def words_from_bash(script, environment):
+    """Return the words of the one `torchrun` that a script starts."""
+    (words,), _ = launches_from_bash(script, environment)
+    return words

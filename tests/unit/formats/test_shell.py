@@ -1,6 +1,9 @@
 """Launch scripts are read as real bash runs them."""
 
 import random
+import re
+import shlex
+from collections import Counter
 
 import pytest
 
@@ -126,18 +129,67 @@ def test_what_only_running_would_tell_stays_unknown(text):
     assert not is_known(followed(text, None, {}).started[-1].words[1])
 
 
-def test_damaged_scripts_give_an_answer_or_a_refusal(tmp_path):
-    rng, read = random.Random(0), 0
-    samples = [*IDIOMS.split("@@\n"), *(scripts.written(seed, tmp_path)[0].read_text() for seed in range(30))]
-    for _ in range(COUNT * 3):
-        text = rng.choice(samples)
-        for _ in range(rng.randrange(1, 5)):
-            at, other = rng.randrange(len(text) + 1), rng.choice(samples)
-            start = rng.randrange(len(other))
-            text = text[:at] + other[start : start + rng.randrange(12)] + text[at + rng.randrange(6) :]
-        (tmp_path / "run.sh").write_text(text)
-        try:
-            read += lrshim.read(None, config=tmp_path / "run.sh", step=1).step
-        except lrshim.LrshimError as error:
-            assert "run.sh" in str(error) or "--" in str(error)
-    assert read
+def damaged_script(seed, folder):
+    """Write a script with pieces of others spliced into it, and return its path and its job's environment."""
+    rng, idioms = random.Random(seed), IDIOMS.split("@@\n")
+    script, environment = scripts.written(seed, folder)
+    whole = script.read_text()
+    text = rng.choice([whole, rng.choice(idioms)])
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        at, other = rng.randrange(len(text) + 1), rng.choice([whole, rng.choice(idioms)])
+        start = rng.randrange(len(other))
+        text = text[:at] + other[start : start + rng.randrange(12)] + text[at + rng.randrange(6) :]
+    script.write_text(text)
+    return script, {**environment, "R": "", "A": ""}
+
+
+def stays_in_its_folder(text):
+    """True if the script redirects only to plain file names, and changes to no other folder. Bash runs no other."""
+    harmless = r">\s*(&\d|/dev/null|[\w.]+)(?=[\s;)]|$)|\bcd \. "
+    return not re.search(r">|\bcd\b", re.sub(harmless, " ", text))
+
+
+def certain_launches(script, environment):
+    """Return the words of each `torchrun`, or nothing if lrshim refuses the script or is unsure of a word."""
+    try:
+        started = followed(script.read_text(), script, environment).started
+    except lrshim.LrshimError:
+        return []
+    launches = [command.words[1:] for command in started if command.words[0] == "torchrun"]
+    return launches if all(is_known(word) for words in launches for word in words) else []
+
+
+def schedule_in(script, environment):
+    """Return a sample of the learning rates, or None after a refusal that names the file or a flag."""
+    try:
+        state = lrshim.read(None, config=script, step=1, env=environment)
+    except lrshim.LrshimError as error:
+        assert script.name in str(error) or "--" in str(error)
+        return None
+    return [state.lr(step) for step in range(1, 2000, 7)]
+
+
+def test_damaged_scripts_are_read_as_bash_runs_them_or_refused(tmp_path):
+    compared = Counter()
+    for seed in range(COUNT * 3):
+        (folder := tmp_path / str(seed)).mkdir()
+        script, environment = damaged_script(seed, folder)
+        text = script.read_text()
+        launches, schedule = certain_launches(script, environment), schedule_in(script, environment)
+        if not (launches or schedule) or not stays_in_its_folder(text):
+            continue
+        real, errors = scripts.launches_from_bash(script, environment)
+        if not real:
+            # lrshim may read past a line at which bash stops, and takes a misspelt torchrun for a launcher.
+            assert errors or not launches, f"bash starts nothing for seed {seed}:\n{text}"
+            continue
+        if launches:
+            assert launches == real, f"seed {seed}:\n{text}"
+            compared["words"] += 1
+        (folder / "plain.sh").write_text("\n".join(shlex.join(["torchrun", *words]) for words in real))
+        # Bash's words may be no valid launch, as when an unset variable leaves a flag without its value.
+        if schedule and (expected := schedule_in(folder / "plain.sh", {})):
+            assert schedule == expected, f"seed {seed}:\n{text}"
+            compared["schedules"] += 1
+    # A reader that refused every script would pass the comparisons.
+    assert compared["words"] > COUNT / 2 and compared["schedules"] > COUNT / 6, compared
