@@ -11,11 +11,11 @@ from transformers import TrainerCallback
 import lrshim
 from lrshim._adapter.lambda_lr import LambdaSchedule
 from lrshim.errors import LrshimError, warn
-from lrshim.export.target import carry
+from lrshim.export.target_counter import carry
 from lrshim.frameworks.transformers import records
 from lrshim.frameworks.transformers.schedulers import CONSTANT
 from lrshim.reading.live import unwrapped
-from lrshim.run import stamp
+from lrshim.run import metadata
 from lrshim.schedule.carried import Carried
 
 __all__ = ["CarryCallback"]
@@ -35,9 +35,9 @@ class CarryCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any = None, **kwargs: Any) -> None:
         scheduler = _adapted(unwrapped(lr_scheduler)[0])
         # Trainer loads the scheduler's state only if it finds an optimizer file, but always loads its own.
-        loaded = scheduler._carried or stamp.carried_in(vars(scheduler))
+        loaded = scheduler._carried or metadata.carried_in(vars(scheduler))
         record = records.carried(state.stateful_callbacks)
-        carried = loaded or stamp.carried_in(record)
+        carried = loaded or metadata.carried_in(record)
         counter = scheduler.last_epoch if loaded else state.global_step - record.get("lead", 0)
         if record.get("followed_to", state.global_step) < state.global_step:
             warn(
@@ -50,7 +50,7 @@ class CarryCallback(TrainerCallback):  # type: ignore[misc]
             _check_position(given, reached, state.global_step)
             carried = carry(given, CONSTANT, scheduler.optimizer.param_groups)
             counter = carried.origin
-        vars(scheduler).pop(stamp.KEY, None)
+        vars(scheduler).pop(metadata.KEY, None)
         scheduler._install(carried, counter)
         self._carrier, self._text = scheduler, carried.to_json()
         self.on_step_end(args, state, control)

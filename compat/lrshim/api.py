@@ -8,14 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lrshim.commands.replanning import Changes
+from lrshim.commands.new_plan import NewPlan
 from lrshim.errors import LrshimError, about, warn
-from lrshim.export import needs
-from lrshim.export.conversion import export, targets
-from lrshim.reading import questions, sources
+from lrshim.export.stock import export, targets
+from lrshim.reading import sources
 from lrshim.reading.live import unwrapped
 from lrshim.run.exported import Conversion
-from lrshim.run.given import Given
+from lrshim.run.overrides import Overrides
 from lrshim.schedule.state import State
 
 if TYPE_CHECKING:
@@ -43,9 +42,7 @@ def read(source: Any, **facts: Any) -> State:
     `source` is a file or a checkpoint folder, a state dict, a live scheduler, a State, or None for a run
     that saved nothing. `facts` supply what it does not record; those that are missing are asked for by name.
     """
-    given = Given.of(facts)
-    with questions.all_at_once(source, given):
-        return sources.state_in_updates(source, given)
+    return sources.read(source, Overrides.from_keywords(facts))
 
 
 def resume(adapter: Any, source: Any, **facts: Any) -> State:
@@ -55,10 +52,10 @@ def resume(adapter: Any, source: Any, **facts: Any) -> State:
     once. If anything is refused, nothing has changed.
     """
     scheduler, processes = _adapter(adapter)
-    given = Given.of(facts)
-    state = sources.state_of(source, given)
-    with about(sources.label(source)):
-        return scheduler._resume(state, processes, bool(given.to_processes))  # type: ignore[no-any-return]
+    overrides = Overrides.from_keywords(facts)
+    state = sources.read_to_carry(source, overrides)
+    with about(sources.label_of(source)):
+        return scheduler._resume(state, processes, bool(overrides.to_processes))  # type: ignore[no-any-return]
 
 
 def release(adapter: Any) -> None:
@@ -115,13 +112,12 @@ def convert(
         force,
         link,
     )
-    given = Given.of(facts)
+    overrides = Overrides.from_keywords(facts)
     if any((output, into, layout, optimizer, model_order, names, to_names, from_optimizer, intervals, carry)):
-        return converting.convert(request, given).conversion
-    with questions.all_at_once(source, given, [needs.of_target(to)]):
-        state = sources.state_in_updates(source, given)
-        with about(sources.label(source)):
-            exported = export(state, targets(to), tolerance, fresh)
+        return converting.convert(request, overrides).conversion
+    state = converting.resolve_for(to, sources.open_source(source, overrides), overrides)
+    with about(sources.label_of(source)):
+        exported = export(state, targets(to), tolerance, fresh)
     for caution in exported.setup.scheduler.require_target().cautions(exported.setup):
         warn(caution)
     return exported.conversion
@@ -134,18 +130,18 @@ def check(
 
     `command` is the launch's words, or one line of them. `config=` gives a script or a config file in its place.
     """
-    from lrshim.commands import check as checking
+    from lrshim.checking import health
 
     words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command or ()]
-    return checking.check(Path(checkpoint), words, _path(log), Given.of(facts))
+    return health.check(Path(checkpoint), Overrides.from_keywords(facts), _path(log), words)
 
 
 def diff(a: Any, b: Any, **facts: Any) -> Difference:
     """Say whether two runs go on along the same curve. Each fact goes to whichever of them lacks it."""
     from lrshim.commands import diff as comparing
 
-    given = Given.of(facts)
-    return comparing.diff(a, b, given, given)
+    overrides = Overrides.from_keywords(facts)
+    return comparing.diff(a, b, overrides, overrides)
 
 
 def replan_checkpoint(
@@ -175,9 +171,9 @@ def replan_checkpoint(
         tolerance=tolerance,
         force=force,
         link=link,
-        changes=Changes(end, decay, floor, rewarm, peak),
+        new_plan=NewPlan(end, decay, floor, rewarm, peak),
     )
-    return converting.replan(request, Given.of(facts)).conversion
+    return converting.replan(request, Overrides.from_keywords(facts)).conversion
 
 
 def replan(

@@ -34,16 +34,13 @@ def flags_of(question: MissingFactError) -> list[str]:
 class SeveralQuestionsError(MissingFactError):
     """Several facts are missing. `fact` and `variables` are those of the first question."""
 
-    def __init__(
-        self, lead: str, questions: Sequence[MissingFactError] = (), by_scheduler: FlagsByScheduler | None = None
-    ) -> None:
+    def __init__(self, lead: str, questions: Sequence[MissingFactError] = ()) -> None:
         first = questions[0] if questions else MissingFactError()
         super().__init__(lead, first.fact, first.variables)
-        self.questions, self.by_scheduler = tuple(questions), by_scheduler or {}
-
-    @property
-    def flags(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(flag for question in self.questions for flag in flags_of(question)))
+        self.questions = tuple(questions)
+        #: The flags that answer all of the questions, if they can be listed.
+        self.flags: tuple[str, ...] = ()
+        self.by_scheduler: FlagsByScheduler = {}
 
     @property
     def paragraphs(self) -> list[str]:
@@ -97,14 +94,15 @@ class Questions:
             if not self.asked:
                 raise
 
-    def ask(self) -> None:
-        """Raise one error that has all the questions, if there are any."""
-        if not self.asked:
-            return
+    def as_error(self) -> MissingFactError:
         first = self.asked[0]
         if not first.fact or (len(self.asked) == 1 and not self.by_scheduler):
-            raise first
-        lead = f"More facts are needed. Add: {' '.join(self.flags)}"
-        error = SeveralQuestionsError(lead, self.asked, self.by_scheduler)
-        error.inputs = self._inputs[:1]
-        raise error
+            return first
+        error = SeveralQuestionsError(f"More facts are needed. Add: {' '.join(self.flags)}", self.asked)
+        error.flags, error.by_scheduler, error.inputs = tuple(self.flags), self.by_scheduler, self._inputs[:1]
+        return error
+
+    def ask(self) -> None:
+        """Raise one error that has all the questions, if there are any."""
+        if self.asked:
+            raise self.as_error()

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import lrshim
-from lrshim.export.conversion import targets
+from lrshim.export.stock import targets
 from lrshim.export.search import Search
 from lrshim.run import registry
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from lrshim._adapter import groups as optimizer_groups
 from lrshim._adapter.groups import Group, put, set_rates
 from lrshim.errors import FormatError, LrshimError, about, warn
-from lrshim.run import stamp
+from lrshim.run import metadata
 from lrshim.schedule.values import plain
 from lrshim.scheduler import Parsed, Scheduler, Setup
 
@@ -28,9 +28,9 @@ def by_name(scheduler: Any) -> Any:
     """The first release pickled a scheduler's description itself, and later ones its name."""
     if not isinstance(scheduler, str):
         return scheduler
-    from lrshim.run import registry
+    from lrshim.scheduler import lookup
 
-    return registry.scheduler_named(scheduler)
+    return lookup.by_full_name(scheduler)
 
 
 class Adapter:
@@ -81,7 +81,7 @@ class Adapter:
         if "_scheduler" in state:
             self.__dict__["_scheduler"] = by_name(state["_scheduler"])
         if isinstance(state.get("_carried"), str):
-            self.__dict__["_carried"] = stamp.carried_in({stamp.KEY: state["_carried"]})
+            self.__dict__["_carried"] = metadata.carried_in({metadata.KEY: state["_carried"]})
 
     # What each family supplies
 
@@ -132,9 +132,9 @@ class Adapter:
 
     def _stamped(self, native: Mapping[str, Any]) -> dict[str, Any]:
         if custom := self._users_own():
-            return stamp.stamped(native, self._carried, custom=custom)
-        known = {"settings": self._settings(), "groups": self._group_options()}
-        return stamp.stamped(native, self._carried, scheduler=self._scheduler.name, **known)
+            return metadata.with_metadata(native, metadata.Metadata(custom=custom), self._carried)
+        known = metadata.Metadata(self._scheduler.name, settings=self._settings(), groups=self._group_options())
+        return metadata.with_metadata(native, known, self._carried)
 
     def state_dict(self) -> dict[str, Any]:
         """The original's keys. The rest travels in `_metadata`, and a carried curve under `lrshim`."""
@@ -151,9 +151,9 @@ class Adapter:
                 raise FormatError(f"It was given {type(state_dict).__name__}. Pass a scheduler's state_dict().")
             if not self._is_own(state_dict):
                 from lrshim.reading import sources
-                from lrshim.run.given import Given
+                from lrshim.run.overrides import NO_OVERRIDES
 
-                self._carry(sources.state_of(state_dict, Given()))
+                self._carry(sources.read_to_carry(state_dict, NO_OVERRIDES))
                 return
             with self._all_or_nothing():
                 self._load_own(state_dict)
@@ -161,17 +161,17 @@ class Adapter:
     def _is_own(self, state: Mapping[str, Any]) -> bool:
         if not self._reads(state):
             return False
-        carried = stamp.carried_in(state)
-        maker = carried.carrier if carried else stamp.stamp_of(state).get("scheduler", self._scheduler.name)
+        carried = metadata.carried_in(state)
+        maker = carried.carrier if carried else metadata.metadata_of(state).scheduler or self._scheduler.name
         if maker == self._scheduler.name:
             return True
-        from lrshim.run import registry
+        from lrshim.scheduler import lookup
 
         # The same keys can count samples in one framework and updates in another.
-        return registry.named(maker)[0].formula.unit == self._scheduler.formula.unit
+        return lookup.named(maker)[0].formula.unit == self._scheduler.formula.unit
 
     def _load_own(self, state: Mapping[str, Any]) -> None:
-        saved, carried = self._scheduler.saved.parse(stamp.plain_state(state)), stamp.carried_in(state)
+        saved, carried = self._scheduler.saved.parse(metadata.plain_state(state)), metadata.carried_in(state)
         self._scheduler.formula.check_values(self._in_known_styles(saved.settings))
         dropped = carried if self._keeps_own_curve() else None if carried else self._carried
         restored = self._restored_rates()
@@ -298,7 +298,7 @@ class Adapter:
         """Go on from the state, with the counter at a given reading or else where the whole run would have put it."""
         from dataclasses import replace
 
-        from lrshim.export.target import carry
+        from lrshim.export.target_counter import carry
 
         carried = carry(state, self._scheduler, self._param_groups())
         if counter is not None:
@@ -315,7 +315,7 @@ class Adapter:
         self._carried, self._followed, self._filled_with = carried, False, None
         self.__dict__.pop("_cache", None)
         self._move_to(counter)
-        if not (self._followed and stamp.KEY in self.state_dict()):
+        if not (self._followed and metadata.KEY in self.state_dict()):
             raise LrshimError(
                 f"{type(self).__name__} replaces `step` or `state_dict` without calling the base class, so it "
                 f"would drop a carried curve. Resume with one of the classes in lrshim.{self._scheduler.framework}."

@@ -11,7 +11,7 @@ from lrshim._adapter.torch_style import LRScheduler, TorchAdapter  # type: ignor
 from lrshim.errors import LrshimError, warn
 from lrshim.frameworks.colossalai import schedulers as formulas
 from lrshim.frameworks.torch.style import sort_milestones
-from lrshim.run import stamp
+from lrshim.run import metadata
 from lrshim.schedule.values import plain
 from lrshim.scheduler import Parsed
 
@@ -208,6 +208,6 @@ class TwoStage(OneStage):
         super()._take(state, saved)
         self.after_scheduler._take({**state["after_scheduler_dict"], "base_lrs": plain(self.base_lrs)}, saved)
         # A carried curve's rate says nothing about this one's.
-        self._gains = () if stamp.KEY in state else tuple(g["gain"] for g in saved.groups if "gain" in g)
+        self._gains = () if metadata.KEY in state else tuple(g["gain"] for g in saved.groups if "gain" in g)
         if self._gains and not self._formula.has_stock_gains(saved):
             warn(f"{type(self).__name__}: {saved.notes[0]}")

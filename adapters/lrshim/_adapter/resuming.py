@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lrshim.errors import LrshimError, warn
-from lrshim.export.target import carry
+from lrshim.export.target_counter import carry
 from lrshim.reading.saved_rates import mismatch
 from lrshim.schedule.carried import Carried
 from lrshim.schedule.state import State

@@ -15,7 +15,7 @@ from lrshim._adapter import wrappers
 from lrshim._adapter.base import TRANSIENT, Adapter
 from lrshim._adapter.groups import copy_of, one_for_each, set_rates
 from lrshim.errors import warn
-from lrshim.run import stamp
+from lrshim.run import metadata
 from lrshim.schedule.values import plain
 from lrshim.scheduler import Parsed
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _UNSAVED = frozenset(
     ("optimizer", "_scheduler", "_carried", "_followed", "_in_sequence", "_knows_its_ticks", "_advancing")
-) | {*TRANSIENT, stamp.KEY}
+) | {*TRANSIENT, metadata.KEY}
 
 
 class TorchAdapter(Adapter, LRScheduler):
@@ -149,8 +149,8 @@ class TorchAdapter(Adapter, LRScheduler):
             super()._load_own(state)
             return
         # The rate is the work of all the stages, and their owner has loaded it already.
-        before, carried, self._carried = self._carried, stamp.carried_in(state), None
-        self._take(state, self._scheduler.saved.parse({**stamp.plain_state(state), "last_epoch": 0}))
+        before, carried, self._carried = self._carried, metadata.carried_in(state), None
+        self._take(state, self._scheduler.saved.parse({**metadata.plain_state(state), "last_epoch": 0}))
         self.__dict__.pop("_cache", None)
         if carried:
             self.__dict__.update(_carried=self._for_these_groups(carried), _knows_its_ticks=False)

@@ -7,19 +7,18 @@ import re
 from pathlib import Path
 
 from lrshim.checking.report import Report
-from lrshim.errors import LrshimError, MissingFactError
+from lrshim.checkpoint import finding
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.errors import LrshimError, MissingFactError, Problem
 from lrshim.formats import files
-from lrshim.reading import layouts
-from lrshim.run.arguments import Load
-from lrshim.run.checkpoint import Checkpoint
-from lrshim.run.config import Config
-from lrshim.run.given import Given
-from lrshim.scheduler.launcher import Finding
+from lrshim.launch.arguments import Load
+from lrshim.launch.user_launch import UserLaunch
+from lrshim.run.overrides import NO_OVERRIDES
 
 OTHER, CARRY_LOST = "other-checkpoint", "carry-lost"
 
 
-def examine(load: Load, checkpoint: Checkpoint, is_a_command: bool, report: Report) -> None:
+def examine(load: Load, checkpoint: CheckpointReader, is_a_command: bool, report: Report) -> None:
     """Only a command's own words are sure to be meant from the current folder."""
     if load.path is not None and os.path.exists(load.path):
         loaded = _checkpoint_at(Path(load.path)) if load.takes_the_latest else None
@@ -37,7 +36,7 @@ def examine(load: Load, checkpoint: Checkpoint, is_a_command: bool, report: Repo
                 f"Correct {load.setting}, or check that checkpoint. If it is a copy of this one, give --ignore {OTHER}."
             )
             report.findings.append(
-                Finding(OTHER, f"The launch loads {loaded or load.path}, and not {checkpoint.own_folder}.", fix)
+                Problem(OTHER, f"The launch loads {loaded or load.path}, and not {checkpoint.own_folder}.", fix)
             )
             return
     if not load.is_set:
@@ -55,15 +54,15 @@ def examine(load: Load, checkpoint: Checkpoint, is_a_command: bool, report: Repo
 def _checkpoint_at(path: Path) -> Path | None:
     """A run's folder leads to its latest checkpoint."""
     try:
-        return layouts.open_checkpoint(path, Given()).own_folder
+        return finding.open_checkpoint(path, NO_OVERRIDES).own_folder
     except LrshimError:
         return None
 
 
-def examine_carrier(checkpoint: Checkpoint, config: Config, report: Report) -> None:
+def examine_carrier(checkpoint: CheckpointReader, launch: UserLaunch, report: Report) -> None:
     """A stock scheduler loads a state with a carried curve, and ignores the curve."""
-    pattern, words = checkpoint.carrier
-    programs = {word for launch in config.launches for word in launch.program.split() if word.endswith(".py")}
+    pattern, words = checkpoint.loop.carrier_pattern, checkpoint.loop.carrier_name
+    programs = {word for program in launch.programs for word in program.name.split() if word.endswith(".py")}
     texts = (files.read_text(Path(name), files.MOST_CONFIG_MIB) for name in sorted(programs) if os.path.isfile(name))
     if not any(re.search(rf"(?m)^[^#\n]*{pattern}", text) for text in texts):
         question = (

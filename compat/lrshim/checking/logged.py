@@ -8,14 +8,13 @@ from functools import partial
 import numpy as np
 
 from lrshim.checking.report import Report
-from lrshim.errors import MissingFactError
+from lrshim.errors import MissingFactError, Problem
 from lrshim.logs.match import by_updates, in_any_order, match
 from lrshim.logs.points import Log, Points
 from lrshim.reading.saved_rates import Reading
 from lrshim.run.progress import Progress, likely_skips
 from lrshim.schedule.curve import Curve, Floats
 from lrshim.schedule.state import State
-from lrshim.scheduler.launcher import Finding
 
 
 def compare_with(read: Reading, progress: Progress, log: Log, report: Report) -> None:
@@ -45,7 +44,7 @@ def compare_with(read: Reading, progress: Progress, log: Log, report: Report) ->
             "If a restart changed the schedule on purpose, check only the log since then. Otherwise compare each "
             "restart's settings, and see that the log is this run's and counts updates."
         )
-        report.findings.append(Finding("log-mismatch", cause, fix))
+        report.findings.append(Problem("log-mismatch", cause, fix))
     elif not best.compared:
         raise MissingFactError(
             "Every logged step lies where the curve is not known. Give --config or --set for the warm-up.",

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from lrshim.checking.next_launch import NextLaunch, Outcome
-from lrshim.errors import missing
-from lrshim.reading.releases import of_source, settled
-from lrshim.run.facts import Fact
-from lrshim.run.given import Given
-from lrshim.run.snapshot import Snapshot
+from lrshim.errors import Problem, missing
+from lrshim.reading.releases import of_source, settle
+from lrshim.run.config import NO_CONFIG, TrainingConfig
+from lrshim.run.overrides import Overrides
+from lrshim.run.saved_run import SavedRun
 from lrshim.scheduler import Scheduler, releases
-from lrshim.scheduler.launcher import Finding
 from lrshim.scheduler.releases import Release
 
 
 def on_each(
     attempt: Callable[[NextLaunch], Outcome],
     own: Scheduler | None,
-    config: Mapping[str, Fact],
-    snapshot: Snapshot,
-    given: Given,
+    config: TrainingConfig,
+    saved: SavedRun,
+    overrides: Overrides,
 ) -> Outcome:
     """`own` is the checkpoint's scheduler, if it has one."""
-    scheduler = NextLaunch(settled(config, ()), None, snapshot).scheduler
+    scheduler = NextLaunch(settle(config, ()), None, saved).scheduler
     if own and (scheduler is None or scheduler.framework == own.framework):
         scheduler = own
     if scheduler is None or not scheduler.launcher.releases:
-        return attempt(NextLaunch(settled(config, ()), None, snapshot))
-    candidates, taken_from = _candidates(scheduler, config, snapshot, given)
-    outcomes = {release: attempt(NextLaunch(settled(config, [release]), release, snapshot)) for release in candidates}
+        return attempt(NextLaunch(settle(config, ()), None, saved))
+    candidates, taken_from = _candidates(scheduler, config, saved, overrides)
+    outcomes = {release: attempt(NextLaunch(settle(config, [release]), release, saved)) for release in candidates}
     outcome = _combined(outcomes, scheduler)
     if taken_from:
         outcome.notes.append(
@@ -40,20 +39,24 @@ def on_each(
 
 
 def _candidates(
-    scheduler: Scheduler, config: Mapping[str, Fact], snapshot: Snapshot, given: Given
-) -> tuple[tuple[Release, ...], str]:
-    if given.to_version:
-        return (releases.named(given.to_version, scheduler.launcher.releases),), ""
-    if shown := config.get("release") or of_source(scheduler, snapshot, given, {}):
-        return shown.value, "--from-version" if given.from_version and "release" not in config else shown.origin
-    return config["possible_releases"].value if "possible_releases" in config else scheduler.launcher.releases, ""
+    scheduler: Scheduler, config: TrainingConfig, saved: SavedRun, overrides: Overrides
+) -> tuple[Sequence[Release], str]:
+    """Return the releases that the launch may be for, and what showed them if the user did not name one."""
+    if overrides.to_version:
+        return (releases.named(overrides.to_version, scheduler.launcher.releases),), ""
+    if config.releases.value:
+        return config.releases.value, config.releases.origin
+    shown = of_source(scheduler, saved, overrides, NO_CONFIG)
+    if shown.value:
+        return shown.value, "--from-version" if overrides.from_version else shown.origin
+    return config.possible_releases.value or scheduler.launcher.releases, ""
 
 
 def _combined(outcomes: Mapping[Release, Outcome], scheduler: Scheduler) -> Outcome:
     def on(some: list[Release]) -> str:
         return f"On {scheduler.framework} {releases.described(some, scheduler.launcher.releases)}"
 
-    seen: dict[Finding, list[Release]] = {}
+    seen: dict[Problem, list[Release]] = {}
     for release, outcome in outcomes.items():
         for finding in outcome.findings:
             seen.setdefault(finding, []).append(release)
@@ -61,7 +64,7 @@ def _combined(outcomes: Mapping[Release, Outcome], scheduler: Scheduler) -> Outc
         finding, releases_with = next(iter(seen.items()))
         cause = f"{on(fine)} this launch is fine. {on(releases_with)}: {finding.cause} Nothing shows which it is for"
         raise missing("to_version", cause, f"its release, such as {max(outcomes)}")
-    findings: dict[str, Finding] = {}
+    findings: dict[str, Problem] = {}
     for finding, some in seen.items():
         cause = finding.cause if len(some) == len(outcomes) else f"{on(some)}: {finding.cause}"
         earlier = findings.get(finding.code)

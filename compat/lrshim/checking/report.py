@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lrshim.checking.next_launch import Outcome
-from lrshim.errors import MissingFactError
+from lrshim.errors import MissingFactError, Problem
+from lrshim.questions import SeveralQuestionsError
 from lrshim.schedule.state import State
-from lrshim.scheduler.launcher import Finding
 
 
 @dataclass
 class Report:
     state: State | None = None
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     #: What has to be answered before "no findings" can be said.
     questions: list[MissingFactError] = field(default_factory=list)
     #: What could not be examined, whatever the user says. Even a quiet check prints these.
     doubts: list[str] = field(default_factory=list)
-    #: Whether the launch given as a config gets as far as its first update; None without one.
+    #: Whether the launch gets as far as its first optimizer step. None if no launch was given.
     loads: bool | None = None
 
     @property
@@ -28,7 +28,7 @@ class Report:
         return not self.findings
 
     def as_dict(self) -> dict[str, Any]:
-        """As `lrshim check --json` prints it."""
+        """Return the report as `lrshim check --json` prints it."""
         state = self.state
         return {
             "healthy": self.healthy,
@@ -44,10 +44,9 @@ class Report:
         if self.findings or not questions:
             self.notes += [str(question) for question in questions]
             return
-        error = MissingFactError(" ".join(map(str, questions)), questions[0].fact, questions[0].variables)
-        if len(questions) > 1:
-            error.parts = ("Whether this launch resumes the run depends on more than it shows.", *map(str, questions))
-        raise error
+        if len(questions) == 1:
+            raise questions[0]
+        raise SeveralQuestionsError("Whether this launch resumes the run depends on more than it shows.", questions)
 
     def add(self, outcome: Outcome) -> None:
         self.findings += [finding for finding in outcome.findings if finding not in self.findings]

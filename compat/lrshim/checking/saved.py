@@ -1,4 +1,4 @@
-"""What is wrong with a checkpoint by itself: its saved rates and its position."""
+"""Finds what is wrong with a checkpoint by itself: its saved learning rates and its scheduler's position."""
 
 from __future__ import annotations
 
@@ -6,42 +6,42 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lrshim.checking.report import Report
-from lrshim.export.target import release_for
+from lrshim.errors import Problem
+from lrshim.export.target_counter import release_for
 from lrshim.reading.saved_rates import Reading
 from lrshim.run.progress import Progress
-from lrshim.run.snapshot import Snapshot
+from lrshim.run.saved_run import SavedRun
 from lrshim.schedule.state import State
 from lrshim.scheduler import Setup
-from lrshim.scheduler.launcher import Finding
 
 _REWRITE = "`lrshim convert CHECKPOINT --to FRAMEWORK --into CHECKPOINT --no-optimizer -o OUT`"
 
 
-def rates(read: Reading, state: State) -> Iterator[Finding]:
+def rates(read: Reading, state: State) -> Iterator[Problem]:
     if read.mismatch and not read.setup:
         cause = f"The checkpoint carries the curve of {state.scheduler}, and the run has not been following it."
-        yield Finding("carry-lost", cause, "Resume with lrshim's drop-in or callback. A stock scheduler ignores it.")
+        yield Problem("carry-lost", cause, "Resume with lrshim's drop-in or callback. A stock scheduler ignores it.")
     if read.scheduler_mismatch:
         fix = (
             "The settings are not those that the run used. Restore them, or name the real ones with "
             "--scheduler and --set."
         )
-        yield Finding("saved-rate", read.scheduler_mismatch + ".", fix)
+        yield Problem("saved-rate", read.scheduler_mismatch + ".", fix)
     elif read.optimizer_mismatch:
         cause = f"{read.optimizer_mismatch}. The first update after a resume can use the optimizer's."
-        yield Finding("group-rate", cause, f"If the curve is right, {_REWRITE} rewrites the groups.")
+        yield Problem("group-rate", cause, f"If the curve is right, {_REWRITE} rewrites the groups.")
     if read.setup:
         yield from read.setup.scheduler.launcher.faults(
             replace(read.setup, release=release_for(state, read.setup.scheduler))
         )
 
 
-def carried_by_items(snapshot: Snapshot) -> Iterator[Finding]:
+def carried_by_items(saved: SavedRun) -> Iterator[Problem]:
     """A distributed checkpoint with an item for each key gives a scheduler only the keys that it already has."""
-    if any(place.path.is_dir() and not place.item for place in snapshot.slot.state_at):
+    if any(place.path.is_dir() and not place.item for place in saved.scheduler.state_at):
         cause = "The checkpoint carries a curve, which torch.distributed.checkpoint does not load into a new scheduler."
         fix = "Call lrshim.resume(scheduler, this folder) after the load. If the script does, give --ignore carry-lost."
-        yield Finding("carry-lost", cause, fix)
+        yield Problem("carry-lost", cause, fix)
 
 
 def position(state: State, setup: Setup, progress: Progress, report: Report) -> None:
@@ -63,7 +63,7 @@ def position(state: State, setup: Setup, progress: Progress, report: Report) -> 
             fix = f"Step it once an update, or multiply its lengths by {own // loops}. Then re-plan the rest."
         elif own == 2 * loops:
             cause += " That is twice as many: a load has added the saved position to the current one."
-        report.findings.append(Finding("position-ahead", cause, fix))
+        report.findings.append(Problem("position-ahead", cause, fix))
     elif lag := iteration - state.step:
         cause = f"The scheduler is {lag} updates behind the run's {iteration}"
         if progress.skips_explain(state.step):
@@ -74,4 +74,4 @@ def position(state: State, setup: Setup, progress: Progress, report: Report) -> 
             fix = (
                 "It was probably restarted by an earlier resume. Convert the checkpoint from before that, with --into."
             )
-            report.findings.append(Finding("position-behind", f"{cause}, more than skipped updates explain.", fix))
+            report.findings.append(Problem("position-behind", f"{cause}, more than skipped updates explain.", fix))

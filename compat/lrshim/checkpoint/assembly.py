@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from lrshim.errors import CheckpointError, DamagedFileError
-from lrshim.formats.scalars import as_count
 from lrshim.checkpoint.contents import Contents, SavedOptimizer, SavedScheduler
 from lrshim.checkpoint.pairing import Pair, choose_pair
-from lrshim.run.progress import Progress
+from lrshim.errors import CheckpointError, DamagedFileError
+from lrshim.formats.scalars import as_count
+from lrshim.run.config import NO_CONFIG
+from lrshim.run.progress import join_progress
+from lrshim.run.saved_run import SavedGroup, SavedRun, SchedulerEntry
 from lrshim.schedule.values import FrozenMap
 
 

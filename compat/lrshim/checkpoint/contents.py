@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from types import MappingProxyType
@@ -19,10 +18,15 @@ from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.optimizer.kinds import ADAMS, Holding, kind_of, slots_of
+from lrshim.run import metadata
+from lrshim.run.config import NO_CONFIG, TrainingConfig
 from lrshim.run.groups import GROUP_KEYS, options_of
-from lrshim.run.progress import Progress
+from lrshim.run.metadata import Metadata
+from lrshim.run.progress import NO_PROGRESS, Progress
+from lrshim.run.saved_run import SavedGroup
 from lrshim.schedule.state import STATE_FORMAT
 from lrshim.schedule.values import FrozenMap, plain
+from lrshim.scheduler import lookup
 
 #: Top-level keys that hold a scheduler's state, in the order that loaders prefer them.
 USUAL_KEYS = ("lr_scheduler", "opt_param_scheduler", "lr_schedulers", "scheduler")
@@ -172,7 +176,9 @@ def _states(document: Document, dicts: list[Found]) -> list[Found]:
 
 def _damaged_states(document: Document, named: list[Found], top: list[Found]) -> list[Found]:
     """Return what only looks like a state. A later stage refuses that, and says which keys it has or lacks."""
-    usual = [(keys, node) for keys, node in named if keys[0] in USUAL_KEYS and all(type(key) is int for key in keys[1:])]
+    usual = [
+        (keys, node) for keys, node in named if keys[0] in USUAL_KEYS and all(type(key) is int for key in keys[1:])
+    ]
     if found := _outermost(usual or [(keys, node) for keys, node in named if lookup.may_be_state(view(node))]):
         return found
     entries = view(top[0][1]) if top else {}

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.errors import Problem
+from lrshim.run import metadata
+from lrshim.run.overrides import Overrides
+from lrshim.run.progress import likely_skips
 
 OPTIMIZER_STEP = "optimizer-step"
 

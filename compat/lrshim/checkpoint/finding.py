@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-from lrshim.errors import CheckpointError, LrshimError
 from lrshim.checkpoint.formats import FORMATS
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.errors import CheckpointError, LrshimError
 from lrshim.formats import files
+from lrshim.run.overrides import Overrides
+from lrshim.scheduler import lookup
 
 _NUMBERED = re.compile(r"(checkpoint|ckpt|epoch|step|iter|global_step)[-_=]?\d[\w=-]*")
 _LAST = re.compile(r"(?<![a-z])(last|latest|final)(?![a-z])", re.IGNORECASE)
@@ -137,9 +138,7 @@ def _latest(folder: Path, candidates: list[CheckpointReader]) -> CheckpointReade
 def _marked_below(folder: Path, overrides: Overrides) -> CheckpointReader | None:
     """Return a framework's checkpoint in a subfolder that the script has named. Only its own writer may rewrite it."""
     for pattern in _BELOW:
-        marked = (
-            _read_folder(path, overrides) for path in sorted(folder.glob(pattern)) if path.is_dir()
-        )
+        marked = (_read_folder(path, overrides) for path in sorted(folder.glob(pattern)) if path.is_dir())
         found = [checkpoint for checkpoint in marked if checkpoint and checkpoint.saved.scheduler.state is not None]
         if len(found) > 1:
             roots = ", ".join(str(checkpoint.root) for checkpoint in found)

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+import glob
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from lrshim import registry
 from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.errors import CheckpointError
 from lrshim.registry import FormatEntry
+from lrshim.run.overrides import Overrides
 
 if TYPE_CHECKING:
     from lrshim.checkpoint.writer import CheckpointWriter
@@ -50,6 +58,8 @@ def writer_of_a_new_checkpoint(framework: str, layout: str) -> type[CheckpointWr
     writers = registry.NEW_CHECKPOINT_WRITERS
     entry = writers.get((framework, layout), writers["*", layout])
     if entry is None:
-        raise CheckpointError("The loop that --to names does not load that layout.", "Leave out --layout, or change --to.")
+        raise CheckpointError(
+            "The loop that --to names does not load that layout.", "Leave out --layout, or change --to."
+        )
     writer: type[CheckpointWriter] = registry.load(entry)
     return writer

@@ -2,6 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from lrshim import registry
+from lrshim.errors import CheckpointError
+from lrshim.formats.weights import Weights
+from lrshim.optimizer.names import parameter_key
+from lrshim.optimizer.naming import Model
 
 
 class Side(NamedTuple):

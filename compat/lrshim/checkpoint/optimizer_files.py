@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from lrshim import registry
+from lrshim.formats.plan import Edit, Place
 from lrshim.optimizer.kinds import Holding
+from lrshim.run.saved_run import SchedulerEntry
 
 if TYPE_CHECKING:
     from lrshim.formats.weights import Weights

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from lrshim.errors import CheckpointError
 from lrshim.checkpoint.contents import USUAL_KEYS, Contents, SavedOptimizer, SavedScheduler
+from lrshim.errors import CheckpointError
 
 _COMMON_WORDS = re.compile(r"sched(ul(er?)s?)?|optim(i[sz]ers?)?|opt|states?|dict|lr|param|base|groups?|pytorch")
 

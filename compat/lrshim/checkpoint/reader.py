@@ -2,8 +2,24 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
 from lrshim.checkpoint import optimizer_files
 from lrshim.checkpoint.optimizer_files import OptimizerFiles
+from lrshim.errors import CheckpointError
+from lrshim.formats import files
+from lrshim.run import launch_record
+from lrshim.run.config import TrainingConfig
+from lrshim.run.facts import Fact
+from lrshim.run.launch_record import LaunchRecord
+from lrshim.run.overrides import Overrides
+from lrshim.run.saved_run import SavedRun
+from lrshim.schedule.state import State
 
 if TYPE_CHECKING:
     from lrshim.optimizer.state import OptimizerState

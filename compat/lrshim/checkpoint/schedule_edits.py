@@ -8,7 +8,10 @@ from typing import Any
 
 from lrshim.errors import CheckpointError, LrshimError
 from lrshim.formats.plan import Assign, Edit, Place, Replace
+from lrshim.run import metadata
 from lrshim.run.exported import Export
+from lrshim.run.saved_run import SavedGroup, SchedulerEntry
+from lrshim.scheduler import lookup
 
 _CARRY = "Resume with lrshim's adapter and lrshim.resume instead."
 

@@ -5,7 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lrshim.errors import ContradictionError, missing
+from lrshim.run.facts import ABSENT, Fact
+from lrshim.run.overrides import Overrides
 from lrshim.run.progress import likely_skips
+from lrshim.run.saved_run import SavedRun
+from lrshim.scheduler import lookup
 
 
 class Epochs(NamedTuple):

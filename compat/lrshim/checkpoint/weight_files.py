@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from lrshim.formats import flat_safetensors, safetensors, weights
-from lrshim.formats.weights import NOT_WEIGHTS
+import re
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
+
+from lrshim import registry
+from lrshim.errors import CheckpointError
+from lrshim.formats import dcp, files, flat_safetensors, safetensors, weights
+from lrshim.formats.weights import NOT_WEIGHTS, Weights
 
 #: Names under which a script is likely to load its model's weights.
 _SCRIPT_FILES = tuple(stem + suffix for stem in ("model", "weights") for suffix in (".pt", ".pth", ".bin"))
@@ -88,5 +95,3 @@ def _may_hold_weights(path: Path) -> bool:
         return path.suffix in _SUFFIXES
     with files.opened_as_it_is(path) as file:
         return file.read(2) == b"PK"
-
-

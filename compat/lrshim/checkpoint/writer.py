@@ -2,7 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from lrshim.checkpoint.optimizer_files import OptimizerFiles
+from lrshim.checkpoint.reader import CheckpointReader, no_scheduler
+from lrshim.checkpoint.schedule_edits import schedule_edits
+from lrshim.errors import CheckpointError
+from lrshim.formats.plan import Edit, Plan
+from lrshim.formats.weights import Weights
+from lrshim.optimizer.names import parameter_key, strip_wrappers
+from lrshim.optimizer.state import OptimizerState
+from lrshim.run.exported import Export
 from lrshim.run.launch_record import NO_REQUIREMENTS, Requirements
+from lrshim.run.run import Run
+from lrshim.run.saved_run import SavedRun, SchedulerEntry
+from lrshim.schedule.state import State
+from lrshim.schedule.values import FrozenMap
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -124,7 +142,9 @@ class CheckpointWriter:
             if self.replaced.keeps_masters:
                 run = replace(run, master_weights={})
             edits = (*self.replaced.replace_state(run.optimizer), *self.weight_edits(run), *edits)
-        notes = () if self.entry.groups else ("There are no optimizer groups, so set each `lr` yourself after loading.",)
+        notes = (
+            () if self.entry.groups else ("There are no optimizer groups, so set each `lr` yourself after loading.",)
+        )
         return Plan(self.root, edits, notes)
 
     # For subclasses

@@ -41,9 +41,9 @@ def check(checkpoint: Path, command: tuple[str, ...], log: Path | None, as_json:
     With a launch, also whether that launch goes on with the same run. Give the launch as its own words after --,
     or as a file with --config. It is read, never run.
     """
-    from lrshim.commands import check as checking
+    from lrshim.checking import health
 
-    report = checking.check(checkpoint, command, log, options.to_facts(facts))
+    report = health.check(checkpoint, options.to_facts(facts), log, command)
     state, findings = report.state, report.findings
     if as_json:
         terminal.print_json(report.as_dict())

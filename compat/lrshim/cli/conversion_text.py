@@ -14,8 +14,7 @@ from lrshim.formats import pasteable
 from lrshim.formats.pasteable import keywords
 from lrshim.run import launch_record
 from lrshim.run.exported import Aside, Conversion, Export, optimizer_settings
-from lrshim.run.launch_record import MOVED
-from lrshim.run.training import NOT_RECORDED
+from lrshim.run.launch_record import MOVED, NOT_RECORDED
 
 _INDENT = "    "
 
@@ -58,7 +57,7 @@ def _summary(result: Result, verbose: bool) -> dict[str, object]:
     settings = ", ".join(f"{name} {value:g}" for name, value in optimizer_settings(source).items())
     if not result.whole:
         return rows | ({"Optimizer": f"the source's has {settings}"} if settings else {})
-    choice, needed = result.whole.choice, _requirements(result.whole.record.requires, result.exported)
+    choice, needed = result.whole.choice, _requirements(result.whole.record.requires.as_dict(), result.exported)
     rows["Optimizer"] = f"moved, with {settings}" if choice.outcome == MOVED and settings else choice.words
     rows["Data"] = result.whole.data
     return rows | ({"Launch needs": needed} if needed else {})

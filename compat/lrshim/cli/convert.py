@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from lrshim import registry
 from lrshim.cli import conversion_text, options, terminal
 from lrshim.cli.command import Command
 from lrshim.commands import convert as converting
 from lrshim.commands.convert import Progress, Request, Result
 from lrshim.formats.files import Advance
-from lrshim.run import registry
-from lrshim.run.given import Given
+from lrshim.run.overrides import Overrides
 
 if TYPE_CHECKING:
     from lrshim.formats.plan import Plan
@@ -31,7 +31,7 @@ lrshim convert run --to TARGET --into weights -o resumed
 
 @click.command(cls=Command, epilog=_EXAMPLES)
 @click.argument("source", type=options.PATH, required=False)
-@click.option("--to", required=True, metavar="TARGET", help=f"{registry.TARGETS} and others, or one scheduler.")
+@click.option("--to", required=True, metavar="TARGET", help=f"{registry.COMMON_TARGETS} and others, or one scheduler.")
 @click.option("--into", type=options.PATH, help="The target's checkpoint or weights, to copy with the run put in.")
 @click.option("-o", "--output", type=options.PATH, help="Write the state here; with --into, the whole checkpoint.")
 @click.option("--carry", is_flag=True, help="Write for the target's lrshim drop-in, which is always exact.")
@@ -75,11 +75,11 @@ def convert(**given: Any) -> None:
     run(converting.convert, given)
 
 
-def run(command: Callable[[Request, Given, Progress], Result], given: dict[str, Any]) -> None:
+def run(command: Callable[[Request, Overrides, Progress], Result], given: dict[str, Any]) -> None:
     """`given` has the options of `convert` or of `replan`."""
     as_json, verbose = given.pop("as_json"), given.pop("verbose")
     own = {name: given.pop(name) for name in Request.__dataclass_fields__ if name in given}
-    request = Request(**own, intervals=options.to_intervals(given.pop("interval")), changes=options.to_changes(given))
+    request = Request(**own, intervals=options.to_intervals(given.pop("interval")), new_plan=options.to_new_plan(given))
     with _cleaning_up_if_terminated():
         result = command(request, options.to_facts(given), _progress)
     if as_json:

@@ -8,12 +8,11 @@ from typing import Any
 
 import click
 
+from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.cli import curve_text, options, terminal
 from lrshim.cli.command import Command
-from lrshim.reading import questions
-from lrshim.reading.sources import in_updates
+from lrshim.reading import sources
 from lrshim.run.exported import optimizer_settings
-from lrshim.run.snapshot import Snapshot
 from lrshim.schedule.state import State
 
 _EXAMPLES = """\
@@ -30,10 +29,10 @@ lrshim inspect scheduler.pt --config launch.sh --verbose
 @terminal.refusing
 def inspect(source: Path | None, as_json: bool, verbose: bool, **facts: Any) -> None:
     """Show a run's schedule, where it stands, and where each fact came from."""
-    given = options.to_facts(facts)
-    with questions.all_at_once(source, given):
-        state, snapshot = in_updates(source, given)
-    optimizer = _optimizer(state, snapshot)
+    overrides = options.to_facts(facts)
+    opened = sources.open_source(source, overrides)
+    state = sources.resolve_schedule(opened, overrides)
+    optimizer = _optimizer(state, opened.checkpoint)
     if as_json:
         terminal.print_json({**summary(state), "optimizer": optimizer})
         return
@@ -71,13 +70,11 @@ def _show_origins(state: State, with_values: bool) -> None:
         terminal.say("--verbose adds their values, in the scheduler's own count, which is not updates.")
 
 
-def _optimizer(state: State, snapshot: Snapshot | None) -> dict[str, Any] | None:
-    from lrshim.run.store import store_of
-
-    if not (store := store_of(snapshot)):
+def _optimizer(state: State, checkpoint: CheckpointReader | None) -> dict[str, Any] | None:
+    if not (checkpoint and (files := checkpoint.optimizer_files)):
         return None
-    held = {"layout": store.layout, "moments": store.has_moments, "masters": store.keeps_masters}
-    return {"kind": store.kind, "step": store.checkpoint.progress.optimizer_steps, **held, **optimizer_settings(state)}
+    held = {"layout": files.layout, "moments": files.has_moments, "masters": files.keeps_masters}
+    return {"kind": files.kind, "step": checkpoint.saved.progress.optimizer_steps, **held, **optimizer_settings(state)}
 
 
 def _in_words(optimizer: dict[str, Any]) -> str:

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import click
 
-from lrshim.commands.replanning import Changes
+from lrshim.commands.new_plan import NewPlan
 from lrshim.errors import SettingsError
 from lrshim.formats.scalars import as_number
-from lrshim.run.given import Given
+from lrshim.run.overrides import Overrides
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -75,9 +75,9 @@ def new_plan(command: _F) -> _F:
     return _all(flags, command)
 
 
-def to_changes(options: dict[str, Any]) -> Changes:
-    """Takes them out of the options."""
-    return Changes(*map(options.pop, Changes._fields))
+def to_new_plan(options: dict[str, Any]) -> NewPlan:
+    """Remove the flags of a new plan from `options`, and return them."""
+    return NewPlan(*map(options.pop, NewPlan._fields))
 
 
 def facts(command: _F) -> _F:
@@ -128,7 +128,7 @@ def to_intervals(pairs: Iterable[str]) -> dict[str, Any]:
     return {name.lower().removesuffix("_steps").removesuffix("ging"): parsed(text) for name, text in written.items()}
 
 
-def to_facts(options: dict[str, Any]) -> Given:
+def to_facts(options: dict[str, Any]) -> Overrides:
     settings = {
         name: parsed(text) for name, text in _pairs("--set", "KEY=VALUE", options.get("settings") or ()).items()
     }
@@ -138,4 +138,6 @@ def to_facts(options: dict[str, Any]) -> Given:
         raise SettingsError(
             f"--lr {options['lr']} has a comma where a point may be meant. Write the rate with a point."
         )
-    return Given.of({**given, "settings": settings, "env": _pairs("--env", "NAME=VALUE", options.get("env") or ())})
+    return Overrides.from_keywords(
+        {**given, "settings": settings, "env": _pairs("--env", "NAME=VALUE", options.get("env") or ())}
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +14,11 @@ from lrshim.cli.chart import Chart, Series, as_image, as_text
 from lrshim.cli.command import Command
 from lrshim.cli.curve_text import last_shown
 from lrshim.commands.diff import one_of_several
-from lrshim.errors import LrshimError, about, require
-from lrshim.export.conversion import export, targets
-from lrshim.reading import questions
-from lrshim.reading.sources import Read, state_in_updates
+from lrshim.commands.new_plan import NewPlan
+from lrshim.errors import LrshimError, SettingsError, about
+from lrshim.export.stock import export, targets
+from lrshim.reading.sources import read
+from lrshim.run.overrides import Overrides
 from lrshim.schedule.state import State
 
 if TYPE_CHECKING:
@@ -55,40 +57,21 @@ def plot(
     from lrshim.formats import output as outputs
     from lrshim.formats.destination import Destination
 
-    changes, facts = options.to_changes(others), options.to_facts(others)
+    new_plan, overrides = options.to_new_plan(others), options.to_facts(others)
     if output:
-        require(
-            output.suffix.lower() in (".png", ".svg"),
-            f"{output}: Its format is not known. End it in .png or .svg",
-        )
-        destination = Destination.claim(
-            output,
-            [Path(path) for path in (*sources, log, facts.config) if path and Path(path).is_file()],
-            force,
-        )
-    if len(sources) > 1:
-        states = {str(path): one_of_several(path, facts) for path in sources}
-    else:
-        only = sources[0] if sources else None
-        with questions.all_at_once(only, facts, [changes.applied]):
-            states = {str(only or "the run"): state_in_updates(only, facts)}
-    first_name, planned = next(iter(states.items()))
+        if output.suffix.lower() not in (".png", ".svg"):
+            raise SettingsError("The image format is not known.", "End the name in .png or .svg.", path=output)
+        inputs = [Path(path) for path in (*sources, log, overrides.config) if path and Path(path).is_file()]
+        destination = Destination.claim(output, inputs, force)
+    states = _read_all(sources, overrides, new_plan)
+    first_name, first = next(iter(states.items()))
     with about(first_name):
-        planned = changes.applied(Read(planned), facts).state
-    chart, notes = Chart(), [note for note in planned.notes if note not in states[first_name].notes]
+        planned = new_plan.applied_to(first)
+    chart, notes = Chart(), [note for note in planned.notes if note not in first.notes]
     last = max(last_shown(state) for state in (*states.values(), planned))
     for name, state in states.items():
-        first = _first_drawn(state, Path(name))
-        updates = _spread(state, first, min(last, last_shown(state)) if changes else last)
-        if first:
-            notes.append(f"{_short(name)} does not show the rates before update {first}. --log draws those logged.")
-        distinct = {group.rate: index for index, group in reversed(list(enumerate(state.groups)))}
-        for index in sorted(distinct.values())[:4]:
-            group = f" group {index}" if len(distinct) > 1 else ""
-            label = f"{_short(name)}{group} ({state.framework or ''})"
-            chart.curves.append(Series(terminal.printable(label), updates, [state.lr(k, index) for k in updates]))
-        chart.resumes.append((state.step, state.next_rates[0]))
-    if changes:
+        notes += _add_source(chart, name, state, min(last, last_shown(state)) if new_plan else last)
+    if new_plan:
         updates = _spread(planned, planned.step, planned.horizon or last)
         chart.curves.append(Series("the new plan", updates, [planned.lr(k) for k in updates]))
     if log:
@@ -101,6 +84,26 @@ def plot(
     else:
         terminal.echo("\n".join(line[: terminal.width()] for line in as_text(chart, terminal.width())))
     terminal.notes(notes)
+
+
+def _read_all(sources: Sequence[Path], overrides: Overrides, new_plan: NewPlan) -> dict[str, State]:
+    if len(sources) > 1:
+        return {str(path): one_of_several(path, overrides) for path in sources}
+    only = sources[0] if sources else None
+    return {str(only or "the run"): read(only, overrides, new_plan.needs)}
+
+
+def _add_source(chart: Chart, name: str, state: State, last: int) -> list[str]:
+    """Draw a source's curves and the point where it resumes. Return any notes on them."""
+    first = _first_drawn(state, Path(name))
+    updates = _spread(state, first, last)
+    distinct = {group.rate: index for index, group in reversed(list(enumerate(state.groups)))}
+    for index in sorted(distinct.values())[:4]:
+        group = f" group {index}" if len(distinct) > 1 else ""
+        label = f"{_short(name)}{group} ({state.framework or ''})"
+        chart.curves.append(Series(terminal.printable(label), updates, [state.lr(k, index) for k in updates]))
+    chart.resumes.append((state.step, state.next_rates[0]))
+    return [f"{_short(name)} does not show the rates before update {first}. --log draws those logged."] if first else []
 
 
 def _logged(path: Path, state: State) -> Series:

@@ -18,6 +18,7 @@ from typing import Any, NoReturn, TextIO
 import click
 
 from lrshim.errors import InexactError, LrshimError, LrshimWarning, MissingFactError
+from lrshim.questions import SeveralQuestionsError
 
 FINDING, BAD_INPUT = 1, 2
 
@@ -152,15 +153,17 @@ def _refuse(error: LrshimError, as_json: bool) -> NoReturn:
     details: dict[str, Any] = {}
     parts: Sequence[object] = [error]
     if isinstance(error, MissingFactError):
-        details = {"missing": error.fact, **({"flags": error.flags} if error.flags else {})}
-        parts = error.parts or parts
+        details = {"missing": error.fact}
+    if isinstance(error, SeveralQuestionsError):
+        details |= {"flags": error.flags} if error.flags else {}
+        parts = error.paragraphs
     if isinstance(error, InexactError):
         details = {"exact": False, "max_error": error.max_error, "update": error.update}
     if as_json:
         with suppress(LrshimError):
-            print_json({"error": "\n".join([str(error), *error.code]), **details})
+            print_json({"error": "\n".join([str(error), *error.example]), **details})
     for index, part in enumerate(parts):
         say(part, "  - " if index else "lrshim: ", err=True)
-    for line in error.code:
+    for line in error.example:
         echo(f"    {line}", err=True)
     sys.exit(FINDING if isinstance(error, InexactError) else BAD_INPUT)

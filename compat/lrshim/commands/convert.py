@@ -9,28 +9,35 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lrshim.commands.replanning import Changes
+from lrshim import registry
+from lrshim.commands.new_plan import NewPlan
+from lrshim.conversion import data_position
+from lrshim.conversion.request import TargetRequest
 from lrshim.errors import SettingsError, about, require
-from lrshim.export import data_place, needs
-from lrshim.export.conversion import carrying, export, targets
-from lrshim.export.request import Target
+from lrshim.export.stock import carrying, export, targets
+from lrshim.export.target_counter import counter_for
 from lrshim.formats.files import Advance
 from lrshim.formats.plan import Plan
-from lrshim.reading import questions, sources
-from lrshim.run import registry
+from lrshim.questions import Questions
+from lrshim.reading import sources
+from lrshim.reading.needs import Needs
+from lrshim.reading.sources import Source
+from lrshim.run import metadata
+from lrshim.run.config import INTERVALS
 from lrshim.run.exported import Conversion, Export
-from lrshim.run.given import Given
-from lrshim.run.stamp import carried_in
-from lrshim.run.training import INTERVALS
+from lrshim.run.overrides import Overrides
+from lrshim.run.saved_run import SavedRun
 from lrshim.schedule.state import State
+from lrshim.scheduler import lookup
 
 if TYPE_CHECKING:
-    from lrshim.export.whole_checkpoint import Converted
+    from lrshim.conversion.planning import Converted
     from lrshim.formats.destination import Destination
     from lrshim.formats.output import Written
 
-#: Given a plan, gives what is told of the bytes as they are written.
+#: Overrides a plan, gives what is told of the bytes as they are written.
 Progress = Callable[[Plan], AbstractContextManager[Advance]]
+_NO_NEW_PLAN = NewPlan()
 
 
 def _silently(plan: Plan) -> AbstractContextManager[Advance]:
@@ -57,14 +64,14 @@ class Request:
     tolerance: float | None = None
     force: bool = False
     link: bool = False
-    changes: Changes = field(default_factory=Changes)
+    new_plan: NewPlan = field(default_factory=NewPlan)
 
     def __post_init__(self) -> None:
         layouts = ", ".join(registry.LAYOUTS)
         require(self.layout in (None, *registry.LAYOUTS), f"The layout is {self.layout!r:.40}. Give one of {layouts}")
         require(
             self.from_optimizer in (None, "adam", "adamw"),
-            f"from_optimizer is {self.from_optimizer!r:.40}. Give adam or adamw",
+            f"from_optimizer is {self.from_optimizer!r:.40}. Give optimizer or adamw",
         )
         for kind, steps in self.intervals.items():
             is_valid = kind in INTERVALS and type(steps) is int and steps > 0
@@ -72,8 +79,8 @@ class Request:
                 is_valid, f"The interval {kind}={steps} is not valid. Give save, log or eval, and a number of steps"
             )
 
-    def target(self, into: Path, facts: Given) -> Target:
-        return Target(
+    def target(self, into: Path, overrides: Overrides) -> TargetRequest:
+        return TargetRequest(
             into,
             self.to,
             self.layout or "",
@@ -85,7 +92,7 @@ class Request:
             self.to_names,
             self.model_order,
             self.from_optimizer == "adamw" if self.from_optimizer else None,
-            bool(self.changes or facts.to_batch_size or self.carry),
+            bool(self.new_plan or overrides.to_batch_size or self.carry),
             self.intervals,
         )
 
@@ -106,18 +113,18 @@ class Result:
 
     @property
     def conversion(self) -> Conversion:
-        """With all of its notes, and for a whole checkpoint with what became of the optimizer."""
+        """The public result, with all of its notes and, for a whole checkpoint, with what became of the optimizer."""
         conversion = replace(self.exported.conversion, notes=tuple(self._notes()))
         if not self.whole:
             return conversion
         record = self.whole.record
-        return replace(conversion, optimizer_state=record.optimizer_state, requires=dict(record.requires))
+        return replace(conversion, optimizer_state=record.optimizer_state, requires=record.requires.as_dict())
 
     def _notes(self) -> list[str]:
         conversion = self.exported.conversion
         if self.plan:
             return [*conversion.notes, *self.plan.notes, *(self.written.notes if self.written else ())]
-        notes = [*conversion.notes, data_place.note(self.source, None)]
+        notes = [*conversion.notes, data_position.note(self.source, None)]
         if self.output and "base_lrs" in (conversion.state_dict or {}) and not self.is_carried:
             count = len(conversion.base_lrs)
             notes.append(f"The state's number of groups is {count}. If the optimizer has another, give --groups.")
@@ -126,7 +133,7 @@ class Result:
         return notes
 
 
-def convert(request: Request, facts: Given, progress: Progress = _silently) -> Result:
+def convert(request: Request, overrides: Overrides, progress: Progress = _silently) -> Result:
     require(
         not (request.fresh and (request.carry or request.output or request.into)),
         "--fresh gives launch settings and no state. Leave out -o, --into and --carry",
@@ -137,76 +144,111 @@ def convert(request: Request, facts: Given, progress: Progress = _silently) -> R
         request.into or not any((*about_a_move, request.model_order, request.intervals)),
         "--optimizer, --layout, --interval and the optimizer's other flags are for a whole checkpoint. Give --into",
     )
-    destination = _claimed(request, facts)
-    of_the_target = (
-        needs.of_checkpoint(request.target(request.into, facts)) if request.into else needs.of_target(request.to)
+    destination = _claimed(request, overrides)
+    source = sources.open_source(request.source, overrides)
+    if request.into:
+        return _whole_checkpoint(request, source, None, overrides, destination, progress)
+    return _scheduler_state(request, resolve_for(request.to, source, overrides, request.new_plan), destination)
+
+
+def resolve_for(to: str, source: Source, overrides: Overrides, new_plan: NewPlan = _NO_NEW_PLAN) -> State:
+    """Return a source's schedule, or ask at once for all that it, the new plan and the target's scheduler lack."""
+    schedule = sources.resolve_schedule(source, overrides, _needs(to, new_plan))
+    questions = Questions()
+    with about(source.label):
+        with questions.collect():
+            schedule = new_plan.applied_to(schedule)
+        with questions.collect():
+            counter_for(schedule, targets(to)[0])
+        questions.ask()
+    return schedule
+
+
+def _needs(to: str, new_plan: NewPlan, target_has_a_batch_size: bool = False) -> Needs:
+    unit = targets(to)[0].formula.unit
+    return new_plan.needs._replace(
+        batch_size=unit == "sample" and not target_has_a_batch_size, steps_per_epoch=unit == "epoch"
     )
-    with questions.all_at_once(request.source, facts, [request.changes.applied, of_the_target]):
-        return _converted(request, sources.in_updates(request.source, facts), facts, destination, progress)
 
 
-def replan(request: Request, facts: Given, progress: Progress = _silently) -> Result:
-    """A conversion to the source's own framework, and into the source itself."""
+def replan(request: Request, overrides: Overrides, progress: Progress = _silently) -> Result:
+    """Convert a checkpoint to its own framework, with itself as the template."""
     require(
-        request.changes or facts.to_batch_size or facts.to_processes or request.intervals,
+        request.new_plan or overrides.to_batch_size or overrides.to_processes or request.intervals,
         "Nothing says what to change. Give --end, --decay, --floor, --rewarm or --to-batch-size",
     )
-    destination = _claimed(request, facts)
-    with questions.all_at_once(request.source, facts, [request.changes.applied]):
-        read = sources.in_updates(request.source, facts)
-        carried = carried_in(read.snapshot.slot.state if read.snapshot else None)
-        own = carried.carrier.partition(".")[0] if carried else read.state.framework
-        if not (own and read.snapshot and any(scheduler.target for scheduler in registry.named(own))):
-            raise SettingsError(
-                f"{request.source}: lrshim writes no checkpoint of its kind. Give the same flags to `lrshim convert`, "
-                "with --to and --into for a framework that it writes."
-            )
-        carry = request.carry or bool(carried)
-        request = replace(request, to=own, into=Path(request.source), optimizer=False, carry=carry)
-        return _converted(request, read, facts, destination, progress)
+    destination = _claimed(request, overrides)
+    source = sources.open_source(request.source, overrides)
+    schedule = sources.resolve_schedule(source, overrides, request.new_plan.needs)
+    saved = source.content if isinstance(source.content, SavedRun) else None
+    carried = metadata.carried_in(saved.scheduler.state if saved else None)
+    own = carried.carrier.partition(".")[0] if carried else schedule.framework
+    if not (own and saved and any(scheduler.target for scheduler in lookup.named(own))):
+        raise SettingsError(
+            "lrshim writes no checkpoint of its kind.",
+            "Give the same flags to `lrshim convert`, with --to and --into for a framework that it writes.",
+            path=request.source,
+        )
+    request = replace(request, to=own, into=Path(request.source), optimizer=False, carry=request.carry or bool(carried))
+    return _whole_checkpoint(request, source, schedule, overrides, destination, progress)
 
 
-def _claimed(request: Request, facts: Given) -> Destination | None:
+def _claimed(request: Request, overrides: Overrides) -> Destination | None:
     from lrshim.formats.destination import Destination
 
-    named = (request.source, request.into, facts.config, request.names, request.to_names)
+    named = (request.source, request.into, overrides.config, request.names, request.to_names)
     inputs = [Path(path) for path in named if isinstance(path, (str, os.PathLike))]
     # A "#place" at the end of a path picks a scheduler inside the file.
     inputs = [path if os.path.exists(path) else Path(str(path).rpartition("#")[0] or path) for path in inputs]
     return Destination.claim(request.output, inputs, request.force) if request.output else None
 
 
-def _converted(
-    request: Request, read: sources.Read, facts: Given, destination: Destination | None, progress: Progress
+def _whole_checkpoint(
+    request: Request,
+    source: Source,
+    schedule: State | None,
+    overrides: Overrides,
+    destination: Destination | None,
+    progress: Progress,
 ) -> Result:
+    """`schedule` is the source's, if the caller has resolved that already."""
+    from lrshim.conversion import planning
+    from lrshim.conversion.template import open_template
     from lrshim.formats import output
 
-    with about(sources.label(request.source)):
-        read = request.changes.applied(read, facts)
-    if not request.into:
-        return _as_a_state(request, read.state, destination)
-    from lrshim.export import whole_checkpoint
-
-    converted = whole_checkpoint.plan(read, request.target(request.into, facts), facts)
-    result = Result(read.state, converted.exported, request.carry, request.output, converted)
+    assert request.into
+    is_the_source = source.checkpoint and request.into == Path(request.source) and overrides.steps_per_epoch is None
+    template = source.checkpoint if source.checkpoint and is_the_source else open_template(request.into)
+    questions, target = Questions(), None
+    with questions.collect():
+        needs = _needs(request.to, request.new_plan, template.saved.config.batch_size.is_known)
+        resolved = schedule or sources.resolve_schedule(source, overrides, needs)
+        with about(source.label):
+            schedule = request.new_plan.applied_to(resolved)
+    with questions.collect():
+        target = planning.prepare(source.checkpoint, template, request.target(request.into, overrides), overrides)
+    questions.ask()
+    assert schedule and target
+    converted = planning.plan(schedule, source.checkpoint, target, overrides)
+    result = Result(schedule, converted.exported, request.carry, request.output, converted)
     if not destination:
         return result
     with progress(converted.plan) as advance:
         return replace(result, written=output.execute(converted.plan, destination, request.link, advance))
 
 
-def _as_a_state(request: Request, state: State, destination: Destination | None) -> Result:
+def _scheduler_state(request: Request, state: State, destination: Destination | None) -> Result:
     from lrshim.formats import output
     from lrshim.formats.torchfile.file import write_new
 
-    with about(sources.label(request.source)):
+    with about(sources.label_of(request.source)):
         to = targets(request.to)
         launchable = request.fresh and to[0].launcher.starts_by_flags
         exported = (
             carrying(state, to) if request.carry else export(state, to, request.tolerance, request.fresh, launchable)
         )
-    if registry.loop_named(request.to):
-        exported = replace(exported, is_for_a_script=True)
+    if lookup.loop_named(request.to):
+        exported = exported._replace(is_for_a_script=True)
     if destination:
         saved = exported.conversion.state_dict
         require(saved, f"Stock {exported.conversion.scheduler} has no state. Leave out -o, or give --carry")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import MissingFactError, missing
-from lrshim.reading import questions, sources
-from lrshim.run.given import Given
+from lrshim.reading import sources
+from lrshim.run.overrides import Overrides
 from lrshim.schedule.state import State
 
 if TYPE_CHECKING:
@@ -39,29 +40,22 @@ class Difference:
         return None if self.same else self.comparison.gap.update
 
 
-def diff(a: Any, b: Any, facts: Given, b_facts: Given) -> Difference:
+def diff(a: Any, b: Any, facts: Overrides, b_facts: Overrides) -> Difference:
     from lrshim.schedule import comparison
 
     first, second = one_of_several(a, facts), one_of_several(b, b_facts)
     if len(first.groups) != len(second.groups) and not (first.shares_one_curve or second.shares_one_curve):
-        cause = f"{sources.label(a)} has {len(first.groups)} groups and {sources.label(b)} {len(second.groups)}"
+        cause = f"{sources.label_of(a)} has {len(first.groups)} groups and {sources.label_of(b)} {len(second.groups)}"
         raise missing("groups", cause, "those to compare, as in 0,1")
     return Difference(first, second, comparison.of(first, second))
 
 
-def one_of_several(source: Any, given: Given) -> State:
-    """With several sources, the facts that describe a scheduler go only to those that lack them."""
-    shared = {
-        name: getattr(given, name) for name in ("until", "to_batch_size", "to_version", "groups", "env", "ignore")
-    }
-    try:
-        state = sources.state_in_updates(source, Given.of(shared))
-        return replace(state, batch_size=state.batch_size or given.batch_size)
-    except MissingFactError:
-        pass
-    try:
-        undescribed = {**vars(given), "scheduler": None, "settings": None, "config": None}
-        return sources.state_in_updates(source, Given.of(undescribed))
-    except MissingFactError:
-        with questions.all_at_once(source, given):
-            return sources.state_in_updates(source, given)
+def one_of_several(source: Any, overrides: Overrides) -> State:
+    """With several sources, the facts that describe a scheduler go only to the sources that lack them."""
+    shared = ("until", "to_batch_size", "to_version", "groups", "env", "ignore")
+    with suppress(MissingFactError):
+        state = sources.read(source, Overrides(**{name: getattr(overrides, name) for name in shared}))
+        return replace(state, batch_size=state.batch_size or overrides.batch_size)
+    with suppress(MissingFactError):
+        return sources.read(source, overrides._replace(scheduler=None, settings={}, config=None))
+    return sources.read(source, overrides)

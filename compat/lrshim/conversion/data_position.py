@@ -1,4 +1,4 @@
-"""What becomes of the place in the data, in words."""
+"""Says in words whether the run goes on at the same position in its data."""
 
 from __future__ import annotations
 

@@ -1,187 +1,142 @@
-"""Plans the conversion of a source's schedule into a copy of a target's checkpoint."""
+"""Fits a run's schedule to the target's groups and to the way in which its loop steps a scheduler, and exports it."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lrshim.errors import CheckpointError, InexactError, MissingFactError, SettingsError, about, missing
-from lrshim.export.conversion import carrying, export, targets
-from lrshim.export.request import Target
-from lrshim.formats.plan import Plan
-from lrshim.optimizer.state import OptimizerState
-from lrshim.run import facts, registry, ticks
-from lrshim.run.checkpoint import Checkpoint, Groups, SkipsSchedulerError
+from lrshim.checkpoint import stepping
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.checkpoint.writer import CheckpointWriter, Groups, SkipsSchedulerError
+from lrshim.conversion.request import TargetRequest
+from lrshim.conversion.template import scheduler_choices
+from lrshim.errors import CheckpointError, InexactError, LrshimError, about, missing
+from lrshim.export.stock import carrying, export, targets
 from lrshim.run.exported import Export
-from lrshim.run.given import Given
-from lrshim.run.scheduler import Scheduler
-from lrshim.run.store import store_of
-from lrshim.run.training import Training
+from lrshim.run.overrides import Overrides
+from lrshim.run.run import Run
 from lrshim.schedule.clock import Clock
-from lrshim.schedule.regroup import fitted
+from lrshim.schedule.regroup import fitted, regrouped
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap
-
-Receive = Callable[[State], tuple[State, Groups]]
-
-
-class Planned(NamedTuple):
-    #: The source, in the target's groups.
-    source: State
-    exported: Export
-    plan: Plan
-    checkpoint: Checkpoint
-    #: The optimizer that the plan writes, and the weights outside it. None if the target keeps its own.
-    adam: OptimizerState | None = None
-    frozen: Sequence[str] = ()
-    requirements: Mapping[str, Any] = FrozenMap()
-    has_new_groups: bool = False
+from lrshim.scheduler import Scheduler, lookup
 
 
-def plan_into(state: State, checkpoint: Checkpoint, target: Target, given: Given, training: Training) -> Planned:
-    """Only the schedule changes, and the optimizer's state stays as it is."""
-    exported = fitted_to(state, checkpoint, target, given, checkpoint.receive)
-    exported = with_training(exported, checkpoint, target, training, _optimizer_step(checkpoint))
-    with about(target.path):
-        return Planned(state, exported, checkpoint.rewrite(exported), checkpoint)
+class Fitted(NamedTuple):
+    """A schedule in the target's groups and units."""
+
+    schedule: State
+    groups: Groups = ()
+    #: True if the target's loop steps a scheduler that is made for samples by 1 for each optimizer step.
+    by_one: bool = False
+    #: For a target that steps its scheduler once an epoch, so that `schedule` counts epochs: the optimizer steps done.
+    steps_done: int | None = None
 
 
-def _optimizer_step(checkpoint: Checkpoint) -> int | None:
-    store = store_of(checkpoint)
-    if not (store and store.has_moments):
-        return 0
-    return checkpoint.progress.optimizer_steps
+def follow_the_parameters(run: Run, source_groups: int) -> State:
+    """Return the schedule in which each of the target's groups follows the source group that had its parameters."""
+    schedule, optimizer = run.schedule, run.optimizer
+    origins = [group.origins for group in optimizer.groups]
+    if len(schedule.groups) == source_groups and any(origins) and "groups" not in schedule.sources:
+        for index, own in enumerate(origins):
+            if len({schedule.groups[origin].rate for origin in own}) > 1:
+                raise LrshimError(
+                    f"The target's group {index} has parameters that the source trains at different rates.",
+                    "Give a checkpoint of torch's or ZeRO's that has the source's groups.",
+                )
+        schedule = regrouped(schedule, [own[0] if own else 0 for own in origins])
+    schedule = regrouped(schedule, len(optimizer.groups))
+    groups = (
+        replace(group, options=FrozenMap({**group.options, **own.hyperparameters._asdict()}))
+        for group, own in zip(schedule.groups, optimizer.groups, strict=True)
+    )
+    return replace(schedule, groups=tuple(groups), sources=FrozenMap({**schedule.sources, "groups": "the parameters"}))
 
 
-def with_training(
-    exported: Export, checkpoint: Checkpoint, target: Target, training: Training, optimizer_step: int | None
-) -> Export:
-    """With the settings that the run goes on with, and those of them that belong in the launch."""
-    if target.intervals and not checkpoint.keeps_intervals:
-        raise SettingsError(
-            "This target takes its intervals from its launch. Leave out --interval, and set them there."
-        )
-    training = replace(training, intervals={**training.intervals, **target.intervals})
-    if training.loader != checkpoint.loader:  # one loader's seed means nothing to another
-        training = replace(training, data_order={}, loop_state={})
-    exported = replace(exported, training=training, optimizer_step=optimizer_step, output=target.output)
-    with about(target.path):
-        launch = merged(exported.conversion.launch, checkpoint.launch_for(exported))
-    return replace(exported, conversion=replace(exported.conversion, launch=launch))
+def export_to_target(
+    run: Run, writer: CheckpointWriter, request: TargetRequest, overrides: Overrides
+) -> tuple[Export, Fitted]:
+    template = writer.template
+    with about(template.root):
+        choices = scheduler_choices(template, targets(request.to, superseded=True))
+        found = _in_the_loops_units(run.schedule, writer, overrides)
+        found = _in_the_targets_groups(found, run, writer, choices[0])
 
-
-def merged(base: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:
-    both = {key: merged(base[key], added[key]) for key in base.keys() & added.keys() if isinstance(base[key], dict)}
-    return {**base, **added, **both}
-
-
-def suited(
-    state: State, checkpoint: Checkpoint, to: str, given: Given, receive: Receive
-) -> tuple[State, Groups, list[list[Scheduler]]]:
-    """The source on the target's ticks and groups, those groups, and the schedulers that can stand there."""
-    with about(checkpoint.root):
-        choices = choices_for(checkpoint, targets(to, superseded=True))
-        return *_received(checkpoint, receive, _on_its_ticks(state, checkpoint, given), choices[0]), choices
-
-
-def fitted_to(state: State, checkpoint: Checkpoint, target: Target, given: Given, receive: Receive) -> Export:
-    state, groups, choices = suited(state, checkpoint, target.to, given, receive)
-
-    def converted(schedulers: Sequence[Scheduler]) -> Export:
-        if target.carry:
-            exported = carrying(state, schedulers, groups)
-        else:
-            exported = export(state, schedulers, target.tolerance, launchable=checkpoint.launched)
-        return replace(exported, is_for_a_script=not checkpoint.launched)
+    def export_as(schedulers: Sequence[Scheduler]) -> Export:
+        if request.carry:
+            return carrying(found.schedule, schedulers, found.groups, found.by_one)
+        launchable = template.loop.has_launcher
+        return export(found.schedule, schedulers, request.tolerance, launchable=launchable, by_one=found.by_one)
 
     try:
-        return converted(choices[0])
+        exported = export_as(choices[0])
     except InexactError:
         if len(choices) == 1:
             raise
-        return converted(choices[1])
+        exported = export_as(choices[1])
+    return exported._replace(is_for_a_script=not template.loop.has_launcher, steps_done=found.steps_done), found
 
 
-def takes(checkpoint: Checkpoint, wanted: Sequence[Scheduler]) -> bool:
-    """Whether one of these can stand where the checkpoint's scheduler does."""
-    try:
-        return bool(choices_for(checkpoint, list(wanted)))
-    except CheckpointError:
-        return False
+def target_processes(template: CheckpointReader, overrides: Overrides) -> int | None:
+    """Return how often the template's loop steps its scheduler in one optimizer step, unless the user has said."""
+    saved, shown = template.saved, template.saved.config.processes
+    if overrides.to_processes:
+        return None
+    if not shown.is_set and not saved.has_stock_loop:
+        shown = stepping.scheduler_steps_per_step(saved)
+    if shown.question:
+        values = "the scheduler steps in one optimizer step, which is the number of processes or 1"
+        raise missing("to_processes", shown.question.cause.removesuffix("."), values)
+    return shown.value
 
 
-def choices_for(checkpoint: Checkpoint, wanted: list[Scheduler]) -> list[list[Scheduler]]:
-    """The schedulers that save what the checkpoint holds, and then others that its script could switch to."""
-    if checkpoint.slot.state is None:
-        return [[scheduler for scheduler in wanted if not scheduler.superseded] or wanted]
-    makers = registry.matching(checkpoint.slot.state)
-    same = [scheduler for scheduler in wanted if scheduler in makers]
-    alike = [s for s in wanted if s in same or (s.per_process and any(maker.per_process for maker in makers))]
-    if alike:
-        return [same, alike] if same and same != alike else [alike]
-    if relatives := [maker for maker in makers if maker.framework == wanted[0].framework]:
-        able = [maker.name for maker in relatives if maker.offers]
-        way = f"Give --to {able[0]}" if able else "lrshim only reads that one: convert with --fresh instead of --into"
-        raise CheckpointError(f"It holds the state of {relatives[0].name}, not of {wanted[0].name}. {way}.")
-    held = max(makers, key=lambda maker: len(registry.framework(maker.framework).schedulers), default=None)
-    whose = f"the format of {held.framework}" if held else "a format that lrshim does not know"
-    raise CheckpointError(
-        f"It holds a scheduler's state in {whose}, which {wanted[0].framework} does not write. Change --to or --into."
-    )
-
-
-def _on_its_ticks(state: State, checkpoint: Checkpoint, given: Given) -> State:
-    """The target's counters show how its loop steps a scheduler."""
-    processes = checkpoint.launch.get("processes") or (None if checkpoint.own_loop else ticks.per_update(checkpoint))
-    if processes and not given.to_processes:
-        if not processes.is_known:
-            asked = str(processes.value).replace("--processes", "--to-processes").replace("processes=", "to_processes=")
-            raise MissingFactError(asked, "to_processes")
-        state = replace(state, processes=processes.value)
-    saved = checkpoint.slot.state
-    if not saved or not (makers := registry.matching(saved)):
-        return state
-    counter, units = makers[0].parse(saved).counter, {maker.unit for maker in makers}
-    if units == {"sample"} and ticks.is_stepped_by_one(checkpoint, counter, None):
-        return _in_updates(state)
-    count = counter / ((state.processes or 1) if makers[0].per_process else 1)
-    length = facts.known(checkpoint.launch).get("steps_per_epoch") if checkpoint.counts_its_epochs else None
-    if length:
+def _in_the_loops_units(schedule: State, writer: CheckpointWriter, overrides: Overrides) -> Fitted:
+    """The template's counters show how its loop steps a scheduler."""
+    saved = writer.template.saved
+    if processes := target_processes(writer.template, overrides):
+        schedule = replace(schedule, processes=processes)
+    state = saved.scheduler.state
+    if not state or not (savers := lookup.matching(state)):
+        return Fitted(schedule)
+    counter, units = savers[0].saved.parse(state).counter, {saver.formula.unit for saver in savers}
+    if units == {"sample"} and stepping.is_stepped_by_one(saved, counter, None):
+        return Fitted(_in_optimizer_steps(schedule), by_one=True)
+    if writer.counts_its_epochs and (length := saved.config.steps_per_epoch.value):
         from lrshim.export import by_epochs
 
-        return by_epochs.state_for(state, length)
-    if units == {"step"} and ticks.by_epochs(checkpoint, count, given.steps_per_epoch, None):
+        return Fitted(by_epochs.state_for(schedule, length), steps_done=schedule.step)
+    count = counter / ((schedule.processes or 1) if savers[0].formula.stepped_per_process else 1)
+    if units == {"step"} and stepping.by_epochs(saved, count, overrides.steps_per_epoch, None):
         raise CheckpointError(
-            "Its loop steps the scheduler once an epoch, which cannot follow a rate for each update. Make the script "
-            "step it once an update, and then say so with --steps-per-epoch 1."
+            "The target's loop steps the scheduler once an epoch, which cannot follow a rate for each update.",
+            "Make the script step it once an update, and then say so with --steps-per-epoch 1.",
         )
-    return state
+    return Fitted(schedule)
 
 
-def _in_updates(state: State) -> State:
-    if state.clock.ramps_after(state.position):
-        raise CheckpointError(
-            "Its loop steps the scheduler by 1, so it cannot follow a batch ramp. Give --to-batch-size."
-        )
-    sources = FrozenMap({**state.sources, "target_ticks": "updates"})
-    state = replace(state.on_clock(Clock()), batch_size=1, sources=sources, lead=state.lead._replace(samples=None))
-    return state.noting("The target's loop steps its scheduler by 1 an update, so the lengths are in updates.")
+def _in_optimizer_steps(schedule: State) -> State:
+    if schedule.clock.ramps_after(schedule.position):
+        cause = "The target's loop steps the scheduler by 1, so it cannot follow a batch ramp."
+        raise CheckpointError(cause, "Give --to-batch-size.")
+    schedule = replace(schedule.on_clock(Clock()), batch_size=1, lead=schedule.lead._replace(samples=None))
+    return schedule.noting("The target's loop steps its scheduler by 1 an update, so the lengths are in updates.")
 
 
-def _received(
-    checkpoint: Checkpoint, receive: Receive, state: State, schedulers: Sequence[Scheduler]
-) -> tuple[State, Groups]:
+def _in_the_targets_groups(
+    found: Fitted, run: Run, writer: CheckpointWriter, schedulers: Sequence[Scheduler]
+) -> Fitted:
     try:
-        state, groups = receive(state)
+        schedule, groups = writer.fit_schedule(found.schedule, run.optimizer if run.optimizers else None)
     except SkipsSchedulerError as error:
-        raise CheckpointError(f"{error} {_fresh_advice(error.source, schedulers)} call {error.carry}.") from None
-    if state.decouples and not checkpoint.knows_its_embeddings and "groups" not in state.sources:
+        error.add_fix(f"{_fresh_advice(error.source, schedulers)} call {error.carry}.")
+        raise
+    if schedule.decouples and not writer.knows_its_embeddings and "groups" not in schedule.sources:
         cause = "The source has its embeddings on a rate of their own, and nothing says which group has them here"
-        main = state.groups.index(state.main)
+        main = schedule.groups.index(schedule.main)
         raise missing("groups", cause, f"the source group that each of its groups follows; the main one is {main}")
-    return (fitted(state, groups) if groups else state), groups
+    return found._replace(schedule=fitted(schedule, groups) if groups else schedule, groups=groups)
 
 
 def _fresh_advice(state: State, schedulers: Sequence[Scheduler]) -> str:

@@ -1,26 +1,45 @@
-"""Plans a conversion that writes a whole checkpoint: what becomes of the optimizer, and what the launch must have."""
+"""Plans a whole converted checkpoint: the tensors, the schedule, and what the next launch must have."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lrshim.errors import InexactError, LrshimError, about
-from lrshim.export import data_place, into, receivers
-from lrshim.export.into import Planned
-from lrshim.export.optimizer_choice import LEAVE_IT, Choice, choose
-from lrshim.export.request import Target
-from lrshim.formats import weights
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.checkpoint.writer import CheckpointWriter, TargetRequirements
+from lrshim.conversion import data_position, fitting
+from lrshim.conversion import template as templates
+from lrshim.conversion.optimizer_choice import LEAVE_IT, Choice, choose
+from lrshim.conversion.request import TargetRequest
+from lrshim.errors import InexactError, LrshimError, SettingsError, about
 from lrshim.formats.plan import Plan, WriteText
-from lrshim.reading.sources import Read
+from lrshim.optimizer.names import parameter_key
+from lrshim.optimizer.state import OptimizerState
+from lrshim.questions import Questions
 from lrshim.run import launch_record
-from lrshim.run.checkpoint import Checkpoint
+from lrshim.run.config import NO_CONFIG
 from lrshim.run.exported import Aside, Export
-from lrshim.run.given import Given
-from lrshim.run.launch_record import KEPT, MOVED, RESTARTED, LaunchRecord
-from lrshim.run.store import Store, store_of
-from lrshim.run.training import NOT_RECORDED, SHORT_BATCHES, Training
+from lrshim.run.launch_record import KEPT, MOVED, NOT_RECORDED, RESTARTED, LaunchRecord, Requirements
+from lrshim.run.overrides import Overrides
+from lrshim.run.run import Run, RunSettings
+from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number
+
+if TYPE_CHECKING:
+    from lrshim.conversion.tensors import Arranged
+
+
+class Target(NamedTuple):
+    """All that can be decided about a conversion before the source's schedule is resolved."""
+
+    request: TargetRequest
+    template: CheckpointReader
+    choice: Choice
+    #: The source's optimizers, if their state moves.
+    optimizers: tuple[OptimizerState, ...] = ()
 
 
 class Converted(NamedTuple):
@@ -28,132 +47,224 @@ class Converted(NamedTuple):
     plan: Plan
     choice: Choice
     record: LaunchRecord
-    #: What becomes of the place in the data.
+    #: A sentence on what becomes of the position in the data.
     data: str
-    #: Whether the target's script has to build the groups that the conversion chose.
+    #: True if the target's script has to build the groups that the conversion chose.
     has_new_groups: bool
 
 
-def plan(read: Read, target: Target, given: Given) -> Converted:
-    source = read.snapshot if isinstance(read.snapshot, Checkpoint) else None
-    with about(target.path):
-        checkpoint = receivers.opened(target.path)
-        target = receivers.for_its_loop(target, checkpoint)
-    choice = choose(source, checkpoint, target)
-    is_in_place = choice.outcome == KEPT and choice.is_the_same_run
-    training = _training(read, source, checkpoint, choice, given)
-    has_only_weights = type(checkpoint) is Checkpoint
-    is_new = choice.outcome == RESTARTED and choice.is_the_same_run and (target.layout or has_only_weights)
-    if choice.outcome == MOVED or is_new:
-        planned = _with_an_optimizer(read, store_of(source), checkpoint, target, given, training, choice)
-    else:
-        planned = _with_the_schedule(read, checkpoint, target, given, training, choice)
-    has_one_loader = source and source.loader == planned.checkpoint.loader != "" and choice.is_the_same_run
-    is_counted_anew = planned.exported.source.sources.keys() & {"target_ticks", "target_updates"}
-    counted = planned.source if planned.source.batch_size or is_counted_anew else planned.exported.source
-    has_one_order = bool(is_in_place or has_one_loader)
-    data = data_place.note(counted, planned.plan.data_place, has_one_order)
-    saved = source.settings if source else {}
-    if saved.get(SHORT_BATCHES) and not (has_one_order and saved.get("batch_size") == training.batch_size):
-        data = f"{data_place.note(counted, planned.plan.data_place)} {data_place.BY_WHOLE_BATCHES}"
-    record = _record(planned, choice)
-    return Converted(
-        planned.exported, _with_record(planned, record, choice, data), choice, record, data, planned.has_new_groups
+def prepare(
+    source: CheckpointReader | None, template: CheckpointReader, request: TargetRequest, overrides: Overrides
+) -> Target:
+    """Choose what becomes of the optimizer, and ask for whatever that choice or the template leaves open."""
+    request = templates.for_its_loop(request, template)
+    target = Target(request, template, choose(source, template, request))
+    questions = Questions()
+    if source and target.choice.outcome == MOVED:
+        from lrshim.conversion import tensors
+
+        with questions.collect(), _offering_to_leave_it():
+            target = target._replace(optimizers=tensors.read_optimizers(source, request.is_decoupled))
+    if templates.keeps_its_layout(request, template):
+        with questions.collect(), about(template.root):
+            fitting.target_processes(template, overrides)
+    questions.ask()
+    return target
+
+
+def plan(schedule: State, source: CheckpointReader | None, target: Target, overrides: Overrides) -> Converted:
+    request, template, choice = target.request, target.template, target.choice
+    run = Run(schedule, _settings(schedule, source, target, overrides), optimizers=target.optimizers)
+    has_only_weights = type(template) is CheckpointReader
+    needs_a_new_optimizer = (
+        choice.outcome == RESTARTED and choice.is_the_same_run and (request.layout or has_only_weights)
     )
+    if not (run.optimizers or needs_a_new_optimizer):
+        _require_one_set_of_weights(target)
+        run = replace(run, optimizer_step=_own_optimizer_step(template))
+        return _write(run, templates.schedule_writer(request, template), source, target, overrides)
+    from lrshim.conversion import tensors
+
+    with _offering_to_leave_it() if run.optimizers else nullcontext():
+        with about(request.path):
+            writer, stale = templates.optimizer_writer(request, template)
+        if source and run.optimizers:
+            arranged = tensors.move_optimizer(run, source, writer, request, overrides)
+        else:
+            arranged = tensors.new_optimizer(run, writer, request)
+        run = replace(arranged.run, schedule=fitting.follow_the_parameters(arranged.run, arranged.source_groups))
+        converted = _write(run, writer, source, target, overrides, arranged.notes)
+    left_out = (
+        converted.plan.left_out
+        | (stale - arranged.proved.files)
+        | _stale_weights(arranged, writer, converted.plan.root)
+    )
+    return converted._replace(plan=replace(converted.plan, left_out=left_out))
 
 
-def _training(read: Read, source: Checkpoint | None, checkpoint: Checkpoint, choice: Choice, given: Given) -> Training:
-    """The source's settings; or the target's, where the target stays another run."""
-    own = source if choice.is_the_same_run else checkpoint
-    training = Training.among(own.settings) if own else Training()
-    batch_size = read.state.batch_size or (None if choice.is_the_same_run else training.batch_size)
-    training = replace(training, loader=own.loader if own else "", is_the_sources=choice.is_the_same_run)
-    training = replace(training, loop_state=own.loop_state if own else {})
-    return replace(training, batch_size=batch_size, processes=given.to_processes)
-
-
-def _with_an_optimizer(
-    read: Read,
-    store: Store | None,
-    checkpoint: Checkpoint,
+def _write(
+    run: Run,
+    writer: CheckpointWriter,
+    source: CheckpointReader | None,
     target: Target,
-    given: Given,
-    training: Training,
-    choice: Choice,
-) -> Planned:
-    from lrshim.export import moving
+    overrides: Overrides,
+    notes: Sequence[str] = (),
+) -> Converted:
+    """Export the schedule for the writer, and let the writer plan its files."""
+    request, choice = target.request, target.choice
+    exported, fitted = fitting.export_to_target(run, writer, request, overrides)
+    run = replace(run, settings=_for_the_targets_loop(run.settings, writer, request))
+    with about(request.path):
+        needed = writer.requirements(run, exported)
+        exported = _with_launch(exported, needed, is_moved=choice.outcome == MOVED)
+        planned = writer.plan(run, exported)
+    is_counted_anew = fitted.by_one or fitted.steps_done is not None
+    counted = run.schedule if run.schedule.batch_size or is_counted_anew else exported.source
+    data = _data_note(counted, planned, run.settings, source, writer, choice)
+    record = _record(run, exported, needed.recorded, planned, choice)
+    planned = replace(planned, notes=(*_batch_notes(run, writer), *notes, *planned.notes, *_asides(choice, data)))
+    if planned.root.is_dir():  # a converted file has no folder to hold the record
+        written = WriteText(planned.root / launch_record.NAME, record.to_json(), ("what the next launch must have",))
+        planned = replace(planned, edits=(*planned.edits, written))
+    keeps_its_groups = writer.replaced or writer.template.loop.has_launcher or writer.loads_by_name
+    return Converted(exported, planned, choice, record, data, bool(run.optimizers) and not keeps_its_groups)
 
-    if choice.outcome != MOVED:
-        return moving.plan_move(read.state, None, checkpoint, target, given, training)
+
+@contextmanager
+def _offering_to_leave_it() -> Iterator[None]:
+    """Add to each refusal of a move that the user can leave the optimizer's state behind."""
     try:
-        return moving.plan_move(read.state, store, checkpoint, target, given, training)
+        yield
     except LrshimError as error:
         if not isinstance(error, InexactError):
-            error.args = (f"{error} {LEAVE_IT}", *error.args[1:])
+            error.add_fix(LEAVE_IT)
         raise
 
 
-def _with_the_schedule(
-    read: Read, checkpoint: Checkpoint, target: Target, given: Given, training: Training, choice: Choice
-) -> Planned:
-    if choice.outcome == KEPT:
-        return into.plan_into(read.state, checkpoint, target, given, training)
-    from lrshim.export import weights_match
+def _settings(schedule: State, source: CheckpointReader | None, target: Target, overrides: Overrides) -> RunSettings:
+    """Return the source's settings or, if the target stays another run, the target's."""
+    is_the_source = target.choice.is_the_same_run
+    own = source if is_the_source else target.template
+    settings = RunSettings.from_config(own.config if own else NO_CONFIG)
+    return settings._replace(
+        batch_size=schedule.batch_size or (None if is_the_source else settings.batch_size),
+        loop=own.loop.name if own else "",
+        loop_state=own.loop_state if own else {},
+        is_the_source_run=is_the_source,
+        processes=overrides.to_processes,
+    )
 
-    with about(target.path):
-        if len(weights.entries_in(checkpoint.root)) > 1:
-            weights_match.require_one_set(weights.at(checkpoint.root))
-    return into.plan_into(read.state, checkpoint, target, given, training)
+
+def _for_the_targets_loop(settings: RunSettings, writer: CheckpointWriter, request: TargetRequest) -> RunSettings:
+    if request.intervals and not writer.keeps_intervals:
+        cause = "This target takes its intervals from its launch."
+        raise SettingsError(cause, "Leave out --interval, and set them there.")
+    settings = settings._replace(intervals={**settings.intervals, **request.intervals})
+    # One loader's seed means nothing to another loader.
+    return settings if settings.loop == writer.template.loop.name else settings._replace(data_order={}, loop_state={})
 
 
-def _record(planned: Planned, choice: Choice) -> LaunchRecord:
-    exported, adam, training = planned.exported, planned.adam, planned.exported.training
-    conversion, setup, place = exported.conversion, exported.setup, planned.plan.data_place
-    requires: dict[str, Any] = {
-        "batch_size": None if exported.source.clock.ramps_after(exported.source.position) else training.batch_size,
-        "clipping": NOT_RECORDED if training.clipping is None and choice.outcome == MOVED else training.clipping,
-        "precision": training.precision,
-        **{f"data.{name}": value for name, value in training.data_order.items()},
-        **planned.requirements,
-    }
-    groups = [
-        {
-            "initial_lr": base,
-            "lr": update["lr"],
-            **group.hyperparameters._asdict(),
-            "parameters": [p.name for p in group.parameters],
-        }
-        for group, base, update in zip(
-            adam.groups if adam else (), conversion.base_lrs, conversion.param_groups, strict=False
+def _own_optimizer_step(template: CheckpointReader) -> int | None:
+    has_moments = template.optimizer_files and template.optimizer_files.has_moments
+    return template.saved.progress.optimizer_steps if has_moments else 0
+
+
+def _require_one_set_of_weights(target: Target) -> None:
+    """With no optimizer state to prove which weights are the run's, a folder's sets must all be the same."""
+    if target.choice.outcome == KEPT:
+        return
+    from lrshim.checkpoint import weight_files
+    from lrshim.conversion import weights_match
+
+    with about(target.request.path):
+        if len(weight_files.entries_in(target.template.root)) > 1:
+            weights_match.require_one_set(weight_files.find(target.template.root))
+
+
+def _stale_weights(arranged: Arranged, writer: CheckpointWriter, root: Path) -> frozenset[Path]:
+    """Return the files of every other set of weights, since the output must hold exactly one set."""
+    from lrshim.checkpoint import weight_files
+
+    weights = arranged.run.weights
+    stale = arranged.proved.files - weights.files
+    if weights.entry or weights.home:
+        stale |= weight_files.files_of_other_sets(root, weights)
+    return stale - {path for form in writer.other_weight_forms(weights) for path in form.files}
+
+
+def _with_launch(exported: Export, needed: TargetRequirements, is_moved: bool) -> Export:
+    launch = _merge(exported.conversion.launch, needed.launch)
+    if is_moved and launch:
+        launch |= {name: value for name, value in exported.conversion.optimizer.items() if name not in launch}
+    return exported.with_launch(_merge(launch, needed.loading))._replace(loading=needed.loading)
+
+
+def _merge(base: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:
+    both = {key: _merge(base[key], added[key]) for key in base.keys() & added.keys() if isinstance(base[key], dict)}
+    return {**base, **added, **both}
+
+
+def _data_note(
+    schedule: State,
+    planned: Plan,
+    settings: RunSettings,
+    source: CheckpointReader | None,
+    writer: CheckpointWriter,
+    choice: Choice,
+) -> str:
+    has_one_loader = bool(source and source.loop.name and source.loop.name == writer.template.loop.name)
+    has_one_order = choice.is_the_same_run and (choice.outcome == KEPT or has_one_loader)
+    saved = source.config if source else NO_CONFIG
+    if saved.may_have_short_batches.value and not (has_one_order and saved.batch_size.value == settings.batch_size):
+        return f"{data_position.note(schedule, planned.data_place)} {data_position.BY_WHOLE_BATCHES}"
+    return data_position.note(schedule, planned.data_place, has_one_order)
+
+
+def _batch_notes(run: Run, writer: CheckpointWriter) -> Iterator[str]:
+    own, wanted = writer.template.saved.config.batch_size.value, run.settings.batch_size
+    if is_number(own) and wanted not in (None, own):
+        yield (
+            f"Launch with a global batch of {wanted}, which the schedule is for. To go on with the {own} "
+            f"that {writer.root} was saved with, give --to-batch-size {own}."
         )
-    ]
+
+
+def _asides(choice: Choice, data: str) -> Iterator[Aside]:
+    if choice.outcome != MOVED:
+        yield Aside(f"The optimizer's state is {choice.words}.")
+    yield Aside(data)
+
+
+def _record(run: Run, exported: Export, needed: Requirements, planned: Plan, choice: Choice) -> LaunchRecord:
+    conversion, setup, settings, schedule = exported.conversion, exported.setup, run.settings, exported.source
+    requires = needed._replace(
+        batch_size=None if schedule.clock.ramps_after(schedule.position) else settings.batch_size,
+        clipping=NOT_RECORDED if settings.clipping is None and choice.outcome == MOVED else settings.clipping,
+        precision=needed.precision or settings.precision,
+        data_order=settings.data_order,
+    )
+    groups, frozen = [], []
+    if run.optimizers:
+        from lrshim.optimizer.naming import Model
+
+        for group, base, update in zip(
+            run.optimizer.groups, conversion.base_lrs, conversion.param_groups, strict=False
+        ):
+            names = [parameter.name for parameter in group.parameters]
+            groups.append(
+                {"initial_lr": base, "lr": update["lr"], **group.hyperparameters._asdict(), "parameters": names}
+            )
+        trained = {parameter.key for parameter in run.optimizer.parameters}
+        frozen = [name for name in Model.of(run.weights).shapes if parameter_key(name) not in trained]
+    iteration = planned.data_place.updates if planned.data_place else setup.scheduler.launcher.iteration(setup)
     return LaunchRecord(
         conversion.launch,
         conversion.scheduler,
         conversion.settings,
         choice.outcome,
-        place.updates if place else setup.scheduler.launcher.iteration(setup),
-        exported.optimizer_step,
-        {name: value for name, value in requires.items() if value is not None},
+        iteration,
+        run.optimizer_step,
+        requires,
         groups,
-        list(planned.frozen),
+        frozen,
     )
-
-
-def _with_record(planned: Planned, record: LaunchRecord, choice: Choice, data: str) -> Plan:
-    """A converted file has no folder to hold the record."""
-    plan, batch_size = planned.plan, planned.exported.training.batch_size
-    notes = [*plan.notes, Aside(data)]
-    if choice.outcome != MOVED:
-        notes.insert(-1, Aside(f"The optimizer's state is {choice.words}."))
-    own = planned.checkpoint.launch.get("batch_size")
-    if own and is_number(own.value) and batch_size not in (None, own.value):
-        note = (
-            f"Launch with a global batch of {batch_size}, which the schedule is for. To go on with the {own.value} "
-            f"that {planned.checkpoint.root} was saved with, give --to-batch-size {own.value}."
-        )
-        notes.insert(0, note)
-    if not plan.root.is_dir():
-        return replace(plan, notes=tuple(notes))
-    written = WriteText(plan.root / launch_record.NAME, record.to_json(), ("what the next launch must have",))
-    return replace(plan, edits=(*plan.edits, written), notes=tuple(notes))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
+
+from lrshim.schedule.values import FrozenMap
 
 
-@dataclass(frozen=True)
-class Target:
-    #: The checkpoint or the weights that are copied with the run put in.
+class TargetRequest(NamedTuple):
+    #: The template: the checkpoint or the weights that are copied with the run put in.
     path: Path
     #: A framework, or one of its schedulers.
     to: str
@@ -19,12 +20,12 @@ class Target:
     tolerance: float | None = None
     #: True insists on moving the optimizer's state, and False leaves it behind. None moves it if there is any.
     optimizer: bool | None = None
-    #: Lists of an optimizer's parameters: for whichever side needs one, and for the target.
+    #: Files that list an optimizer's parameters: for whichever side needs such a list, and for the target.
     names: Path | None = None
     to_names: Path | None = None
     model_order: bool = False
-    #: What the user says of the source's weight decay.
+    #: True if the user says that the source used AdamW, and False for Adam.
     is_decoupled: bool | None = None
     #: Whether the user asks for another plan or batch size than the source has.
     changes_the_run: bool = False
-    intervals: Mapping[str, int] = field(default_factory=dict)
+    intervals: Mapping[str, int] = FrozenMap()

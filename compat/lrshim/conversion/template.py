@@ -1,76 +1,108 @@
-"""Opens what --into names as the receiver of a move."""
+"""Opens what --into names, which is the template of the output, and chooses its writer."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lrshim.errors import CheckpointError
-from lrshim.export import into
-from lrshim.export.conversion import targets
-from lrshim.export.request import Target
-from lrshim.formats import weights
-from lrshim.reading.layouts import NoCheckpointError, open_checkpoint
-from lrshim.run import registry
-from lrshim.run.checkpoint import Checkpoint
-from lrshim.run.given import Given
-from lrshim.run.receiver import InPlace, Receiver
-from lrshim.run.store import store_of
+from lrshim import registry
+from lrshim.checkpoint import formats, weight_files
+from lrshim.checkpoint.finding import NoCheckpointError, open_checkpoint
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.checkpoint.writer import CheckpointWriter
+from lrshim.conversion.request import TargetRequest
+from lrshim.errors import CheckpointError, about
+from lrshim.export.stock import targets
+from lrshim.run.overrides import NO_OVERRIDES
+from lrshim.run.saved_run import SavedRun
+from lrshim.scheduler import Scheduler, lookup
 
 
-def opened(path: Path) -> Checkpoint:
-    """A folder of nothing but weights counts as an empty checkpoint."""
-    try:
-        return open_checkpoint(path, Given())
-    except NoCheckpointError:
-        return Checkpoint(label=str(path), root=path)
+def open_template(path: Path) -> CheckpointReader:
+    """A folder that has nothing but weights counts as an empty checkpoint."""
+    with about(path):
+        try:
+            return open_checkpoint(path, NO_OVERRIDES)
+        except NoCheckpointError:
+            return CheckpointReader(path, SavedRun(str(path)))
 
 
-def for_its_loop(target: Target, checkpoint: Checkpoint) -> Target:
+def for_its_loop(request: TargetRequest, template: CheckpointReader) -> TargetRequest:
     """`--to` may name a loop that has no schedulers of its own. The output must then be that loop's checkpoint."""
-    loop = registry.loop_named(target.to)
-    if loop is None or target.layout or checkpoint.layout_name == loop:
-        return target
+    loop = lookup.loop_named(request.to)
+    if loop is None or request.layout or template.layout == loop:
+        return request
     if loop in registry.LAYOUTS:
-        return replace(target, layout=loop)
+        return request._replace(layout=loop)
     raise CheckpointError(
-        f"It is not a checkpoint of {loop}, and lrshim does not make one from weights. Let your module load the "
-        "weights, make one optimizer step at a learning rate of 0, save, and give that file itself to --into."
+        f"It is not a checkpoint of {loop}, and lrshim does not make one from weights.",
+        "Let your module load the weights, make one optimizer step at a learning rate of 0, save, and give that file "
+        "itself to --into.",
+        path=request.path,
     )
 
 
-def keeps_its_layout(target: Target, checkpoint: Checkpoint) -> bool:
-    is_asked_for = target.layout in ("", checkpoint.layout_name)
-    return is_asked_for and into.takes(checkpoint, targets(target.to, superseded=True))
-
-
-def receiver_at(target: Target, checkpoint: Checkpoint) -> tuple[Receiver, frozenset[Path]]:
-    """The receiver, and the files of another layout that the output leaves out."""
-    framework, store = targets(target.to, superseded=True)[0].framework, store_of(checkpoint)
-    if keeps_its_layout(target, checkpoint):
-        own = (entry.receiver(checkpoint, store, framework) for entry in registry.frameworks())
-        if found := next(filter(None, own), store and InPlace(checkpoint, store.weights, store)):
-            return _with_weights(found), frozenset()
-    # In a run's folder, the weights are those of its latest checkpoint.
-    root = target.path if weights.at(target.path).tensors or not checkpoint.root.is_dir() else checkpoint.root
-    held, layout = weights.at(root), target.layout
-    entries = [framework, *([layout] if layout in registry.NAMES else []), "torch"]
-    makers = (registry.framework(name).makers().get(layout if name != layout else "") for name in entries)
+def keeps_its_layout(request: TargetRequest, template: CheckpointReader) -> bool:
+    """True if the output is a checkpoint of the template's own kind, with a scheduler that can stand in its place."""
+    if request.layout not in ("", template.layout):
+        return False
+    wanted = targets(request.to, superseded=True)
     try:
-        made = next(filter(None, makers))(Checkpoint(label=str(root), root=root), held)
+        return bool(scheduler_choices(template, wanted))
     except CheckpointError:
-        if not (layout or target.optimizer):  # a checkpoint that --to does not fit has a better way forward
-            into.choices_for(checkpoint, targets(target.to, superseded=True))
+        return False
+
+
+def scheduler_choices(template: CheckpointReader, wanted: list[Scheduler]) -> list[list[Scheduler]]:
+    """Return the wanted schedulers that save what the template holds, and then those that its script could switch to."""
+    state = template.saved.scheduler.state
+    if state is None:
+        return [[scheduler for scheduler in wanted if not scheduler.require_target().superseded] or wanted]
+    savers = lookup.matching(state)
+    same = [scheduler for scheduler in wanted if scheduler in savers]
+    holds_a_lambda = any(saver.formula.stepped_per_process for saver in savers)
+    alike = [s for s in wanted if s in same or (holds_a_lambda and s.formula.stepped_per_process)]
+    if not alike:
+        raise _holds_another_scheduler(savers, wanted[0])
+    return [same, alike] if same and same != alike else [alike]
+
+
+def _holds_another_scheduler(savers: Sequence[Scheduler], wanted: Scheduler) -> CheckpointError:
+    if relatives := [saver for saver in savers if saver.framework == wanted.framework]:
+        able = [saver.name for saver in relatives if saver.target]
+        fix = f"Give --to {able[0]}." if able else "lrshim only reads that one: convert with --fresh instead of --into."
+        return CheckpointError(f"It holds the state of {relatives[0].name}, not of {wanted.name}.", fix)
+    held = max(savers, key=lambda saver: len(lookup.of_framework(saver.framework)), default=None)
+    whose = f"the format of {held.framework}" if held else "a format that lrshim does not know"
+    cause = f"It holds a scheduler's state in {whose}, which {wanted.framework} does not write."
+    return CheckpointError(cause, "Change --to or --into.")
+
+
+def schedule_writer(request: TargetRequest, template: CheckpointReader) -> CheckpointWriter:
+    """Return the writer that changes only the template's schedule."""
+    return formats.writer_of(template)(template, output=request.output)
+
+
+def optimizer_writer(request: TargetRequest, template: CheckpointReader) -> tuple[CheckpointWriter, frozenset[Path]]:
+    """Return the writer that puts an optimizer into the output, and the files of another layout that must go."""
+    framework = targets(request.to, superseded=True)[0].framework
+    if keeps_its_layout(request, template):
+        writer = formats.writer_of(template, replaces_the_optimizer=True).in_place(template, framework)
+        if writer:
+            return replace(writer, output=request.output), frozenset()
+    # In a run's folder, the weights are those of its latest checkpoint.
+    has_weights = weight_files.find(request.path).tensors or not template.root.is_dir()
+    try:
+        kind = formats.writer_of_a_new_checkpoint(framework, request.layout)
+        writer = kind.beside_weights(request.path if has_weights else template.root, request.layout)
+    except CheckpointError:
+        if not (request.layout or request.optimizer):  # a checkpoint that --to does not fit has a better way forward
+            scheduler_choices(template, targets(request.to, superseded=True))
         raise
-    old = {place.path for place in (*checkpoint.slot.state_at, *(store.holders if store else ()))}
-    if made.checkpoint.loader != checkpoint.loader:
-        old.update(checkpoint.loop_files())
-    return _with_weights(made), frozenset({*old, *checkpoint.training_files()}) - held.files
-
-
-def _with_weights(receiver: Receiver) -> Receiver:
-    if not receiver.weights.tensors:
-        raise CheckpointError(
-            "It has no weights that the target loads. Give --into the source's weights in the target's format."
-        )
-    return receiver
+    old_optimizer = template.optimizer_files.places if template.optimizer_files else ()
+    stale = {place.path for place in (*template.saved.scheduler.state_at, *old_optimizer)}
+    stale.update(template.training_files())
+    if writer.template.loop.name != template.loop.name:
+        stale.update(template.loop_files())
+    return replace(writer, output=request.output), frozenset(stale)

@@ -1,219 +1,193 @@
-"""Plans a copy of a target's checkpoint, or of its weights, with the source's schedule and Adam's state in it."""
+"""Reads a run's optimizer and weights, accounts for every tensor, and arranges them as the target has them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from lrshim.errors import CheckpointError, ContradictionError, LrshimError, MissingFactError, about
-from lrshim.export import into, receivers, weights_match
-from lrshim.export.into import Planned
-from lrshim.export.parameter_names import Names
-from lrshim.export.request import Target
-from lrshim.formats import weights
+from lrshim.checkpoint import counters
+from lrshim.checkpoint.models import model_in
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.checkpoint.writer import CheckpointWriter
+from lrshim.conversion import weights_match
+from lrshim.conversion.parameter_names import ParameterNames
+from lrshim.conversion.request import TargetRequest
+from lrshim.errors import CheckpointError, ContradictionError, MissingFactError, about
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import accounting, matching
-from lrshim.optimizer.matching import MatchedState
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model, OrderError
 from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
-from lrshim.run import counters
-from lrshim.run.checkpoint import Checkpoint
 from lrshim.run.exported import optimizer_settings
-from lrshim.run.given import Given
-from lrshim.run.receiver import Receiver
-from lrshim.run.store import Store, model_at
-from lrshim.run.training import Training
-from lrshim.schedule.regroup import regrouped
+from lrshim.run.overrides import Overrides
+from lrshim.run.run import Run
 from lrshim.schedule.state import State
-from lrshim.schedule.values import FrozenMap
 
 PADDED = "padded-vocabulary"
 _TORCH_DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 
 
-def plan_move(
-    state: State, store: Store | None, checkpoint: Checkpoint, target: Target, given: Given, training: Training
-) -> Planned:
-    """`store` is the source's. Without one, the output has a new optimizer whose moments start at 0."""
-    adam = store and source_adam(store, target.is_decoupled)
-    with about(target.path):
-        receiver, stale = receivers.receiver_at(target, checkpoint)
-    names = Names(store, receiver, target)
+class Arranged(NamedTuple):
+    #: The run with the target's weights, and with the optimizer's state in the target's groups.
+    run: Run
+    #: The number of groups that the source's optimizer has.
+    source_groups: int
+    #: The template's weights as they were proved, before the writer chose their file.
+    proved: Weights
+    notes: tuple[str, ...]
+
+
+def read_optimizers(source: CheckpointReader, is_decoupled: bool | None) -> tuple[OptimizerState, ...]:
+    """`is_decoupled` is what --from-optimizer says of the optimizer that the schedule drives."""
+    optimizer, *others = source.read_optimizers()
+    if not any(parameter.has_state for parameter in optimizer.parameters):
+        raise CheckpointError("The optimizer has no moments yet.", path=optimizer.label)
+    if is_decoupled is not None and optimizer.is_decoupled not in (None, is_decoupled):
+        cause = "The checkpoint shows another optimizer than --from-optimizer."
+        raise ContradictionError(cause, "Leave that out.", path=optimizer.label)
+    if is_decoupled is None and optimizer.is_decoupled is None and optimizer.has_weight_decay:
+        raise MissingFactError(
+            "The checkpoint does not show whether weight decay is AdamW's or is added to the gradient.",
+            "from_optimizer",
+            fix="Give --from-optimizer adamw or --from-optimizer adam. Fused and hybrid Adams are AdamW by default.",
+            path=optimizer.label,
+        )
+    groups = tuple(replace(group, origins=(index,)) for index, group in enumerate(optimizer.groups))
+    is_decoupled = optimizer.is_decoupled if is_decoupled is None else is_decoupled
+    return replace(optimizer, groups=groups, is_decoupled=is_decoupled), *others
+
+
+def move_optimizer(
+    run: Run, source: CheckpointReader, writer: CheckpointWriter, request: TargetRequest, overrides: Overrides
+) -> Arranged:
+    """Return the run with the source's optimizer state on the target's weights."""
+    target, names = _read_target_weights(writer, request), ParameterNames(source, writer, request)
+    _require_movable(run, source, writer, target, overrides)
+    run = _with_source_weights(run, source, names, target)
+    target, matched = weights_match.match(run, target, writer)
+    if matched.padding and PADDED not in overrides.ignore:
+        assert source.optimizer_files
+        why = source.optimizer_files.padding_effect or writer.padding_effect or "Those rows may take part in the loss."
+        fix = f"Convert the weights so that both sides have the same rows, or accept the difference with --ignore {PADDED}."
+        raise CheckpointError(f"{matched.padding[0]} {why}", fix, path=target.label)
+    replaced = names.name_the_target(target) if writer.replaced else None
+    optimizer = matched.optimizer if replaced else names.select_trained(matched.optimizer)
+    run = replace(
+        run.with_optimizer(optimizer),
+        settings=run.settings._replace(clipping=optimizer.clipping, precision=optimizer.precision),
+        weights=target,
+        master_weights=matched.rounded,
+        buffers=matched.restored,
+        models=names.target_models(target),
+    )
+    arranged = _arrange(run, writer, replaced, names)
+    return Arranged(arranged, len(optimizer.groups), target, (*matched.padding, *_notes(arranged, writer)))
+
+
+def new_optimizer(run: Run, writer: CheckpointWriter, request: TargetRequest) -> Arranged:
+    """Return the run with an Adam that has not made a step yet, on the target's weights."""
+    target, names = _read_target_weights(writer, request), ParameterNames(None, writer, request)
+    weights_match.require_one_set(target)
+    models = list(names.target_models(target))
+    weights = weights_match.as_parameters(target, model_in(writer.root))
+    optimizer = _before_the_first_step(run.schedule, weights, models)
+    run = replace(run.with_optimizer(optimizer), weights=weights, models=models)
+    run = _arrange(run, writer, None, names)
+    listed = ", ".join(f"{name} {value:g}" for name, value in run.optimizer.main_hyperparameters._asdict().items())
+    return Arranged(run, len(optimizer.groups), weights, (f"Adam's moments restart, with {listed}.",))
+
+
+def _read_target_weights(writer: CheckpointWriter, request: TargetRequest) -> Weights:
+    with about(request.path):
+        weights = writer.read_weights()
+        if not weights.tensors:
+            fix = "Give --into the source's weights in the target's format."
+            raise CheckpointError("It has no weights that the target loads.", fix)
+    return weights
+
+
+def _arrange(run: Run, writer: CheckpointWriter, replaced: OptimizerState | None, names: ParameterNames) -> Run:
     try:
-        if store and adam:
-            receiver, matched = _moved(adam, store, receiver, names, state.step, given)
-            training = replace(training, clipping=matched.optimizer.clipping, precision=matched.optimizer.precision)
-        else:
-            weights_match.require_one_set(receiver.weights)
-            held = weights_match.as_parameters(receiver.weights, model_at(receiver.checkpoint.root))
-            receiver, matched = replace(receiver, weights=held), _fresh(state, held, list(names.models()))
-        planned = _planned(state, receiver, matched, names, target, given, training, is_moved=bool(store))
+        return writer.arrange_tensors(run, replaced)
     except OrderError as error:
         raise names.question_for_the_target(error) from None
-    return planned._replace(plan=replace(planned.plan, left_out=planned.plan.left_out | stale))
 
 
-def source_adam(store: Store, is_decoupled: bool | None) -> OptimizerState:
-    adam = store.adam
-    if not any(parameter.has_state for parameter in adam.parameters):
-        raise CheckpointError(f"{adam.label}: Its optimizer has no moments yet.")
-    if is_decoupled is not None and adam.is_decoupled not in (None, is_decoupled):
-        raise ContradictionError(f"{adam.label}: It shows another optimizer than --from-optimizer. Leave that out.")
-    if is_decoupled is None and adam.is_decoupled is None and adam.has_weight_decay:
-        raise MissingFactError(
-            f"{adam.label}: It does not show whether weight decay is AdamW's or is added to the gradient. "
-            "Give --from-optimizer adamw or --from-optimizer adam. Fused and hybrid Adams are AdamW by default.",
-            "from_optimizer",
-        )
-    groups = tuple(replace(group, origins=(index,)) for index, group in enumerate(adam.groups))
-    return replace(adam, groups=groups, is_decoupled=adam.is_decoupled if is_decoupled is None else is_decoupled)
-
-
-def _moved(
-    adam: OptimizerState, store: Store, receiver: Receiver, names: Names, scheduler_step: int, given: Given
-) -> tuple[Receiver, MatchedState]:
-    """The source's state, accounted for and under the target's names."""
-    accounting.require_all_state_read(adam)
-    _require_no_other_optimizer(store, receiver)
-    if finding := counters.disagreement(store, adam.step, scheduler_step, bool(adam.loss_scale), given):
-        raise CheckpointError(f"{adam.label}: {finding.cause} {finding.fix}")
-    _require_the_same_decay(adam, receiver)
-    adam, is_listed = names.of_source(adam)
-    accounting.require_distinct_names(adam)
-    own = weights_match.source_weights(adam, store)
-    adam = matching.with_masters(replace(adam, precision=_precision(adam, own)), own)
-    if not (adam.lists_members or is_listed):
-        accounting.require_state_for_each_weight(adam, own, store.buffers)
-    accounting.require_usable_values(adam)
-    receiver, matched = weights_match.matched(adam, own, receiver)
-    if matched.padding and PADDED not in given.ignore:
-        why = store.on_padding or receiver.on_padding or "Those rows may take part in the loss."
+def _require_movable(
+    run: Run, source: CheckpointReader, writer: CheckpointWriter, target: Weights, overrides: Overrides
+) -> None:
+    optimizer, *others = run.optimizers
+    accounting.require_all_state_read(optimizer)
+    # A weight outside this optimizer is not frozen if another optimizer trains it.
+    if others and not (writer.replaced and writer.entry.other_optimizers):
         raise CheckpointError(
-            f"{receiver.weights.label}: {matched.padding[0]} {why} Convert the weights so that both sides have the "
-            f"same rows, or accept the difference with --ignore {PADDED}."
+            f"The run has a second optimizer, {others[0].label:.200}, whose state the target has no place for.",
+            "Give --into a checkpoint that has both, and move each with PATH#SCHEDULER.",
+            path=source.root,
         )
-    receiver, adam = names.of_target(receiver, matched.optimizer)
-    return receiver, matched._replace(optimizer=adam)
-
-
-def _planned(
-    state: State,
-    receiver: Receiver,
-    matched: MatchedState,
-    names: Names,
-    target: Target,
-    given: Given,
-    training: Training,
-    is_moved: bool,
-) -> Planned:
-    source_groups = len(matched.optimizer.groups)
-    adam = receiver.grouped(matched.optimizer, names.models)
-    proved = receiver.weights
-    with about(target.path):
-        receiver = replace(receiver, weights=receiver.loadable(matched, names.models))
-    state = _in_groups(state, adam, source_groups)
-    exported = into.fitted_to(state, receiver.checkpoint, target, given, lambda s: receiver.receive(s, adam))
-    exported = into.with_training(exported, receiver.checkpoint, target, training, adam.step)
-    launch, loading = exported.conversion.launch, receiver.launch(exported, adam)
-    settings = exported.conversion.optimizer if is_moved and launch else {}
-    launch = into.merged({**launch, **settings, **launch}, loading)
-    exported = replace(exported, conversion=replace(exported.conversion, launch=launch), loading=loading)
-    with about(target.path):
-        plan = receiver.plan(exported, matched._replace(optimizer=adam), names.models)
-    kept = {path for held in receiver.other_forms for path in held.files}
-    rivals = proved.files - receiver.weights.files
-    if receiver.weights.entry or receiver.weights.home:
-        rivals |= weights.rival_files(plan.root, receiver.weights)
-    notes = (*matched.padding, *_notes(adam, receiver, is_moved), *plan.notes)
-    plan = replace(plan, notes=notes, left_out=plan.left_out | (rivals - kept))
-    trained = {parameter.key for parameter in adam.parameters}
-    model = Model.of(receiver.weights)
-    frozen = [name for name in model.shapes if parameter_key(name) not in trained]
-    needed, is_new = (
-        receiver.requirements(exported, matched._replace(optimizer=adam)),
-        not (receiver.store or receiver.checkpoint.launched or receiver.loads_by_name),
-    )
-    return Planned(state, exported, plan, receiver.checkpoint, adam, frozen, needed, is_new)
-
-
-def _require_no_other_optimizer(store: Store, receiver: Receiver) -> None:
-    """A weight outside this optimizer is not frozen if another one trains it."""
-    others = store.checkpoint.slot.other_optimizers
-    if others and not (receiver.store and receiver.store.checkpoint.slot.other_optimizers):
+    if problem := counters.disagreement(
+        source, optimizer.step, run.schedule.step, bool(optimizer.loss_scale), overrides
+    ):
+        raise CheckpointError(problem.cause, problem.fix, path=optimizer.label)
+    if optimizer.has_weight_decay and writer.is_decoupled(target) not in (None, optimizer.is_decoupled):
+        ways = {
+            False: "adds its weight decay to the gradient (Adam, coupled)",
+            True: "decays the weights apart (AdamW, decoupled)",
+        }
         raise CheckpointError(
-            f"{store.checkpoint.root}: The run has a second optimizer, {others[0]:.200}, whose state the target has no "
-            "place for. Give --into a checkpoint that has both, and move each with PATH#SCHEDULER."
+            f"The source {ways[bool(optimizer.is_decoupled)]}, and the target {ways[not optimizer.is_decoupled]}, so the "
+            "same moments would give other updates.",
+            "Give a target with the source's optimizer.",
+            path=optimizer.label,
         )
 
 
-def _require_the_same_decay(adam: OptimizerState, receiver: Receiver) -> None:
-    if adam.has_weight_decay and receiver.is_decoupled not in (None, adam.is_decoupled):
-        ways = ("adds its weight decay to the gradient (Adam, coupled)", "decays the weights apart (AdamW, decoupled)")
-        raise CheckpointError(
-            f"{adam.label}: It {ways[bool(adam.is_decoupled)]}, and the target {ways[not adam.is_decoupled]}, so the "
-            "same moments would give other updates. Give a target with the source's optimizer."
-        )
+def _with_source_weights(run: Run, source: CheckpointReader, names: ParameterNames, target: Weights) -> Run:
+    """Return the run with the source's own weights, and with a name and master weights for each parameter."""
+    assert source.optimizer_files
+    optimizer, is_listed = names.name_the_source(run.optimizer, target)
+    accounting.require_distinct_names(optimizer)
+    weights = weights_match.source_weights(optimizer, source)
+    optimizer = matching.with_masters(replace(optimizer, precision=_precision(optimizer, weights)), weights)
+    if not (optimizer.lists_members or is_listed):
+        accounting.require_state_for_each_weight(optimizer, weights, source.optimizer_files.buffers)
+    accounting.require_usable_values(optimizer)
+    return replace(run.with_optimizer(optimizer), weights=weights)
 
 
-def _precision(adam: OptimizerState, held: Weights) -> str | None:
+def _precision(optimizer: OptimizerState, weights: Weights) -> str | None:
     """A loss scale shows fp16 only beside float32 weights, since some loops scale the loss in bf16 too."""
-    if adam.precision in ("fp16", "bf16"):
-        return adam.precision
-    dtypes = {tensor.dtype for tensor in held.tensors.values()}
+    if optimizer.half_precision:
+        return optimizer.precision
+    dtypes = {tensor.dtype for tensor in weights.tensors.values()}
     if "bfloat16" in dtypes:
         return "bf16"
-    if "float16" in dtypes or (adam.loss_scale and adam.precision is None):
+    if "float16" in dtypes or (optimizer.loss_scale and optimizer.precision is None):
         return "fp16"
-    return adam.precision
+    return optimizer.precision
 
 
-def _fresh(state: State, held: Weights, known: list[Model]) -> MatchedState:
-    """Adam before its first step, on a target's weights."""
-    settings = Hyperparameters(**{**_TORCH_DEFAULTS, **optimizer_settings(state)})
-    model = next((model for model in known if model.groups), known[0] if known else Model.of(held))
-    trained = set(map(parameter_key, next((listed for listed in known if listed.is_stated), model).shapes))
-    listed_groups = model.groups or [list(model.shapes)]
-    parameters = [
-        tuple(ParameterState(name) for name in names if parameter_key(name) in trained) for names in listed_groups
-    ]
-    groups = (
-        ParameterGroup(settings._replace(weight_decay=0.0) if index else settings, own)
-        for index, own in enumerate(parameters)
-    )
-    return MatchedState(matching.with_masters(OptimizerState(held.label, tuple(groups), is_decoupled=True), held), {})
+def _before_the_first_step(schedule: State, weights: Weights, models: Sequence[Model]) -> OptimizerState:
+    decayed = Hyperparameters(**{**_TORCH_DEFAULTS, **optimizer_settings(schedule)})
+    model = next((model for model in models if model.groups), models[0] if models else Model.of(weights))
+    trained = set(map(parameter_key, next((listed for listed in models if listed.is_stated), model).shapes))
+    groups = []
+    for index, names in enumerate(model.groups or [list(model.shapes)]):
+        parameters = tuple(ParameterState(name) for name in names if parameter_key(name) in trained)
+        groups.append(ParameterGroup(decayed._replace(weight_decay=0.0) if index else decayed, parameters))
+    return matching.with_masters(OptimizerState(weights.label, tuple(groups), is_decoupled=True), weights)
 
 
-def _in_groups(state: State, adam: OptimizerState, sources: int) -> State:
-    """Each of the target's groups follows the curve of the source's group that had its parameters."""
-    origins = [group.origins for group in adam.groups]
-    if len(state.groups) == sources and any(origins) and "groups" not in state.sources:
-        for index, own in enumerate(origins):
-            if len({state.groups[origin].rate for origin in own}) > 1:
-                raise LrshimError(
-                    f"The target's group {index} has parameters that the source trains at different rates. "
-                    "Give a checkpoint of torch's or ZeRO's that has the source's groups."
-                )
-        state = regrouped(state, [own[0] if own else 0 for own in origins])
-    state = regrouped(state, len(adam.groups))
-    groups = (
-        replace(group, options=FrozenMap({**group.options, **own.hyperparameters._asdict()}))
-        for group, own in zip(state.groups, adam.groups, strict=True)
-    )
-    return replace(state, groups=tuple(groups), sources=FrozenMap({**state.sources, "groups": "the parameters"}))
-
-
-def _notes(adam: OptimizerState, receiver: Receiver, is_moved: bool) -> Iterator[str]:
-    if not is_moved:
-        listed = ", ".join(f"{name} {value:g}" for name, value in adam.main_hyperparameters._asdict().items())
-        yield f"Adam's moments restart, with {listed}."
-    if is_moved and (idle := [parameter.key for parameter in adam.parameters if not parameter.has_state]):
+def _notes(run: Run, writer: CheckpointWriter) -> Iterator[str]:
+    optimizer = run.optimizer
+    if idle := [parameter.key for parameter in optimizer.parameters if not parameter.has_state]:
         yield (
             f"The source has no moments for {len(idle)} parameters, from {idle[0]}, which stay in the groups. "
             "If the target's optimizer leaves them out as frozen, give --names without them."
         )
-    if receiver.store and (others := receiver.store.checkpoint.slot.other_optimizers):
+    if writer.replaced and (others := writer.entry.other_optimizers):
         yield f"The target's other optimizer, {others[0]:.200}, keeps its own state. Move that in a second conversion."
-    if receiver.store and receiver.is_decoupled is None and adam.has_weight_decay:
-        kind = "AdamW" if adam.is_decoupled else "Adam with L2 decay"
+    if writer.replaced and writer.is_decoupled(run.weights) is None and optimizer.has_weight_decay:
+        kind = "AdamW" if optimizer.is_decoupled else "Adam with L2 decay"
         yield f"Nothing shows the target's kind of Adam. It has to be {kind}."

@@ -1,3 +1,3 @@
-from lrshim.run.registry import scheduler_named as _by_name
+from lrshim.scheduler.lookup import by_full_name as _by_name
 
 __all__ = ["_by_name"]

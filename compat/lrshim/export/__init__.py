@@ -1,1 +1,1 @@
-"""From a State to a stock target's settings, a carried curve, or a changed checkpoint."""
+"""Turns a State into the settings and the state of a target's scheduler."""

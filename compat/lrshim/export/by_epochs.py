@@ -11,11 +11,10 @@ from lrshim.reading import tables
 from lrshim.schedule import compare
 from lrshim.schedule.epochs import by_updates
 from lrshim.schedule.state import State
-from lrshim.schedule.values import FrozenMap
 
 
 def state_for(state: State, length: int) -> State:
-    """With each epoch of `length` updates as one update."""
+    """Return the schedule with one step for each epoch, where an epoch has `length` optimizer steps."""
     if state.horizon is None:
         raise missing(
             "until", "The target steps its scheduler once an epoch, and the run has no known end", "its updates"
@@ -32,6 +31,5 @@ def state_for(state: State, length: int) -> State:
             f"Its loop steps the scheduler once in {length} updates, and the source's {gap.quantity} changes within an "
             "epoch. Make the script step it once an update, and save a checkpoint of that."
         )
-    sources = FrozenMap({**state.sources, "target_updates": state.step})
     note = f"The target steps its scheduler once an epoch of {length} updates, so the lengths are in epochs."
-    return replace(held, sources=sources, notes=(*state.notes, note), known_until=None)
+    return replace(held, sources=state.sources, notes=(*state.notes, note), known_until=None)

@@ -16,7 +16,7 @@ import numpy as np
 
 from lrshim.errors import SettingsError
 from lrshim.export.simplex import minimise
-from lrshim.export.target import counter_for, release_for
+from lrshim.export.target_counter import counter_for, release_for
 from lrshim.schedule import compare
 from lrshim.schedule.clock import NO_LEAD, Clock
 from lrshim.schedule.compare import Gap

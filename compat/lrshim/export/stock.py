@@ -1,30 +1,34 @@
-"""A checked export: everything that a stock scheduler needs to take over."""
+"""Exports a schedule: finds a stock scheduler that follows it, and gives all that the scheduler needs to take over."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lrshim.errors import InexactError, LrshimError, SettingsError, require
-from lrshim.export.target import carry
-from lrshim.run import registry
+from lrshim.export.target_counter import carry
+from lrshim.run import metadata
 from lrshim.run.exported import Aside, Conversion, Export, optimizer_settings
-from lrshim.run.scheduler import Scheduler, Setup
-from lrshim.run.stamp import stamped
+from lrshim.run.metadata import Metadata
 from lrshim.schedule.carried import Carried
 from lrshim.schedule.regroup import on_one_rate
 from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number, plain
+from lrshim.scheduler import Scheduler, Setup, lookup
+
+if TYPE_CHECKING:
+    from lrshim.schedule.compare import Gap
 
 
 def targets(name: str, superseded: bool = False) -> list[Scheduler]:
+    """Return the schedulers that --to can mean. With `superseded`, older generations of a class count too."""
     require(isinstance(name, str), f"The target is {name!r:.60}. Give a framework, or one of its schedulers")
-    named = registry.named(name)
+    named = lookup.named(name)
     found = [scheduler for scheduler in named if scheduler.offers]
     if not found:
-        frameworks = sorted({scheduler.framework for scheduler in registry.schedulers() if scheduler.offers})
+        frameworks = sorted({scheduler.framework for scheduler in lookup.schedulers() if scheduler.offers})
         raise SettingsError(f"{name} is only a source. Choose a target from {', '.join(frameworks)}.")
     return [scheduler for scheduler in found if superseded or not scheduler.superseded] or found
 
@@ -35,7 +39,13 @@ def export(
     tolerance: float | None = None,
     fresh: bool = False,
     launchable: bool = False,
+    by_one: bool = False,
 ) -> Export:
+    """Return the first of the schedulers in `to` that follows the rest of a curve.
+
+    With `launchable`, the framework's launcher must be able to express the settings. `by_one` means that the target's
+    loop steps a scheduler that is made for samples by 1 for each optimizer step.
+    """
     from lrshim.export.search import Search
 
     valid = tolerance is None or (is_number(tolerance) and tolerance >= 0) or tolerance == math.inf
@@ -66,7 +76,7 @@ def export(
     for fault in scheduler.launcher.faults(setup):
         raise LrshimError(f"{fault.cause} {fault.fix}")
     notes += _horizon_notes(state, setup, search.count)
-    return _conversion(state, setup, gap.exact, gap.error, notes)
+    return _checked_export(state, setup, gap, notes, by_one)
 
 
 def _without_decoupling(
@@ -90,74 +100,85 @@ def _without_decoupling(
             gap.update,
         )
     notes = (*main.conversion.notes, miss)
-    return replace(main, conversion=replace(main.conversion, exact=gap.exact, max_error=gap.error, notes=notes))
+    return main._replace(conversion=replace(main.conversion, exact=gap.exact, max_error=gap.error, notes=notes))
 
 
-def carrying(state: State, to: Sequence[Scheduler], groups: Sequence[Mapping[str, Any]] | None = None) -> Export:
-    """A state for the target's adapter. Its native keys hold the nearest stock settings."""
-    setup = export(state, _carriers(to), math.inf, launchable=True).setup
+def carrying(
+    state: State, to: Sequence[Scheduler], groups: Sequence[Mapping[str, Any]] | None = None, by_one: bool = False
+) -> Export:
+    """Return a state that makes the target's adapter carry the curve. Its native keys hold the nearest stock settings."""
+    setup = export(state, _carriers(to), math.inf, launchable=True, by_one=by_one).setup
     carried = replace(carry(state, setup.scheduler, groups), clock=setup.clock, origin=setup.counter)
     note = f"Only lrshim.{setup.scheduler.framework} follows this state; the stock scheduler would ignore its curve."
-    return _conversion(state, setup, True, 0.0, [note], carried)
+    return _checked_export(state, setup, None, [note], by_one, carried)
 
 
-def _conversion(
-    state: State, setup: Setup, exact: bool, error: float, notes: list[str], carried: Carried | None = None
+def _checked_export(
+    state: State, setup: Setup, gap: Gap | None, notes: list[str], by_one: bool, carried: Carried | None = None
 ) -> Export:
-    scheduler, clock = setup.scheduler, setup.clock
-    # The scheduler is made to count samples, and the target's loop is not the one that it is made for.
-    by_updates = "target_ticks" in state.sources
-    groups, saved = scheduler.param_groups(setup), None if setup.fresh else scheduler.state_dict(setup)
+    """`gap` is how far the stock scheduler is from the source. It is None for a carried curve."""
+    scheduler, target = setup.scheduler, setup.scheduler.require_target()
+    groups, saved = target.param_groups(setup), None if setup.fresh else target.state_dict(setup)
     if carried:
         for index, group in enumerate(groups):
             group["lr"] = carried.state.lr(state.step, index)
             if carried.state.moves_weight_decay:
                 group["weight_decay"] = carried.state.weight_decay(state.step, index)
-        saved = scheduler.carrier_state(setup, [group["lr"] for group in groups])
+        saved = target.adapter_state_dict(setup, [group["lr"] for group in groups])
     if saved is not None:
-        facts: dict[str, Any] = {"processes": clock.size} if scheduler.per_process else {}
-        if clock.unit == "sample" and not by_updates and not clock.ramps_after(setup.counter):
-            facts = {"batch_size": clock.size}
-        facts["exported"] = True
-        if by_updates:
-            facts["by_updates"] = True
-        if setup.lead.updates:
-            facts["skipped"] = setup.lead.updates
-        saved = stamped(
-            saved,
-            carried,
-            scheduler=scheduler.name,
-            settings=setup.settings,
-            groups=setup.groups,
-            facts=facts,
-        )
-    launch = {} if by_updates else scheduler.launcher.launch(setup)
-    if launch is None:
-        notes.append("The framework's launcher cannot express these settings, so build the scheduler yourself.")
-    elif carried and launch and (own_length := scheduler.launcher.carrying(launch, setup)):
-        launch = own_length
-    elif launch and setup.last is not None and scheduler.launcher.length(setup) != setup.last:
-        notes.append(f"Launched this way, the run ends at {scheduler.launcher.length(setup)}, not at {setup.last}.")
-    if launch and scheduler.launcher.has_one_rate and len(set(scheduler.base_lrs(setup))) > 1:
-        notes.append("The launch names one rate. Build the optimizer's groups with those in base_lrs.")
-    if clock.unit == "step" and not setup.fresh and setup.counter != state.step * clock.size:
+        saved = metadata.with_metadata(saved, _metadata(setup, by_one), carried)
+    launch, launch_notes = ({}, []) if by_one else _launch(setup, is_carried=bool(carried))
+    notes += launch_notes
+    if setup.clock.unit == "step" and not setup.fresh and setup.counter != state.step * setup.clock.size:
         notes.append(
             Aside(f"To fit the curve, the target's counter stands at {setup.counter} for update {state.step}.")
         )
-    notes += (*scheduler.advice(setup), *(() if by_updates else scheduler.launcher.advice(setup)))
+    notes += (*target.advice(setup), *(() if by_one else scheduler.launcher.advice(setup)))
     conversion = Conversion(
         scheduler.name,
-        scheduler.base_lrs(setup),
-        plain(scheduler.arguments(setup)),
+        setup.base_lrs,
+        plain(target.constructor_arguments(setup)),
         groups,
         saved,
-        plain(launch or {}),
-        exact,
-        error,
+        plain(launch),
+        gap.exact if gap else True,
+        gap.error if gap else 0.0,
         (*state.notes, *map(str, notes)),
         scheduler.launcher.optimizer(optimizer_settings(state)),
     )
     return Export(conversion, setup, state, frozenset(note for note in notes if isinstance(note, Aside)))
+
+
+def _metadata(setup: Setup, by_one: bool) -> Metadata:
+    clock = setup.clock
+    has_one_batch_size = clock.unit == "sample" and not by_one and not clock.ramps_after(setup.counter)
+    return Metadata(
+        setup.scheduler.name,
+        settings=setup.settings,
+        groups=setup.groups,
+        processes=clock.size if setup.scheduler.formula.stepped_per_process else None,
+        batch_size=clock.size if has_one_batch_size else None,
+        exported=True,
+        by_updates=by_one,
+        skipped=setup.lead.updates,
+    )
+
+
+def _launch(setup: Setup, is_carried: bool) -> tuple[dict[str, Any], list[str]]:
+    """Return the settings for the framework's launcher, and notes on what they cannot express."""
+    launcher, notes = setup.scheduler.launcher, []
+    launch = launcher.launch(setup)
+    if launch is None:
+        return {}, ["The framework's launcher cannot express these settings, so build the scheduler yourself."]
+    if not launch:
+        return {}, []
+    if is_carried and (with_own_length := launcher.carrying(launch, setup)):
+        launch = with_own_length
+    elif setup.last is not None and launcher.length(setup) != setup.last:
+        notes.append(f"Launched this way, the run ends at {launcher.length(setup)}, not at {setup.last}.")
+    if launcher.has_one_rate and len(set(setup.base_lrs)) > 1:
+        notes.append("The launch names one rate. Build the optimizer's groups with those in base_lrs.")
+    return launch, notes
 
 
 def _horizon_notes(state: State, setup: Setup, count: int) -> list[str]:
@@ -189,7 +210,7 @@ def _carriers(to: Sequence[Scheduler]) -> list[Scheduler]:
 
 def _carry_advice(scheduler: Scheduler) -> str:
     if not scheduler.has_a_drop_in:
-        other = next(s for s in registry.schedulers() if s.per_process and s.has_a_drop_in and not s.parameters)
+        other = next(s for s in lookup.schedulers() if s.per_process and s.has_a_drop_in and not s.parameters)
         return f"To carry the curve exactly, build lrshim.{other.name} and call lrshim.resume(scheduler, source)."
     return (
         f"To carry the curve exactly, build lrshim.{scheduler.name} and call lrshim.resume(scheduler, source), "

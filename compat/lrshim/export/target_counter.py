@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lrshim.run import releases
-from lrshim.run.releases import Release
-from lrshim.run.scheduler import Scheduler
 from lrshim.schedule.carried import Carried
 from lrshim.schedule.clock import Clock, epoch_clock
 from lrshim.schedule.regroup import fitted
 from lrshim.schedule.state import State
+from lrshim.scheduler import Scheduler, releases
+from lrshim.scheduler.releases import Release
 
 
 def counter_for(state: State, scheduler: Scheduler) -> tuple[Clock, float]:
-    """The target's clock, and what its counter would read had it run from the start."""
+    """Return the target's clock, and what its counter would read had it run from the start."""
     if scheduler.unit == state.clock.unit != "step":
         return state.clock, state.position
     if scheduler.unit == "sample":
@@ -30,7 +29,7 @@ def counter_for(state: State, scheduler: Scheduler) -> tuple[Clock, float]:
 
 
 def release_for(state: State, scheduler: Scheduler) -> Release | None:
-    """The target's release: the one given, or the source's if it stays in its framework."""
+    """Return the release that the user gave, or else the source's release if the run stays in its framework."""
     version = state.to_version or (state.from_version if state.framework == scheduler.framework else None)
     return releases.named(version, scheduler.launcher.releases) if version and scheduler.launcher.releases else None
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lrshim.errors import CheckpointError, DamagedFileError
-from lrshim.formats import dcp, dcp_items, files, flat_safetensors, safetensors, tensors
+from lrshim.formats import dcp_items, files, safetensors, tensors
 from lrshim.formats.plan import Edit, Make, Place, PutItems, Replace
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile import storages
@@ -99,7 +99,9 @@ def _in_shards(index: Path) -> Weights:
     shards = {path: read(path) for path in dict.fromkeys(listed.values())}
     for name, path in listed.items():
         if name not in shards[path].tensors and not name.endswith("_extra_state"):
-            raise DamagedFileError(f"{path}: The shard lacks {name}, which {index.name} lists.", "Copy the folder again.")
+            raise DamagedFileError(
+                f"{path}: The shard lacks {name}, which {index.name} lists.", "Copy the folder again."
+            )
     held = {name: tensor for shard in shards.values() for name, tensor in shard.tensors.items()}
     places = {name: place for shard in shards.values() for name, place in shard.places.items()}
     return Weights(str(index), held, places=places)

@@ -1,37 +1,25 @@
 """Reads axolotl's config, which axolotl turns into Trainer's arguments."""
 
-
 from __future__ import annotations
-
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
 
 from typing import Any
 
 from lrshim.errors import MissingFactError, missing
 from lrshim.frameworks.torch import processes, resuming
 from lrshim.frameworks.transformers.config import KEYS, TrainerLaunch
+from lrshim.launch.arguments import Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import Load
+from lrshim.run.facts import ABSENT, Fact
 
 _NAMES = {"lr_scheduler_type": "lr_scheduler", "num_train_epochs": "num_epochs"}
 _NAMES |= {"per_device_train_batch_size": "micro_batch_size", "optim": "optimizer"}
-_DEFAULTS = {**TrainerLaunch.defaults, "lr_scheduler_type": "cosine", "num_train_epochs": 1, "per_device_train_batch_size": 1}
+_DEFAULTS = {
+    **TrainerLaunch.defaults,
+    "lr_scheduler_type": "cosine",
+    "num_train_epochs": 1,
+    "per_device_train_batch_size": 1,
+}
 _FLOOR = "cosine_min_lr_ratio"
 
 

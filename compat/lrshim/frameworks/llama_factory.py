@@ -1,38 +1,20 @@
 """Reads LLaMA-Factory's arguments, which are Trainer's, and its log."""
 
-
 from __future__ import annotations
-
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.logs.rows import LogRow
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
 
 import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from typing import Any
 
 from lrshim.formats.scalars import as_count
 from lrshim.frameworks.torch import processes
 from lrshim.frameworks.transformers.config import KEYS, TrainerLaunch
+from lrshim.launch.kinds import LaunchKind
+from lrshim.logs.rows import LogRow
+from lrshim.run.config import Load
+from lrshim.run.facts import Fact
 
 _COMMAND = r"(llamafactory-cli|llamafactory\.cli|lmf) train"
 

@@ -1,35 +1,18 @@
 """Reads ms-swift's two launchers, over Trainer and over Megatron, each with defaults of its own."""
 
-
 from __future__ import annotations
 
-import json
 import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
-
-import math
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from lrshim.frameworks.megatron import config as megatron
 from lrshim.frameworks.torch import processes
 from lrshim.frameworks.transformers.config import KEYS, TrainerLaunch
+from lrshim.launch.arguments import Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import TrainingConfig
+from lrshim.run.facts import ABSENT
 
 _DEFAULTS = {**TrainerLaunch.defaults, "lr_scheduler_type": "cosine", "per_device_train_batch_size": 1}
 _TUNER = ("tuner_type", "train_type")
@@ -79,16 +62,16 @@ def _is_its_config(args: Arguments) -> bool:
 
 
 MEGATRON_LAUNCH = LaunchKind(
-        "ms-swift",
-        lambda args: _is_its_config(args) and args.has("lr", "global_batch_size", "train_iters"),
-        _read_megatron,
-        (*megatron.FLAGS, *_OF_ITS_OWN, "nccl_comm_warmup"),
-        program=r"\bmegatron (pt|sft|rlhf)\b|_megatron[./](pt|sft|rlhf)\b",
+    "ms-swift",
+    lambda args: _is_its_config(args) and args.has("lr", "global_batch_size", "train_iters"),
+    _read_megatron,
+    (*megatron.FLAGS, *_OF_ITS_OWN, "nccl_comm_warmup"),
+    program=r"\bmegatron (pt|sft|rlhf)\b|_megatron[./](pt|sft|rlhf)\b",
 )
 TRAINER_LAUNCH = LaunchKind(
-        "ms-swift",
-        lambda args: _is_its_config(args) and args.has("learning_rate"),
-        lambda args: _Swift(args).read(),
-        (*KEYS, *_OF_ITS_OWN, "resume_only_model"),
-        program=r"\bswift (pt|sft|rlhf)\b|swift[./]cli[./](pt|sft|rlhf)\b",
+    "ms-swift",
+    lambda args: _is_its_config(args) and args.has("learning_rate"),
+    lambda args: _Swift(args).read(),
+    (*KEYS, *_OF_ITS_OWN, "resume_only_model"),
+    program=r"\bswift (pt|sft|rlhf)\b|swift[./]cli[./](pt|sft|rlhf)\b",
 )

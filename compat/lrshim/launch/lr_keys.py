@@ -9,7 +9,7 @@ from typing import Any
 
 from lrshim.formats.configs import leaves
 from lrshim.formats.scalars import canonical_key
-from lrshim.run.launch_kind import LaunchKind
+from lrshim.launch.kinds import LaunchKind
 
 _RATE = re.compile(r"(?<![a-z])(lrs?|learning_?rates?)(?![a-z])")
 _SHAPE = re.compile(

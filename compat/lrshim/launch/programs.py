@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -13,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lrshim.errors import CheckpointError, about
 from lrshim.formats import configs, dumps, files
-from lrshim.launch import command_line
 from lrshim.formats.scalars import MOST_LEVELS, Unresolved, canonical_key
 from lrshim.formats.shell import cluster
 from lrshim.formats.shell.unknowns import ARGUMENTS, MARK, Unknowns, is_known
+from lrshim.launch import command_line
 from lrshim.schedule.values import FrozenMap
 
 if TYPE_CHECKING:

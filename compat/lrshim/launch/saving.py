@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lrshim.errors import MissingFactError, Problem
-from lrshim.run.arguments import Arguments
+from lrshim.launch.arguments import Arguments
 
 OVERWRITES = "overwrites-checkpoints"
 
@@ -40,14 +40,14 @@ def lost_checkpoints(args: Arguments, setting: str, saves: Saves, kept: int | No
     fix = f"Set {setting} to a new folder. If they may go, give --ignore {OVERWRITES}."
     if later := [path for number, path in sorted(existing.items()) if number > step]:
         cause = f"The launch resumes at step {step} and saves into {folder}, where it would overwrite {_listed(later)}."
-        return Finding(OVERWRITES, cause, fix)
+        return Problem(OVERWRITES, cause, fix)
     is_own = any(path.resolve() == checkpoint.resolve() for path in existing.values())
     # An ordinary requeue goes on rotating its own checkpoints, as the unbroken run would have.
     rotates_as_before = is_own and (args.saved.checkpoints_kept.value or math.inf) <= (kept or 0)
     if kept and existing and not rotates_as_before:
         oldest = [path for _, path in sorted(existing.items())]
         cause = f"The launch keeps only the latest {kept} in {folder}, so its saves would delete {_listed(oldest)}."
-        return Finding(OVERWRITES, cause, fix)
+        return Problem(OVERWRITES, cause, fix)
     return None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from lrshim.errors import CheckpointError, LrshimError
 from lrshim.formats import files
 from lrshim.logs.points import Log
-from lrshim.run.framework import LogRow
+from lrshim.logs.rows import LogRow
 
 _NAME = "tfevents"
 _LR_TAG = re.compile(r"(^|[/_ ])(learning[ _-]?rate|lr)($|[-/ ])", re.IGNORECASE)

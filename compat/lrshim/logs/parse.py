@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from lrshim import registry
 from lrshim.errors import CheckpointError, about
 from lrshim.formats import files
 from lrshim.logs import events, table
 from lrshim.logs.points import Log
-from lrshim.run import registry
 
 _MOST_MIB = 1024
 
@@ -27,18 +27,18 @@ def read(path: Path) -> Log:
 
 def in_folder(folder: Path) -> Path | None:
     """Return the log file that a framework keeps inside this checkpoint folder, or None if there is none."""
-    inside = [folder / entry.log_file for entry in registry.frameworks() if entry.log_file][::-1]
+    inside = (folder / name for name in registry.LOG_FILES)
     return next(filter(files.is_there, inside), None)
 
 
 def _read_text_log(path: Path) -> Log:
     gzipped = path.suffix.lower() == ".gz"
-    readers = [entry.read_lines for entry in registry.frameworks() if entry.read_lines]
+    read_lines = registry.load(registry.PRINTED_LOG)
     pieces = map(files.without_colours, files.read_pieces(path, _MOST_MIB, gzipped))
-    if log := Log(reader(piece) for piece in pieces for reader in readers):
+    if log := Log(map(read_lines, pieces)):
         return log
     text = files.without_colours(files.read_text(path, _MOST_MIB, gzipped))
     with about(path):
-        own = (entry.read_log(text) for entry in registry.frameworks())
+        own = (registry.load(reader)(text) for reader in registry.LOG_FILES.values())
         rows = next((rows for rows in own if rows is not None), None)
         return Log.of_rows(table.rows(text) if rows is None else rows)

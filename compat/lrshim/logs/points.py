@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lrshim.formats.scalars import as_number
-from lrshim.run.framework import LogColumns, LogRow
+from lrshim.logs.rows import LogColumns, LogRow
 from lrshim.schedule.curve import Floats
 from lrshim.schedule.values import EXACT, LARGEST, is_number
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from lrshim.errors import CheckpointError
 from lrshim.formats.scalars import as_count, as_number
-from lrshim.run.framework import LogRow
+from lrshim.logs.rows import LogRow
 from lrshim.schedule.values import is_number
 
 #: Names for the step column, best first. "step" is not first because Weights & Biases' own Step counts calls of `log`.

@@ -1,1 +1,1 @@
-"""From a snapshot and the facts given to a State."""
+"""Resolves a saved run and the user's overrides into a State."""

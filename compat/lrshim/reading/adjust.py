@@ -1,34 +1,45 @@
-"""Applies the user's facts to a State that is already whole."""
+"""Applies the user's overrides to a State that is already resolved."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from lrshim.errors import ContradictionError, SettingsError
 from lrshim.reading.ledger import GIVEN, contradiction, same
-from lrshim.run import registry
-from lrshim.run.facts import SETTING, Fact, Facts
-from lrshim.run.given import Given
+from lrshim.run.config import TrainingConfig
+from lrshim.run.facts import Fact
+from lrshim.run.overrides import Overrides
 from lrshim.schedule.regroup import regrouped, with_weight_decay
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap, plain
-from lrshim.scheduler.releases import ByRelease
+from lrshim.scheduler import Scheduler, lookup
 
-#: The facts that describe a curve, which a whole State has no use for.
-OF_THE_CURVE = ("scheduler", "settings", "lr", "batch_ramp")
 _SOURCE = "the source"
 
 
-def confirmed(state: State, given: Given, config: Facts) -> State:
-    """A State's curve cannot be described anew, so each fact about it must be one that it has."""
-    own = registry.named(state.scheduler)[0] if state.scheduler else None
-    if given.scheduler and own not in registry.named(given.scheduler):
-        raise contradiction("scheduler", Fact(given.scheduler, GIVEN), Fact(state.scheduler, _SOURCE))
-    launched = {name.removeprefix(SETTING): fact for name, fact in config.items() if name.startswith(SETTING)}
-    stated = {name: fact for name, fact in launched.items() if fact.is_known and not fact.assumed}
-    claims = {name: f for name, f in stated.items() if name in state.settings and not isinstance(f.value, ByRelease)}
-    settings = own.formula.normalise(given.settings) if own else given.settings
+def confirm(state: State, overrides: Overrides, config: TrainingConfig) -> State:
+    """A State's curve cannot be described anew, so each fact about the curve must be one that the State has."""
+    own = lookup.named(state.scheduler)[0] if state.scheduler else None
+    if overrides.scheduler and own not in lookup.named(overrides.scheduler):
+        raise contradiction("scheduler", Fact(overrides.scheduler, GIVEN), Fact(state.scheduler, _SOURCE))
+    launched = {name: fact for name, fact in config.scheduler_args.items() if fact.is_known and not fact.is_assumed}
+    _confirm_settings(state, own, launched, overrides.settings)
+    if overrides.lr is not None:
+        _confirm_lr(state, own, overrides.lr)
+    if overrides.batch_ramp is not None:
+        _confirm_ramp(state, own, overrides.batch_ramp)
+    if launched and not launched.keys() & state.settings.keys():
+        state = state.noting("The source is a whole curve, so the config's settings were not used.")
+    return with_counts(state, overrides)
+
+
+def _confirm_settings(
+    state: State, own: Scheduler | None, launched: Mapping[str, Fact[Any]], given: Mapping[str, Any]
+) -> None:
+    claims = {name: fact for name, fact in launched.items() if name in state.settings and not fact.by_release}
+    settings = own.formula.normalise(given) if own else given
     unused = {*own.formula.ignored_arguments} - {*own.formula.setting_names} if own else set()
     claims |= {name: Fact(value, GIVEN) for name, value in settings.items() if name not in unused}
     for name, claim in claims.items():
@@ -36,19 +47,20 @@ def confirmed(state: State, given: Given, config: Facts) -> State:
             raise _unusable(name)
         if not same(plain(claim.value), plain(state.settings[name])):
             raise contradiction(name, claim, Fact(state.settings[name], _SOURCE))
-    if given.lr is not None:
-        peak = state.settings.get(own.formula.peak_setting) if own else None
-        bases = [group.options.get("initial_lr", peak or group.rate.peak) for group in state.groups]
-        if not same(given.lr, bases) and not any(same(given.lr, base) for base in bases):
-            raise contradiction("lr", Fact(given.lr, GIVEN), Fact(bases, _SOURCE))
-    if given.batch_ramp is not None:
-        steady = replace(state.clock, ramp=())
-        clock = own.launcher.ramped(given.batch_ramp, steady) if own and steady.unit == "sample" else None
-        if clock is None or clock.legs(state.position) != state.clock.legs(state.position):
-            raise _unusable("batch_ramp")
-    if stated and not stated.keys() & state.settings.keys():
-        state = state.noting("The source is a whole curve, so the config's settings were not used.")
-    return with_counts(state, given)
+
+
+def _confirm_lr(state: State, own: Scheduler | None, lr: object) -> None:
+    peak = state.settings.get(own.formula.peak_setting) if own else None
+    bases = [group.options.get("initial_lr", peak or group.rate.peak) for group in state.groups]
+    if not same(lr, bases) and not any(same(lr, base) for base in bases):
+        raise contradiction("lr", Fact(lr, GIVEN), Fact(bases, _SOURCE))
+
+
+def _confirm_ramp(state: State, own: Scheduler | None, ramp: object) -> None:
+    steady = replace(state.clock, ramp=())
+    clock = own.launcher.ramped(ramp, steady) if own and steady.unit == "sample" else None
+    if clock is None or clock.legs(state.position) != state.clock.legs(state.position):
+        raise _unusable("batch_ramp")
 
 
 def _unusable(name: str) -> ContradictionError:
@@ -58,35 +70,39 @@ def _unusable(name: str) -> ContradictionError:
     )
 
 
-def with_counts(state: State, given: Given) -> State:
-    """Add what the user says of the run's sizes."""
-    if given.step not in (None, state.step) and state.clock.per_update is not None:
-        raise contradiction("step", Fact(given.step, GIVEN), Fact(state.step, _SOURCE))
-    if given.batch_size and state.clock.unit == "sample":
+def with_counts(state: State, overrides: Overrides) -> State:
+    """Return the State with the run's sizes that the user has given."""
+    if overrides.step not in (None, state.step) and state.clock.per_update is not None:
+        raise contradiction("step", Fact(overrides.step, GIVEN), Fact(state.step, _SOURCE))
+    if overrides.batch_size and state.clock.unit == "sample":
         if state.clock.per_update is None:
-            state = state.rebatched(given.batch_size)
-        if given.batch_size != state.clock.size:
-            raise contradiction("batch_size", Fact(given.batch_size, GIVEN), Fact(state.clock.size, _SOURCE))
+            state = state.rebatched(overrides.batch_size)
+        if overrides.batch_size != state.clock.size:
+            raise contradiction("batch_size", Fact(overrides.batch_size, GIVEN), Fact(state.clock.size, _SOURCE))
     names = ("batch_size", "processes", "steps_per_epoch", "until", "from_version")
-    return replace(state, **{name: getattr(given, name) for name in names if getattr(given, name)})
+    return replace(state, **{name: getattr(overrides, name) for name in names if getattr(overrides, name)})
 
 
-def from_here_on(state: State, given: Given) -> State:
-    """Apply the facts that describe how the run goes on."""
-    if given.to_batch_size and (given.to_batch_size != state.batch_size or state.clock.ramps_after(state.position)):
-        state = replace(state, until=None if given.until else state.until).rebatched(given.to_batch_size)
-    if given.until is not None and given.until < state.step:
-        raise SettingsError(f"until is {given.until}, but the run is at update {state.step}. Count it from the start.")
-    if given.until and state.known_until is not None and given.until > state.update_at(state.known_until) + 1:
-        raise state.past_its_end(given.until - 1)
-    if given.weight_decay is not None:
-        state = with_weight_decay(state, given.weight_decay)
+def from_here_on(state: State, overrides: Overrides) -> State:
+    """Return the State with the overrides that describe how the run goes on, such as a new batch size."""
+    if overrides.to_batch_size and (
+        overrides.to_batch_size != state.batch_size or state.clock.ramps_after(state.position)
+    ):
+        state = replace(state, until=None if overrides.until else state.until).rebatched(overrides.to_batch_size)
+    if overrides.until is not None and overrides.until < state.step:
+        raise SettingsError(
+            f"until is {overrides.until}, but the run is at update {state.step}. Count it from the start."
+        )
+    if overrides.until and state.known_until is not None and overrides.until > state.update_at(state.known_until) + 1:
+        raise state.past_its_end(overrides.until - 1)
+    if overrides.weight_decay is not None:
+        state = with_weight_decay(state, overrides.weight_decay)
     state = replace(
         state,
-        until=given.until or state.until,
-        processes=given.to_processes or state.processes,
-        to_version=given.to_version or state.to_version,
+        until=overrides.until or state.until,
+        processes=overrides.to_processes or state.processes,
+        to_version=overrides.to_version or state.to_version,
     )
-    if isinstance(given.groups, Sequence):
+    if isinstance(overrides.groups, Sequence):
         state = replace(state, sources=FrozenMap({**state.sources, "groups": GIVEN}))
-    return state if given.groups is None else regrouped(state, given.groups)
+    return state if overrides.groups is None else regrouped(state, overrides.groups)

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from lrshim.errors import LrshimError
-from lrshim.reading import saved_rates, weigh
-from lrshim.run import stamp
-from lrshim.run.given import Given
-from lrshim.run.snapshot import Slot, Snapshot
+from lrshim.reading import resolve, saved_rates
+from lrshim.run import metadata
+from lrshim.run.config import NO_CONFIG
+from lrshim.run.overrides import Overrides
+from lrshim.run.saved_run import SavedRun, SchedulerEntry
 from lrshim.schedule.state import State
 from lrshim.schedule.values import EXACT
 
@@ -20,25 +21,24 @@ def _off_the_curve(now: State, saved: Sequence[float], restored: Sequence[float]
 
 
 def carried_change(now: State, saved: Sequence[float], restored: Sequence[float]) -> str:
-    """A sentence on a saved rate that is not the carried curve's; "" if there is none."""
+    """Describe a saved learning rate that is not on the carried curve. Return "" if there is none."""
     mismatch = _off_the_curve(now, saved, restored)
     return mismatch and f"{mismatch}. A stock scheduler may have driven the run."
 
 
 def curve_change(now: State, state: Mapping[str, Any], saved: Sequence[float], restored: Sequence[float]) -> str:
-    """A sentence on how what was saved differs from the curve now followed; "" if it shows no difference."""
+    """Describe how the saved curve differs from the curve that is now followed. Return "" if nothing shows that."""
     if mismatch := _off_the_curve(now, saved, restored):
         return f"{mismatch}. The constructor's settings apply; lrshim.resume would continue the saved curve."
-    stamped = stamp.stamp_of(state)
-    if not stamped:
+    added = metadata.metadata_of(state)
+    if not added:
         return ""
     advice = "The constructor's settings apply; lrshim.resume(scheduler, state) would continue the saved curve."
-    if "custom" in stamped:
-        return f"The state was saved by {stamped['custom']}, whose curve may differ. The constructor's settings apply."
+    if added.custom:
+        return f"The state was saved by {added.custom}, whose curve may differ. The constructor's settings apply."
     try:
-        before = weigh.weigh(
-            Snapshot(label="", slot=Slot(stamp.plain_state(state), stamped)), Given(steps_per_epoch=1), {}
-        ).state
+        entry = SchedulerEntry(metadata.plain_state(state), added)
+        before = resolve.resolve(SavedRun("", entry), Overrides(steps_per_epoch=1), NO_CONFIG).state
     except LrshimError:
         return ""
     if not _differ(replace(before, position=now.position), now):

@@ -1,13 +1,13 @@
-"""Collects facts from several places, and refuses ones that contradict the checkpoint."""
+"""Combines the values that several places give for one fact, and refuses a value that contradicts the checkpoint."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from lrshim.errors import ContradictionError, MissingFactError
-from lrshim.run.facts import Fact
+from lrshim.errors import ContradictionError
+from lrshim.run.facts import ABSENT, Fact, known_values
 from lrshim.schedule.values import is_number
 
 GIVEN = "given"
@@ -19,6 +19,7 @@ _WAYS_FORWARD = {
 
 
 def same(a: Any, b: Any) -> bool:
+    """True for equal values, allowing for rounding. One number equals a list that repeats it."""
     if is_number(a) and is_number(b):
         return math.isclose(a, b, rel_tol=1e-12)
     if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
@@ -29,7 +30,7 @@ def same(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
-def contradiction(name: str, claimed: Fact, recorded: Fact) -> ContradictionError:
+def contradiction(name: str, claimed: Fact[Any], recorded: Fact[Any]) -> ContradictionError:
     way = _WAYS_FORWARD.get(name, "Correct it or leave it out; to change the schedule, re-plan it")
     said = "was given as" if claimed.origin == GIVEN else f"in {claimed.origin} is"
     return ContradictionError(
@@ -38,37 +39,36 @@ def contradiction(name: str, claimed: Fact, recorded: Fact) -> ContradictionErro
 
 
 class Ledger:
+    """Facts by name. What the checkpoint records comes first, and what the user claims must agree with it."""
+
     def __init__(self) -> None:
-        self.entries: dict[str, Fact] = {}
-        #: The entries that rest on the user's word.
+        self.entries: dict[str, Fact[Any]] = {}
+        #: The names of the entries that rest on the user's word.
         self.claimed: set[str] = set()
 
-    def record(self, name: str, found: Fact) -> None:
-        """Take a fact from the checkpoint. The first record of it stands."""
-        if not self.knows(name):
-            self.entries[name] = found
+    def __getitem__(self, name: str) -> Fact[Any]:
+        return self.entries.get(name, ABSENT)
 
-    def claim(self, name: str, found: Fact, alike: Callable[[Any], bool] = lambda value: False) -> None:
+    def record(self, name: str, fact: Fact[Any]) -> None:
+        """Take a fact from the checkpoint. The first known value stands."""
+        if fact.is_set and not self[name].is_known:
+            self.entries[name] = fact
+
+    def claim(self, name: str, fact: Fact[Any], is_equivalent: Callable[[Any], bool] = lambda value: False) -> None:
         """Take a fact from the user or from a config file."""
-        old = self.entries.get(name)
-        weak = found.assumed or isinstance(found.value, MissingFactError)
-        if old is None or not self.knows(name) or (not weak and (old.assumed or name in self.claimed)):
-            self.entries[name] = found
+        old, is_weak = self[name], fact.is_assumed or not fact.is_known
+        if not fact.is_set:
+            return
+        if not old.is_known or (not is_weak and (old.is_assumed or name in self.claimed)):
+            self.entries[name] = fact
             self.claimed.add(name)
-        elif not (weak or None in (old.value, found.value) or same(old.value, found.value) or alike(found.value)):
-            raise contradiction(name, found, old)
-
-    def knows(self, name: str) -> bool:
-        return name in self.entries and not isinstance(self.entries[name].value, MissingFactError)
-
-    def get(self, name: str) -> Any:
-        return self.entries[name].value if self.knows(name) else None
+        elif not (
+            is_weak or None in (old.value, fact.value) or same(old.value, fact.value) or is_equivalent(fact.value)
+        ):
+            raise contradiction(name, fact, old)
 
     def values(self) -> dict[str, Any]:
-        return {name: found.value for name, found in self.entries.items() if self.knows(name)}
-
-    def unresolved(self) -> Mapping[str, MissingFactError]:
-        return {name: found.value for name, found in self.entries.items() if not self.knows(name)}
+        return known_values(self.entries)
 
     def origins(self) -> dict[str, str]:
-        return {name: found.origin for name, found in self.entries.items() if self.knows(name)}
+        return {name: fact.origin for name, fact in self.entries.items() if fact.is_known}

@@ -1,12 +1,12 @@
-"""A source's clock, and the update that its counter stands at."""
+"""Works out a source's clock, and the optimizer step at which its scheduler's counter stands."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from lrshim.errors import ContradictionError, MissingFactError, missing, require
+from lrshim.errors import ContradictionError, missing
 from lrshim.reading.ledger import GIVEN, Ledger, contradiction
+from lrshim.reading.run_facts import RunFacts, count
 from lrshim.run.facts import Fact
 from lrshim.run.progress import Progress, likely_skips
 from lrshim.schedule.clock import NO_LEAD, Clock, Lead, epoch_clock
@@ -15,33 +15,27 @@ from lrshim.schedule.values import is_number, is_whole
 from lrshim.scheduler import Scheduler
 
 
-def count(run: Ledger, name: str) -> Any:
-    """A positive whole number from the ledger, or None."""
-    value = run.get(name)
-    valid = value is None or (is_number(value) and is_whole(value) and value > 0)
-    require(valid, f"{name} in {run.origins().get(name)} is {value!r:.40}; it must be a positive whole number")
-    return value and int(value)
-
-
-def source_clock(scheduler: Scheduler, run: Ledger) -> Clock:
-    if scheduler.formula.unit == "epoch":
-        return epoch_clock(count(run, "steps_per_epoch"))
-    if scheduler.formula.unit == "step":
-        if scheduler.formula.stepped_per_process and "processes" in run.unresolved():
-            raise run.unresolved()["processes"]
+def source_clock(scheduler: Scheduler, run: RunFacts) -> Clock:
+    """Return by how much the scheduler's counter moves in each optimizer step."""
+    formula = scheduler.formula
+    if formula.unit == "epoch":
+        return epoch_clock(count("steps_per_epoch", run.steps_per_epoch))
+    if formula.unit == "step":
+        if not formula.stepped_per_process:
+            return Clock("step", 1)
+        if run.processes.question:
+            raise run.processes.question
         return Clock(
-            "step",
-            (count(run, "processes") or count(run, "ticks_per_update") or 1)
-            if scheduler.formula.stepped_per_process
-            else 1,
+            "step", count("processes", run.processes) or count("accumulated_steps", run.accumulated_steps) or 1
         )
-    clock, ramp = Clock("sample", count(run, "batch_size")), run.get("batch_ramp")
-    if "batch_ramp" in run.unresolved():
-        why = run.unresolved()["batch_ramp"]
-        raise why if why.fact else missing("batch_ramp", str(why), '"START INCREMENT SAMPLES"')
+    steady, ramp = Clock("sample", count("batch_size", run.batch_size)), run.batch_ramp.value
+    if why := run.batch_ramp.question:
+        if why.fact:
+            raise why
+        raise missing("batch_ramp", str(why), '"START INCREMENT SAMPLES"') from why
     if ramp is None or isinstance(ramp, Clock):
-        return ramp or clock
-    return scheduler.launcher.ramped(ramp, clock)
+        return ramp or steady
+    return scheduler.launcher.ramped(ramp, steady)
 
 
 def behind_the_data(clock: Clock, counter: float, progress: Progress) -> Clock:
@@ -60,9 +54,8 @@ def lead_of(state: State, progress: Progress) -> Lead:
     return Lead(updates, state.batch_size and updates * state.batch_size)
 
 
-def step_at(clock: Clock, counter: float, progress: Progress, run: Ledger) -> tuple[int, list[str]]:
-    """The next update's index, and any notes on it."""
-    given = run.get("step")
+def step_at(clock: Clock, counter: float, progress: Progress, given: int | None) -> tuple[int, list[str]]:
+    """Return the index of the next optimizer step, and any notes on it. `given` is the user's --step."""
     if clock.per_update is None:
         return given or progress.iteration or 0, []
     updates = clock.updates_between(0, counter)
@@ -101,16 +94,12 @@ def _step_in_samples(
     return step, []
 
 
-def starting_counter(scheduler: Scheduler, clock: Clock, run: Ledger, settings: Ledger) -> float:
-    """The counter of a run that saved no state."""
-    if run.knows("step"):
-        return clock.advance(0, run.get("step"))
+def starting_counter(scheduler: Scheduler, clock: Clock | None, step: int | None, settings: Ledger) -> float | None:
+    """Return the counter of a run that saved no scheduler state, or None if that depends on a clock that is unknown."""
+    if step is not None:
+        return clock.advance(0, step) if clock else None
     name, lead = scheduler.formula.start_setting
-    start = settings.get(name)
+    start = settings[name].value
     if is_number(start) and start + lead >= 0:
         return start + lead  # type: ignore[no-any-return]
-    raise no_step()
-
-
-def no_step() -> MissingFactError:
-    return missing("step", "No scheduler state says where the run stands", "the number of updates done")
+    raise missing("step", "No scheduler state says where the run stands", "the number of updates done")

@@ -1,63 +1,65 @@
-"""Which release of a framework saved a source, and what that settles."""
+"""Finds which release of a framework saved a source, and settles the facts that depend on the release."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from lrshim.errors import missing
 from lrshim.reading.ledger import GIVEN, contradiction
-from lrshim.run.facts import Fact
-from lrshim.run.given import Given
-from lrshim.run.snapshot import Snapshot
+from lrshim.run.config import TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, combine, first_known
+from lrshim.run.overrides import Overrides
+from lrshim.run.saved_run import SavedRun
 from lrshim.schedule.clock import Clock
 from lrshim.schedule.values import is_number
 from lrshim.scheduler import Scheduler, releases
-from lrshim.scheduler.releases import ByRelease, Release
+from lrshim.scheduler.releases import Release
 
 
-def of_source(scheduler: Scheduler, snapshot: Snapshot, given: Given, config: Mapping[str, Fact]) -> Fact | None:
-    """The releases that the source can be from, if the user or its saved arguments say."""
-    if not scheduler.launcher.releases:
-        return None
-    shown = snapshot.launch.get("release") or config.get("release")
-    able = scheduler.launcher.releases_that_save(
-        snapshot.slot.groups, shown.value if shown else scheduler.launcher.releases
-    )
-    if shown or len(able) == 1:
-        shown = Fact(able, shown.origin if shown else "the optimizer's groups")
-    if given.from_version is None:
+def of_source(
+    scheduler: Scheduler, saved: SavedRun, overrides: Overrides, config: TrainingConfig
+) -> Fact[Sequence[Release]]:
+    """Return the releases that the source can be from, if the user or the source's saved arguments say."""
+    known = scheduler.launcher.releases
+    if not known:
+        return ABSENT
+    shown = first_known(saved.config.releases, config.releases)
+    able = scheduler.launcher.releases_that_save(saved.scheduler.groups, shown.value or known)
+    if shown.is_set or len(able) == 1:
+        shown = Fact(able, shown.origin or "the optimizer's groups")
+    if overrides.from_version is None:
         return shown
-    named = releases.named(given.from_version, scheduler.launcher.releases)
-    if shown and named not in shown.value:
-        recorded = Fact(releases.described(shown.value, scheduler.launcher.releases), shown.origin)
-        raise contradiction("from_version", Fact(given.from_version, GIVEN), recorded)
+    named = releases.named(overrides.from_version, known)
+    if shown.value and named not in shown.value:
+        recorded = Fact(releases.described(shown.value, known), shown.origin)
+        raise contradiction("from_version", Fact(overrides.from_version, GIVEN), recorded)
     return Fact((named,), GIVEN)
 
 
-def by_counters(
-    scheduler: Scheduler, found: Mapping[str, Fact], step: int | None, counter: float | None
-) -> list[Release]:
-    """The releases on which a launch can run, less those whose batches would not have led to these counters."""
-    able = list(found["possible_releases"].value if "possible_releases" in found else scheduler.launcher.releases)
-    ramp, batch_size = (found[name].value if name in found else None for name in ("batch_ramp", "batch_size"))
-    if not (isinstance(ramp, ByRelease) and is_number(batch_size) and step and counter):
+def by_counters(scheduler: Scheduler, config: TrainingConfig, step: int | None, counter: float | None) -> list[Release]:
+    """Return the releases that can run a launch, without those whose batches would not have led to these counters."""
+    able = list(config.possible_releases.value or scheduler.launcher.releases)
+    ramps, batch_size = config.batch_ramp.by_release, config.batch_size.value
+    if not (ramps and is_number(batch_size) and step and counter):
         return able
-    clocks = {release: ramp[release] or Clock("sample", batch_size) for release in able}
-    return [r for r, clock in clocks.items() if isinstance(clock, Clock) and clock.advance(0, step) == counter] or able
+    clocks = {r: ramps[r].value or Clock("sample", batch_size) for r in able if not ramps[r].question}
+    return [release for release, clock in clocks.items() if clock.advance(0, step) == counter] or able
 
 
-def settled(found: Mapping[str, Fact], among: Sequence[Release]) -> dict[str, Fact]:
-    """The facts on any of these releases; one on which they differ is asked for. With none, on the oldest."""
-    chosen = {}
-    for name, fact in found.items():
-        value = fact.value
-        if isinstance(value, ByRelease) and (not among or value.agree(among)):
-            value = value[among[0] if among else min(value)]
-        elif isinstance(value, ByRelease):
-            cause = f"Releases differ in the {name.rpartition('.')[2]} that they take from {fact.origin}"
-            value = missing(
-                "from_version", cause, f"the release that the run used, such as {among[-1]}", [str(among[-1])]
-            )
-        if value is not None or fact.value is None:
-            chosen[name] = fact._replace(value=value)
-    return chosen
+def settle(config: TrainingConfig, among: Sequence[Release]) -> TrainingConfig:
+    """Return the config on these releases, or on the oldest if there are none. A fact on which they differ is unknown."""
+
+    def choose(name: str, facts: Sequence[Fact[Any]]) -> Fact[Any]:
+        (fact,) = facts
+        if not fact.by_release:
+            return fact
+        first, *others = (fact.by_release[release] for release in among or [min(fact.by_release)])
+        if all(map(first.agrees_with, others)):
+            return replace(first, is_assumed=fact.is_assumed) if first.is_set else first
+        cause = f"Releases differ in the {name} that they take from {fact.origin}"
+        question = missing("from_version", cause, f"the release that the run used, such as {among[-1]}")
+        return Fact(None, fact.origin, fact.is_assumed, question)
+
+    return combine([config], choose)

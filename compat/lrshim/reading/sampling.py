@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from lrshim.checkpoint import stepping
 from lrshim.errors import LrshimError, missing
 from lrshim.reading import live, tables
 from lrshim.reading.tables import Columns
-from lrshim.run import ticks
-from lrshim.run.given import Given
+from lrshim.run.overrides import Overrides
 from lrshim.schedule.curve import Floats
 from lrshim.schedule.epochs import by_updates
 from lrshim.schedule.state import State
@@ -35,23 +35,25 @@ def can_be_sampled(source: Any) -> bool:
     return callable(getattr(scheduler, "step", None)) and hasattr(getattr(scheduler, "optimizer", None), "param_groups")
 
 
-def state_of(source: Any, given: Given) -> State:
+def state_of(source: Any, overrides: Overrides) -> State:
     scheduler, wrapped = live.unwrapped(source)
     _require_no_metric(scheduler)
-    assert given.until is not None
-    snapshot = live.surroundings(source)
-    shown = ticks.per_update(snapshot)
-    each = given.processes or wrapped or (shown.value if shown else 1)
-    count = _counter(scheduler, given, each) // each
-    epochs = ticks.by_epochs(snapshot, count, given.steps_per_epoch, given.step)
-    last = -(-given.until // epochs.steps_per_epoch) if epochs else given.until
+    assert overrides.until is not None
+    saved = live.surroundings(source)
+    shown = stepping.scheduler_steps_per_step(saved)
+    each = overrides.processes or wrapped or shown.value or 1
+    count = _counter(scheduler, overrides, each) // each
+    epochs = stepping.by_epochs(saved, count, overrides.steps_per_epoch, overrides.step)
+    last = -(-overrides.until // epochs.steps_per_epoch) if epochs else overrides.until
     tables.require_a_length(count, last)
     with _undisturbed():
         first, columns = _by_functions(scheduler, count, last, each) or (
             count,
             _by_steps(scheduler, last - count, each),
         )
-    state = tables.state_of(columns, first, count, snapshot.slot.groups, "a copy of the live scheduler", given.until)
+    state = tables.state_of(
+        columns, first, count, saved.scheduler.groups, "a copy of the live scheduler", overrides.until
+    )
     return by_updates(state, *epochs) if epochs else state
 
 
@@ -64,14 +66,14 @@ def _require_no_metric(scheduler: Any) -> None:
         )
 
 
-def _counter(scheduler: Any, given: Given, each: int) -> int:
+def _counter(scheduler: Any, overrides: Overrides, each: int) -> int:
     counter = plain(getattr(getattr(scheduler, "_schedulers", [None])[0], "last_epoch", None))
     counter = plain(getattr(scheduler, "last_epoch", counter))
     if is_number(counter) and is_whole(counter) and counter >= 0:
         return int(counter)
-    if given.step is None:
+    if overrides.step is None:
         raise missing("step", "The scheduler has no `last_epoch` to say where it stands", "the number of updates done")
-    return given.step * each
+    return overrides.step * each
 
 
 def _by_chance() -> LrshimError:

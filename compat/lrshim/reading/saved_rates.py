@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lrshim.run.snapshot import Snapshot
+from lrshim.run.saved_run import SavedRun
 from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number
 from lrshim.scheduler import Setup
@@ -31,14 +31,14 @@ class Reading:
         return self.scheduler_mismatch or self.optimizer_mismatch
 
 
-def optimizer_rates(snapshot: Snapshot) -> list[float]:
-    return [group["lr"] for group in snapshot.slot.groups if "lr" in group]
+def optimizer_rates(saved: SavedRun) -> list[float]:
+    return [group["lr"] for group in saved.scheduler.groups if "lr" in group]
 
 
-def compared(reading: Reading, own_rates: Sequence[float], snapshot: Snapshot) -> Reading:
-    state, held = reading.state, optimizer_rates(snapshot)
+def compared(reading: Reading, own_rates: Sequence[float], saved: SavedRun) -> Reading:
+    state, held = reading.state, optimizer_rates(saved)
     optimizer = mismatch(state, held, "The optimizer")
-    if optimizer and snapshot.rates_trail:
+    if optimizer and saved.lr_trails:
         # Under gradient accumulation, the rate was last set several steps ago.
         earlier = (state.position - back * state.clock.size for back in range(1, 257))
         if any(not mismatch(replace(state, position=tick), held, "-") for tick in earlier if tick > -1e-9):

@@ -1,27 +1,42 @@
-"""Turns whatever a user passes as a source into a snapshot, and that into a State."""
+"""Opens whatever a user passes as a source, and resolves its schedule."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lrshim.checkpoint import assembly, contents
+from lrshim.checkpoint.reader import CheckpointReader, no_scheduler
 from lrshim.errors import CheckpointError, LrshimError, MissingFactError, OwnCodeError, about
 from lrshim.formats.plan import Place
-from lrshim.reading import adjust, live, weigh
-from lrshim.run import assembly, contents, stamp
-from lrshim.run.checkpoint import no_scheduler
+from lrshim.questions import Questions, SeveralQuestionsError
+from lrshim.reading import adjust, live, resolve
+from lrshim.reading.needs import USUAL_NEEDS, Needs
+from lrshim.run import metadata
+from lrshim.run.config import NO_CONFIG, TrainingConfig
 from lrshim.run.facts import Fact
-from lrshim.run.given import Given
-from lrshim.run.snapshot import Slot, Snapshot
+from lrshim.run.overrides import Overrides
+from lrshim.run.saved_run import SavedRun, SchedulerEntry
 from lrshim.schedule.state import STATE_FORMAT, State
 
 
-def label(source: Any) -> str:
-    """How refusals name a source."""
+class Source(NamedTuple):
+    """An opened source, whose schedule is not resolved yet."""
+
+    #: What the user passed, and how messages name it.
+    given: Any
+    label: str
+    #: What the source holds. That is a State already for a table, for a stored State and for a sampled scheduler.
+    content: SavedRun | State
+    #: The launch from --config.
+    config: TrainingConfig = NO_CONFIG
+    checkpoint: CheckpointReader | None = None
+
+
+def label_of(source: Any) -> str:
     if isinstance(source, (str, os.PathLike)):
         return os.fsdecode(source)
     if source is None:
@@ -29,122 +44,150 @@ def label(source: Any) -> str:
     return "The state dict" if isinstance(source, Mapping) else type(source).__name__
 
 
-def snapshot_of(source: Any, given: Given) -> Snapshot | State:
-    """What a source shows; a State if it needs no weighing."""
-    if isinstance(source, State):
+def read(source: Any, overrides: Overrides, needs: Needs = USUAL_NEEDS) -> State:
+    return resolve_schedule(open_source(source, overrides), overrides, needs)
+
+
+def read_to_carry(source: Any, overrides: Overrides) -> State:
+    """Return a State whose batch size may be unknown, since a curve can be carried from samples to samples."""
+    return read(source, overrides, Needs(counts_steps=False))
+
+
+def open_source(source: Any, overrides: Overrides) -> Source:
+    config = _config_at(overrides.config, overrides)
+    label = label_of(overrides.config if source is None else source)
+    with about(label), explaining_variables(config):
+        try:
+            opened = _open(Source(source, label, SavedRun(label_of(source)), config), overrides)
+        except OwnCodeError as error:
+            return Source(source, label, _sampled(source, overrides, error))
+        except CheckpointError:
+            if not _is_a_launch(source, overrides):
+                raise
+        else:
+            if not (_is_empty(opened.content) and _is_a_launch(source, overrides)):
+                return opened
+        return Source(None, label, SavedRun(label_of(None)), _config_at(source, overrides))
+
+
+def open_checkpoint(path: Path, overrides: Overrides) -> Source:
+    """Open a path that must be a checkpoint, and not a launch."""
+    return _open(Source(path, str(path), SavedRun(str(path))), overrides)
+
+
+def resolve_schedule(source: Source, overrides: Overrides, needs: Needs = USUAL_NEEDS) -> State:
+    """Return the schedule from the source's next optimizer step on, or ask for every fact that this takes."""
+    with about(source.label), explaining_variables(source.config):
+        if isinstance(source.content, State):
+            state = adjust.confirm(source.content, overrides, source.config)
+        else:
+            try:
+                reading = resolve.resolve(source.content, overrides, source.config, needs)
+                state = resolve.accept(reading, source.content.label)
+            except OwnCodeError as error:
+                state = adjust.with_counts(_sampled(source.given, overrides, error), overrides)
+        questions = Questions()
+        needs.check(state, overrides, questions)
+        questions.ask()
+        return adjust.from_here_on(state, overrides)
+
+
+def _config_at(path: str | os.PathLike[str] | None, overrides: Overrides) -> TrainingConfig:
+    if path is None:
+        return NO_CONFIG
+    from lrshim.launch.user_launch import UserLaunch
+
+    return UserLaunch.from_path(Path(path), overrides).read(overrides.for_the_source_launch())
+
+
+def _open(source: Source, overrides: Overrides) -> Source:
+    given = source.given
+    if given is None:
         return source
-    if source is None:
-        return Snapshot(label=label(source))
-    if isinstance(source, Mapping):
-        snapshot = _in_memory(source, given)
-    elif isinstance(source, (str, os.PathLike)) and Path(source).suffix.lower() in (".csv", ".tsv"):
+    if isinstance(given, State):
+        return source._replace(content=given)
+    if not isinstance(given, (Mapping, str, os.PathLike)):
+        return source._replace(content=live.read(given))
+    if isinstance(given, Mapping):
+        saved = _in_memory(given, overrides)
+    elif Path(given).suffix.lower() in (".csv", ".tsv"):
         from lrshim.reading import tables
 
-        return tables.of_file(Path(source), given)
-    elif isinstance(source, (str, os.PathLike)):
-        from lrshim.reading import layouts
-
-        checkpoint = layouts.open_checkpoint(Path(source), given).with_the_recorded_batch()
-        snapshot = checkpoint.as_source(
-            given, lambda described: weigh.weigh(described, given, config_facts(given)).state
-        )
+        return source._replace(content=tables.of_file(Path(given), overrides))
     else:
-        return live.snapshot_of(source)
-    if snapshot.slot.state is None and snapshot.counter is None and given.step is None:
+        from lrshim.checkpoint import finding
+
+        checkpoint = finding.open_checkpoint(Path(given), overrides)
+        source, saved = source._replace(checkpoint=checkpoint), _from_checkpoint(checkpoint, overrides, source.config)
+    state = saved.scheduler.state
+    if state is None and saved.counter is None and overrides.step is None:
         described = "If the run saves none, describe it with --scheduler, --set, --step and --lr."
-        raise no_scheduler(snapshot.label, " ".join([*snapshot.notes, described]))
-    is_stored_state = snapshot.slot.state and snapshot.slot.state.get("format") == STATE_FORMAT
-    return State.from_json(snapshot.slot.state or {}) if is_stored_state else snapshot
+        raise no_scheduler(saved.label, " ".join([*saved.notes, described]))
+    if state and state.get("format") == STATE_FORMAT:
+        return source._replace(content=State.from_json(state), checkpoint=None)
+    return source._replace(content=saved)
 
 
-def _in_memory(saved: Mapping[Any, Any], given: Given) -> Snapshot:
-    document = contents.InMemory(label(saved), saved)
-    snapshot = assembly.from_file(contents.scan(document, Place(Path()), given.steps_per_epoch))
-    if snapshot.slot.state is None and snapshot.counter is None and not (snapshot.slot.groups or snapshot.launch):
-        return replace(snapshot, slot=Slot(saved, stamp.stamp_of(saved)))  # refused further on, with its keys
-    return snapshot
+def _from_checkpoint(checkpoint: CheckpointReader, overrides: Overrides, config: TrainingConfig) -> SavedRun:
+    saved, described = checkpoint.as_source(overrides), None
+    if not saved.needs_its_log:
+        return saved
+    if overrides.config or overrides.scheduler or saved.config.scheduler.is_set:
+        with suppress(MissingFactError):
+            described = resolve.resolve(saved, overrides, config).state
+    if overrides.config and not described:
+        return saved  # resolving it will ask for what the config lacks
+    return checkpoint.complete_from_log(saved, described, overrides)
 
 
-def config_facts(given: Given) -> dict[str, Fact]:
-    if given.config is None:
-        return {}
-    from lrshim.run.config import Config
-
-    return Config.at(Path(given.config), given).facts(given.told())
-
-
-class Read(NamedTuple):
-    state: State
-    #: What it was weighed from.
-    snapshot: Snapshot | None = None
+def _in_memory(state: Mapping[Any, Any], overrides: Overrides) -> SavedRun:
+    document = contents.InMemory(label_of(state), state)
+    saved = assembly.from_file(contents.scan(document, Place(Path()), overrides.steps_per_epoch))
+    if saved.scheduler.state is None and saved.counter is None and _is_empty(saved):
+        # A later stage refuses this as a scheduler's state, and says which keys it has.
+        return saved._replace(scheduler=SchedulerEntry(state, metadata.metadata_of(state)))
+    return saved
 
 
-def state_of(source: Any, given: Given) -> State:
-    return _read(source, given).state
-
-
-def _read(source: Any, given: Given) -> Read:
-    try:
-        return _as_saved(source, given)
-    except OwnCodeError:
-        from lrshim.reading import sampling
-
-        if given.until is None or not sampling.can_be_sampled(source):
-            raise
-    with about(label(source)):
-        return Read(adjust.from_here_on(adjust.with_counts(sampling.state_of(source, given), given), given))
-
-
-def _as_saved(source: Any, given: Given) -> Read:
-    config = config_facts(given)
-    with about(label(given.config if source is None else source)), naming_variables(config):
-        try:
-            snapshot = snapshot_of(source, given)
-        except CheckpointError:
-            if not _is_a_launch(source, given):
-                raise
-            return _read(None, replace(given, config=source))
-        if isinstance(snapshot, State):
-            return Read(adjust.from_here_on(adjust.confirmed(snapshot, given, config), given))
-        if not (snapshot.slot.state or snapshot.slot.groups or snapshot.launch) and _is_a_launch(source, given):
-            return _read(None, replace(given, config=source))
-        return Read(weigh.read(snapshot, given, config), snapshot)
-
-
-def _is_a_launch(source: Any, given: Given) -> bool:
-    """Whether a file that is no checkpoint is what --config takes."""
-    if given.config is not None or not (isinstance(source, (str, os.PathLike)) and os.path.isfile(source)):
+def _is_empty(content: SavedRun | State) -> bool:
+    if isinstance(content, State):
         return False
-    from lrshim.formats import configs, launches
-    from lrshim.run.config import Config
+    return not (content.scheduler.state or content.scheduler.groups) and content.config.is_empty
 
-    if Path(source).suffix.lower() in (*launches.SCRIPT_SUFFIXES, *configs.YAML_SUFFIXES):
+
+def _sampled(source: Any, overrides: Overrides, error: OwnCodeError) -> State:
+    """Return the curve of a live scheduler that is the run's own code. For any other source, raise `error`."""
+    from lrshim.reading import sampling
+
+    if overrides.until is None or not sampling.can_be_sampled(source):
+        raise error
+    return sampling.state_of(source, overrides)
+
+
+def _is_a_launch(source: Any, overrides: Overrides) -> bool:
+    """True if a file that is no checkpoint is one that --config takes."""
+    if overrides.config is not None or not (isinstance(source, (str, os.PathLike)) and os.path.isfile(source)):
+        return False
+    from lrshim.formats import configs
+    from lrshim.launch import programs
+    from lrshim.launch.user_launch import UserLaunch
+
+    if Path(source).suffix.lower() in (*programs.SCRIPT_SUFFIXES, *configs.YAML_SUFFIXES):
         return True
     try:
-        return Config.at(Path(source), given).is_recognised
+        return UserLaunch.from_path(Path(source), overrides).is_recognised
     except LrshimError:
         return False
 
 
 @contextmanager
-def naming_variables(config: Mapping[str, Fact]) -> Iterator[None]:
-    """A fact that is asked for may be one that the launch has, behind a variable."""
+def explaining_variables(config: TrainingConfig) -> Iterator[None]:
+    """If a fact is asked for that the launch sets to something unreadable, such as a variable, say so."""
     try:
         yield
     except MissingFactError as error:
-        behind = config.get(error.fact)
-        if behind and not behind.is_known and str(behind.value) not in str(error):
-            error.args = (f"{error} In the launch, {behind.value}.",)
+        for question in error.questions if isinstance(error, SeveralQuestionsError) else [error]:
+            fact = getattr(config, question.fact, None)
+            if isinstance(fact, Fact) and fact.question and fact.question not in (question, question.__cause__):
+                question.add_fix(f"In the launch, {fact.question}.")
         raise
-
-
-def in_updates(source: Any, given: Given) -> Read:
-    """With a State that can be counted in updates. Carry alone can do without, from samples to samples."""
-    read = _read(source, given)
-    with about(label(source)):
-        read.state.clock.require_size()
-    return read
-
-
-def state_in_updates(source: Any, given: Given) -> State:
-    return in_updates(source, given).state

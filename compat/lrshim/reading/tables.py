@@ -11,7 +11,7 @@ import numpy as np
 from lrshim.errors import CheckpointError, SettingsError, missing
 from lrshim.formats import files
 from lrshim.logs import table
-from lrshim.run.given import Given
+from lrshim.run.overrides import Overrides
 from lrshim.schedule import recognise
 from lrshim.schedule.clock import Clock
 from lrshim.schedule.curve import Curve, Floats
@@ -87,7 +87,7 @@ def state_of(
     )
 
 
-def of_file(path: Path, given: Given) -> State:
+def of_file(path: Path, overrides: Overrides) -> State:
     rates: dict[int, float] = {}
     for update, text in table.rows(files.read_text(path, most_mib=256)):
         if rates.setdefault(update, float(text)) != float(text):
@@ -101,9 +101,11 @@ def of_file(path: Path, given: Given) -> State:
             f"It has no row for update {gap}, and lrshim does not guess between rows. Give a row for each update, or "
             "describe the run with --scheduler and --set and compare that with `check --log`."
         )
-    if given.step is None:
+    if overrides.step is None:
         raise missing("step", "A table does not say where the run stands", "the row whose rate the next update uses")
-    if not first <= given.step <= last:
-        raise SettingsError(f"step is {given.step}, and its rows are for updates {first} to {last}. Give one of those.")
+    if not first <= overrides.step <= last:
+        raise SettingsError(
+            f"step is {overrides.step}, and its rows are for updates {first} to {last}. Give one of those."
+        )
     values = np.fromiter(map(rates.__getitem__, range(first, last + 1)), float)
-    return state_of([Columns(values)], first, given.step, (), path.name, last + 1)
+    return state_of([Columns(values)], first, overrides.step, (), path.name, last + 1)

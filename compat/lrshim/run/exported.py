@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from lrshim.run.scheduler import Setup
 from lrshim.schedule.state import State
+from lrshim.schedule.values import FrozenMap
+from lrshim.scheduler import Setup
 
 
 class Aside(str):

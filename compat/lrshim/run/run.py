@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from lrshim.formats.tensors import Tensor
+from lrshim.formats.weights import NO_WEIGHTS, Weights
+from lrshim.optimizer.naming import Model
+from lrshim.optimizer.state import OptimizerState
 from lrshim.run.config import TrainingConfig
 from lrshim.run.facts import known_values
-from lrshim.run.progress import Progress
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap
-from lrshim.formats.weights import NO_WEIGHTS, Weights
 
 
 class RunSettings(NamedTuple):

@@ -45,7 +45,9 @@ def named(name: str) -> list[Scheduler]:
         if unreadable.framework == framework and short in unreadable.names:
             raise _no_fixed_curve(unreadable)
     found = [scheduler for scheduler in usable if short == scheduler.class_name.lower()]
-    found += [scheduler for scheduler in usable if short in map(str.lower, scheduler.aliases) and scheduler not in found]
+    found += [
+        scheduler for scheduler in usable if short in map(str.lower, scheduler.aliases) and scheduler not in found
+    ]
     if not found:
         names = ", ".join(scheduler.name for scheduler in usable)
         raise SettingsError(f"{name!r:.80} is not a scheduler that lrshim knows.", f"Choose from {names}.")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from lrshim.errors import MissingFactError, SettingsError
+from lrshim.errors import SettingsError
 
 _VERSION = re.compile(r"\s*(?:[a-z_-]{1,20}(?:==| )?)?(\d{1,4})\.(\d{1,4})(?:[.+a-z][\w.+]{0,40})?\s*", re.IGNORECASE)
 
@@ -19,25 +19,6 @@ class Release(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.major}.{self.minor}"
-
-
-class ByRelease(dict[Release, Any]):
-    """A fact that depends on the release: for each its value, None, or the MissingFactError that says why not."""
-
-    @classmethod
-    def of(cls, releases: Sequence[Release], recipe: Callable[[Release], Any]) -> Any:
-        """The plain value if all releases agree on it."""
-        values = cls()
-        for release in releases:
-            try:
-                values[release] = recipe(release)
-            except MissingFactError as error:
-                values[release] = error
-        return values[releases[0]] if values.agree(releases) else values
-
-    def agree(self, releases: Sequence[Release]) -> bool:
-        first, *others = (str(v) if isinstance(v, MissingFactError) else v for v in map(self.get, releases))
-        return all(other == first for other in others)
 
 
 def is_version(text: object) -> bool:

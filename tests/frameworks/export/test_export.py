@@ -42,7 +42,7 @@ def wsd(style):
 
 def exact_export(state, to, **options):
     """The export if it is exact. It is asked for through the search alone, which skips fitting the others."""
-    from lrshim.export.conversion import targets
+    from lrshim.export.stock import targets
     from lrshim.export.search import Search
 
     found = Search(state, targets(to), options.get("fresh", False), launchable=False).exact()

@@ -2,7 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from pathlib import Path
+
+from lrshim.checkpoint import assembly, contents, stepping
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.errors import missing
+from lrshim.formats import files
 from lrshim.frameworks.deepspeed.files import engine_files
+from lrshim.run.config import TrainingConfig
+from lrshim.run.facts import ABSENT, Fact
+from lrshim.run.overrides import Overrides
+from lrshim.run.saved_run import SavedRun
+from lrshim.scheduler import lookup
+
 
 class AccelerateReader(CheckpointReader):
     @classmethod

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
+
 
 def scheduler_steps_per_call(wrapper: Any) -> int | None:
     """Return how often the wrapper's `step` steps the scheduler inside, or None for any other kind of object."""

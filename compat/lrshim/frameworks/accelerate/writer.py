@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from lrshim.checkpoint.writer import CheckpointWriter, TargetRequirements
+from lrshim.formats.plan import Place, Plan, Replace
 from lrshim.frameworks.torch import new_files
+from lrshim.optimizer import naming, state_dict
+from lrshim.optimizer.names import parameter_key
+from lrshim.optimizer.naming import Model
+from lrshim.optimizer.state import OptimizerState
+from lrshim.run.exported import Export
+from lrshim.run.launch_record import Requirements
+from lrshim.run.run import Run
 
 #: load_state opens one of these, and needs every key of the model in it.
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
+from lrshim.checkpoint import assembly, contents
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.formats import dcp, files
 from lrshim.frameworks.automodel.config import LAUNCH
 from lrshim.frameworks.automodel.file_names import CONFIG
 from lrshim.launch.arguments import Arguments, Context
+from lrshim.run.overrides import Overrides
+
 
 class AutomodelReader(CheckpointReader):
     @classmethod

@@ -9,9 +9,10 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
-from lrshim.formats.plan import Assign, Edit, Place, Plan, Replace
+from lrshim.formats.plan import Assign, Edit, Place, Replace
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
@@ -19,10 +20,9 @@ from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import optimizer as torch_optimizer
 from lrshim.optimizer import matching, state_dict
 from lrshim.optimizer.kinds import EXP_AVG, EXP_AVG_SQ, IncompleteError
-from lrshim.optimizer.matching import MatchedState
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.state import LossScale, OptimizerState, ParameterState, join_shards
-from lrshim.run.exported import Export
+from lrshim.run.saved_run import SchedulerEntry
 from lrshim.schedule.values import is_number
 
 _MASTER, WHOLE = "_param_fp32", "is_whole"
@@ -30,7 +30,6 @@ _MASTER, WHOLE = "_param_fp32", "is_whole"
 _SCRATCH = ("_grad_fp32", "_param_fp16", "_grad_fp16")
 _PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 _LARGEST_FP16 = 65504.0
-
 
 
 class _Rank(NamedTuple):
@@ -44,7 +43,6 @@ class _Rank(NamedTuple):
 
 
 class RankFiles(OptimizerFiles):
-
     @classmethod
     def holds(cls, entry: SchedulerEntry) -> bool:
         is_marked = WHOLE in entry.optimizers[0].keys or any(_MASTER in held.state_keys for held in entry.optimizers)
@@ -86,7 +84,9 @@ class RankFiles(OptimizerFiles):
                 f"{lead.label}: Its moments are multiplied by a loss scale, which it lacks. Save that beside the "
                 "optimizer's state, as `loss_scale` with `loss_scale_enabled`."
             )
-        whole = lead.with_parameters(map(self._joined, zip(*(rank.optimizer.parameters for rank in ranks), strict=True)))
+        whole = lead.with_parameters(
+            map(self._joined, zip(*(rank.optimizer.parameters for rank in ranks), strict=True))
+        )
         self._require_every_rank(whole)
         return replace(
             whole,
@@ -119,7 +119,9 @@ class RankFiles(OptimizerFiles):
         if own.is_decoupled is None:  # torch's own optimizers record their kind, and treat every dtype alike
             require_one_kind_of_decay(optimizer, self.weights)
         # Whether the target scales its loss is the target's choice. Only the value comes from the source.
-        scale = self._fitting_scale(optimizer, (optimizer.loss_scale or own.loss_scale).scale) if own.loss_scale else None
+        scale = (
+            self._fitting_scale(optimizer, (optimizer.loss_scale or own.loss_scale).scale) if own.loss_scale else None
+        )
         scales = dict.fromkeys(self._scaled, scale or self._ranks[0].scale or 1)
         spans_by_rank, is_sharded = self._spans(optimizer)
         pieces = (piece for rank in self._ranks for piece in enumerate(rank.optimizer.parameters))
@@ -150,7 +152,9 @@ class RankFiles(OptimizerFiles):
 
     def _fitting_scale(self, optimizer: OptimizerState, scale: float) -> float:
         """Halve a loss scale until every scaled exp_avg fits in fp16, as the scaler would after an overflow."""
-        moments = (p.slots[EXP_AVG] for index, p in enumerate(optimizer.parameters) if index in self._scaled and p.has_state)
+        moments = (
+            p.slots[EXP_AVG] for index, p in enumerate(optimizer.parameters) if index in self._scaled and p.has_state
+        )
         blocks = (tensors.decoded(block, moment.dtype) for moment in moments for block in moment.blocks())
         largest = max((float(abs(block).max()) for block in blocks), default=0.0)
         while scale > 1 and largest * scale > _LARGEST_FP16:
@@ -175,7 +179,11 @@ def _is_decoupled(optimizer: OptimizerState, weights: Weights) -> bool | None:
     kinds = {tensor.dtype != "float32" for tensor in floating}
     if len(kinds) > 1 and optimizer.has_weight_decay:
         decayed = (
-            p for group in optimizer.groups if group.hyperparameters.weight_decay for p in group.parameters if p.has_state
+            p
+            for group in optimizer.groups
+            if group.hyperparameters.weight_decay
+            for p in group.parameters
+            if p.has_state
         )
         kinds = {dtype != "float32" for parameter in decayed for dtype in _possible_dtypes(parameter, floating)}
         if len(kinds) > 1:
@@ -221,7 +229,10 @@ def _rank(place: Place) -> _Rank:
 
 
 def flat_state(
-    optimizer: OptimizerState, spans: Sequence[tuple[int, int]], scales: Mapping[int, float], with_masters: Collection[int]
+    optimizer: OptimizerState,
+    spans: Sequence[tuple[int, int]],
+    scales: Mapping[int, float],
+    with_masters: Collection[int],
 ) -> dict[int, Any]:
     """`scales` has the loss scale for each index whose moments are stored multiplied by it, with exp_avg in fp16."""
     state: dict[int, Any] = {}

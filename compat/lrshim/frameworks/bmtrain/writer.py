@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from lrshim.checkpoint.writer import CheckpointWriter, TargetRequirements
+from lrshim.formats.plan import Edit, Place, Plan, Replace
+from lrshim.formats.weights import Weights
 from lrshim.frameworks.bmtrain.optimizer import WHOLE, flat_state, matrix_dtypes, require_one_kind_of_decay
 from lrshim.frameworks.torch import new_files
+from lrshim.optimizer import state_dict
+from lrshim.optimizer.state import LossScale, OptimizerState
+from lrshim.run.exported import Export
+from lrshim.run.launch_record import Requirements
+from lrshim.run.run import Run
 
 _WEIGHTS, _FILE = "model.pt", "model.opt"
 #: Where a loss scale starts if the source has none. torch's GradScaler starts there too.

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.errors import CheckpointError
 from lrshim.formats import files, flat_safetensors, safetensors
 from lrshim.formats.flat_safetensors import FlatSafetensors
@@ -19,6 +20,7 @@ from lrshim.frameworks.torch import optimizer as torch_optimizer
 from lrshim.optimizer import state_dict
 from lrshim.optimizer.kinds import IncompleteError, as_incomplete
 from lrshim.optimizer.state import OptimizerState
+from lrshim.run.saved_run import SchedulerEntry
 
 #: The second part is the `prefix` of save_optimizer, which goes before the last suffix of each file's name.
 _GROUP_FILE = re.compile(r"(.*optim)_group(\..+)?\.bin")
@@ -26,7 +28,6 @@ _GROUP_FILE = re.compile(r"(.*optim)_group(\..+)?\.bin")
 
 class ShardFiles(OptimizerFiles):
     """The groups are in one torch file, and an index lists the files that have the moments."""
-
 
     @classmethod
     def holds(cls, entry: SchedulerEntry) -> bool:
@@ -117,7 +118,6 @@ def _entries_of(shard: Path) -> dict[Any, state_dict.Entry]:
 
 class SafetensorsFile(OptimizerFiles):
     """The groups and the moments are in one safetensors file. lrshim reads this form, and does not write it."""
-
 
     @classmethod
     def holds(cls, entry: SchedulerEntry) -> bool:

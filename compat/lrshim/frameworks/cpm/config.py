@@ -1,30 +1,12 @@
 """Reads the flags of CPM's training scripts."""
 
-
 from __future__ import annotations
-
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
 
 from typing import TYPE_CHECKING, Any
 
+from lrshim.launch.arguments import Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import TrainingConfig
 
 if TYPE_CHECKING:
     pass
@@ -32,7 +14,9 @@ if TYPE_CHECKING:
 
 def _read(args: Arguments) -> TrainingConfig:
     def total() -> Any:
-        return args.overrides.settings.get("end_iter") or args.or_override(args.overrides.until, lambda: args.need("train_iters"))
+        return args.overrides.settings.get("end_iter") or args.or_override(
+            args.overrides.until, lambda: args.need("train_iters")
+        )
 
     def length(flag: str) -> Any:
         value = args.count(flag)

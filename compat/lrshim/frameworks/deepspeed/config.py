@@ -1,34 +1,19 @@
 """Reads DeepSpeed's config, given by itself or as the file that a command names."""
 
-
 from __future__ import annotations
 
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
-
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from lrshim.errors import Problem
 from lrshim.formats.scalars import as_number
 from lrshim.frameworks.torch import processes
+from lrshim.launch import changes
+from lrshim.launch.arguments import Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import ResumeFacts, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts
 
 _FLAGS = ("deepspeed_config", "ds_config", "deepspeed", "deepspeed_config_file")
 _VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"

@@ -2,8 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lrshim.checkpoint import assembly, contents
+from lrshim.checkpoint.reader import CheckpointReader, no_scheduler
+from lrshim.errors import Problem
+from lrshim.formats import files
+from lrshim.formats.plan import Place
+from lrshim.formats.scalars import as_count
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.deepspeed.config import EngineFacts, is_sharded
-from lrshim.frameworks.deepspeed.files import UNIVERSAL, engine_paths, files_in, form_of, latest_tags, model_files, require_every_rank
+from lrshim.frameworks.deepspeed.files import (
+    UNIVERSAL,
+    engine_paths,
+    files_in,
+    form_of,
+    latest_tags,
+    model_files,
+    require_every_rank,
+)
+from lrshim.run.config import NO_CONFIG, TrainingConfig
+from lrshim.run.facts import Fact, fact_if
+from lrshim.run.overrides import Overrides
+from lrshim.run.saved_run import SavedRun, SchedulerEntry
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DeepSpeedReader(CheckpointReader):
@@ -21,7 +47,9 @@ class DeepSpeedReader(CheckpointReader):
         first = TorchFile(model_files(main)[0])
         config = view(first.plain(view(first.root).get("ds_config")))
         keys = ("dp_world_size", "mp_world_size", "global_steps", "global_samples")
-        data_parallel, model_parallel, steps, samples = (as_count(first.plain(view(first.root).get(key))) for key in keys)
+        data_parallel, model_parallel, steps, samples = (
+            as_count(first.plain(view(first.root).get(key))) for key in keys
+        )
         parallelism = _parallelism(tags.values(), config, data_parallel or 1, model_parallel or 1, first.path.name)
         saved = _read_ranks(folder, tags.values(), first, overrides)
         saved = saved.with_config(_launch_beside(main / "configs", overrides)).with_config(parallelism)

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lrshim.errors import CheckpointError
-from lrshim.formats import tensors, weights
+from lrshim.formats import tensors
 from lrshim.formats.plan import Edit, Place, Plan, Replace, WriteText
 from lrshim.formats.torchfile.nodes import Global, Instance, view
 from lrshim.formats.torchfile.storages import as_size
 from lrshim.formats.weights import Weights
-from lrshim.frameworks.deepspeed.files import TRACKERS, UNIVERSAL, engine_paths, is_engine_file
+from lrshim.frameworks.deepspeed.files import TRACKERS, UNIVERSAL, engine_paths
 from lrshim.frameworks.deepspeed.zero import INNER, MASTER, EngineFiles, folder_name
 from lrshim.frameworks.torch import new_files
 from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.matching import MatchedState
 from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.state import LossScale, OptimizerState
+from lrshim.run import metadata
 from lrshim.run.exported import Export
+from lrshim.run.run import Run
 from lrshim.schedule.values import is_number
 
 #: The loader only requires a version later than 0.3.17.

@@ -2,11 +2,29 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.checkpoint.schedule_edits import schedule_edits
+from lrshim.checkpoint.writer import CheckpointWriter, Groups, TargetRequirements
+from lrshim.errors import CheckpointError
+from lrshim.formats import files
+from lrshim.formats.plan import Assign, DataPlace, Edit, Place, Plan, WriteText
+from lrshim.formats.weights import Weights
+from lrshim.frameworks.deepspeed import universal
 from lrshim.frameworks.deepspeed.files import TRACKERS, UNIVERSAL, is_engine_file, is_tag, model_files
 from lrshim.frameworks.deepspeed.reader import DeepSpeedReader
-from lrshim.frameworks.deepspeed import universal
 from lrshim.frameworks.deepspeed.zero import EngineFiles
 from lrshim.frameworks.torch import new_files
+from lrshim.optimizer.state import OptimizerState
+from lrshim.run.exported import Export
+from lrshim.run.launch_record import Requirements
+from lrshim.run.run import Run
+from lrshim.schedule.state import State
+
 
 class DeepSpeedWriter(CheckpointWriter):
     """For a script's own loop around the engine."""

@@ -10,8 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.errors import CheckpointError
-from lrshim.formats import tensors, weights
+from lrshim.formats import tensors
 from lrshim.formats.scalars import as_count
 from lrshim.formats.tensors import Shape, Tensor
 from lrshim.formats.torchfile.file import TorchFile
@@ -24,6 +25,7 @@ from lrshim.optimizer import naming, state_dict
 from lrshim.optimizer.kinds import ADAM_KIND, EXP_AVG, IncompleteError, as_incomplete
 from lrshim.optimizer.names import strip_wrappers
 from lrshim.optimizer.state import OptimizerState, ParameterState, join_shards
+from lrshim.run.saved_run import SchedulerEntry
 
 INNER, MASTER = "optimizer_state_dict", "fp32"
 _UNIVERSAL_SLOTS = (*ADAM_KIND.slots, MASTER, "step")
@@ -40,7 +42,6 @@ class _Shard(NamedTuple):
 
 
 class EngineFiles(OptimizerFiles):
-
     @classmethod
     def holds(cls, entry: SchedulerEntry) -> bool:
         return is_engine_file(entry.groups_at[0][0].place.path)
@@ -170,7 +171,9 @@ class EngineFiles(OptimizerFiles):
                     f"{self.model.label}: The master weights are not one for each parameter of the optimizer. Use "
                     "another copy of the checkpoint."
                 )
-            optimizer = optimizer.with_parameters(replace(p, master=m) for p, m in zip(optimizer.parameters, masters, strict=True))
+            optimizer = optimizer.with_parameters(
+                replace(p, master=m) for p, m in zip(optimizer.parameters, masters, strict=True)
+            )
         optimizer = naming.cut_up(optimizer, self.weights) if "fp32_groups_flat" in outer else optimizer
         return self._with_settings(optimizer, self.model, outer)
 
@@ -179,7 +182,9 @@ class EngineFiles(OptimizerFiles):
         lead = shards[0]
         for file, top, optimizer, masters in shards:
             counts = file.plain(top.get("partition_count"))
-            is_alike = optimizer.step == lead.optimizer.step and len(masters) == len(self._shapes) == len(list(optimizer.parameters))
+            is_alike = optimizer.step == lead.optimizer.step and len(masters) == len(self._shapes) == len(
+                list(optimizer.parameters)
+            )
             if not (is_alike and all(masters) and set(counts if type(counts) is list else [counts]) == {len(shards)}):
                 raise _mismatched(file)
             if optimizer.step and not all(flat.has_state for flat in optimizer.parameters):

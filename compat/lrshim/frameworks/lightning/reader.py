@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lrshim.errors import CheckpointError
+from lrshim.checkpoint import assembly, contents
+from lrshim.checkpoint.reader import CheckpointReader, Loop
 from lrshim.formats import files
-from lrshim.formats.plan import Assign, Place, Plan
+from lrshim.formats.plan import Place
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
-from lrshim.run.exported import Export
+from lrshim.run.config import TrainingConfig
+from lrshim.run.facts import Fact
+from lrshim.run.overrides import Overrides
 
 FIT_LOOP = ("loops", "fit_loop")
 _STEPS = ("epoch_loop.automatic_optimization.optim_progress", "optimizer", "step")
@@ -55,9 +58,9 @@ def step_counter_keys(loop: Mapping[str, Any]) -> tuple[str, ...]:
 
 def epoch_length(loop: Mapping[str, Any]) -> int | None:
     """Return the optimizer steps in an epoch, if one epoch is finished and all epochs have had the same length."""
-    total, current = (as_count(at(loop, (*step_counter_keys(loop), part, "completed"))) or 0 for part in ("total", "current"))
+    total, current = (
+        as_count(at(loop, (*step_counter_keys(loop), part, "completed"))) or 0 for part in ("total", "current")
+    )
     begun = as_count(at(loop, ("epoch_progress", "total", "ready"))) or 0
     updates, epochs = (total, begun) if at(loop, (_BATCHES, "is_last_batch")) is True else (total - current, begun - 1)
     return updates // epochs if epochs > 0 and updates and updates % epochs == 0 else None
-
-

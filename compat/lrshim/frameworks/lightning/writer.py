@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
-from lrshim.formats.torchfile.nodes import at
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lrshim.checkpoint.writer import CheckpointWriter
+from lrshim.errors import CheckpointError
+from lrshim.formats.plan import Assign, Place, Plan
+from lrshim.formats.torchfile.nodes import at, view
 from lrshim.frameworks.lightning.reader import FIT_LOOP, LightningReader, epoch_length, step_counter_keys
+from lrshim.run.exported import Export
+from lrshim.run.run import Run
+
 
 class LightningWriter(CheckpointWriter):
     template: LightningReader
@@ -29,7 +38,9 @@ class LightningWriter(CheckpointWriter):
                 "The target's epochs do not line up with the source's updates, so end the run by max_steps, not by "
                 "max_epochs."
             )
-        return replace(plan, edits=(*plan.edits, *self._counter_edits(added, 0 if rest else epochs)), notes=tuple(notes))
+        return replace(
+            plan, edits=(*plan.edits, *self._counter_edits(added, 0 if rest else epochs)), notes=tuple(notes)
+        )
 
     def _counter_edits(self, steps: int, epochs: int) -> Iterator[Assign]:
         template = self.template

@@ -1,37 +1,20 @@
 """Reads Megatron's launch flags, its saved arguments and Megatron-Bridge's configs."""
 
-
 from __future__ import annotations
 
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.clock import Clock
-from lrshim.schedule.values import is_number, snap
-from lrshim.frameworks.megatron.facts import MegatronFacts
-
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from lrshim.errors import MissingFactError, SettingsError
 from lrshim.frameworks.megatron import curves, history, run_settings, startup
+from lrshim.frameworks.megatron.facts import MegatronFacts
 from lrshim.frameworks.megatron.lengths import Launch, is_sectioned, section
-from lrshim.run.releases import Release
+from lrshim.launch import changes
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, combine, on_each_release
+from lrshim.schedule.clock import Clock
 
 _MARKS = ("lr_decay_style", "train_iters", "train_samples", "global_batch_size", "lr_decay_iters", "lr_warmup_iters")
 OVERRIDE = ("override_opt_param_scheduler", "override_lr_scheduler")
@@ -178,7 +161,9 @@ def _scheduler_args(launch: Launch) -> dict[str, Fact[Any]]:
         "end_wd": fact(_weight_decay, launch, "end"),
         "wd_incr_steps": fact(_weight_decay_length, launch),
         "wd_incr_style": fact(launch.get, "weight_decay_incr_style", "constant"),
-        "step_lr_rescale_schedule": fact(lambda: curves.rescale_entries(launch.get("step_lr_rescale_schedule")) or None),
+        "step_lr_rescale_schedule": fact(
+            lambda: curves.rescale_entries(launch.get("step_lr_rescale_schedule")) or None
+        ),
         "step_lr_rescale_warmup_samples": fact(lambda: launch.count("step_lr_rescale_warmup_samples") or None),
         "lr_decay_tokens": fact(lambda: launch.count("lr_decay_tokens") or NONE),
         "lr_warmup_tokens": fact(launch.count, "lr_warmup_tokens"),

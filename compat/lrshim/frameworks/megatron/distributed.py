@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
+from lrshim.checkpoint import assembly, contents
+from lrshim.checkpoint.contents import Contents
 from lrshim.formats import dcp, files
 from lrshim.formats.plan import Place
-from lrshim.checkpoint.contents import Contents
+from lrshim.run.saved_run import SavedRun
 
 COMMON_FILE = "common.pt"
 _COMMON_STATE = "common_state/shard_0_1"

@@ -102,7 +102,7 @@ def _spellings(setup: Setup) -> Iterator[Spelling]:
 def _fits(flags: Flags, setup: Setup, able: tuple[Release, ...], steady: bool) -> dict[Release, bool]:
     """The releases on which the flags give all that is not saved, and whether they give what is saved too."""
     from lrshim.frameworks.megatron.lengths import Launch
-    from lrshim.run.arguments import Arguments
+    from lrshim.launch.arguments import Arguments
 
     args = Arguments({canonical_key(flag): value for flag, value in flags.items()})
     able = tuple(r for r in able if all(r >= first for name, first in history.FIRST_WITH.items() if args.has(name)))

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from lrshim.errors import missing
+from lrshim.errors import Problem, missing
 from lrshim.frameworks.megatron import history
 from lrshim.schedule.values import DECOUPLED, FrozenMap
 from lrshim.scheduler import Settings, Setup
-from lrshim.scheduler.launcher import Finding
 from lrshim.scheduler.releases import Release
 
 if TYPE_CHECKING:
@@ -91,7 +90,7 @@ def _require_launchable(followed: Sequence[Any], target: Sequence[Settings], sta
         raise missing("groups", cause, f"the source group, from 0 to {len(state.groups) - 1}, that each group follows")
 
 
-def confusion(groups: Sequence[Settings], release: Release | None) -> Finding | None:
+def confusion(groups: Sequence[Settings], release: Release | None) -> Problem | None:
     """What is wrong if a release cannot tell the embeddings' saved group from the main one."""
     if release is None or not any(group.get(DECOUPLED) for group in groups):
         return None
@@ -104,4 +103,4 @@ def confusion(groups: Sequence[Settings], release: Release | None) -> Finding | 
     )
     fit = history.FLAGS_DECOUPLED if flagged else history.MATCHES_BOUNDS
     way = "earlier" if flagged else "later"
-    return Finding("group-bounds", cause, f"Resume on {fit} or {way}, and say so with --to-version {fit}.")
+    return Problem("group-bounds", cause, f"Resume on {fit} or {way}, and say so with --to-version {fit}.")

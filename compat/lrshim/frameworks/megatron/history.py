@@ -1,31 +1,11 @@
 """What changed in which release of megatron-core."""
 
-
 from __future__ import annotations
-
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
 
 import sys
 
-from lrshim.run.releases import Release
+from lrshim.launch.arguments import Arguments
+from lrshim.scheduler.releases import Release
 
 RELEASES = tuple(Release(0, minor) for minor in (15, 17, 18, 19, 20, 21))
 

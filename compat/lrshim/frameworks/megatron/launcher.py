@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lrshim.errors import Problem
 from lrshim.frameworks.megatron import curves, flags, groups, history, ramps
 from lrshim.schedule.clock import Clock
 from lrshim.scheduler import Settings, Setup
-from lrshim.scheduler.launcher import Finding, Launcher, Loaded, Relaunch
+from lrshim.scheduler.launcher import Launcher
 from lrshim.scheduler.releases import Release
 
 
@@ -62,17 +63,12 @@ class Pretrain(BySamples):
             able = [release for release in shown if release <= history.FLAGS_DECOUPLED]
         return tuple(able or shown)
 
-    def faults(self, setup: Setup) -> Iterable[Finding]:
+    def faults(self, setup: Setup) -> Iterable[Problem]:
         own = groups.bounds({}, setup.settings)
         held = [groups.bounds(group, setup.settings) for group in setup.groups]
         if own not in held:
             cause = f"The scheduler's max_lr and min_lr are {own}, but the groups hold {held[0]}, and those outrank it."
             fix = "Put the schedule that you want in with `lrshim convert --into`, which sets both."
-            yield Finding("group-bounds", cause, fix)
+            yield Problem("group-bounds", cause, fix)
         if not setup.fresh and (confused := groups.confusion(setup.groups, setup.release)):
             yield confused
-
-    def loaded(self, setup: Setup, relaunch: Relaunch) -> Loaded:
-        from lrshim.frameworks.megatron import loading
-
-        return loading.loaded(setup, relaunch)

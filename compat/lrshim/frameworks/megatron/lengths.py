@@ -1,37 +1,17 @@
 """What one release makes of a launch's flags: its batch, its length, and the scheduler's lengths in samples."""
 
-
 from __future__ import annotations
-
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
-from lrshim.frameworks.megatron.facts import MegatronFacts
 
 import math
 from typing import Any
 
 from lrshim.errors import MissingFactError
 from lrshim.frameworks.megatron import history, ramps
+from lrshim.frameworks.megatron.facts import MegatronFacts
 from lrshim.frameworks.torch import processes
-from lrshim.run.releases import Release
+from lrshim.launch.arguments import Arguments
 from lrshim.schedule.clock import Clock
+from lrshim.scheduler.releases import Release
 
 #: Megatron-Bridge's and run_config.yaml's section for each argument that is not under `scheduler`.
 _SECTIONS = {
@@ -99,11 +79,7 @@ class Launch:
 
     def data_parallel(self) -> Any:
         if self.has("data_parallel_size") or self.sectioned:
-            return (
-                self.count("data_parallel_size")
-                or self._saved_data_parallel
-                or self.need("data_parallel_size")
-            )
+            return self.count("data_parallel_size") or self._saved_data_parallel or self.need("data_parallel_size")
         if ranks := processes.started(self.args):
             size = ranks // math.prod(self.args.count(f"{name}_parallel_size", 1) for name in _SHARING_A_BATCH)
             return size or self.args.unknown("there are too few processes for the model parallelism")
@@ -120,7 +96,9 @@ class Launch:
     def stated_batch(self) -> Any:
         """Return the batch size by which Megatron turns iterations into samples. Real batches can be smaller."""
         by_default = not self.has("global_batch_size") and self.has("micro_batch_size")
-        return self.args.or_override(self.args.overrides.batch_size, self.smallest_batch if by_default else lambda: self.need("global_batch_size")
+        return self.args.or_override(
+            self.args.overrides.batch_size,
+            self.smallest_batch if by_default else lambda: self.need("global_batch_size"),
         )
 
     def planned_clock(self) -> Clock:
@@ -192,7 +170,9 @@ class Launch:
         return (math.ceil if ends_in_a_ramp else math.floor)(clock.updates_between(0, total))
 
     def decay(self) -> Any:
-        if told := self.args.overrides.settings.get("lr_decay_steps") or self.args.overrides.settings.get("decay_steps"):
+        if told := self.args.overrides.settings.get("lr_decay_steps") or self.args.overrides.settings.get(
+            "decay_steps"
+        ):
             return told
         if self.by_samples:
             return self.count("lr_decay_samples") or self.total()

@@ -1,37 +1,17 @@
 """What each release's load does to the optimizer's groups and the scheduler's counter."""
 
-
 from __future__ import annotations
-
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
-from lrshim.frameworks.megatron.facts import MegatronFacts
-from lrshim.launch.load_rules import Loaded, LoadRules, Relaunch
 
 from dataclasses import replace
 
+from lrshim.errors import Problem
 from lrshim.frameworks.megatron import groups, history
+from lrshim.frameworks.megatron.facts import MegatronFacts
 from lrshim.frameworks.megatron.groups import BOUNDS, bounds
-from lrshim.run.releases import Release
-from lrshim.run.scheduler import Settings, Setup
+from lrshim.launch.load_rules import Loaded, LoadRules, Relaunch
 from lrshim.schedule.values import DECOUPLED
+from lrshim.scheduler import Settings, Setup
+from lrshim.scheduler.releases import Release
 
 _REWRITE = "To change the rate, run `lrshim replan CHECKPOINT --end N --peak RATE --rewarm N -o OUT`."
 

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
+from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.errors import CheckpointError
 from lrshim.formats import dcp
 from lrshim.formats.dcp_items import Items
@@ -20,6 +22,7 @@ from lrshim.frameworks.megatron import groups, rank_files, ranks, stacks, torch_
 from lrshim.optimizer import kinds
 from lrshim.optimizer.kinds import IncompleteError
 from lrshim.optimizer.state import Hyperparameters, LossScale, OptimizerState, ParameterGroup, ParameterState
+from lrshim.run.saved_run import SavedRun
 from lrshim.schedule.values import DECOUPLED, is_number
 
 PADDING = (

@@ -8,13 +8,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from lrshim.checkpoint import assembly, contents
+from lrshim.checkpoint.assembly import first_missing, missing_rank
+from lrshim.checkpoint.contents import Contents
 from lrshim.formats import files
 from lrshim.formats.plan import Place
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
-from lrshim.checkpoint.assembly import first_missing, missing_rank
-from lrshim.checkpoint.contents import Contents
+from lrshim.run.saved_run import SavedRun
 
 _FILES = ("model_optim_rng.pt", "model_rng.pt", "optim.pt")
 _LAYER_WISE = re.compile(r"layer_wise_optimizer_(\d{1,9})\.pt")

@@ -2,8 +2,20 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from lrshim.checkpoint.optimizer_files import OptimizerFiles
+from lrshim.checkpoint.reader import CheckpointReader, Loop, no_scheduler
+from lrshim.errors import CheckpointError, Problem
+from lrshim.formats import dcp, files
+from lrshim.formats.plan import Place
 from lrshim.frameworks.megatron import distributed, ranks, sidecars
 from lrshim.frameworks.megatron.optimizer import MegatronFiles
+from lrshim.run.overrides import Overrides
+from lrshim.run.saved_run import SavedRun
 
 TRACKER = "latest_checkpointed_iteration.txt"
 CARRY = "lrshim.resume(opt_param_scheduler, SOURCE), with OptimizerParamScheduler imported from lrshim.megatron"

@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from lrshim.checkpoint.writer import TargetRequirements
+from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
 from lrshim.formats.dcp_items import Items
+from lrshim.formats.plan import Assign, Edit, Place, PutItems, Replace
+from lrshim.formats.tensors import Tensor
+from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.megatron import flags, groups, stacks
 from lrshim.frameworks.megatron.distributed import COMMON_FILE
 from lrshim.frameworks.megatron.optimizer import opened
-from lrshim.optimizer.state import join_shards
+from lrshim.optimizer import state_dict
+from lrshim.optimizer.state import LossScale, OptimizerState, join_shards
+from lrshim.run.exported import Export
+from lrshim.run.launch_record import Requirements
+from lrshim.run.run import Run
+from lrshim.schedule.values import FrozenMap
 
 _FORM, _FIRST_TO_LOAD_IT = "fully_reshardable", (0, 15)
 #: The groups with and without weight decay. A load finds each group by these keys and by its bounds.

@@ -1,33 +1,13 @@
 """Megatron's settings outside the schedule: as its saved arguments have them, and how a launch differs from them."""
 
-
 from __future__ import annotations
 
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
+from lrshim.errors import Problem
 from lrshim.frameworks.megatron.facts import MegatronFacts
-
-from functools import partial
-from typing import Any
-
 from lrshim.frameworks.megatron.lengths import Launch
+from lrshim.launch import changes, saving
+from lrshim.run.config import INTERVALS, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact
 
 DEFAULT_SEED = 1234
 _SAVES = saving.Saves(r"iter_(\d{7,18})", (".metadata", "mp_rank_*/*.pt"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,8 @@ from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.megatron.lengths import section
-from lrshim.run.scheduler import Setup
+from lrshim.run.saved_run import SavedRun
+from lrshim.scheduler import Setup
 
 _TRAIN_STATE, _LATEST = "train_state.pt", "latest_train_state.pt"
 _RUN_CONFIG, _INTEGRITY = "run_config.yaml", "integrity.json"

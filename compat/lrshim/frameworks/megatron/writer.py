@@ -2,16 +2,41 @@
 
 from __future__ import annotations
 
+import json
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.checkpoint.schedule_edits import schedule_edits
+from lrshim.checkpoint.writer import CheckpointWriter, Groups, SkipsSchedulerError, TargetRequirements
+from lrshim.errors import CheckpointError
+from lrshim.formats import dcp
 from lrshim.formats.dcp_items import Items
+from lrshim.formats.plan import Assign, DataPlace, Edit, Place, Plan, WriteText
+from lrshim.formats.scalars import as_count
+from lrshim.formats.weights import Weights
 from lrshim.frameworks.megatron import flags, groups, reshardable, run_settings, saved_arguments, sidecars, stacks
 from lrshim.frameworks.megatron.facts import MegatronFacts
 from lrshim.frameworks.megatron.optimizer import PADDING
 from lrshim.frameworks.megatron.param_scheduler import PARAM_SCHEDULER
 from lrshim.frameworks.megatron.reader import CARRY, SCHEDULER_SKIPPED, TRACKER, MegatronReader
+from lrshim.optimizer.state import OptimizerState
+from lrshim.run.exported import Export
+from lrshim.run.facts import ABSENT
+from lrshim.run.run import Run
+from lrshim.run.saved_run import SchedulerEntry
 from lrshim.schedule.regroup import with_weight_decay
+from lrshim.schedule.state import State
+from lrshim.schedule.values import FrozenMap
 
 _ITERATION = re.compile(r"iter_\d+|release")
-_GIVE_TORCH_DIST = "Give --into a torch_dist checkpoint of the weights, as converters write it, or as --no-save-optim does."
+_GIVE_TORCH_DIST = (
+    "Give --into a torch_dist checkpoint of the weights, as converters write it, or as --no-save-optim does."
+)
 
 
 class MegatronWriter(CheckpointWriter):
@@ -51,7 +76,9 @@ class MegatronWriter(CheckpointWriter):
             reshardable.require_a_release_that_loads_it(schedule.to_version)
         if schedule.batch_size is None and as_count(own.batch_size.value):
             schedule = replace(schedule, batch_size=own.batch_size.value)
-            schedule = schedule.noting(f"The batch size, {schedule.batch_size}, is the target's; the source records none.")
+            schedule = schedule.noting(
+                f"The batch size, {schedule.batch_size}, is the target's; the source records none."
+            )
         if SCHEDULER_SKIPPED in self.template.saved.problems:
             cause = "The checkpoint has weights and no training state, so Megatron would skip any scheduler in it."
             raise SkipsSchedulerError(cause, schedule, CARRY, path=self.root)
@@ -76,7 +103,9 @@ class MegatronWriter(CheckpointWriter):
         """Later releases spell a batch ramp in tokens."""
         clock, length = schedule.clock, self.template.saved.config.scheduler_args.get("seq_length", ABSENT).value
         if clock.ramp and "--seq-length" not in clock.ramp_flags and length is not None:
-            return replace(schedule, clock=replace(clock, ramp_flags=FrozenMap({**clock.ramp_flags, "--seq-length": length})))
+            return replace(
+                schedule, clock=replace(clock, ramp_flags=FrozenMap({**clock.ramp_flags, "--seq-length": length}))
+            )
         return schedule
 
     def requirements(self, run: Run, export: Export) -> TargetRequirements:

@@ -1,33 +1,16 @@
 """Reads GPT-NeoX's YAML configs."""
 
-
 from __future__ import annotations
-
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
-from lrshim.frameworks.megatron.config import policy
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from lrshim.frameworks.megatron.config import policy
 from lrshim.frameworks.torch import processes
+from lrshim.launch.arguments import Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import ResumeFacts, SchedulerSkip, TrainingConfig
+from lrshim.run.facts import ABSENT
 
 if TYPE_CHECKING:
     pass
@@ -37,7 +20,8 @@ def _read(args: Arguments) -> TrainingConfig:
     def end() -> Any:
         stated = args.overrides.settings.get("total_iters") or args.count("lr_decay_iters")
         return stated or int(
-            args.or_override(args.overrides.until, lambda: args.need("train_iters")) * (args.number("lr_decay_fraction") or 1)
+            args.or_override(args.overrides.until, lambda: args.need("train_iters"))
+            * (args.number("lr_decay_fraction") or 1)
         )
 
     def skips_scheduler() -> SchedulerSkip | None:

@@ -1,34 +1,18 @@
 """Reads OLMo-core's config, which has the whole curve."""
 
-
 from __future__ import annotations
 
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
-
-from functools import partial
-from typing import Any
-
-from lrshim.errors import MissingFactError, OwnCodeError
+from lrshim.errors import MissingFactError, OwnCodeError, Problem
 from lrshim.frameworks.olmo_core.schedulers import SCHEDULERS, OlmoScheduler
 from lrshim.frameworks.torch import processes, resuming
+from lrshim.launch import changes
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import Load, ResumeFacts, TrainingConfig
 
 
 def _named(args: Arguments) -> OlmoScheduler:

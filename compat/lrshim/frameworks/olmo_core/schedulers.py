@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from lrshim.errors import require
-from lrshim.frameworks.torch import resuming
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
 from lrshim.scheduler import Formula, LiveObject, SavedState, Scheduler, Settings
@@ -78,7 +77,7 @@ def _scheduler(class_name: str, alias: str, shape: Callable[[Settings], Curve], 
     defaults |= {"tokens_per_batch": None, "tokens_ahead": 0}
     formula = _Formula(f"olmo_core.{class_name}", shape, required=("t_max",), defaults=defaults)
     live = LiveObject(formula, ("olmo_core.",))
-    return Scheduler(formula, SavedState(formula), live, launcher=resuming.PartialLoader(), aliases=(alias,))
+    return Scheduler(formula, SavedState(formula), live, aliases=(alias,))
 
 
 _WARMUP: dict[str, Any] = {"warmup": None, "warmup_fraction": None, "warmup_min_lr": 0.0}

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from lrshim.checkpoint.writer import CheckpointWriter, Groups
+from lrshim.errors import CheckpointError
+from lrshim.optimizer.state import OptimizerState
+from lrshim.schedule.state import State
 
 
 class OlmoWriter(CheckpointWriter):

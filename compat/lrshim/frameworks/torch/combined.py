@@ -21,7 +21,7 @@ from lrshim.frameworks.torch.style import (
     sort_milestones,
     torch_scheduler,
 )
-from lrshim.run import stamp
+from lrshim.run import metadata
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
 from lrshim.scheduler import LiveObject, Parsed, Proposals, Scheduler, Settings, Setup
@@ -54,7 +54,7 @@ def _parse_member(state: Any, owner: str) -> Parsed | None:
     """Parse a member's state dict, with the member's name among its settings. Return None for an unknown class."""
     if not isinstance(state, Mapping):
         return None
-    if stamp.KEY in state:
+    if metadata.KEY in state:
         raise LrshimError(
             "A member of this scheduler carries a curve, and the whole is read only by loading it. "
             "For that member's curve, give its own state as the source."

@@ -2,9 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from pathlib import Path
+
+from lrshim.checkpoint.writer import CheckpointWriter
 from lrshim.formats import dcp_items
+from lrshim.formats.plan import Edit, Place, Plan, Replace
+from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import new_files
-from lrshim.frameworks.torch.file_names import FSDP_WEIGHTS, FULL_OPTIMIZER, FULL_WEIGHTS, SHARDED_OPTIMIZER, SHARDED_WEIGHTS
+from lrshim.frameworks.torch.file_names import (
+    FSDP_WEIGHTS,
+    FULL_OPTIMIZER,
+    FULL_WEIGHTS,
+    SHARDED_OPTIMIZER,
+    SHARDED_WEIGHTS,
+)
+from lrshim.optimizer import naming, state_dict
+from lrshim.optimizer.names import parameter_key, strip_wrappers
+from lrshim.optimizer.state import OptimizerState
+from lrshim.run.exported import Export
+from lrshim.run.run import Run
+
 
 def edits(root: Path, run: Run, export: Export, fused: bool | None) -> Iterator[Edit]:
     masters = {parameter_key(name): master for name, master in run.master_weights.items()}

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from lrshim.errors import CheckpointError
-from lrshim.formats import dcp_items
-from lrshim.formats.plan import Edit, Place, Plan, Replace
-from lrshim.formats.tensors import Tensor
+from lrshim.formats.plan import Place, Replace
+from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import scaler
-from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.matching import MatchedState
-from lrshim.optimizer.names import parameter_key, strip_wrappers
+from lrshim.optimizer.names import strip_wrappers
 from lrshim.optimizer.state import OptimizerState, ParameterGroup
+from lrshim.run import launch_record
 from lrshim.run.exported import Export
 
 NEW = "new, with Adam's state"

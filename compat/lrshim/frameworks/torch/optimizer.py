@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.errors import CheckpointError
 from lrshim.formats.dcp_items import Items
 from lrshim.formats.plan import Assign, Edit, Place, PutItems, Replace
@@ -19,6 +20,7 @@ from lrshim.optimizer import kinds, state_dict, steps
 from lrshim.optimizer.kinds import EXP_AVG, EXP_AVG_SQ, MASTER, STEP
 from lrshim.optimizer.state import OptimizerState, ParameterGroup
 from lrshim.run.groups import options_of
+from lrshim.run.saved_run import SavedGroup, SchedulerEntry
 
 MOVED = "Adam's moments and step, from the source"
 
@@ -55,7 +57,6 @@ class _OfOneOptimizer(OptimizerFiles):
 
 
 class StateDictFile(_OfOneOptimizer):
-
     @classmethod
     def holds(cls, entry: SchedulerEntry) -> bool:
         return True
@@ -90,7 +91,6 @@ class StateDictFile(_OfOneOptimizer):
 
 
 class DistributedFiles(_OfOneOptimizer):
-
     @classmethod
     def holds(cls, entry: SchedulerEntry) -> bool:
         return entry.groups_at[0][0].place.path.is_dir()

@@ -6,15 +6,16 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from lrshim.errors import CheckpointError
-from lrshim.formats import dcp, files, flat_safetensors, safetensors
-from lrshim.formats.plan import Assign, Edit, Place, Plan
-from lrshim.formats.torchfile import archive
-from lrshim.formats.torchfile.file import TorchFile
-from lrshim.formats.torchfile.nodes import view
+from lrshim.checkpoint import assembly, contents
 from lrshim.checkpoint.contents import Contents, SavedScheduler
-from lrshim.run.exported import Export
-from lrshim.run.progress import Progress
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.errors import CheckpointError
+from lrshim.formats import dcp, files, flat_safetensors
+from lrshim.formats.plan import Place
+from lrshim.formats.torchfile import archive
+from lrshim.run.config import NO_CONFIG
+from lrshim.run.overrides import Overrides
+from lrshim.run.progress import join_progress
 
 _TORCH_SUFFIXES = ("", ".pt", ".pth", ".bin", ".opt", ".ckpt")
 _RANK = re.compile(r"(?<=rank[-_])\d+")
@@ -48,7 +49,9 @@ class ScriptFolderReader(CheckpointReader):
         named = {scheduler.name: scheduler for scheduler in reversed(found.schedulers)}
         if len({repr(scheduler.state) for scheduler in named.values()}) > 1:
             places = ", ".join(sorted(_spelled(folder, scheduler) for scheduler in named.values()))
-            raise CheckpointError("It holds several schedulers.", f"Give one of them, or its folder: {places}.", path=folder)
+            raise CheckpointError(
+                "It holds several schedulers.", f"Give one of them, or its folder: {places}.", path=folder
+            )
         return cls(folder, assembly.from_file(found))
 
     @classmethod

@@ -1,34 +1,13 @@
 """Helpers for trainers that resume from their own output folder, and that can leave parts of a checkpoint unloaded."""
 
-
 from __future__ import annotations
-
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 from lrshim.errors import MissingFactError
-from lrshim.run.scheduler import Setup
+from lrshim.run.config import Load, SchedulerSkip
 
 #: The parts of a checkpoint that such a trainer can leave unloaded, as a finding names them.
 OPTIMIZER, DATA, STEP = "the optimizer's state", "the position in the data", "the count of steps"

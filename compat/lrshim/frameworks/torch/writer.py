@@ -2,8 +2,19 @@
 
 from __future__ import annotations
 
-from lrshim.formats import safetensors
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lrshim.checkpoint.writer import CheckpointWriter
+from lrshim.errors import CheckpointError
+from lrshim.formats import files, safetensors
+from lrshim.formats.plan import Assign, Edit, Place, Plan, Replace
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.torch import new_files
+from lrshim.optimizer import state_dict
+from lrshim.run.exported import Export
+from lrshim.run.run import Run
 
 #: The keys under which scripts save their own step count.
 _COUNTERS = ("step", "steps", "global_step", "global_steps", "completed_steps", "iter", "iter_num", "iteration")

@@ -1,34 +1,18 @@
 """Reads torchtitan's job config and its flags."""
 
-
 from __future__ import annotations
 
-import json
-import math
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
-
-import os
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
+from lrshim.errors import Problem
 from lrshim.frameworks.torch import processes, resuming
 from lrshim.frameworks.torchtitan.schedulers import DEFAULTS, OLD_MIN_LR_KEY, SCHEDULER, WHOLE_STATE
+from lrshim.launch import changes
+from lrshim.launch.arguments import NONE, Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import Load, ResumeFacts, TrainingConfig
 
 _EXCLUDABLE = {"optimizer": resuming.OPTIMIZER, "dataloader": resuming.DATA, "train_state": resuming.STEP}
 
@@ -116,7 +100,9 @@ class _Job:
 
     def skipped_state(self) -> list[Problem]:
         names = [name for name in self.excluded() if name in _EXCLUDABLE]
-        return [changes.skipped_state(f"{name} in {self.saving}.exclude_from_loading", _EXCLUDABLE[name]) for name in names]
+        return [
+            changes.skipped_state(f"{name} in {self.saving}.exclude_from_loading", _EXCLUDABLE[name]) for name in names
+        ]
 
     def overwritten(self, name: str) -> Any:
         """Return an optimizer setting that the load replaces. From 0.3 the launch's own peak is kept."""

@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
+from lrshim.checkpoint import assembly, contents
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.formats import dcp
+from lrshim.formats.scalars import as_count
 from lrshim.frameworks.torchtitan.schedulers import SCHEDULER, WHOLE_STATE
+from lrshim.run.config import TrainingConfig
+from lrshim.run.facts import Fact
+from lrshim.run.overrides import Overrides
 
 _STEP = "train_state.step"
 

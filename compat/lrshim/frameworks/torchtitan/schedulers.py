@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from lrshim.errors import require
-from lrshim.frameworks.torch import resuming
 from lrshim.frameworks.torch.lambda_lr import LambdaFormula, UnreadableLambda, lambda_scheduler
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
@@ -69,7 +68,6 @@ SCHEDULER = Scheduler(
     _FORMULA,
     _PositionState(_FORMULA, unsaved=("warmup_steps",)),
     _LiveContainer(_FORMULA, ("torchtitan.",)),
-    launcher=resuming.PartialLoader(),
 )
 WHOLE_STATE = lambda_scheduler(
     _LambdaFormula("torchtitan.build_lr_schedulers"),

@@ -1,42 +1,27 @@
 """Reads TrainingArguments: saved, in a config or as flags. A launcher on top of Trainer subclasses `TrainerLaunch`."""
 
-
 from __future__ import annotations
 
 import json
 import math
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
-from lrshim.frameworks.transformers.facts import TrainerFacts
-
-import json
-import math
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
-from lrshim.errors import MissingFactError, SettingsError, missing
+from lrshim.errors import MissingFactError, Problem, SettingsError, missing
 from lrshim.frameworks.deepspeed import config as engine
 from lrshim.frameworks.torch import processes, resuming
 from lrshim.frameworks.transformers import run_settings
 from lrshim.frameworks.transformers.arguments import ADAM_ARGUMENTS
 from lrshim.frameworks.transformers.epochs import Batching
+from lrshim.frameworks.transformers.facts import TrainerFacts
+from lrshim.launch import changes
+from lrshim.launch.arguments import Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import Load, ResumeFacts, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact
 
 KEYS = (
     *(
@@ -308,7 +293,10 @@ class TrainerLaunch:
             likely_cause=args.fact(lambda: changes.leftover_warmup(self.leftover_warmup())),
             overwritten={**config.resume.overwritten, **overwritten},
             assumed_ranks=args.fact(self._assumed_ranks),
-            changes={"batch": args.fact(self.batch_change), **run_settings.find_changes(args, self.is_plain, self.total)},
+            changes={
+                "batch": args.fact(self.batch_change),
+                **run_settings.find_changes(args, self.is_plain, self.total),
+            },
         )
         return replace(
             config,

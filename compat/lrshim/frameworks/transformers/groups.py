@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from lrshim.errors import CheckpointError
 from lrshim.frameworks.transformers import model as described_model
+from lrshim.optimizer import naming
+from lrshim.optimizer.names import parameter_key
+from lrshim.optimizer.naming import Model, OrderError
+from lrshim.optimizer.state import OptimizerState
 
 _NOT_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)")
 _LAYER_NORM = re.compile(r"(^|\.)ln_\w+\.weight$")

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lrshim.errors import ContradictionError, MissingFactError, missing
+from lrshim.errors import ContradictionError, missing
 from lrshim.formats import files
 from lrshim.formats.scalars import as_count, as_number
 from lrshim.logs.match import behind, match
 from lrshim.logs.points import Log
 from lrshim.logs.rows import LogRow
+from lrshim.run.facts import Fact
+from lrshim.run.overrides import Overrides
 from lrshim.run.progress import likely_skips
+from lrshim.run.saved_run import SavedRun
 from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number
+from lrshim.scheduler import lookup
 
 _LOG = "the log in trainer_state.json"
 
@@ -35,7 +39,9 @@ def read_log(text: str) -> Iterable[LogRow] | None:
     return rows(files.parse_json(text)) if text.lstrip().startswith("{") and '"log_history"' in text else None
 
 
-def complete(saved: SavedRun, trainer_state: Mapping[str, Any], described: State | None, overrides: Overrides) -> SavedRun:
+def complete(
+    saved: SavedRun, trainer_state: Mapping[str, Any], described: State | None, overrides: Overrides
+) -> SavedRun:
     """Return the run with the position that the log shows and, unless it is `described`, with the log's schedule."""
     step, log = saved.progress.iteration or 0, Log.of_rows(rows(trainer_state))
     if described:
@@ -79,7 +85,9 @@ def _confirmed_lag(state: State, log: Log) -> int:
     return found.lag
 
 
-def _recovered(saved: SavedRun, trainer_state: Mapping[str, Any], log: Log, overrides: Overrides) -> tuple[SavedRun, int]:
+def _recovered(
+    saved: SavedRun, trainer_state: Mapping[str, Any], log: Log, overrides: Overrides
+) -> tuple[SavedRun, int]:
     from lrshim.frameworks.transformers import recovery
 
     total = as_count(trainer_state.get("max_steps")) or overrides.until
@@ -93,7 +101,9 @@ def _recovered(saved: SavedRun, trainer_state: Mapping[str, Any], log: Log, over
     fit = recovery.recover(log, total, saved.progress.iteration or 0, only, overrides.settings)
     fitted = partial(Fact, origin=f"recovered from {_LOG}", is_assumed=True)
     scheduler_args = {name: fitted(value) for name, value in fit.settings.items()}
-    config = replace(saved.config, scheduler=fitted(fit.scheduler.name), lr=fitted(fit.peak), scheduler_args=scheduler_args)
+    config = replace(
+        saved.config, scheduler=fitted(fit.scheduler.name), lr=fitted(fit.peak), scheduler_args=scheduler_args
+    )
     count = len(log.whole().steps)
     note = f"The schedule was recovered from the log: it is the plainest that fits all {count} logged rates."
     return saved._replace(config=config, notes=(*saved.notes, note)), fit.lag

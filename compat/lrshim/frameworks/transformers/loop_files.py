@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-from lrshim.formats.torchfile.nodes import Global, Opaque
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lrshim.formats.plan import Assign, Edit, Place, WriteText
+from lrshim.formats.scalars import as_count
+from lrshim.formats.torchfile.nodes import Global, Opaque, view
 from lrshim.frameworks.transformers import records, run_settings
 from lrshim.frameworks.transformers.file_names import ARGUMENTS, STATE
 from lrshim.frameworks.transformers.reader import SAME_IN_DEEPSPEED, TrainerReader
+from lrshim.run import metadata
+from lrshim.run.exported import Aside, Conversion, Export
+from lrshim.run.run import Run
 
 
 def is_built_by_trainer(export: Export) -> bool:
@@ -79,7 +88,9 @@ def _loop_settings(trainer: TrainerReader, run: Run, export: Export) -> dict[str
     return found
 
 
-def _progress(trainer: TrainerReader, old: Mapping[str, Any], counters: dict[str, Any], kept: dict[str, Any]) -> WriteText:
+def _progress(
+    trainer: TrainerReader, old: Mapping[str, Any], counters: dict[str, Any], kept: dict[str, Any]
+) -> WriteText:
     callbacks = {"TrainerControl": {}, **view(old.get("stateful_callbacks"))}
     callbacks.pop(records.CARRIED, None)
     callbacks.update(kept)

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+from lrshim.checkpoint import weight_files
 from lrshim.errors import CheckpointError
-from lrshim.formats import files, weights
+from lrshim.formats import files
 from lrshim.formats.tensors import CODES, Tensor, in_memory
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.transformers import decoders
 from lrshim.frameworks.transformers.file_names import ADAPTER_CONFIG, MODEL_CONFIG
-from lrshim.optimizer import naming
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model
-from lrshim.optimizer.state import OptimizerState
-
 
 
 def at(folder: Path, build: bool = True) -> Model | None:
@@ -35,7 +33,9 @@ def at(folder: Path, build: bool = True) -> Model | None:
 
 
 def described(folder: Path) -> Model:
-    stamps = tuple(path.stat().st_mtime_ns for path in (folder / MODEL_CONFIG, folder / ADAPTER_CONFIG) if path.exists())
+    stamps = tuple(
+        path.stat().st_mtime_ns for path in (folder / MODEL_CONFIG, folder / ADAPTER_CONFIG) if path.exists()
+    )
     model = _described(folder.resolve(), stamps)
     # The loaded weights are written back under the path that the user gave, which may be relative or a link.
     return model if (folder / ADAPTER_CONFIG).exists() else replace(model, load=partial(_loaded, folder))
@@ -164,7 +164,9 @@ def _with_adapter(folder: Path) -> Any:
 def _base_configs(folder: Path, settings: Mapping[str, Any]) -> Iterator[Path]:
     """The base model's config is beside the adapter's, in the folder that it names, or in the hub's local cache."""
     base = str(settings.get("base_model_name_or_path") or folder)
-    return (path for path in (folder / MODEL_CONFIG, Path(base, MODEL_CONFIG), _cached(base)) if path and path.is_file())
+    return (
+        path for path in (folder / MODEL_CONFIG, Path(base, MODEL_CONFIG), _cached(base)) if path and path.is_file()
+    )
 
 
 def _cached(name: str) -> Path | None:

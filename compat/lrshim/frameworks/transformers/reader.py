@@ -2,13 +2,30 @@
 
 from __future__ import annotations
 
-from lrshim.formats.torchfile.nodes import at
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lrshim.checkpoint import assembly, contents
+from lrshim.checkpoint.reader import CheckpointReader, Loop, no_scheduler
+from lrshim.errors import Problem, about
+from lrshim.formats import files
+from lrshim.formats.scalars import as_count
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import at, view
 from lrshim.frameworks.deepspeed.reader import DeepSpeedReader
 from lrshim.frameworks.torch.file_names import FULL_OPTIMIZER, SHARDED_OPTIMIZER
 from lrshim.frameworks.transformers import records, run_settings, saved_config
 from lrshim.frameworks.transformers.arguments import ADAM_ARGUMENTS
 from lrshim.frameworks.transformers.file_names import ADAPTER_CONFIG, ARGUMENTS, MODEL_CONFIG, SCHEDULER, STATE
-
+from lrshim.optimizer.state import OptimizerState
+from lrshim.run import launch_record, metadata
+from lrshim.run.config import TrainingConfig
+from lrshim.run.facts import Fact, fact_if
+from lrshim.run.overrides import Overrides
+from lrshim.run.saved_run import SavedRun
+from lrshim.schedule.state import State
 
 #: DeepSpeed's scheduler for each lr_scheduler_type that has one with the same shape.
 SAME_IN_DEEPSPEED = {"linear": "WarmupDecayLR", "cosine": "WarmupCosineLR", "constant_with_warmup": "WarmupLR"}
@@ -34,7 +51,9 @@ class TrainerReader(CheckpointReader):
 
     @classmethod
     def open_folder(cls, folder: Path, overrides: Overrides) -> CheckpointReader | None:
-        is_whole = files.is_there(folder / SCHEDULER) and any(files.is_there(folder / name) for name in (ARGUMENTS, STATE))
+        is_whole = files.is_there(folder / SCHEDULER) and any(
+            files.is_there(folder / name) for name in (ARGUMENTS, STATE)
+        )
         # A finished run leaves a trainer_state.json beside its checkpoints, which hold more.
         if is_whole or (files.is_there(folder / STATE) and not any(folder.glob("checkpoint-[0-9]*/"))):
             return cls.read_any_folder(folder, overrides)
@@ -67,7 +86,9 @@ class TrainerReader(CheckpointReader):
 
     def _with_run_settings(self) -> TrainingConfig:
         adapter = _json_or_nothing(self.root / ADAPTER_CONFIG)
-        config = self.saved.config.completed_by(run_settings.read_saved(self.arguments, self.trainer_state, adapter, ARGUMENTS))
+        config = self.saved.config.completed_by(
+            run_settings.read_saved(self.arguments, self.trainer_state, adapter, ARGUMENTS)
+        )
         # The arguments of a converted checkpoint can be those of the target's old launch.
         batch_size = as_count(self.record and self.record.requires.batch_size)
         return replace(config, batch_size=Fact(batch_size, launch_record.NAME)) if batch_size else config

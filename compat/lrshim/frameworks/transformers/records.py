@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lrshim.formats.torchfile.nodes import view
+from lrshim.run import metadata
 from lrshim.schedule.versions import FIRST_VERSION, check_version
 
 #: Not a callback's class name: on finding that, Trainer can replace the callback with one built from the record.

@@ -1,39 +1,21 @@
 """Trainer's settings outside the schedule: as a checkpoint has them, as a launch needs them, and how one differs."""
 
-
 from __future__ import annotations
-
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
-from lrshim.frameworks.transformers.facts import TrainerFacts
-from lrshim.run.run import RunSettings
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lrshim.errors import SettingsError
+from lrshim.errors import Problem, SettingsError
 from lrshim.formats.scalars import as_count
 from lrshim.frameworks.deepspeed import config as engine
+from lrshim.frameworks.transformers.facts import TrainerFacts
+from lrshim.launch import changes, saving
+from lrshim.launch.arguments import Arguments
+from lrshim.run.config import TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, fact_if
+from lrshim.run.run import RunSettings
 from lrshim.schedule.values import is_number
 
 #: Each interval's name in TrainingArguments and in trainer_state.json, and the argument that turns it on.
@@ -83,7 +65,9 @@ def read_saved(
         precision=fact_if(precision, origin),
         intervals={kind: fact_if(steps, origin) for kind, steps in intervals.items()},
         data_order={name: fact_if(value, origin) for name, value in order.items()},
-        may_have_short_batches=fact_if((has_finished_an_epoch and not arguments.get("dataloader_drop_last")) or None, origin),
+        may_have_short_batches=fact_if(
+            (has_finished_an_epoch and not arguments.get("dataloader_drop_last")) or None, origin
+        ),
     ).with_own(TrainerFacts(devices=fact_if(as_count(arguments.get("_n_gpu")), origin), adapter=lora))
 
 

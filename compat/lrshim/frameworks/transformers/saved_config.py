@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-import json
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
-from lrshim.frameworks.transformers.facts import TrainerFacts
+from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.transformers.config import KEYS, optimizer_family
 from lrshim.frameworks.transformers.epochs import Batching, Epoch, updates_in_one
+from lrshim.frameworks.transformers.facts import TrainerFacts
 from lrshim.frameworks.transformers.file_names import ARGUMENTS, STATE
 from lrshim.launch import kinds, lr_keys
+from lrshim.run.config import TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, fact_if
 from lrshim.run.saved_run import SavedRun
-
 
 _BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 #: Launchers with defaults of their own add arguments such as these.
@@ -153,5 +140,7 @@ def doubt_a_handed_scheduler(config: TrainingConfig, saved: SavedRun, arguments:
     is_level = kind.startswith("constant") and state.get("_last_lr") == bases
     if has_other_peak or has_other_function or not (has_own_groups or is_level):
         # Schedules agree until they decay, so only a saved learning rate from the decay can confirm this one.
-        return replace(weak, scheduler=ABSENT, likely_scheduler=weak.scheduler, scheduler_doubt=Fact(_HANDED, ARGUMENTS))
+        return replace(
+            weak, scheduler=ABSENT, likely_scheduler=weak.scheduler, scheduler_doubt=Fact(_HANDED, ARGUMENTS)
+        )
     return weak

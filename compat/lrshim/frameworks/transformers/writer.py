@@ -2,6 +2,20 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.checkpoint.schedule_edits import schedule_edits
+from lrshim.checkpoint.writer import CheckpointWriter, Groups, TargetRequirements
+from lrshim.errors import CheckpointError
+from lrshim.formats import files
+from lrshim.formats.plan import DataPlace, Edit, Place, Plan, Replace, WriteText
+from lrshim.formats.torchfile.nodes import view
+from lrshim.formats.weights import Weights
 from lrshim.frameworks.deepspeed import universal
 from lrshim.frameworks.deepspeed import writer as engine_writer
 from lrshim.frameworks.deepspeed.zero import EngineFiles
@@ -10,7 +24,15 @@ from lrshim.frameworks.transformers import loop_files, new_optimizer, run_settin
 from lrshim.frameworks.transformers.file_names import ADAPTER_CONFIG, MODEL_CONFIG, SCHEDULER, WEIGHTS
 from lrshim.frameworks.transformers.groups import trainers_groups
 from lrshim.frameworks.transformers.reader import TrainerReader
-
+from lrshim.optimizer import state_dict
+from lrshim.optimizer.naming import Model
+from lrshim.optimizer.state import OptimizerState
+from lrshim.run.exported import Export
+from lrshim.run.launch_record import Requirements
+from lrshim.run.overrides import NO_OVERRIDES
+from lrshim.run.run import Run
+from lrshim.run.saved_run import SchedulerEntry
+from lrshim.schedule.state import State
 
 _AUTO = "auto"
 _SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")

@@ -1,36 +1,21 @@
 """verl's Hydra configs, and the `key=value` overrides of its commands: for RL, and for both SFT trainers."""
 
-
 from __future__ import annotations
 
-import json
-import math
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from lrshim.errors import MissingFactError, OwnCodeError, Problem, SettingsError, missing
-from lrshim.formats.scalars import Unresolved, as_count, as_number
-from lrshim.launch import changes, saving
-from lrshim.launch.arguments import NONE, Arguments
-from lrshim.launch.kinds import LaunchKind
-from lrshim.run.config import INTERVALS, Load, LoadPolicy, ResumeFacts, SchedulerSkip, TrainingConfig
-from lrshim.run.facts import ABSENT, Fact, Facts, combine, fact_if, on_each_release
-from lrshim.schedule.values import is_number, snap
-
-import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lrshim.errors import MissingFactError, missing
+from lrshim.errors import MissingFactError, Problem, missing
 from lrshim.formats import configs
 from lrshim.formats.scalars import Unresolved
 from lrshim.frameworks.torch import processes, resuming
+from lrshim.launch import changes
+from lrshim.launch.arguments import Arguments
+from lrshim.launch.kinds import LaunchKind
+from lrshim.run.config import Load, ResumeFacts, TrainingConfig
+from lrshim.run.facts import ABSENT
 
 _ACTOR = "actor_rollout_ref.actor"
 _OWN_PROGRAM = r"verl[./]trainer[./](main_ppo|(fsdp_)?sft_trainer)"

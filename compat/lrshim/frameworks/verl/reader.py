@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
+from lrshim.checkpoint import assembly
+from lrshim.checkpoint.reader import CheckpointReader, Loop
 from lrshim.formats import files
 from lrshim.frameworks.torch.reader import ScriptFolderReader
+from lrshim.run.config import TrainingConfig
+from lrshim.run.facts import ABSENT, Fact
+from lrshim.run.overrides import Overrides
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _SHARD = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_(\d{1,6})\.pt")

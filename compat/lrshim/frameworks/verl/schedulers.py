@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from lrshim.frameworks.torch import resuming
 from lrshim.frameworks.torch.lambda_lr import LambdaFormula, UnreadableLambda, lambda_scheduler
 from lrshim.frameworks.transformers import factors
 from lrshim.schedule import phases
@@ -39,7 +38,6 @@ def _scheduler(alias: str, shape: Callable[[Settings], Curve], **options: Any) -
         alias,
         modules=("verl.",),
         live=UnreadableLambda,
-        launcher=resuming.PartialLoader(),
         identified_by_keys=False,
     )
 
