@@ -1,4 +1,4 @@
-"""Accounts for every tensor of a move, whatever the layouts are. Anything left over is an error that names it."""
+"""Accounts for every tensor of a move, whatever the layouts are. A leftover tensor is named in an error."""
 
 from __future__ import annotations
 
@@ -17,73 +17,83 @@ from lrshim.optimizer.naming import Model
 from lrshim.optimizer.state import OptimizerState
 from lrshim.optimizer.value_index import ValueIndex
 
-_EARLIER = "Convert an earlier checkpoint."
+_USE_EARLIER = "Convert an earlier checkpoint."
 
 
-def require_all_state_read(adam: OptimizerState) -> None:
-    if adam.unread:
-        others = f" and {len(adam.unread) - 1} more" if len(adam.unread) > 1 else ""
+def require_all_state_read(optimizer: OptimizerState) -> None:
+    if optimizer.unread:
+        others = f" and {len(optimizer.unread) - 1} more" if len(optimizer.unread) > 1 else ""
         raise CheckpointError(
-            f"{adam.label}: The optimizer's state has {adam.unread[0]:.200}{others}, which lrshim cannot give to any "
-            "parameter and would lose."
+            f"{optimizer.label}: The optimizer's state has {optimizer.unread[0]:.200}{others}, which lrshim cannot "
+            "give to any parameter and would lose."
         )
 
 
-def require_distinct_names(adam: OptimizerState) -> None:
-    for key, count in Counter(parameter.key for parameter in adam.parameters).items():
+def require_distinct_names(optimizer: OptimizerState) -> None:
+    for key, count in Counter(parameter.key for parameter in optimizer.parameters).items():
         if count > 1:
-            raise CheckpointError(f"{adam.label}: The optimizer has {count} parameters named {key}.")
+            raise CheckpointError(f"{optimizer.label}: The optimizer has {count} parameters named {key}.")
 
 
-def require_state_for_each_weight(adam: OptimizerState, own: Weights, buffers: Collection[str]) -> None:
-    """For a layout whose groups do not list their members, where missing state does not show a frozen parameter."""
-    known = {parameter.key for parameter in adam.parameters} | set(map(parameter_key, buffers))
-    if absent := [key for key in matching.distinct_weights(adam, own) if key not in known]:
+def require_state_for_each_weight(optimizer: OptimizerState, weights: Weights, buffers: Collection[str]) -> None:
+    """Raise if a weight that is not among `buffers` has no optimizer state.
+
+    This is for a layout whose groups do not list their members, where missing state does not show a frozen parameter.
+    """
+    known = {parameter.key for parameter in optimizer.parameters} | set(map(parameter_key, buffers))
+    if absent := [key for key in matching.distinct_weights(optimizer, weights) if key not in known]:
         others = f" and {len(absent) - 1} more weights" if len(absent) > 1 else ""
         raise CheckpointError(
-            f"{adam.label}: There is no optimizer state for {absent[0]}{others}, and this layout does not record "
+            f"{optimizer.label}: There is no optimizer state for {absent[0]}{others}, and this layout does not record "
             "which parameters are frozen. If the run froze them, give --names with a file that lists the trained "
             "parameters, one a line."
         )
 
 
-def require_usable_values(adam: OptimizerState) -> None:
-    """A NaN or an infinity in the state would reach the weights in the next optimizer step."""
-    for parameter in adam.parameters:
+def require_usable_values(optimizer: OptimizerState) -> None:
+    """Raise if the state has a value that would spoil the weights in the next optimizer step, such as a NaN."""
+    for parameter in optimizer.parameters:
         for slot, tensor in {**parameter.slots, "weight": parameter.master}.items():
             if not tensor or not tensor.size:
                 continue
-            low, high = _bounds(tensor)
-            fault = _fault(low, high) or ("a negative value" if slot in adam.kind.second_moments and low < 0 else "")
-            if fault:
-                raise CheckpointError(f"{adam.label}: The {slot} of {parameter.name} has {fault}. {_EARLIER}")
-            if slot in adam.kind.second_moments and high > 0 and not parameter.step:
+            low, high = _find_bounds(tensor)
+            is_second_moment = slot in optimizer.kind.second_moments
+            if fault := _describe_fault(low, high, may_be_negative=not is_second_moment):
+                raise CheckpointError(f"{optimizer.label}: The {slot} of {parameter.name} has {fault}. {_USE_EARLIER}")
+            if is_second_moment and high > 0 and not parameter.step:
                 raise CheckpointError(
-                    f"{adam.label}: {parameter.name} has moments and a step count of 0, so the next update's bias "
-                    "correction would be wrong."
+                    f"{optimizer.label}: {parameter.name} has moments and a step count of 0, so the next optimizer "
+                    "step's bias correction would be wrong."
                 )
 
 
 def require_finite_weight(weights: Weights, name: str) -> None:
-    """A NaN equals nothing, so without this it would pass for a weight of another update."""
-    if (tensor := matching.by_key(weights).get(parameter_key(name))) and (fault := _fault(*_bounds(tensor))):
-        raise CheckpointError(f"{weights.label}: The weight {name} has {fault}. {_EARLIER}")
+    """Raise if the named weight has a NaN or an infinity.
+
+    A NaN equals nothing, so without this check the weight would be reported as being of another optimizer step.
+    """
+    tensor = matching.by_key(weights).get(parameter_key(name))
+    if tensor and (fault := _describe_fault(*_find_bounds(tensor))):
+        raise CheckpointError(f"{weights.label}: The weight {name} has {fault}. {_USE_EARLIER}")
 
 
 def have_equal_totals(one: OptimizerState, other: OptimizerState) -> bool:
-    """Whether two optimizers have the same moments, as far as sums show. Those need no names and no order."""
+    """Return whether each slot has the same sum of absolute values in two optimizers.
 
-    def total(optimizer: OptimizerState, slot: str) -> float:
-        held = (parameter.slots[slot] for parameter in optimizer.parameters if slot in parameter.slots)
-        blocks = (tensors.decoded(block, tensor.dtype) for tensor in held for block in tensor.blocks())
+    That shows equal state without knowing the parameters' names or their order.
+    """
+
+    def sum_slot(optimizer: OptimizerState, slot: str) -> float:
+        slots = (parameter.slots[slot] for parameter in optimizer.parameters if slot in parameter.slots)
+        blocks = (tensors.decoded(block, tensor.dtype) for tensor in slots for block in tensor.blocks())
         return sum(float(abs(block).sum(dtype="<f8")) for block in blocks)
 
-    slots = dict.fromkeys((*one.kind.slots, *other.kind.slots))
-    return all(math.isclose(total(one, slot), total(other, slot), rel_tol=1e-6) for slot in slots)
+    slot_names = dict.fromkeys((*one.kind.slots, *other.kind.slots))
+    return all(math.isclose(sum_slot(one, slot), sum_slot(other, slot), rel_tol=1e-6) for slot in slot_names)
 
 
-def _bounds(tensor: Tensor) -> tuple[float, float]:
-    """The least and the greatest value, which are NaN if any value is."""
+def _find_bounds(tensor: Tensor) -> tuple[float, float]:
+    """Return the least and the greatest value. Both are NaN if any value is."""
     import numpy as np
 
     blocks = (tensors.decoded(block, tensor.dtype) for block in tensor.blocks())
@@ -91,59 +101,75 @@ def _bounds(tensor: Tensor) -> tuple[float, float]:
     return float(extremes.min()), float(extremes.max())
 
 
-def _fault(low: float, high: float) -> str:
+def _describe_fault(low: float, high: float, may_be_negative: bool = True) -> str | None:
+    """Return what is wrong with a tensor that has these bounds, in words, or None."""
     if math.isnan(low):
         return "a NaN"
-    return "an infinite value" if math.inf in (-low, high) else ""
+    if low == -math.inf or high == math.inf:
+        return "an infinite value"
+    return "a negative value" if low < 0 and not may_be_negative else None
 
 
-def with_tied_copies(matched: MatchedState, own: Weights, target: Weights, model: Model | None) -> MatchedState:
-    """Give a master to each other name of its weight too, since a stale copy that is loaded second would undo it.
+def with_tied_copies(matched: MatchedState, source: Weights, target: Weights, model: Model | None) -> MatchedState:
+    """Return `matched` with the master weights of a tied weight under each name that the target's file has for it.
 
-    Equal values do not show a tie. Shared storage does, and so does the model, or a name that the source did not save.
+    Otherwise a stale copy that is loaded second would overwrite the master weights. Equal values alone do not show a
+    tie. Shared storage does, and so does the model, or a name that the source did not save.
     """
-    trained = matching.weights_names(matched.optimizer, target)
-    masters = {trained[p.key]: p.master_weights for p in matched.optimizer.parameters}
-    trained_names = set(trained.values())
-    others = {n: t for n, t in target.tensors.items() if n not in trained_names and t.size and t.is_floating}
-    own_ties = Model.of(own).ties
-    families = _families([own_ties, Model.of(target).ties, model.ties if model else {}])
-    saved, values = matching.by_key(own), ValueIndex({name: target.tensors[name] for name in matched.rounded})
-    by_family = {families[parameter_key(name)]: name for name in masters if parameter_key(name) in families}
+    trained_names = matching.weights_names(matched.optimizer, target)
+    masters = {trained_names[p.key]: p.master_weights for p in matched.optimizer.parameters}
+    tie_of = _merge_ties([Model.of(source).ties, Model.of(target).ties, model.ties if model else {}])
+    trained_by_tie = {tie_of[parameter_key(name)]: name for name in masters if parameter_key(name) in tie_of}
+    source_keys = matching.by_key(source).keys()
+    index = ValueIndex({name: target.tensors[name] for name in matched.rounded})
     rounded = dict(matched.rounded)
-    for name, tensor in others.items():
-        twin = by_family.get(families.get(parameter_key(name), ""))
-        if twin and not matching.are_one_weight(masters[twin], tensor):
+    for name, tensor in _select_untrained(target, masters).items():
+        key = parameter_key(name)
+        tied_to = trained_by_tie.get(tie_of.get(key, ""))
+        if tied_to and not matching.are_same_weight(masters[tied_to], tensor):
             raise matching.OtherWeightsError(matched.optimizer, target, name)
-        is_known_apart = model or (own.is_ordered and parameter_key(name) in saved) or len(tensor.shape) < 2
-        if not (twin or is_known_apart):
-            alike = (other for other in sorted(values.roundings_of(tensor)) if masters[other].shape == tensor.shape)
-            twin = next((other for other in alike if matching.are_one_weight(masters[other], tensor)), None)
-            if twin and parameter_key(name) in saved:
+        is_known_untied = model or (source.is_ordered and key in source_keys) or len(tensor.shape) < 2
+        if not (tied_to or is_known_untied):
+            tied_to = _find_equal_master(tensor, masters, index)
+            if tied_to and key in source_keys:
                 raise CheckpointError(
-                    f"{target.label}: {name} has the values of {twin}, and nothing shows whether the two are tied or "
-                    "one is frozen. Put the model's config.json beside the weights, or give them in float32."
+                    f"{target.label}: {name} has the values of {tied_to}, and nothing shows whether the two are tied "
+                    "or one is frozen. Put the model's config.json beside the weights, or give them in float32."
                 )
-        if twin in matched.rounded:
-            rounded[name] = matched.rounded[twin]
+        if tied_to in matched.rounded:
+            rounded[name] = matched.rounded[tied_to]
     return matched._replace(rounded=rounded)
 
 
-def _families(several: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    """For each name of a tied weight, one name that stands for them all."""
-    heads: dict[str, str] = {}
-    for alias, name in (pair for ties in several for pair in ties.items()):
-        old, new = (heads.setdefault(key, key) for key in (parameter_key(alias), parameter_key(name)))
-        heads = {key: new if head == old else head for key, head in heads.items()}
-    return heads
+def _select_untrained(weights: Weights, trained_names: Collection[str]) -> dict[str, Tensor]:
+    return {name: t for name, t in weights.tensors.items() if name not in trained_names and t.size and t.is_floating}
 
 
-def require_each_trainable(adam: OptimizerState, own: Weights, target: Weights, model: Model) -> None:
-    """Each parameter that the target's model trains has state, or is a weight that the source saved and froze."""
-    trained = {parameter_key(model.ties.get(str(p.name), p.key)) for p in adam.parameters}
-    frozen = matching.by_key(own).keys() - set(map(parameter_key, Model.of(own).ties))
+def _find_equal_master(weight: Tensor, masters: Mapping[str, Tensor], index: ValueIndex) -> str | None:
+    """Return the name of the first indexed weight whose master weights have this weight's shape and values, or None."""
+    for name in sorted(index.find_roundings(weight)):
+        if masters[name].shape == weight.shape and matching.are_same_weight(masters[name], weight):
+            return name
+    return None
+
+
+def _merge_ties(all_ties: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Return, for each key of a tied weight, one key that stands for all keys of that weight."""
+    representatives: dict[str, str] = {}
+    for ties in all_ties:
+        for alias, name in ties.items():
+            old = representatives.setdefault(parameter_key(alias), parameter_key(alias))
+            new = representatives.setdefault(parameter_key(name), parameter_key(name))
+            representatives = {key: new if current == old else current for key, current in representatives.items()}
+    return representatives
+
+
+def require_each_trainable(optimizer: OptimizerState, source: Weights, target: Weights, model: Model) -> None:
+    """Raise unless each parameter of the target's model has optimizer state, or is a weight that the source froze."""
+    trained = {parameter_key(model.ties.get(str(p.name), p.key)) for p in optimizer.parameters}
+    saved = matching.by_key(source).keys() - set(map(parameter_key, Model.of(source).ties))
     for key in map(parameter_key, model.shapes):
-        if key not in trained and key not in frozen:
+        if key not in trained and key not in saved:
             raise CheckpointError(
                 f"{target.label}: The model has the parameter {key}, which the source neither trains nor has frozen. "
                 "Give the source's own model, with the same weights tied."

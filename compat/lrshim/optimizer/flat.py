@@ -1,10 +1,13 @@
-"""Finds whole weights in a flat buffer of masters, whose order nothing records."""
+"""Splits an optimizer's flat buffers into parameters, by finding the model's weights among the master weights.
+
+Nothing in such a checkpoint records the order of the parameters in a buffer.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
@@ -13,67 +16,101 @@ from lrshim.optimizer import matching
 from lrshim.optimizer.kinds import IncompleteError, only_remainders
 from lrshim.optimizer.state import ParameterState
 
-#: A weight's name, and which part of it this is.
-Part = TypeVar("Part", bound=tuple[str, Hashable])
-_HEAD = 4
+#: A weight's name, and which part of the weight is meant, since a weight may be saved in several parts.
+PartKey = TypeVar("PartKey", bound=tuple[str, Hashable])
+#: How many of a part's first values are looked up.
+_PREFIX_LENGTH = 4
 
 
 def found_in(
-    flats: Iterable[ParameterState], parts: Mapping[Part, Tensor], alignment: int, is_padded_with_zeros: bool
-) -> dict[Part, ParameterState]:
-    """Each weight starts at a multiple of `alignment`, and its parts follow each other. One may be in several flats."""
-    import numpy as np
+    buffers: Iterable[ParameterState], parts: Mapping[PartKey, Tensor], alignment: int, is_padded_with_zeros: bool
+) -> dict[PartKey, ParameterState]:
+    """Return the optimizer's state for each part of a weight whose values are in one of the buffers.
 
-    by_head: dict[tuple[str, int], dict[bytes, list[Part]]] = {}
-    for key, tensor in parts.items():
-        count = min(_HEAD, tensor.size)
-        by_head.setdefault((tensor.dtype, count), {}).setdefault(tensor.read(0, count).tobytes(), []).append(key)
-
-    def at(master: Tensor, start: int) -> Iterator[Part]:
-        for (dtype, count), heads in by_head.items():
-            with np.errstate(invalid="ignore"):  # padding that was never set can hold a NaN
-                head = master.cast(dtype).read(start, min(master.size, start + count)).tobytes()
-            for key in (key for key in heads.get(head, ()) if start + parts[key].size <= master.size):
-                if matching.precision_of(master.part(start, parts[key].shape), parts[key]):
-                    yield key
-
-    found: dict[Part, ParameterState] = {}
-    for flat in flats:
-        master, start, base, last = flat.master_weights, 0, 0, ""
-        while start < master.size:
-            is_aligned = (start - base) % alignment == 0
-            # Padding that was never set can hold anything, a stale copy of a weight too.
-            keys = [key for key in at(master, start) if is_aligned or is_padded_with_zeros or key[0] == last]
-            if not keys:
-                stop = min(master.size, start + alignment - (start - base) % alignment)
-                if is_aligned and _are_remainders(master.part(start, (stop - start,))):
-                    raise only_remainders(flat.name)
-                if is_aligned and any(tensor.read(start, stop).any() for tensor in flat.all_tensors()):
-                    raise IncompleteError(
-                        f"{flat.name}: The master weights from index {start} on match no weight of the model. "
-                        "Copy the checkpoint again."
-                    )
-                start, last = stop, ""
-                continue
-            keys = [key for key in keys if parts[key].size == max(parts[other].size for other in keys)]
+    A weight starts at a multiple of `alignment`, and its parts follow each other. A part may be in several buffers.
+    """
+    finder = _PartFinder(parts, alignment, is_padded_with_zeros)
+    found: dict[PartKey, ParameterState] = {}
+    for buffer in buffers:
+        for start, keys in finder.scan(buffer):
             for key in keys:
-                piece = replace(flat.part(start, parts[key].shape), name=key[0])
-                if len(keys) > 1 and key in found and not are_equal(found[key], piece):
+                state = replace(buffer.part(start, parts[key].shape), name=_weight_name(key))
+                if len(keys) > 1 and key in found and not _have_equal_tensors(found[key], state):
                     raise CheckpointError(
-                        f"{flat.name}: {keys[0][0]} has the same values as another weight, so nothing shows whose "
-                        "moments are whose. Convert a later checkpoint, or one that has them by name."
+                        f"{buffer.name}: {_weight_name(keys[0])} has the same values as another weight, so lrshim "
+                        "cannot tell which optimizer state belongs to which. Convert a later checkpoint, or a "
+                        "checkpoint that saves the state by name."
                     )
-                found.setdefault(key, piece)
-            base = start if not is_aligned and keys[0][0] != last else base
-            start, last = start + parts[keys[0]].size, keys[0][0]
+                found.setdefault(key, state)
     return found
 
 
-def _are_remainders(masters: Tensor) -> bool:
-    """Whether these are the 16-bit integers of a precision-aware optimizer, copied into a buffer of floats."""
-    values = tensors.decoded(masters.read(0, masters.size), masters.dtype)
+def _weight_name(key: tuple[str, Hashable]) -> str:
+    return key[0]
+
+
+class _PartFinder(Generic[PartKey]):
+    def __init__(self, parts: Mapping[PartKey, Tensor], alignment: int, is_padded_with_zeros: bool) -> None:
+        self._parts, self._alignment, self._is_padded_with_zeros = parts, alignment, is_padded_with_zeros
+        #: The parts by their dtype and the length of their prefix, and then by the prefix's bytes.
+        self._by_prefix: dict[tuple[str, int], dict[bytes, list[PartKey]]] = {}
+        for key, tensor in parts.items():
+            length = min(_PREFIX_LENGTH, tensor.size)
+            prefixes = self._by_prefix.setdefault((tensor.dtype, length), {})
+            prefixes.setdefault(tensor.read(0, length).tobytes(), []).append(key)
+
+    def scan(self, buffer: ParameterState) -> Iterator[tuple[int, list[PartKey]]]:
+        """Yield each index in a buffer at which a part starts, with the largest parts that have the values there."""
+        master = buffer.master_weights
+        start, aligned_from, previous_name = 0, 0, ""
+        while start < master.size:
+            misalignment = (start - aligned_from) % self._alignment
+            keys = list(self._find_at(master, start))
+            if misalignment and not self._is_padded_with_zeros:
+                # Padding that was never set can hold anything, even a stale copy of another weight.
+                keys = [key for key in keys if _weight_name(key) == previous_name]
+            if not keys:
+                stop = min(master.size, start + self._alignment - misalignment)
+                if not misalignment:
+                    _require_zeros(buffer, start, stop)
+                start, previous_name = stop, ""
+                continue
+            size = max(self._parts[key].size for key in keys)
+            keys = [key for key in keys if self._parts[key].size == size]
+            yield start, keys
+            if misalignment and _weight_name(keys[0]) != previous_name:
+                aligned_from = start
+            start, previous_name = start + size, _weight_name(keys[0])
+
+    def _find_at(self, master: Tensor, start: int) -> Iterator[PartKey]:
+        """Yield the parts whose values are a rounding of the master weights from index `start` on."""
+        import numpy as np
+
+        for (dtype, length), prefixes in self._by_prefix.items():
+            with np.errstate(invalid="ignore"):  # padding that was never set can hold a NaN
+                prefix = master.cast(dtype).read(start, min(master.size, start + length)).tobytes()
+            for key in prefixes.get(prefix, ()):
+                part = self._parts[key]
+                if start + part.size <= master.size and matching.find_precision(master.part(start, part.shape), part):
+                    yield key
+
+
+def _require_zeros(buffer: ParameterState, start: int, stop: int) -> None:
+    """Raise if a range of the buffer that matches no weight holds anything but zeros."""
+    if _are_remainders(buffer.master_weights.part(start, (stop - start,))):
+        raise only_remainders(buffer.name)
+    if any(tensor.read(start, stop).any() for tensor in buffer.all_tensors()):
+        raise IncompleteError(
+            f"{buffer.name}: The master weights from index {start} on match no weight of the model. "
+            "Copy the checkpoint again."
+        )
+
+
+def _are_remainders(master: Tensor) -> bool:
+    """Return whether the values are a precision-aware optimizer's 16-bit integers, copied into a buffer of floats."""
+    values = tensors.decoded(master.read(0, master.size), master.dtype)
     return bool((values == values.round()).all() and 1 < abs(values).max() <= 1 << 15)
 
 
-def are_equal(one: ParameterState, other: ParameterState) -> bool:
+def _have_equal_tensors(one: ParameterState, other: ParameterState) -> bool:
     return all(map(tensors.are_equal, one.all_tensors(), other.all_tensors()))

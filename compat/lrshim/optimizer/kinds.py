@@ -1,4 +1,4 @@
-"""Tells Adam from the optimizers whose state looks like its."""
+"""Declares the optimizers whose state can be moved, and recognises an optimizer by the keys of its saved state."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ ADAM_KIND = OptimizerKind("Adam", (EXP_AVG, EXP_AVG_SQ), second_moments=(EXP_AVG
 
 #: Where Transformer Engine's FusedAdam keeps a parameter's master weights.
 MASTER = "master_param"
+#: What `kind_of` calls the optimizers that keep Adam's state.
 ADAM, ADAMW, EITHER = "Adam", "AdamW", "Adam or AdamW"
 ADAMS = (ADAM, ADAMW, EITHER)
 QUANTISED = "an Adam with quantised moments"
@@ -34,7 +35,7 @@ QUANTISED = "an Adam with quantised moments"
 _NESTED = "__bnb_optimizer_quant_state__"
 #: The tensor subclasses in which torchao keeps its moments.
 _QUANTISED_CLASSES = ("OptimState8bit", "OptimState4bit", "OptimStateFp8")
-#: A key that only another optimizer has, in a parameter's state or in a group.
+#: Optimizers other than Adam, by a slot that only they keep.
 _BY_STATE = {
     "max_exp_avg_sq": "AMSGrad",
     "mu_product": "NAdam",
@@ -51,6 +52,7 @@ _BY_STATE = {
     "exp_avg_slow": "AdEMAMix",
     "z": "a schedule-free optimizer",
 }
+#: Optimizers other than Adam, by a key that only their groups have.
 _BY_GROUP = {
     **dict.fromkeys(("ns_steps", "use_muon", "num_ns_steps"), "Muon"),
     **dict.fromkeys(("max_coeff", "trust_clip", "use_nvlamb"), "LAMB"),
@@ -66,11 +68,13 @@ _BY_GROUP = {
 
 
 class Holding(NamedTuple):
-    """What a saved optimizer shows at a glance."""
+    """A summary of a saved optimizer, which is made without reading any tensor."""
 
+    #: The optimizer's name, as `kind_of` gives it.
     kind: str
-    #: Its own keys, and those of its parameters' state.
+    #: The keys at the top of the optimizer's state dict.
     keys: frozenset[Any]
+    #: The keys in its parameters' state, such as "exp_avg".
     state_keys: frozenset[Any]
 
 
@@ -80,6 +84,7 @@ class IncompleteError(CheckpointError):
 
 @contextmanager
 def as_incomplete() -> Iterator[None]:
+    """Turn each CheckpointError that is raised inside into an IncompleteError."""
     try:
         yield
     except CheckpointError as error:
@@ -95,12 +100,12 @@ def slots_of(entries: Iterable[Any]) -> frozenset[Any]:
     slots: set[Any] = set()
     for entry in map(view, entries):
         slots.update(entry, view(entry.get(_NESTED)))
-        if (name := class_of(entry.get(EXP_AVG))) in _QUANTISED_CLASSES:
+        if (name := class_name_of(entry.get(EXP_AVG))) in _QUANTISED_CLASSES:
             slots.add(name)
     return frozenset(slots)
 
 
-def class_of(node: Any) -> str:
+def class_name_of(node: Any) -> str:
     """Return the name of the class that a pickled value would have."""
     match node:
         case Opaque(name="_rebuild_from_type_v2", args=(_, Global(name=name), *_)):
@@ -109,13 +114,9 @@ def class_of(node: Any) -> str:
 
 
 def kind_of(state_keys: Collection[Any], group: Mapping[str, Any]) -> str:
-    """Name an optimizer by the slots of its state, which may be empty, and by one of its groups."""
-    marks = [
-        *(_BY_STATE[key] for key in _BY_STATE if key in state_keys),
-        *(_BY_GROUP[k] for k in _BY_GROUP if k in group),
-    ]
-    if marks:
-        return marks[0]
+    """Return an optimizer's name, from the slots in its state (there may be none) and one of its groups."""
+    if name := _recognise_by_key(state_keys, group):
+        return name
     if group.get("amsgrad") is True:
         return "AMSGrad"
     if "betas" not in group:
@@ -124,7 +125,7 @@ def kind_of(state_keys: Collection[Any], group: Mapping[str, Any]) -> str:
         return "Lion"
     if "foreach" in group and "amsgrad" not in group:
         return "RAdam or Adamax"
-    # A damaged Adam lacks a moment too, but it has no other slot, and its groups have the switches of an Adam.
+    # A damaged Adam can lack a moment too. But such an Adam has no other slot, and its groups have Adam's options.
     slots = set(map(str, state_keys)) - {STEP}
     is_like_adam = slots <= {EXP_AVG, EXP_AVG_SQ, MASTER} and group.keys() & {"amsgrad", "bias_correction"}
     if slots and not slots >= {EXP_AVG, EXP_AVG_SQ} and not is_like_adam:
@@ -134,16 +135,26 @@ def kind_of(state_keys: Collection[Any], group: Mapping[str, Any]) -> str:
     return {True: ADAMW, False: ADAM}.get(group.get("decoupled_weight_decay"), EITHER)  # type: ignore[arg-type]
 
 
+def _recognise_by_key(state_keys: Collection[Any], group: Mapping[str, Any]) -> str | None:
+    """Return the name of an optimizer that has a slot or a group's key of its own, or None."""
+    for key, name in _BY_STATE.items():
+        if key in state_keys:
+            return name
+    return next((name for key, name in _BY_GROUP.items() if key in group), None)
+
+
 def require_adam(state_keys: Collection[Any], group: Mapping[str, Any], label: str) -> None:
     if (kind := kind_of(state_keys, group)) not in ADAMS:
         raise not_adam(kind, label)
 
 
 def not_adam(kind: str, label: object) -> CheckpointError:
+    """Return the error for an optimizer whose state lrshim does not move."""
     return CheckpointError(f"{label}: Its optimizer is {kind}. lrshim moves only the state of Adam and AdamW.")
 
 
 def only_remainders(label: object) -> CheckpointError:
+    """Return the error for a checkpoint that has only the low bits of its master weights."""
     return CheckpointError(
         f"{label}: The precision-aware optimizer saved only the low 16 bits of each master weight "
         "(store_param_remainders). lrshim moves only whole master weights."

@@ -1,4 +1,4 @@
-"""Whether a target's weights are those of the source's optimizer step, going by the parameters' names."""
+"""Compares weights, and checks by the parameters' names that a target's weights are of the source's optimizer step."""
 
 from __future__ import annotations
 
@@ -11,29 +11,34 @@ from lrshim.formats import tensors
 from lrshim.formats.tensors import Tensor, Values
 from lrshim.formats.weights import Weights
 from lrshim.optimizer.names import parameter_key
+from lrshim.optimizer.parameter_map import Copy, ParameterMap, SavedWeight
 from lrshim.optimizer.state import OptimizerState, ParameterState
-from lrshim.optimizer.value_index import ValueIndex, cut_to_bfloat16
+from lrshim.optimizer.value_index import ValueIndex, truncate_to_bfloat16
 from lrshim.schedule.values import FrozenMap
 
-_HEAD = 64
-_NARROW = ("bfloat16", "float16")
+#: How many of a weight's first values a quick comparison reads.
+_QUICK_COUNT = 64
+_HALF_DTYPES = ("bfloat16", "float16")
 
 
 class OtherWeightsError(CheckpointError):
     """A weight of the target's does not have the source's values."""
 
-    def __init__(self, adam: OptimizerState, target: Weights, name: str, is_trained: bool = True) -> None:
+    def __init__(self, optimizer: OptimizerState, target: Weights, name: str, is_trained: bool = True) -> None:
         super().__init__(
-            f"{target.label}: Its {name} is not the source's. The weights are from another update, or a converter has "
-            f"scaled or folded them. Give --into the converted weights of the checkpoint that has {adam.label}."
+            f"{target.label}: The weight {name} is not the source's. The weights are from another optimizer step, or a "
+            "converter has scaled or folded them. Give --into the converted weights of the checkpoint that has "
+            f"{optimizer.label}."
         )
         self.name, self.is_trained = name, is_trained
 
 
 class MatchedState(NamedTuple):
-    #: Each parameter has its weight's shape, and a master.
+    """The source's optimizer state for the target's parameters, and what must change in the target's weights."""
+
+    #: Each parameter has master weights, and the shape of the target's weight.
     optimizer: OptimizerState
-    #: The target's weights that are only a rounding of their master, with that master.
+    #: The master weights, by the name of each weight in the target's file that is only a rounding of them.
     rounded: dict[str, Tensor]
     #: For each weight that has rows of padding on one side only, a sentence that says so.
     padding: tuple[str, ...] = ()
@@ -41,162 +46,205 @@ class MatchedState(NamedTuple):
     restored: Mapping[str, Tensor] = FrozenMap()
 
 
-def precision_of(master: Tensor, weight: Tensor) -> str | None:
-    """The type to which a master has to be rounded to give a weight; None if there is none."""
+def apply_map(parameter_map: ParameterMap, optimizer: OptimizerState) -> MatchedState:
+    """Return the optimizer's state moved by the map, with the target's rounded weights and the notes on padding."""
+    moved = parameter_map.apply(optimizer)
+    return MatchedState(moved, parameter_map.find_rounded_weights(moved), parameter_map.describe_padding())
+
+
+def find_precision(master: Tensor, weight: Tensor) -> str | None:
+    """Return the dtype to which master weights must be rounded to equal a weight, or None if no rounding does."""
     if master.size != weight.size:
         return None
     if master.origin and (master.origin, master.dtype) == (weight.origin, weight.dtype):
         return master.dtype
-    narrower = weight.dtype if weight.width < master.width or weight.dtype in _NARROW else master.dtype
-    for dtype in dict.fromkeys((narrower, *_NARROW)):
-        if all(_are_alike(a, b, dtype) for a, b in zip(_floats(master), _floats(weight), strict=True)):
+    narrower = weight.dtype if weight.width < master.width or weight.dtype in _HALF_DTYPES else master.dtype
+    for dtype in dict.fromkeys((narrower, *_HALF_DTYPES)):
+        blocks = zip(_decode_blocks(master), _decode_blocks(weight), strict=True)
+        if all(_rounds_to(master_block, weight_block, dtype) for master_block, weight_block in blocks):
             return dtype
     return None
 
 
-def are_one_weight(one: Tensor, other: Tensor) -> bool:
-    """Whether either is the other, or a rounding of it."""
-    return bool(precision_of(one, other) or precision_of(other, one))
+def are_same_weight(one: Tensor, other: Tensor) -> bool:
+    """Return whether two tensors are equal, or either is a rounding of the other."""
+    return bool(find_precision(one, other) or find_precision(other, one))
 
 
 def begin_alike(one: Tensor, other: Tensor) -> bool:
-    head = (min(_HEAD, one.size, other.size),)
-    return are_one_weight(one.part(0, head), other.part(0, head))
+    """Return whether the first values of two tensors are equal, up to rounding."""
+    shape = (min(_QUICK_COUNT, one.size, other.size),)
+    return are_same_weight(one.part(0, shape), other.part(0, shape))
 
 
-def _floats(tensor: Tensor) -> Iterator[Values]:
+def _decode_blocks(tensor: Tensor) -> Iterator[Values]:
     return (tensors.decoded(block, tensor.dtype) for block in tensor.blocks())
 
 
-def _are_alike(master: Values, weight: Values, dtype: str) -> bool:
-    same = tensors.decoded(tensors.encoded(master, dtype), dtype) == weight
-    if dtype == "bfloat16" and not same.all():
-        same |= cut_to_bfloat16(master) == weight
-    return bool(same.all())
+def _rounds_to(master: Values, weight: Values, dtype: str) -> bool:
+    is_equal = tensors.decoded(tensors.encoded(master, dtype), dtype) == weight
+    if dtype == "bfloat16" and not is_equal.all():
+        is_equal |= truncate_to_bfloat16(master) == weight
+    return bool(is_equal.all())
 
 
 def by_key(weights: Weights) -> dict[str, Tensor]:
-    """The floating-point weights that have values."""
-    return {
-        parameter_key(name): tensor for name, tensor in weights.tensors.items() if tensor.size and tensor.is_floating
-    }
+    """Return the floating-point weights that have values, by their parameter keys."""
+    return {parameter_key(name): t for name, t in weights.tensors.items() if t.size and t.is_floating}
 
 
 def first_difference(one: Weights, other: Weights) -> str | None:
-    """The first weight that both have, with other values."""
+    """Return the key of the first weight that both sets have with different values, or None."""
     ours, theirs = by_key(one), by_key(other)
-    return next((key for key in ours if key in theirs and not are_one_weight(ours[key], theirs[key])), None)
+    return next((key for key in ours if key in theirs and not are_same_weight(ours[key], theirs[key])), None)
 
 
-def with_masters(adam: OptimizerState, own: Weights) -> OptimizerState:
-    """Where the optimizer keeps no copy of its own, the weights beside it are the masters."""
-    names = weights_names(adam, own)
+def with_masters(optimizer: OptimizerState, weights: Weights) -> OptimizerState:
+    """Return the optimizer with master weights for every parameter, and with every tensor in its weight's shape.
 
-    def completed(parameter: ParameterState) -> ParameterState:
-        weight = own.tensors.get(names.get(parameter.key, ""))
+    Where the optimizer keeps no copy of its own, the weights that were saved beside it are the master weights.
+    """
+    names = weights_names(optimizer, weights)
+
+    def add_master(parameter: ParameterState) -> ParameterState:
+        weight = weights.tensors[names[parameter.key]] if parameter.key in names else None
         master = parameter.master or weight
         if not master:
             raise CheckpointError(
-                f"{own.label}: It has no weight named {parameter.name}, so nothing shows that the target's weights "
-                "are of the same update. Give the folder that has the model's file beside the optimizer's."
+                f"{weights.label}: The model's file has no weight named {parameter.name}, so lrshim cannot check that "
+                "the target's weights are of the same optimizer step. Give the folder that has the model's file "
+                "beside the optimizer's."
             )
-        shape = (weight or master).shape
-        slots = {**parameter.slots, "master weight": master}
-        for slot, tensor in slots.items():
-            if tensor.size != (weight or master).size or not (parameter.is_flat or tensor.shape == shape):
+        expected = weight or master
+        for slot, tensor in {**parameter.slots, "master weight": master}.items():
+            if tensor.size != expected.size or not (parameter.is_flat or tensor.shape == expected.shape):
                 raise CheckpointError(
-                    f"{adam.label}: The {slot} of {parameter.name} has the shape {tensor.shape}, and the weight has "
-                    f"{shape}. Give the optimizer's state and the weights of one run."
+                    f"{optimizer.label}: The {slot} of {parameter.name} has the shape {tensor.shape}, and the weight "
+                    f"has {expected.shape}. Give the optimizer's state and the weights of one run."
                 )
-        return replace(parameter, master=master).reshape(shape)
+        return replace(parameter, master=master).reshape(expected.shape)
 
-    return adam.with_parameters(map(completed, adam.parameters))
+    return optimizer.with_parameters(map(add_master, optimizer.parameters))
 
 
-def weights_names(adam: OptimizerState, weights: Weights) -> dict[str, str]:
-    """Each parameter's weight. Of two that are tied, a file may have kept the other."""
+def weights_names(optimizer: OptimizerState, weights: Weights) -> dict[str, str]:
+    """Return the name of each parameter's weight in a file, by the parameter's key.
+
+    A parameter that has no weight in the file is left out.
+    """
     names = {parameter_key(name): name for name, tensor in weights.tensors.items() if tensor.size}
-    keys = {parameter.key for parameter in adam.parameters}
-    spare = [name for key, name in names.items() if key not in keys]
-    absent = [p for p in adam.parameters if p.key not in names]
-    if len(absent) == 1 and (held := absent[0].master or absent[0].first_slot) and len(held.shape) > 1:
-        alike = [name for name in spare if weights.tensors[name].shape == held.shape]
-        names |= {absent[0].key: alike[0]} if len(alike) == 1 else {}
+    keys = {parameter.key for parameter in optimizer.parameters}
+    absent = [parameter for parameter in optimizer.parameters if parameter.key not in names]
+    if len(absent) == 1:
+        spare = {name: weights.tensors[name] for key, name in names.items() if key not in keys}
+        if tied_name := _find_tied_name(absent[0], spare):
+            names[absent[0].key] = tied_name
     return {key: name for key, name in names.items() if key in keys}
 
 
-def has_the_same_parameters(adam: OptimizerState, target: Weights) -> bool:
-    names = weights_names(adam, target)
-    return all(p.key in names and target.tensors[names[p.key]].shape == p.master_weights.shape for p in adam.parameters)
+def _find_tied_name(parameter: ParameterState, spare: Mapping[str, Tensor]) -> str | None:
+    """Return the name of the only spare weight with a matrix's shape, since a file may keep either name of a tie."""
+    tensor = parameter.master or parameter.first_slot
+    if not tensor or len(tensor.shape) < 2:
+        return None
+    names = [name for name, weight in spare.items() if weight.shape == tensor.shape]
+    return names[0] if len(names) == 1 else None
 
 
-def distinct_weights(adam: OptimizerState, weights: Weights) -> dict[str, Tensor]:
-    """By the keys of the parameters and of whatever is frozen, without second copies of a trained matrix.
+def has_the_same_parameters(optimizer: OptimizerState, target: Weights) -> bool:
+    """Return whether the target has a weight of the same name and shape for each of the optimizer's parameters."""
+    names = weights_names(optimizer, target)
+    return all(
+        p.key in names and target.tensors[names[p.key]].shape == p.master_weights.shape for p in optimizer.parameters
+    )
 
-    That decides no tie: a target that has both copies as parameters is refused.
+
+def distinct_weights(optimizer: OptimizerState, weights: Weights) -> dict[str, Tensor]:
+    """Return the trained and the frozen weights by their keys, without second copies of a trained matrix.
+
+    Leaving a copy out does not decide that the two are tied: a target that has both as parameters is refused.
     """
-    names = weights_names(adam, weights)
-    held = {key: weights.tensors[name] for key, name in names.items()}
-    trained, values = set(names.values()), ValueIndex(dict(held))
-    origins = {tensor.origin for tensor in held.values() if tensor.origin}
+    names = weights_names(optimizer, weights)
+    trained = {key: weights.tensors[name] for key, name in names.items()}
+    trained_names, index = set(names.values()), ValueIndex(trained)
+    trained_origins = {tensor.origin for tensor in trained.values() if tensor.origin}
+    distinct = dict(trained)
     for name, tensor in weights.tensors.items():
-        if name in trained or not (tensor.size and tensor.is_floating) or tensor.origin in origins:
+        if name in trained_names or not (tensor.size and tensor.is_floating) or tensor.origin in trained_origins:
             continue
-        alike = (held[key] for key in values.roundings_of(tensor)) if len(tensor.shape) > 1 else ()
-        if not any(other.shape == tensor.shape and are_one_weight(other, tensor) for other in alike):
-            held[parameter_key(name)] = tensor
-    return held
+        candidates = (distinct[key] for key in index.find_roundings(tensor)) if len(tensor.shape) > 1 else ()
+        if not any(other.shape == tensor.shape and are_same_weight(other, tensor) for other in candidates):
+            distinct[parameter_key(name)] = tensor
+    return distinct
 
 
 def are_all_named_in(weights: Weights, parameters: Iterable[ParameterState]) -> bool:
     return {parameter.key for parameter in parameters} <= set(map(parameter_key, weights.tensors))
 
 
-def by_name(adam: OptimizerState, own: Weights, target: Weights, may_restore: bool) -> MatchedState:
-    """Proves each of the target's weights that the source has, trained or frozen.
+def infer_map_by_name(optimizer: OptimizerState, target: Weights) -> ParameterMap:
+    """Return the map that copies each parameter, or raise if the target's weight of that name has other values.
 
-    With `may_restore`, one that is not trained and differs gets the source's values.
+    `has_the_same_parameters` must hold for the two arguments.
     """
-    names = weights_names(adam, target)
-    rounded: dict[str, Tensor] = {}
-    for parameter in adam.parameters:
-        name, master = names[parameter.key], parameter.master_weights
-        precision = precision_of(master, target.tensors[name])
+    names = weights_names(optimizer, target)
+    operations, saved_weights = [], {}
+    for parameter in optimizer.parameters:
+        operation = Copy(str(parameter.name), parameter.key)
+        saved_name = names[operation.source]
+        precision = find_precision(parameter.master_weights, target.tensors[saved_name])
         if precision is None:
-            raise OtherWeightsError(adam, target, name)
-        if precision != master.dtype:
-            rounded[name] = master
-    trained, saved = (
-        set(names.values()),
-        {parameter_key(name): tensor for name, tensor in own.tensors.items() if tensor.size},
-    )
+            raise OtherWeightsError(optimizer, target, saved_name)
+        operations.append(operation)
+        saved_weights[saved_name] = SavedWeight(operation.name, precision)
+    return ParameterMap(tuple(operations), saved_weights)
+
+
+def by_name(optimizer: OptimizerState, source: Weights, target: Weights, may_restore: bool) -> MatchedState:
+    """Return the optimizer's state for a target with the same names, having checked each weight that both sides have.
+
+    A weight that differs is an error. With `may_restore`, an untrained weight gets the source's values instead.
+    """
+    parameter_map = infer_map_by_name(optimizer, target)
+    source_tensors = {parameter_key(name): tensor for name, tensor in source.tensors.items() if tensor.size}
     restored = {}
     for name, tensor in target.tensors.items():
-        frozen = saved.get(parameter_key(name)) if tensor.size and name not in trained else None
-        if not frozen or (are_one_weight if tensor.is_floating else tensors.are_equal)(frozen, tensor):
+        if not tensor.size or name in parameter_map.saved_weights:
             continue
-        if may_restore and frozen.shape == tensor.shape:
-            restored[name] = frozen
+        original = source_tensors.get(parameter_key(name))
+        are_same = are_same_weight if tensor.is_floating else tensors.are_equal
+        if not original or are_same(original, tensor):
+            continue
+        if may_restore and original.shape == tensor.shape:
+            restored[name] = original
         elif tensor.is_floating:
-            raise OtherWeightsError(adam, target, name, is_trained=False)
-    return MatchedState(adam, rounded, restored=restored)
+            raise OtherWeightsError(optimizer, target, name, is_trained=False)
+    return apply_map(parameter_map, optimizer)._replace(restored=restored)
 
 
-def with_prefixes_of(target: Weights, adam: OptimizerState, own: Weights) -> Iterator[tuple[OptimizerState, Weights]]:
-    """The source under each prefix that gives its parameters the target's names, as a wrapper's `self.model` does."""
-    keys = [parameter.key for parameter in adam.parameters]
-    theirs = by_key(target)
+def with_prefixes_of(
+    target: Weights, optimizer: OptimizerState, source: Weights
+) -> Iterator[tuple[OptimizerState, Weights]]:
+    """Yield the source's optimizer and weights under each change of prefix that gives them the target's names.
+
+    A wrapper that holds the model as `self.model` adds such a prefix.
+    """
+    keys = [parameter.key for parameter in optimizer.parameters]
+    for old, new in _find_prefix_changes(keys, by_key(target)):
+        parameters = (replace(p, name=new + str(p.name).removeprefix(old)) for p in optimizer.parameters)
+        keyed = {parameter_key(name): tensor for name, tensor in source.tensors.items()}
+        weights = {new + key.removeprefix(old): tensor for key, tensor in keyed.items() if key.startswith(old)}
+        yield optimizer.with_parameters(parameters), replace(source, tensors=weights)
+
+
+def _find_prefix_changes(keys: list[str], target: Mapping[str, Tensor]) -> Iterator[tuple[str, str]]:
+    """Yield each pair of an old and a new prefix that turns all of `keys` into keys of the target's."""
     parts = keys[0].split(".")
     for depth in range(len(parts) - 1):
         old = "".join(f"{part}." for part in parts[:depth])
         if not all(key.startswith(old) for key in keys):
             return
-        rest = keys[0].removeprefix(old)
-        for new in (key.removesuffix(rest) for key in theirs if f".{key}".endswith(f".{rest}")):
-            if new != old and all(new + key.removeprefix(old) in theirs for key in keys):
-                renamed = (replace(p, name=new + str(p.name).removeprefix(old)) for p in adam.parameters)
-                inner = {
-                    parameter_key(name): t for name, t in own.tensors.items() if parameter_key(name).startswith(old)
-                }
-                moved = {new + key.removeprefix(old): tensor for key, tensor in inner.items()}
-                yield adam.with_parameters(renamed), replace(own, tensors=moved)
+        suffix = keys[0].removeprefix(old)
+        for new in (key.removesuffix(suffix) for key in target if f".{key}".endswith(f".{suffix}")):
+            if new != old and all(new + key.removeprefix(old) in target for key in keys):
+                yield old, new

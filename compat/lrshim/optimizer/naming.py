@@ -13,7 +13,8 @@ from lrshim.optimizer import matching
 from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.state import OptimizerState, ParameterState
 
-_BUFFERS = (".running_mean", ".running_var", ".inv_freq")
+#: The endings of names that are known to be buffers, and so are never trained.
+_BUFFER_SUFFIXES = (".running_mean", ".running_var", ".inv_freq")
 
 
 class OrderError(CheckpointError):
@@ -22,83 +23,103 @@ class OrderError(CheckpointError):
 
 @dataclass(frozen=True)
 class Model:
-    #: What may be a trainable parameter, in the model's order.
+    """A description of a model's parameters. It comes from a file of weights, a built model or a user's list."""
+
+    #: The shape of each weight that may be a trainable parameter, in the model's order. None for an unknown shape.
     shapes: Mapping[str, Shape | None]
-    #: The names in each group, where the loop that builds the optimizer is known.
+    #: The names in each of the optimizer's groups, if the training loop that builds the optimizer is known.
     groups: Sequence[Sequence[str]] = ()
-    #: The other names of tied weights.
+    #: For each further name of a tied weight, the name that `shapes` has for that weight.
     ties: Mapping[str, str] = field(default_factory=dict)
-    #: Whether the order is that of a user's list.
+    #: Whether the order comes from a user's list.
     is_stated: bool = False
-    #: Gives its parameters' values, for a file whose keys are not their names. It holds them all in memory.
+    #: Loads all of the parameters' values into memory, for a file whose keys are not the parameters' names.
     load: Callable[[], Weights] | None = None
-    #: For a model with an adapter: all of its parameters in their order, the frozen base's too.
+    #: For a model with an adapter: all parameters in the model's order, including those of the frozen base model.
     with_frozen: Mapping[str, Shape | None] = field(default_factory=dict)
-    #: For such a model: gives the frozen base's weights, or none if they are not at hand.
+    #: For a model with an adapter: loads the base model's weights. The result is empty if they are not at hand.
     load_base: Callable[[], Mapping[str, Tensor]] | None = None
 
     @classmethod
     def of(cls, weights: Weights) -> Model:
-        """In the order of the weights' keys. Two keys are tied if they name the same bytes."""
-        firsts: dict[Any, str] = {}
+        """Describe a model by its saved weights, in the file's order. Two names are tied if they share their bytes."""
+        first_names: dict[Any, str] = {}
         ties: dict[str, str] = {}
         for name, tensor in weights.tensors.items():
-            first = firsts.setdefault((tensor.origin, tensor.shape) if tensor.origin and tensor.size else name, name)
-            if first != name:
-                ties[strip_wrappers(name)] = strip_wrappers(first)
-        held = {strip_wrappers(name): weights.tensors[name] for name in firsts.values()}
+            storage = (tensor.origin, tensor.shape) if tensor.origin and tensor.size else name
+            first_name = first_names.setdefault(storage, name)
+            if first_name != name:
+                ties[strip_wrappers(name)] = strip_wrappers(first_name)
+        distinct = {strip_wrappers(name): weights.tensors[name] for name in first_names.values()}
         shapes = {
             name: tensor.shape if tensor.size else None
-            for name, tensor in held.items()
-            if tensor.is_floating and not name.endswith(_BUFFERS)
+            for name, tensor in distinct.items()
+            if tensor.is_floating and not name.endswith(_BUFFER_SUFFIXES)
         }
         return cls(shapes, ties=ties)
 
+    @property
+    def all_shapes(self) -> Mapping[str, Shape | None]:
+        """The shapes of all parameters, including those of an adapter's frozen base model."""
+        return self.with_frozen or self.shapes
+
     def is_in(self, weights: Weights) -> bool:
-        """Whether the weights have each of its trainable parameters, under one of its names."""
+        """Return whether the weights have every trainable parameter of the model, under one of its tied names."""
         keys = {parameter_key(self.ties.get(strip_wrappers(name), name)) for name in weights.tensors}
         return keys >= set(map(parameter_key, self.shapes))
 
 
 def having(keys: Iterable[str], models: Iterable[Model]) -> Model | None:
-    """The first model that has them all."""
+    """Return the first model that has a parameter for each of the keys, or None."""
     wanted = set(keys)
-    return next(
-        (model for model in models if wanted <= set(map(parameter_key, model.with_frozen or model.shapes))), None
-    )
+    return next((model for model in models if wanted <= set(map(parameter_key, model.all_shapes))), None)
 
 
-def as_in(adam: OptimizerState, models: Iterable[Model]) -> OptimizerState:
-    """Under the names that the live model has. Those of an adapter's weights lack the adapter's own."""
-    if not any("lora_" in p.key and p.name == p.key for p in adam.parameters):
-        return adam
-    live = (model for model in models if any(name != parameter_key(name) for name in model.shapes))
-    if (model := having((parameter.key for parameter in adam.parameters), live)) is None:
-        raise OrderError(f"{adam.label}: The target loads by name, and an adapter's file has other names.")
-    names = {parameter_key(name): name for name in model.with_frozen or model.shapes}
-    return adam.with_parameters(replace(parameter, name=names[parameter.key]) for parameter in adam.parameters)
+def as_in(optimizer: OptimizerState, models: Iterable[Model]) -> OptimizerState:
+    """Return the optimizer with the parameter names that the model has while it trains.
+
+    Those names differ only for LoRA, because an adapter's file leaves the adapter's name out of each weight's name.
+    """
+    if not any("lora_" in p.key and p.name == p.key for p in optimizer.parameters):
+        return optimizer
+    with_adapter_names = (model for model in models if any(name != parameter_key(name) for name in model.shapes))
+    model = having((parameter.key for parameter in optimizer.parameters), with_adapter_names)
+    if model is None:
+        raise OrderError(f"{optimizer.label}: The target loads by name, and an adapter's file has other names.")
+    names = {parameter_key(name): name for name in model.all_shapes}
+    return optimizer.with_parameters(replace(p, name=names[p.key]) for p in optimizer.parameters)
 
 
-def cut_up(adam: OptimizerState, weights: Weights) -> OptimizerState:
-    """Where each group is one flat tensor of whole parameters in the model's order, the masters show which."""
-    flats = [group.parameters[0] for group in adam.groups]
-    own: list[list[ParameterState]] = [[] for _ in flats]
-    starts = [0] * len(flats)
-    held = {strip_wrappers(name): tensor for name, tensor in weights.tensors.items()}
+def cut_up(optimizer: OptimizerState, weights: Weights) -> OptimizerState:
+    """Return the optimizer with each group's one flat buffer split into named parameters.
+
+    A buffer holds whole parameters in the model's order. Its master weights show which parameters those are.
+    """
+    buffers = [group.parameters[0] for group in optimizer.groups]
+    members: list[list[ParameterState]] = [[] for _ in buffers]
+    starts = [0] * len(buffers)
+    by_name = {strip_wrappers(name): tensor for name, tensor in weights.tensors.items()}
     for name in Model.of(weights).shapes:
-        weight, fitting = held[name], []
-        for index, flat in enumerate(flats):
-            if flat.master and starts[index] + weight.size <= flat.master.size:
-                fitting += (
-                    [index] if matching.precision_of(flat.master.part(starts[index], weight.shape), weight) else []
-                )
-        if len(fitting) > 1:
+        weight = by_name[name]
+        holders = [index for index, buffer in enumerate(buffers) if _has_weight_at(buffer, starts[index], weight)]
+        if len(holders) > 1:
             raise CheckpointError(
-                f"{adam.label}: The values of {name} are in two of its groups. Use a later checkpoint."
+                f"{optimizer.label}: The values of {name} are in two of the optimizer's groups. Use a later checkpoint."
             )
-        for index in fitting:
-            own[index].append(replace(flats[index].part(starts[index], weight.shape), name=name, is_flat=False))
+        if holders:
+            index = holders[0]
+            members[index].append(replace(buffers[index].part(starts[index], weight.shape), name=name, is_flat=False))
             starts[index] += weight.size
-    if starts != [flat.master.size if flat.master else -1 for flat in flats]:
-        raise CheckpointError(f"{adam.label}: Its master weights are not its weights, in the model's order.")
-    return replace(adam, groups=tuple(replace(g, parameters=tuple(p)) for g, p in zip(adam.groups, own, strict=True)))
+    if not all(buffer.master and buffer.master.size == end for buffer, end in zip(buffers, starts, strict=True)):
+        raise CheckpointError(
+            f"{optimizer.label}: The optimizer's master weights are not the model's weights, in the model's order."
+        )
+    pairs = zip(optimizer.groups, members, strict=True)
+    return replace(optimizer, groups=tuple(replace(group, parameters=tuple(named)) for group, named in pairs))
+
+
+def _has_weight_at(buffer: ParameterState, start: int, weight: Tensor) -> bool:
+    """Return whether the weight is a rounding of the buffer's master weights from index `start` on."""
+    if not buffer.master or start + weight.size > buffer.master.size:
+        return False
+    return matching.find_precision(buffer.master.part(start, weight.shape), weight) is not None

@@ -1,7 +1,7 @@
-"""Settles which parameter each moment belongs to, where a layout has only indexes.
+"""Infers the names of an optimizer's parameters, where a layout has only their indexes.
 
 The order is known if the user lists it, if the master weights match the weights by value, if no other order fits the
-shapes, or if the groups are known to follow the model's order. Otherwise only the user's script knows it.
+shapes, or if the groups are known to follow the model's order. Otherwise only the user's script knows the order.
 """
 
 from __future__ import annotations
@@ -13,8 +13,7 @@ from dataclasses import dataclass, replace
 from lrshim.errors import CheckpointError
 from lrshim.formats.tensors import Shape
 from lrshim.formats.weights import Weights
-from lrshim.optimizer import model_order
-from lrshim.optimizer.model_order import Solution
+from lrshim.optimizer.model_order import Shapes, Solution, apply_solution, find_solutions
 from lrshim.optimizer.name_list import NameList
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model
@@ -23,136 +22,161 @@ from lrshim.optimizer.value_index import ValueIndex
 
 
 class UnknownOrderError(CheckpointError):
-    """Only the script that built an optimizer knows the order of its parameters."""
+    """Only the script that built an optimizer knows the order of the optimizer's parameters."""
 
     def __init__(self, message: str, needs_a_list: bool = False, lacks_a_model: bool = False) -> None:
         super().__init__(message)
-        #: Whether the model's order has been tried, and whether that failed because nothing gives the order.
-        self.needs_a_list, self.lacks_a_model = needs_a_list, lacks_a_model
+        #: True if the model's order has been tried and did not decide, so that only a list of names can.
+        self.needs_a_list = needs_a_list
+        #: True if that attempt failed because nothing gives the model's order.
+        self.lacks_a_model = lacks_a_model
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What is known of one optimizer's order."""
+    """What is known about the order of one optimizer's parameters."""
 
     #: The weights that were saved with the optimizer.
     weights: Weights
-    #: Gives each description of the model, the best first. Building one can take seconds.
+    #: Returns each description of the model, the best first. Building a description can take seconds.
     models: Callable[[], Iterable[Model]]
     #: Whether the framework built the optimizer, in the model's order.
     is_built_by_the_framework: bool = False
-    #: The user's word that each group lists its parameters in the model's order.
+    #: Whether the user has said that each group lists its parameters in the model's order.
     has_model_order: bool = False
-    #: A source's frozen members can be dropped. A target's keep their indexes.
+    #: A source's frozen parameters can be dropped from its groups. A target's must keep their indexes.
     is_the_source: bool = True
 
 
-def is_named(adam: OptimizerState) -> bool:
-    return all(parameter.name for parameter in adam.parameters)
+def is_named(optimizer: OptimizerState) -> bool:
+    """Return whether every parameter has a name."""
+    return all(parameter.name for parameter in optimizer.parameters)
 
 
-def by_list(adam: OptimizerState, listed: NameList, evidence: Evidence) -> OptimizerState:
-    """A source's list that leaves out every member with no moments says that those are frozen."""
-    with_moments = adam.filter_parameters(lambda parameter: parameter.has_state)
-    if evidence.is_the_source and len(listed.lines) == len(list(with_moments.parameters)):
-        adam = with_moments
-    shapes: dict[str, Shape | None] = {
-        parameter_key(n): t.shape if t.size else None for n, t in evidence.weights.tensors.items()
-    }
-    # A file may lack a tied weight's name or an adapter's base, or have other keys than the model's parameters.
-    models = iter(evidence.models())
-    while not shapes.keys() >= set(map(parameter_key, listed.lines)) and (model := next(models, None)):
-        shapes = {
-            **{parameter_key(name): shape for name, shape in (model.with_frozen or model.shapes).items()},
-            **shapes,
-        }
-    named = listed.applied_to(adam, shapes)
-    values = ValueIndex(evidence.weights.tensors)
+def by_list(optimizer: OptimizerState, name_list: NameList, evidence: Evidence) -> OptimizerState:
+    """Return the optimizer with the names of a user's list, or raise if the shapes or the master weights disagree.
+
+    A source's list may leave out all parameters that have no state. Those parameters are then frozen, and dropped.
+    """
+    trained = optimizer.filter_parameters(lambda parameter: parameter.has_state)
+    if evidence.is_the_source and len(name_list.lines) == len(list(trained.parameters)):
+        optimizer = trained
+    named = name_list.name_parameters(optimizer, _collect_shapes(name_list, evidence))
+    index = ValueIndex(evidence.weights.tensors)
     for parameter in named.parameters:
-        alike = set(map(parameter_key, values.roundings_of(parameter.master))) if parameter.master else set()
-        if alike and parameter.key not in alike:
-            raise listed.problem(str(parameter.name), f"The master weights in this place are those of {min(alike)}")
+        if not parameter.master:
+            continue
+        equal_keys = set(map(parameter_key, index.find_roundings(parameter.master)))
+        if equal_keys and parameter.key not in equal_keys:
+            cause = f"The master weights in this place are those of {min(equal_keys)}"
+            raise name_list.error_at(str(parameter.name), cause)
     return named
 
 
-def by_evidence(adam: OptimizerState, evidence: Evidence) -> OptimizerState:
-    """Raises UnknownOrderError unless exactly one order fits."""
-    if is_named(adam):
-        return adam
-    adam = _without_an_order(adam, evidence.weights)
-    if is_named(adam):
-        return adam
-    lead = f"{adam.label}: The optimizer's state has indexes in place of names"
+def _collect_shapes(name_list: NameList, evidence: Evidence) -> Shapes:
+    """Return the shapes of the saved weights by key, and those of as many models as it takes to cover the list.
+
+    A file may lack a tied weight's name or an adapter's base model, or have other keys than the model's parameters.
+    """
+    shapes: dict[str, Shape | None] = {
+        parameter_key(name): tensor.shape if tensor.size else None for name, tensor in evidence.weights.tensors.items()
+    }
+    listed_keys, models = set(map(parameter_key, name_list.lines)), iter(evidence.models())
+    while not listed_keys <= shapes.keys() and (model := next(models, None)):
+        shapes = {parameter_key(name): shape for name, shape in model.all_shapes.items()} | shapes
+    return shapes
+
+
+def by_evidence(optimizer: OptimizerState, evidence: Evidence) -> OptimizerState:
+    """Return the optimizer with a name for every parameter. Raise UnknownOrderError unless exactly one order fits."""
+    if is_named(optimizer):
+        return optimizer
+    optimizer = _name_unique_fits(optimizer, evidence.weights)
+    if is_named(optimizer):
+        return optimizer
+    problem = f"{optimizer.label}: The optimizer's state has indexes in place of names"
     if not (evidence.is_built_by_the_framework or evidence.has_model_order):
-        raise UnknownOrderError(f"{lead}, and only the script that built the optimizer knows their order.")
+        raise UnknownOrderError(f"{problem}, and only the script that built the optimizer knows their order.")
     cause, lacks_a_model = "nothing gives the order of the model's parameters", True
     for model in evidence.models():
-        found, candidate = _in_model_order(adam, model, evidence)
-        if len(found) == 1:
-            return model_order.with_names(candidate, found[0])
-        if found:
-            raise UnknownOrderError(f"{lead}, and {_doubt(found)}.", needs_a_list=True)
+        solutions, solved_for = _solve_in_model_order(optimizer, model, evidence)
+        if len(solutions) == 1:
+            return apply_solution(solved_for, solutions[0])
+        if solutions:
+            raise UnknownOrderError(f"{problem}, and {_describe_ambiguity(solutions)}.", needs_a_list=True)
         cause, lacks_a_model = "their shapes do not follow the order of the model's parameters", False
-    raise UnknownOrderError(f"{lead}, and {cause}.", needs_a_list=True, lacks_a_model=lacks_a_model)
+    raise UnknownOrderError(f"{problem}, and {cause}.", needs_a_list=True, lacks_a_model=lacks_a_model)
 
 
-def _in_model_order(adam: OptimizerState, model: Model, evidence: Evidence) -> tuple[list[Solution], OptimizerState]:
-    """The solutions, and the optimizer that they are for, which may have lost its frozen members."""
-    # The framework's rule for the groups differs between releases, so a misfit goes on to the model's order alone.
-    has_a_rule = evidence.is_built_by_the_framework and model.groups
-    if has_a_rule and (found := model_order.solutions(adam, model.shapes, model.groups)):
-        return found, adam
-    found = model_order.solutions(adam, model.shapes)
-    if found or not model.with_frozen:
-        return found, adam
-    found = model_order.solutions(adam, model.with_frozen)
-    trained = adam.filter_parameters(lambda parameter: parameter.has_state)
-    if len(found) > 1 and evidence.is_the_source and len(list(trained.parameters)) == len(model.shapes):
-        # The members with no moments are the frozen base, whose order does not matter.
-        return model_order.solutions(trained, model.shapes), trained
-    return found, adam
+def _solve_in_model_order(
+    optimizer: OptimizerState, model: Model, evidence: Evidence
+) -> tuple[list[Solution], OptimizerState]:
+    """Return the solutions, and the optimizer that they are for, which may have lost its frozen parameters."""
+    # A framework's rule for the groups differs between releases. If the rule does not fit, try the model's order alone.
+    has_group_rule = evidence.is_built_by_the_framework and model.groups
+    if has_group_rule and (solutions := find_solutions(optimizer, model.shapes, model.groups)):
+        return solutions, optimizer
+    solutions = find_solutions(optimizer, model.shapes)
+    if solutions or not model.with_frozen:
+        return solutions, optimizer
+    solutions = find_solutions(optimizer, model.with_frozen)
+    trained = optimizer.filter_parameters(lambda parameter: parameter.has_state)
+    if len(solutions) > 1 and evidence.is_the_source and len(list(trained.parameters)) == len(model.shapes):
+        # The parameters with no state are the frozen base model, whose order does not matter.
+        return find_solutions(trained, model.shapes), trained
+    return solutions, optimizer
 
 
-def _doubt(found: Sequence[Solution]) -> str:
-    pairs = (pair for groups in zip(*found[:2], strict=True) for pair in zip(*groups, strict=True))
-    one, other = next((pair for pair in pairs if pair[0] != pair[1]), ("a parameter", "another"))
-    return f"the model's order leaves it open whether one is that of {one} or of {other}, as when some are frozen"
+def _describe_ambiguity(solutions: Sequence[Solution]) -> str:
+    """Return a clause that names the first parameter on which two solutions differ."""
+    first, second = ([name for group in solution for name in group] for solution in solutions[:2])
+    differences = (pair for pair in zip(first, second, strict=True) if pair[0] != pair[1])
+    one, other = next(differences, ("one parameter", "another"))
+    return f"the model's order leaves it open whether an index means {one} or {other}, as when some are frozen"
 
 
-def _without_an_order(adam: OptimizerState, weights: Weights) -> OptimizerState:
-    """Name each parameter that fits only one weight, by its master's values or by its shape."""
+def _name_unique_fits(optimizer: OptimizerState, weights: Weights) -> OptimizerState:
+    """Return the optimizer with a name for each parameter that fits only one weight, by master weights or by shape."""
     shapes = Model.of(weights).shapes
     if None in shapes.values():
-        return adam
-    parameters = list(adam.parameters)
+        return optimizer
+    parameters = list(optimizer.parameters)
     names = [parameter.name for parameter in parameters]
-    open_sets: dict[frozenset[str], list[int]] = {}
-    for index, candidates in enumerate(_candidates(parameters, weights, shapes)):
+    unnamed_by_candidates: dict[frozenset[str], list[int]] = {}
+    for index, candidates in enumerate(_find_candidates(parameters, weights, shapes)):
         if not names[index]:
-            open_sets.setdefault(candidates, []).append(index)
-    taken = set(filter(None, names))
-    # A name that one parameter takes can leave a single name for another, which has a larger set.
-    for candidates in sorted(open_sets, key=len):
-        if len(open_sets[candidates]) == 1 and len(free := candidates - taken) == 1:
-            (names[open_sets[candidates][0]],) = free
+            unnamed_by_candidates.setdefault(candidates, []).append(index)
+    taken = {name for name in names if name}
+    # Small sets go first: a name that one parameter takes can leave a single name for a parameter with a larger set.
+    for candidates in sorted(unnamed_by_candidates, key=len):
+        indexes = unnamed_by_candidates[candidates]
+        if len(indexes) == 1 and len(free := candidates - taken) == 1:
+            names[indexes[0]] = next(iter(free))
             taken |= free
-    return adam.with_parameters(replace(p, name=name) for p, name in zip(parameters, names, strict=True))
+    return optimizer.with_parameters(replace(p, name=name) for p, name in zip(parameters, names, strict=True))
 
 
-def _candidates(
-    parameters: Iterable[ParameterState], weights: Weights, shapes: model_order.Shapes
+def _find_candidates(
+    parameters: Iterable[ParameterState], weights: Weights, shapes: Shapes
 ) -> Iterator[frozenset[str]]:
-    """For each parameter, the weights that it may belong to."""
-    grouped: dict[object, list[str]] = {}
+    """Yield, for each parameter, the names of the weights that the parameter may belong to."""
+    # Each name is listed under its shape, under its size for a flat parameter, and under None for a stateless one.
+    grouped: dict[Shape | int | None, list[str]] = {}
     for name, shape in shapes.items():
-        for likeness in (shape, math.prod(shape or ()), None):
-            grouped.setdefault(likeness, []).append(name)
-    alike = {likeness: frozenset(names) for likeness, names in grouped.items()}
-    by_key = {parameter_key(name): name for name in shapes}
-    values = ValueIndex(
-        {by_key[parameter_key(n)]: tensor for n, tensor in weights.tensors.items() if parameter_key(n) in by_key}
-    )
+        for extent in (shape, math.prod(shape or ()), None):
+            grouped.setdefault(extent, []).append(name)
+    names_by_extent = {extent: frozenset(names) for extent, names in grouped.items()}
+    name_of = {parameter_key(name): name for name in shapes}
+    keyed = ((parameter_key(name), tensor) for name, tensor in weights.tensors.items())
+    index = ValueIndex({name_of[key]: tensor for key, tensor in keyed if key in name_of})
     for parameter in parameters:
-        first = parameter.first_slot
-        fitting = alike.get(first and (first.size if parameter.is_flat else first.shape), frozenset())
-        yield fitting & values.roundings_of(parameter.master) if parameter.master else fitting
+        candidates = names_by_extent.get(_extent_of(parameter), frozenset())
+        yield candidates & index.find_roundings(parameter.master) if parameter.master else candidates
+
+
+def _extent_of(parameter: ParameterState) -> Shape | int | None:
+    """Return the shape of a parameter's slots, or their size if they are flat, or None if it has no slots."""
+    slot = parameter.first_slot
+    if slot is None:
+        return None
+    return slot.size if parameter.is_flat else slot.shape

@@ -1,4 +1,4 @@
-"""torch's state dict of an optimizer, which most layouts are made of."""
+"""Reads and builds the state dict of a torch optimizer, which most checkpoint layouts are made of."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ from lrshim.formats.torchfile.nodes import view
 from lrshim.optimizer import kinds, steps
 from lrshim.optimizer.kinds import (
     ADAM_KIND,
-    EXP_AVG,
-    EXP_AVG_SQ,
     MASTER,
     STEP,
     IncompleteError,
@@ -34,6 +32,8 @@ Entry = Mapping[Any, Any]
 
 
 class StateFile(Protocol):
+    """An open file whose nodes can be turned into plain values or into tensors."""
+
     label: str
     root: Any
 
@@ -43,15 +43,16 @@ class StateFile(Protocol):
 
 
 class EntryForm(NamedTuple):
-    """What an optimizer expects in a parameter's state, besides the moments. The defaults are torch's."""
+    """What an optimizer expects in a parameter's state, besides its slots. The defaults are torch's."""
 
-    #: Transformer Engine's loader fails on a step, and the kernels of other fused Adams take an integer.
+    #: Transformer Engine's loader fails on an entry that has a step.
     has_step: bool = True
+    #: The kernels of other fused Adams take the step as an integer.
     step_is_tensor: bool = True
     has_master: bool = False
 
 
-def settings_of(group: Mapping[str, Any], label: str) -> Hyperparameters:
+def _read_hyperparameters(group: Mapping[str, Any], label: str) -> Hyperparameters:
     betas = group.get("betas")
     values = (*betas, group.get("eps"), group.get("weight_decay", 0.0)) if isinstance(betas, (list, tuple)) else ()
     if len(values) != 4 or not all(map(is_number, values)):
@@ -60,6 +61,7 @@ def settings_of(group: Mapping[str, Any], label: str) -> Hyperparameters:
 
 
 def groups_in(file: StateFile, node: Any) -> list[dict[str, Any]]:
+    """Return the `param_groups` of a state dict. `node` is the state dict, or the list of groups itself."""
     groups = file.plain(node if isinstance(node, list) else view(node).get("param_groups"))
     if not (isinstance(groups, list) and groups and all(isinstance(group, dict) for group in groups)):
         raise CheckpointError(f"{file.label}: The file has no list of groups. Use a whole state_dict().")
@@ -74,26 +76,31 @@ def members(group: Mapping[str, Any], label: str) -> list[Any]:
     return listed
 
 
-def names_in(group: Mapping[str, Any], label: str) -> Sequence[str | None]:
+def _read_names(group: Mapping[str, Any], label: str) -> Sequence[str | None]:
+    """Return the name of each of a group's parameters, or None for a parameter that has only an index."""
     listed, names = members(group, label), group.get(NAMES)
-    names = names if isinstance(names, list) and len(names) == len(listed) else listed
+    if not (isinstance(names, list) and len(names) == len(listed)):
+        names = listed
     return [strip_wrappers(name) if isinstance(name, str) else None for name in names]
 
 
 def entries_in(file: StateFile, state: Any) -> dict[Any, Entry]:
-    """Open each entry of a saved `state`. A slot that is no plain tensor stays as the file has it."""
+    """Return each entry of a saved `state`, by its key. A slot that is not a plain tensor stays as the file's node."""
 
-    def opened(slot: Any, node: Any) -> Any:
+    def open_slot(slot: Any, node: Any) -> Any:
         return file.plain(node) if slot == STEP else file.tensor(node) or node
 
     with as_incomplete():
         return {
-            key: {slot: opened(slot, node) for slot, node in entry.items()} if isinstance(entry, dict) else {"": entry}
+            key: {slot: open_slot(slot, node) for slot, node in entry.items()}
+            if isinstance(entry, dict)
+            else {"": entry}
             for key, entry in view(state).items()
         }
 
 
 def read(file: StateFile, node: Any, master_key: str = MASTER, scratch: Collection[str] = ()) -> OptimizerState:
+    """Return the optimizer whose state dict is `node`. The last two arguments are those of `from_entries`."""
     entries = entries_in(file, view(node).get("state"))
     return from_entries(file.label, groups_in(file, node), entries, master_key, scratch)
 
@@ -105,17 +112,21 @@ def from_entries(
     master_key: str = MASTER,
     scratch: Collection[str] = (),
 ) -> OptimizerState:
-    """Give each entry to its group's parameter. `scratch` names slots that the optimizer refills at every step."""
+    """Return the optimizer that has these groups, with each entry as the state of its parameter.
+
+    `master_key` is the slot that has the master weights. `scratch` names the slots that the optimizer refills at every
+    step, which can be dropped. Any other slot that no parameter takes is listed as unread.
+    """
     slots, parameters = kinds.slots_of(entries.values()), []
     for group in groups:
         require_adam(slots, group, label)
-        own = [
-            replace(_parameter(entries.get(member, {}), group, master_key, label, name or member), name=name)
-            for member, name in zip(members(group, label), names_in(group, label), strict=True)
+        unresolved = [
+            replace(_read_parameter(entries.get(member, {}), group, master_key, label, name or member), name=name)
+            for member, name in zip(members(group, label), _read_names(group, label), strict=True)
         ]
-        parameters.append(steps.resolve(own, as_count(group.get(STEP)), label))
+        parameters.append(steps.resolve_steps(unresolved, as_count(group.get(STEP)), label))
     listed = {member for group in groups for member in members(group, label)}
-    known = {EXP_AVG, EXP_AVG_SQ, STEP, master_key, *scratch}
+    known = {*ADAM_KIND.slots, STEP, master_key, *scratch}
     unread = (
         f"state.{key}.{slot}".removesuffix(".")
         for key, entry in entries.items()
@@ -125,49 +136,67 @@ def from_entries(
     return replace(assembled(label, groups, parameters), unread=tuple(unread))
 
 
-def _parameter(entry: Entry, group: Mapping[str, Any], master_key: str, label: str, owner: object) -> ParameterState:
+def _read_parameter(
+    entry: Entry, group: Mapping[str, Any], master_key: str, label: str, member: object
+) -> ParameterState:
     if not entry:
         return ParameterState()
-    held = {slot: entry[slot] for slot in (EXP_AVG, EXP_AVG_SQ, master_key) if entry.get(slot) is not None}
+    saved = {slot: entry[slot] for slot in (*ADAM_KIND.slots, master_key) if entry.get(slot) is not None}
     step = as_count(entry.get(STEP, group.get(STEP)))
-    if step is None or not held.keys() >= {EXP_AVG, EXP_AVG_SQ}:
-        lacking = next((slot for slot in (EXP_AVG, EXP_AVG_SQ) if slot not in held), STEP)
-        raise IncompleteError(f"{label}: Parameter {owner} has no {lacking}. Use another copy of the checkpoint.")
-    for slot, value in held.items():
+    lacking = next((slot for slot in ADAM_KIND.slots if slot not in saved), None)
+    if lacking or step is None:
+        raise IncompleteError(
+            f"{label}: Parameter {member} has no {lacking or STEP}. Use another copy of the checkpoint."
+        )
+    _require_whole_tensors(saved, master_key, label, member)
+    return ParameterState(None, {slot: saved[slot] for slot in ADAM_KIND.slots}, saved.get(master_key), step)
+
+
+def _require_whole_tensors(saved: Mapping[str, Any], master_key: str, label: str, member: object) -> None:
+    """Raise unless a parameter's slots and master weights are plain tensors of floats, all of one size."""
+    for slot, value in saved.items():
         if not isinstance(value, Tensor):
             raise CheckpointError(
-                f"{label}: The {slot} of parameter {owner} is saved as {kinds.class_of(value)}, which is not a whole "
-                "tensor of floats. If it is one rank's shard, save the full state dict or a distributed checkpoint."
+                f"{label}: The {slot} of parameter {member} is saved as {kinds.class_name_of(value)}, which is not a "
+                "whole tensor of floats. If the file is one rank's shard, save the full state dict or a distributed "
+                "checkpoint."
             )
         if slot == master_key and value.dtype == "int16":
             raise kinds.only_remainders(label)
         if not value.is_floating:
             raise kinds.not_adam(kinds.QUANTISED, label)
-    if len({tensor.size for tensor in held.values()}) > 1:
+    if len({tensor.size for tensor in saved.values()}) > 1:
         raise IncompleteError(
-            f"{label}: The tensors of parameter {owner} differ in size. Use another copy of the checkpoint."
+            f"{label}: The tensors of parameter {member} differ in size. Use another copy of the checkpoint."
         )
-    return ParameterState(None, {slot: held[slot] for slot in ADAM_KIND.slots}, held.get(master_key), step)
 
 
 def assembled(
     label: str, groups: Sequence[Mapping[str, Any]], parameters: Iterable[Iterable[ParameterState]]
 ) -> OptimizerState:
-    found = []
-    for group, own in zip(groups, parameters, strict=True):
+    """Return the optimizer that has these saved groups, with the given parameters in each."""
+    built = []
+    for group, states in zip(groups, parameters, strict=True):
         require_adam((), group, label)
-        found.append(ParameterGroup(settings_of(group, label), tuple(own)))
-    decays = {group.get(_DECOUPLED) for group in groups if group.get("weight_decay")} or {groups[0].get(_DECOUPLED)}
-    if decays == {True, False}:
+        built.append(ParameterGroup(_read_hyperparameters(group, label), tuple(states)))
+    decayed = [group for group in groups if group.get("weight_decay")] or groups[:1]
+    decoupled_flags = {group.get(_DECOUPLED) for group in decayed}
+    if decoupled_flags == {True, False}:
         raise CheckpointError(
             f"{label}: Some groups have AdamW's weight decay, and others add it to the gradient. lrshim moves only "
             "an optimizer with one kind."
         )
-    return OptimizerState(label, tuple(found), next((kind for kind in decays if isinstance(kind, bool)), None))
+    is_decoupled = next((flag for flag in decoupled_flags if isinstance(flag, bool)), None)
+    return OptimizerState(label, tuple(built), is_decoupled)
 
 
-def options(settings: Hyperparameters) -> dict[str, Any]:
-    return {"betas": (settings.beta1, settings.beta2), "eps": settings.eps, "weight_decay": settings.weight_decay}
+def options(hyperparameters: Hyperparameters) -> dict[str, Any]:
+    """Return hyperparameters under the keys that a torch group has for them."""
+    return {
+        "betas": (hyperparameters.beta1, hyperparameters.beta2),
+        "eps": hyperparameters.eps,
+        "weight_decay": hyperparameters.weight_decay,
+    }
 
 
 def names_of(group: ParameterGroup) -> dict[str, list[str]]:
@@ -177,53 +206,60 @@ def names_of(group: ParameterGroup) -> dict[str, list[str]]:
 
 
 def form_of(state: Any) -> EntryForm:
-    """Return the form of a saved `state`'s entries, so that new ones suit the optimizer that saved it."""
+    """Return the form of a saved `state`'s entries, so that new entries suit the optimizer that saved them."""
     entries = [entry for entry in map(view, view(state).values()) if entry]
     counts = [entry[STEP] for entry in entries if STEP in entry]
     has_master = any(MASTER in entry for entry in entries)
-    return EntryForm(bool(counts) or not entries, not any(type(count) is int for count in counts), has_master)
+    has_step = bool(counts) or not entries
+    step_is_tensor = not any(type(count) is int for count in counts)
+    return EntryForm(has_step, step_is_tensor, has_master)
 
 
-def _entry(parameter: ParameterState, kind: OptimizerKind, form: EntryForm) -> dict[str, Any]:
-    step = tensors.filled((), parameter.step) if form.step_is_tensor else parameter.step
-    return {
-        **({STEP: step} if form.has_step else {}),
-        **{slot: parameter.slot_or_zeros(slot) for slot in kind.slots},
-        **({MASTER: parameter.master_weights.cast("float32")} if form.has_master else {}),
-    }
+def _build_entry(parameter: ParameterState, kind: OptimizerKind, form: EntryForm) -> dict[str, Any]:
+    entry: dict[str, Any] = {}
+    if form.has_step:
+        entry[STEP] = tensors.filled((), parameter.step) if form.step_is_tensor else parameter.step
+    entry |= {slot: parameter.slot_or_zeros(slot) for slot in kind.slots}
+    if form.has_master:
+        entry[MASTER] = parameter.master_weights.cast("float32")
+    return entry
 
 
 def state(
-    adam: OptimizerState, keys: Collection[Any], every: bool = False, form: EntryForm | None = None
+    optimizer: OptimizerState, keys: Collection[Any], every: bool = False, form: EntryForm | None = None
 ) -> dict[Any, Any]:
-    """With `every`, a parameter that has had no gradient gets moments of 0."""
-    pairs = zip(keys, adam.parameters, strict=True)
+    """Return the `state` of a state dict, with the parameters under `keys`, in order.
+
+    A parameter that has had no gradient is left out. With `every`, such a parameter gets slots of zeros.
+    """
+    pairs = zip(keys, optimizer.parameters, strict=True)
     return {
-        key: _entry(parameter, adam.kind, form or EntryForm())
+        key: _build_entry(parameter, optimizer.kind, form or EntryForm())
         for key, parameter in pairs
         if parameter.has_state or every
     }
 
 
 def new(
-    adam: OptimizerState, updates: Sequence[Mapping[str, Any]], fused: bool | None, by_name: bool = False
+    optimizer: OptimizerState, updates: Sequence[Mapping[str, Any]], fused: bool | None, by_name: bool = False
 ) -> dict[str, Any]:
     """Return a state dict with every key that torch's Adam has. `updates` has each group's learning rates.
 
     A fused Adam of another library loads only groups that have `bias_correction`, so a caller adds that to `updates`.
+    With `by_name`, the keys are the parameters' names and not their indexes, and every parameter gets an entry.
     """
     switches = {"amsgrad": False, "maximize": False, "foreach": None, "capturable": False, "differentiable": False}
-    switches |= {"fused": fused, _DECOUPLED: adam.is_decoupled is not False}
-    keys = [parameter.name if by_name else index for index, parameter in enumerate(adam.parameters)]
-    is_named = not by_name and all(map(names_of, adam.groups))
-    groups, rest = [], iter(keys)
-    for group, update in zip(adam.groups, updates, strict=True):
-        own = {**switches, **update, **options(group.hyperparameters), **(names_of(group) if is_named else {})}
+    switches |= {"fused": fused, _DECOUPLED: optimizer.is_decoupled is not False}
+    keys = [parameter.name if by_name else index for index, parameter in enumerate(optimizer.parameters)]
+    is_named = not by_name and all(map(names_of, optimizer.groups))
+    groups, remaining_keys = [], iter(keys)
+    for group, update in zip(optimizer.groups, updates, strict=True):
+        saved = {**switches, **update, **options(group.hyperparameters), **(names_of(group) if is_named else {})}
         counts = {parameter.step for parameter in group.parameters if parameter.has_state}
         if len(counts) > 1:
             # One count cannot stand for all, so a fused Adam must fail on this group and not start again from 0.
-            own.pop("bias_correction", None)
-        elif "bias_correction" in own:
-            own[STEP] = max(counts, default=0)
-        groups.append({**own, "params": [next(rest) for _ in group.parameters]})
-    return {"state": state(adam, keys, every=by_name), "param_groups": groups}
+            saved.pop("bias_correction", None)
+        elif "bias_correction" in saved:
+            saved[STEP] = max(counts, default=0)
+        groups.append({**saved, "params": [next(remaining_keys) for _ in group.parameters]})
+    return {"state": state(optimizer, keys, every=by_name), "param_groups": groups}

@@ -1,10 +1,10 @@
-"""Finds the count that gives a parameter's next update its bias correction. Optimizers keep it in three ways.
+"""Finds the step count that Adam's bias correction uses for each parameter. Optimizers keep the count in three ways.
 
 - torch's Adam, and most others, count in each parameter's state. Two parameters can rightly differ.
 - The fused Adams of Apex and Transformer Engine count in the group. A count in a parameter's state is then left from a
   file that they loaded, and is stale.
-- One fused Adam starts each parameter at the group's `step`, which it never advances. It counts in the state of the
-  group's last parameter, and uses that count for the whole group.
+- One fused Adam starts each parameter at the group's `step`, and never advances that. This Adam counts in the state of
+  the group's last parameter, and uses that count for the whole group.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ from lrshim.optimizer.kinds import EXP_AVG_SQ
 from lrshim.optimizer.state import ParameterState
 
 
-def resolve(parameters: Sequence[ParameterState], group_step: int | None, label: str) -> list[ParameterState]:
-    """Return one group's parameters, each with the count that its optimizer would go on from."""
+def resolve_steps(parameters: Sequence[ParameterState], group_step: int | None, label: str) -> list[ParameterState]:
+    """Return one group's parameters, each with the count that the optimizer would continue from."""
     trained = [parameter for parameter in parameters if parameter.has_state]
-    shared = None if group_step is None or not trained else _shared_step(trained, group_step, label)
+    shared = None if group_step is None or not trained else _find_shared_step(trained, group_step, label)
     resolved = [p if shared is None or not p.has_state else replace(p, step=shared) for p in parameters]
     second_moments = (p.slots[EXP_AVG_SQ] for p in resolved if not p.step and EXP_AVG_SQ in p.slots)
     if any(block.any() for moment in second_moments for block in islice(moment.blocks(), 1)):
@@ -32,15 +32,15 @@ def resolve(parameters: Sequence[ParameterState], group_step: int | None, label:
     return resolved
 
 
-def _shared_step(trained: Sequence[ParameterState], group_step: int, label: str) -> int | None:
-    """Return the count that the whole group uses, or None if each parameter has its own."""
+def _find_shared_step(trained: Sequence[ParameterState], group_step: int, label: str) -> int | None:
+    """Return the count that the whole group uses, or None if each parameter has its own count."""
     counts = [parameter.step for parameter in trained]
     if max(counts) < group_step:
         return group_step
     advanced = [parameter for parameter in trained if parameter.step > group_step]
     if not advanced or group_step not in counts:
         return None
-    # Past step 0, the group's count may be one that torch's Adam loaded and ignored.
+    # Past step 0, the group's count may be a leftover that torch's Adam loaded and ignored.
     if group_step and (len(advanced) > 1 or advanced[0] is not trained[-1]):
         return None
     dtypes = {slot.dtype for parameter in trained if (slot := parameter.first_slot)}
@@ -53,7 +53,7 @@ def _shared_step(trained: Sequence[ParameterState], group_step: int, label: str)
 
 
 def require_one(parameters: Sequence[ParameterState], label: str) -> int:
-    """Return the count of a group, for a target that keeps one count in each group."""
+    """Return the step count of a group's parameters, for a target that keeps one count. Raise if the counts differ."""
     trained = [parameter for parameter in parameters if parameter.has_state]
     step = max((parameter.step for parameter in trained), default=0)
     if behind := next((parameter for parameter in trained if parameter.step != step), None):
