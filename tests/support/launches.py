@@ -2,8 +2,9 @@
 
 import json
 
-from lrshim.run.config import Config
 from lrshim.run.given import Given
+
+from lrshim.run.config import Config
 from support.schedules import DATA
 
 TRAINER = "python train.py --output_dir out --learning_rate 2e-5 --max_steps 400 --warmup_steps 40"

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import lrshim
-from lrshim.export.stock import targets
 from lrshim.export.search import Search
+from lrshim.export.stock import targets
 from lrshim.run import registry
 
 PAGE = Path(__file__).parents[2] / "docs" / "exports.md"

@@ -191,7 +191,7 @@ def _parses(document: Document, found: Found) -> bool:
     entries = view(found[1])
     try:
         makers = lookup.matching(entries) if len(entries) <= _MOST_KEYS else []
-        return bool(makers and makers[0].parse(document.plain(entries)))
+        return bool(makers and makers[0].saved.parse(document.plain(entries)))
     except LrshimError:
         return False
 

@@ -107,7 +107,7 @@ def _counters(checkpoint: CheckpointReader) -> dict[str, float]:
     counters = {name: getattr(progress, name) for name in ("iteration", "optimizer_steps", "samples", "epoch")}
     with suppress(LrshimError):
         if state and (schedulers := lookup.matching(state)):
-            counters["scheduler"] = schedulers[0].parse(state).counter
+            counters["scheduler"] = schedulers[0].saved.parse(state).counter
     return {name: count for name, count in counters.items() if count is not None}
 
 

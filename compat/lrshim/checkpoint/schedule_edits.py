@@ -46,7 +46,7 @@ def _is_unrelated(key: Any, old: Mapping[Any, Any], new: Mapping[Any, Any]) -> b
     """True if a key in the old state means nothing to the old scheduler or to the new one, and so can stay."""
     try:
         maker = lookup.matching(old)[0]
-        unused = maker.parse({k: v for k, v in old.items() if k != key}) == maker.parse(old)
+        unused = maker.saved.parse({k: v for k, v in old.items() if k != key}) == maker.saved.parse(old)
         return key != metadata.KEY and unused and lookup.matching({key: old[key], **new}) == lookup.matching(new)
     except LrshimError:
         return False
@@ -63,5 +63,5 @@ def _group_edits(entry: SchedulerEntry, groups: Sequence[SavedGroup], export: Ex
         among = [index] if in_order else followed.get(group.options, range(len(updates)))
         if len({updates[number]["lr"] for number in among}) > 1:
             raise CheckpointError(f"{group.place.path}: Its groups cannot be matched with the source's rates. {_CARRY}")
-        changes = setup.scheduler.onto_group(setup, updates[among[0]], group.options)
+        changes = setup.scheduler.require_target().group_changes(setup, updates[among[0]], group.options)
         yield Assign(group.place, changes, f"group {among[0]} ", add=not group.place.prefix)

@@ -24,9 +24,9 @@ def scheduler_steps_per_step(saved: SavedRun) -> Fact[int]:
     """Return the scheduler's count divided by the optimizer's, if that is a whole number."""
     steps, state = saved.progress.optimizer_steps, saved.scheduler.state
     makers = lookup.matching(state or {})
-    if not (steps and state and makers and makers[0].per_process):
+    if not (steps and state and makers and makers[0].formula.stepped_per_process):
         return ABSENT
-    counter = makers[0].parse(state).counter
+    counter = makers[0].saved.parse(state).counter
     if counter < steps or counter % steps:
         return ABSENT
     return Fact(int(counter // steps), f"{counter} ticks for the optimizer's {steps} steps", is_assumed=True)

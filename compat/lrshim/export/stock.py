@@ -26,11 +26,13 @@ def targets(name: str, superseded: bool = False) -> list[Scheduler]:
     """Return the schedulers that --to can mean. With `superseded`, older generations of a class count too."""
     require(isinstance(name, str), f"The target is {name!r:.60}. Give a framework, or one of its schedulers")
     named = lookup.named(name)
-    found = [scheduler for scheduler in named if scheduler.offers]
+    found = [scheduler for scheduler in named if scheduler.require_target().propose]
     if not found:
-        frameworks = sorted({scheduler.framework for scheduler in lookup.schedulers() if scheduler.offers})
+        frameworks = sorted(
+            {scheduler.framework for scheduler in lookup.schedulers() if scheduler.require_target().propose}
+        )
         raise SettingsError(f"{name} is only a source. Choose a target from {', '.join(frameworks)}.")
-    return [scheduler for scheduler in found if superseded or not scheduler.superseded] or found
+    return [scheduler for scheduler in found if superseded or not scheduler.require_target().superseded] or found
 
 
 def export(
@@ -203,14 +205,18 @@ def _horizon_notes(state: State, setup: Setup, count: int) -> list[str]:
 
 
 def _carriers(to: Sequence[Scheduler]) -> list[Scheduler]:
-    if not (able := [scheduler for scheduler in to if scheduler.has_a_drop_in]):
+    if not (able := [scheduler for scheduler in to if scheduler.require_target().has_adapter]):
         raise SettingsError(f"lrshim has no drop-ins for {to[0].framework}'s own schedulers. {_carry_advice(to[0])}")
     return able
 
 
 def _carry_advice(scheduler: Scheduler) -> str:
-    if not scheduler.has_a_drop_in:
-        other = next(s for s in lookup.schedulers() if s.per_process and s.has_a_drop_in and not s.parameters)
+    if not scheduler.require_target().has_adapter:
+        other = next(
+            s
+            for s in lookup.schedulers()
+            if s.formula.stepped_per_process and s.require_target().has_adapter and not s.formula.setting_names
+        )
         return f"To carry the curve exactly, build lrshim.{other.name} and call lrshim.resume(scheduler, source)."
     return (
         f"To carry the curve exactly, build lrshim.{scheduler.name} and call lrshim.resume(scheduler, source), "

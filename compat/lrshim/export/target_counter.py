@@ -15,15 +15,15 @@ from lrshim.scheduler.releases import Release
 
 def counter_for(state: State, scheduler: Scheduler) -> tuple[Clock, float]:
     """Return the target's clock, and what its counter would read had it run from the start."""
-    if scheduler.unit == state.clock.unit != "step":
+    if scheduler.formula.unit == state.clock.unit != "step":
         return state.clock, state.position
-    if scheduler.unit == "sample":
+    if scheduler.formula.unit == "sample":
         clock = Clock("sample", state.known_batch_size())
-    elif scheduler.unit == "epoch":
+    elif scheduler.formula.unit == "epoch":
         clock = epoch_clock(state.steps_per_epoch)
         return clock, state.step / round(1 / clock.size)
     else:
-        clock = Clock("step", (state.processes or 1) if scheduler.per_process else 1)
+        clock = Clock("step", (state.processes or 1) if scheduler.formula.stepped_per_process else 1)
     state.clock.require_size()
     return clock, state.step * clock.size
 

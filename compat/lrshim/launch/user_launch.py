@@ -165,10 +165,12 @@ def _wrong_constructor_argument(config: TrainingConfig, ignored: set[str]) -> st
     if not (config.forwarded_args.value and config.scheduler.value):
         return None
     scheduler = lookup.named(config.scheduler.value)[0]
-    accepted = (*scheduler.parameters, scheduler.start_setting[0], *ignored)
+    accepted = (*scheduler.formula.setting_names, scheduler.formula.start_setting[0], *ignored)
     for name in config.forwarded_args.value:
         if name not in accepted:
-            return f"{scheduler.name} has no setting {name!r:.60}. It takes {', '.join(scheduler.parameters)}"
+            return (
+                f"{scheduler.name} has no setting {name!r:.60}. It takes {', '.join(scheduler.formula.setting_names)}"
+            )
     return None
 
 

@@ -89,7 +89,7 @@ def matching(state: Mapping[Any, Any]) -> list[Scheduler]:
     if found := unreadable(state):
         raise _no_fixed_curve(found)
     marked = (name for name, framework in FRAMEWORKS.items() if any(key in state for key in framework.state_keys or ()))
-    return [scheduler for name in marked for scheduler in of_framework(name) if scheduler.matches(state)]
+    return [scheduler for name in marked for scheduler in of_framework(name) if scheduler.saved.matches(state)]
 
 
 def _no_fixed_curve(scheduler: UnreadableScheduler) -> LrshimError:

@@ -42,8 +42,8 @@ def wsd(style):
 
 def exact_export(state, to, **options):
     """The export if it is exact. It is asked for through the search alone, which skips fitting the others."""
-    from lrshim.export.stock import targets
     from lrshim.export.search import Search
+    from lrshim.export.stock import targets
 
     found = Search(state, targets(to), options.get("fresh", False), launchable=False).exact()
     return found and lrshim.convert(state, to, **options)

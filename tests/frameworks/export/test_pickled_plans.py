@@ -5,13 +5,13 @@ import subprocess
 import sys
 
 import pytest
+from lrshim.export.request import Target
+from lrshim.run.given import Given
 
 from lrshim.export import whole_checkpoint
-from lrshim.export.request import Target
 from lrshim.formats import output
 from lrshim.formats.destination import Destination
 from lrshim.reading import sources
-from lrshim.run.given import Given
 from support import megatron_moves, moves
 from support.commands import fingerprint
 

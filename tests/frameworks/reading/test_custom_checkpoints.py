@@ -8,14 +8,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
-
-import lrshim
 from lrshim.export.into import plan_into
 from lrshim.export.request import Target
 from lrshim.reading.layouts import open_checkpoint
 from lrshim.run.given import Given
 from lrshim.run.training import Training
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
+
+import lrshim
 from support.checkpoints import source_rates, updates
 from support.commands import as_json, refusal, sets
 from support.megatron import saved

@@ -4,9 +4,9 @@ import math
 from itertools import product
 
 import pytest
+from lrshim.reading.questions import _setting
 
 import lrshim
-from lrshim.reading.questions import _setting
 from lrshim.run import registry
 
 

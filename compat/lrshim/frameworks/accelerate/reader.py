@@ -30,7 +30,7 @@ class AccelerateReader(CheckpointReader):
         saved = assembly.from_files(str(folder), map(contents.read, (*own, *engine_files(folder))))
         if files.is_there(folder / "scheduler_1.bin"):
             saved = saved._replace(notes=("This is the first of several schedulers; for another, give its file.",))
-        if any(scheduler.per_process for scheduler in lookup.matching(saved.scheduler.state or {})):
+        if any(scheduler.formula.stepped_per_process for scheduler in lookup.matching(saved.scheduler.state or {})):
             processes = _processes(saved, folder)
             # With several scheduler steps for each optimizer step, the curve is right only on that many processes.
             needed = replace(processes, is_assumed=False) if (processes.value or 0) > 1 else ABSENT

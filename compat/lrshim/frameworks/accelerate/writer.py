@@ -47,7 +47,7 @@ class AccelerateWriter(CheckpointWriter):
         return replace(run, weights=replace(weights, tensors={**load_base(), **own}))
 
     def requirements(self, run: Run, export: Export) -> TargetRequirements:
-        if self.replaced or not run.optimizers or not export.setup.scheduler.per_process:
+        if self.replaced or not run.optimizers or not export.setup.scheduler.formula.stepped_per_process:
             return TargetRequirements()
         # A prepared scheduler is stepped once for each process.
         return TargetRequirements(recorded=Requirements(processes=round(export.setup.clock.size)))

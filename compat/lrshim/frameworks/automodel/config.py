@@ -54,5 +54,5 @@ LAUNCH = LaunchKind(
     "NeMo Automodel",
     lambda args: args.has("step_scheduler") and args.has("optimizer"),
     _read,
-    ("optimizer.*", "step_scheduler.*", *(f"lr_scheduler.{name}" for name in PARAM_SCHEDULER.parameters)),
+    ("optimizer.*", "step_scheduler.*", *(f"lr_scheduler.{name}" for name in PARAM_SCHEDULER.formula.setting_names)),
 )

@@ -141,7 +141,10 @@ def _common_optimizer_state(run: Run, export: Export) -> dict[str, Any]:
     setup, built = export.setup, []
     for group, own, update in zip(GROUPS, run.optimizer.groups, export.conversion.param_groups, strict=True):
         bounds = dict(zip(groups.BOUNDS, groups.bounds(update, setup.settings), strict=True))
-        options = {**state_dict.options(own.hyperparameters), **setup.scheduler.onto_group(setup, update, group)}
+        options = {
+            **state_dict.options(own.hyperparameters),
+            **setup.scheduler.require_target().group_changes(setup, update, group),
+        }
         built.append({**_FLAGS, **group, **bounds, **options, "step": run.optimizer.step})
     state: dict[str, Any] = {"optimizer": {"param_groups": built}, "param_state_sharding_type": _FORM}
     if (scale := _loss_scale(run)) and scale.is_dynamic:

@@ -29,7 +29,7 @@ def _named(args: Arguments) -> OlmoScheduler:
     callbacks = args.section("trainer.callbacks")
     if any("BatchSizeScheduler" in callbacks.text(f"{name}._CLASS_", "") for name in callbacks.written_keys()):
         found, kind = None, "a callback that changes the batch size and the rate"
-    if found is None or own.text("lr_field", "lr") != "lr" or (own.has("t_max") and "decay" in found.defaults):
+    if found is None or own.text("lr_field", "lr") != "lr" or (own.has("t_max") and "decay" in found.formula.defaults):
         raise OwnCodeError(
             f"Its schedule comes from {kind:.200}, which lrshim does not read. Give a CSV table of its rates."
         )

@@ -140,7 +140,11 @@ def _recognises(args: Arguments) -> bool:
     return args.has("training.steps") and args.has("lr_scheduler", "optim.lr_scheduler", "parallelism", "job")
 
 
-_KEYS = (*(f"lr_scheduler.{name}" for name in (*SCHEDULER.parameters, OLD_MIN_LR_KEY)), "optimizer.*", "ema.*")
+_KEYS = (
+    *(f"lr_scheduler.{name}" for name in (*SCHEDULER.formula.setting_names, OLD_MIN_LR_KEY)),
+    "optimizer.*",
+    "ema.*",
+)
 LAUNCH = LaunchKind(
     "torchtitan",
     _recognises,

@@ -27,7 +27,7 @@ class TitanReader(CheckpointReader):
         saved, step = assembly.from_file(contents.read(folder)), index.item(_STEP)
         progress = saved.progress.with_counters(_STEP, iteration=as_count(step.plain(step.root)))
         for scheduler in (SCHEDULER, WHOLE_STATE):
-            if scheduler.matches(saved.scheduler.state or {}):
+            if scheduler.saved.matches(saved.scheduler.state or {}):
                 # A fork may have a scheduler of its own, so --scheduler outranks this.
                 named = Fact(scheduler.name, "the checkpoint's layout", is_assumed=True)
                 saved = saved.with_config(TrainingConfig(scheduler=named))
