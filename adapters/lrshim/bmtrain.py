@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lrshim._adapter.base import Adapter
-from lrshim._adapter.groups import set_rate
+from lrshim._adapter.groups import set_lr
 from lrshim.errors import require
 from lrshim.frameworks.bmtrain import schedulers as formulas
 from lrshim.schedule.curve import Curve
@@ -16,7 +16,7 @@ __all__ = ["Cosine", "Exponential", "Linear", "NoDecay", "Noam", "WarmupLRSchedu
 
 
 class WarmupLRScheduler(Adapter):
-    """The base class. A subclass supplies `get_lr_warmup` and `get_lr_decay`."""
+    """The base class of bmtrain's schedulers. A subclass supplies `get_lr_warmup` and `get_lr_decay`."""
 
     _scheduler: Scheduler = formulas.NO_DECAY
     _curve_attributes = frozenset((*formulas.SAVED_SETTINGS, "gamma"))
@@ -32,16 +32,16 @@ class WarmupLRScheduler(Adapter):
         self._move_to(num_iter)
 
     def get_lr_warmup(self, num_iter: float) -> Any:
-        """The rate at a step of the warm-up."""
+        """Return the learning rate at a step of the warm-up."""
 
     def get_lr_decay(self, num_iter: float) -> Any:
-        """The rate at a step after the warm-up."""
+        """Return the learning rate at a step after the warm-up."""
 
     def get_lr(self) -> Any:
-        """The rate at the current position."""
+        """Return the learning rate at the current position."""
         position = self.num_iter
         if self._carried:
-            return self._carried_rates(position)[0]
+            return self._carried_lrs(position)[0]
         if position >= self.warmup_iter and position >= 0:
             return self.get_lr_decay(position)
         require(position >= 0, "num_iter must be 0 or more")
@@ -52,14 +52,14 @@ class WarmupLRScheduler(Adapter):
         return self._current_lr
 
     def step(self, num_iter: float | None = None) -> None:
-        """Move on by one update, or to `num_iter`."""
+        """Move on by one optimizer step, or to `num_iter`."""
         attributes = self.__dict__
         position = attributes["num_iter"] = self.num_iter + 1 if num_iter is None else num_iter
         if self._carried:
-            attributes["_current_lr"] = self._follow(position)[0]
+            attributes["_current_lr"] = self._apply_carried_curve(position)[0]
         else:
-            rate = attributes["_current_lr"] = self.get_lr()
-            set_rate(self, rate)
+            lr = attributes["_current_lr"] = self.get_lr()
+            set_lr(self, lr)
 
     def _counter(self) -> float:
         return self.num_iter
@@ -67,31 +67,33 @@ class WarmupLRScheduler(Adapter):
     def _move_to(self, counter: float) -> None:
         self.step(counter)
 
-    def _users_own(self) -> str | None:
-        return "a bare WarmupLRScheduler" if type(self) is WarmupLRScheduler else super()._users_own()
+    def _custom_code_name(self) -> str | None:
+        return "a bare WarmupLRScheduler" if type(self) is WarmupLRScheduler else super()._custom_code_name()
 
     def _native_state(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*formulas.SAVED_SETTINGS, "num_iter")}
 
-    def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
+    def _load_attributes(self, state: Mapping[str, Any], saved: Parsed) -> None:
         self.__dict__.update(saved.settings)
 
 
 class _Stock(WarmupLRScheduler):
-    def _halves(self) -> tuple[Curve, Curve]:
+    """The base of the five stock schedulers, whose two hooks evaluate the two parts of the formula's curve."""
+
+    def _build_hook_curves(self) -> tuple[Curve, Curve]:
         curve = self._scheduler.formula.shape(self._settings())
         halves = self._cache = (curve.part("warmup"), curve.part("decay"))
         return halves
 
     def get_lr_warmup(self, num_iter: float) -> float:
-        return (self._cache or self._halves())[0].at(num_iter)
+        return (self._cache or self._build_hook_curves())[0].at(num_iter)
 
     def get_lr_decay(self, num_iter: float) -> float:
-        return (self._cache or self._halves())[1].at(num_iter)
+        return (self._cache or self._build_hook_curves())[1].at(num_iter)
 
 
 class NoDecay(_Stock):
-    """A linear warm-up, then `start_lr` for good."""
+    """A linear warm-up, then a constant `start_lr`."""
 
     _scheduler = formulas.NO_DECAY
 
@@ -115,7 +117,7 @@ class Cosine(_Stock):
 
 
 class Exponential(_Stock):
-    """A linear warm-up, then a rate that each update multiplies by `gamma`."""
+    """A linear warm-up, then a learning rate that each step multiplies by `gamma`."""
 
     _scheduler = formulas.EXPONENTIAL
 

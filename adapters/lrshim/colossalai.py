@@ -25,12 +25,12 @@ _FORWARDED = ("ExponentialLR", "LambdaLR", "MultiplicativeLR", "OneCycleLR", "St
 
 
 class AnnealingLR(SecondAnnealing):
-    """Megatron-LM 2's scheduler as the tutorial uses it, counting updates."""
+    """Megatron-LM 2's scheduler as ColossalAI's BERT tutorial uses it, counting optimizer steps."""
 
     _scheduler = formulas.ANNEALING
 
     def step(self, increment: float = 1) -> None:
-        """Move on by `increment` updates."""
+        """Move on by `increment` optimizer steps."""
         self._advance(increment)
 
 
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        # The others are torch schedulers, and AnnealingLR has no need of torch.
+        # The other classes are imported on first use, because they need torch and AnnealingLR does not.
         if name in __all__:
             return getattr(import_module("lrshim._adapter.colossal_schedulers"), name)
         return from_original(name, _FORWARDED, "colossalai.nn.lr_scheduler", __name__)

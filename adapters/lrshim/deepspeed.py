@@ -7,7 +7,7 @@ from typing import Any
 
 from lrshim._adapter.base import Adapter
 from lrshim._adapter.forwarding import from_original
-from lrshim._adapter.groups import copy_of, scaled, set_rates
+from lrshim._adapter.groups import clone_if_tensor, scale_lrs, set_lrs
 from lrshim.errors import require, warn
 from lrshim.frameworks.deepspeed import warmup as formulas
 from lrshim.schedule.curve import Curve
@@ -49,7 +49,7 @@ class _Warmup(Adapter):
         self._scheduler.formula.check_constraints({"warmup_num_steps": warmup_num_steps})
         if warmup_type not in formulas.WARMUP_TYPES:
             warn(f"warmup_type {warmup_type!r} is neither log nor linear, so the warm-up is logarithmic.")
-        self.optimizer = _innermost(optimizer)
+        self.optimizer = _unwrap_optimizer(optimizer)
         self.warmup_type = warmup_type if warmup_type in formulas.WARMUP_TYPES else "log"
         self.warmup_num_steps = formulas.warmup_length({"warmup_num_steps": warmup_num_steps})
 
@@ -60,10 +60,10 @@ class _Warmup(Adapter):
 
     @property
     def inverse_log_warm_up(self) -> float:
-        return formulas.log_slope(self.warmup_num_steps)
+        return formulas.inverse_log(self.warmup_num_steps)
 
-    def _unit_curve(self) -> Curve:
-        """The curve of a group that runs from 0 to 1."""
+    def _build_unit_curve(self) -> Curve:
+        """Build, cache and return the curve of a group whose learning rate runs from 0 to 1."""
         unit = {"warmup_min_lr": 0.0, "warmup_max_lr": 1.0, "initial_lr": 1.0}
         curve = self._cache = self._scheduler.formula.shape({**self._settings(), **unit})
         return curve
@@ -72,19 +72,21 @@ class _Warmup(Adapter):
         raise NotImplementedError
 
     def get_last_lr(self) -> list[Any]:
-        """The rates that the last step wrote."""
-        require(self._last_lr is not None, "There is no rate yet; call step() first")
+        """Return the learning rates that the last step wrote."""
+        require(self._last_lr is not None, "There is no learning rate yet; call step() first")
         return self._last_lr  # type: ignore[no-any-return]
 
     def step(self, last_batch_iteration: float | None = None) -> None:
-        """Move on by one update, or to `last_batch_iteration`."""
+        """Move on by one optimizer step, or to `last_batch_iteration`."""
         attributes, groups = self.__dict__, self.optimizer.param_groups
         position = self.last_batch_iteration + 1 if last_batch_iteration is None else last_batch_iteration
         attributes["last_batch_iteration"] = position
-        attributes["_last_lr"] = self._follow(position + 1) if self._carried else set_rates(groups, self.get_lr())
+        attributes["_last_lr"] = (
+            self._apply_carried_curve(position + 1) if self._carried else set_lrs(groups, self.get_lr())
+        )
 
     def load_state_dict(self, sd: Any) -> None:
-        """Set the position and, unlike the original, the groups' rates. A state of another format is carried."""
+        """Set the position and, unlike the stock class, the groups' learning rates. Carry any other format's curve."""
         super().load_state_dict(sd)
 
     def _counter(self) -> float:
@@ -112,21 +114,23 @@ class WarmupLR(_Warmup):
         last_batch_iteration: int = -1,
     ) -> None:
         self._start(optimizer, warmup_num_steps, warmup_type)
-        current = [copy_of(group["lr"]) for group in self.optimizer.param_groups]
-        self.min_lrs = _for_each(warmup_min_lr, len(current), "warmup_min_lr")
-        self.max_lrs = _for_each(current if warmup_max_lr is None else warmup_max_lr, len(current), "warmup_max_lr")
-        self.delta_lrs = formulas.heights(self.min_lrs, self.max_lrs)
+        current = [clone_if_tensor(group["lr"]) for group in self.optimizer.param_groups]
+        self.min_lrs = _expand_to_groups(warmup_min_lr, len(current), "warmup_min_lr")
+        self.max_lrs = _expand_to_groups(
+            current if warmup_max_lr is None else warmup_max_lr, len(current), "warmup_max_lr"
+        )
+        self.delta_lrs = formulas.delta_lrs_of(self.min_lrs, self.max_lrs)
         self._begin(last_batch_iteration)
 
     def _get_gamma(self) -> float:
-        return (self._cache or self._unit_curve()).at(self.last_batch_iteration + 1)
+        return (self._cache or self._build_unit_curve()).at(self.last_batch_iteration + 1)
 
     def get_lr(self) -> list[Any]:
-        """The rates at the current position."""
+        """Return each group's learning rate at the current position."""
         if self._carried:
-            return self._carried_rates(self._counter())
+            return self._carried_lrs(self._counter())
         gamma = self._get_gamma() if self.last_batch_iteration >= 0 else 0.0
-        return formulas.between(self.min_lrs, self.delta_lrs, gamma)
+        return formulas.interpolate_lrs(self.min_lrs, self.delta_lrs, gamma)
 
 
 class WarmupDecayLR(WarmupLR):
@@ -151,7 +155,7 @@ class WarmupDecayLR(WarmupLR):
 
 
 class WarmupCosineLR(_Warmup):
-    """A warm-up to each group's own rate, then a cosine down to `cos_min_ratio` of it."""
+    """A warm-up to each group's own learning rate, then a cosine down to `cos_min_ratio` of it."""
 
     _scheduler = formulas.WARMUP_COSINE
 
@@ -168,23 +172,23 @@ class WarmupCosineLR(_Warmup):
         self._start(optimizer, warmup_num_steps, warmup_type)
         self.total_num_steps = total_num_steps
         self.warmup_min_ratio, self.cos_min_ratio = warmup_min_ratio, cos_min_ratio
-        self.org_lrs = [copy_of(group["lr"]) for group in self.optimizer.param_groups]
+        self.org_lrs = [clone_if_tensor(group["lr"]) for group in self.optimizer.param_groups]
         self._begin(last_batch_iteration)
 
     def get_lr_ratio(self) -> float:
-        """The fraction of each group's own rate at the current position."""
-        return (self._cache or self._unit_curve()).at(self.last_batch_iteration + 1)
+        """Return the fraction of each group's own learning rate that applies at the current position."""
+        return (self._cache or self._build_unit_curve()).at(self.last_batch_iteration + 1)
 
     def get_lr(self) -> list[Any]:
-        """The rates at the current position."""
+        """Return each group's learning rate at the current position."""
         if self._carried:
-            return self._carried_rates(self._counter())
+            return self._carried_lrs(self._counter())
         ratio = self.get_lr_ratio() if self.last_batch_iteration >= 0 else 0.0
-        return scaled(self.org_lrs, ratio)
+        return scale_lrs(self.org_lrs, ratio)
 
 
-def _innermost(optimizer: Any) -> Any:
-    """The torch optimizer inside one of DeepSpeed's wrappers."""
+def _unwrap_optimizer(optimizer: Any) -> Any:
+    """Return the torch optimizer inside one of DeepSpeed's wrappers, or `optimizer` itself if it wraps none."""
     torch = sys.modules.get("torch")
     for candidate in (optimizer, getattr(optimizer, "optimizer", None)):
         if torch and isinstance(candidate, torch.optim.Optimizer):
@@ -194,9 +198,9 @@ def _innermost(optimizer: Any) -> Any:
     return optimizer
 
 
-def _for_each(value: Any, count: int, name: str) -> list[Any]:
+def _expand_to_groups(value: Any, count: int, name: str) -> list[Any]:
     values = list(value) if isinstance(value, (list, tuple)) else [value] * count
-    require(len(values) == count, f"{name} has {len(values)} rates for {count} groups: {plain(values)}")
+    require(len(values) == count, f"{name} has {len(values)} learning rates for {count} groups: {plain(values)}")
     return values
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
-from lrshim._adapter.lambda_lr import LambdaSchedule, default_lr, factory_named, taken_by
+from lrshim._adapter.lambda_lr import LambdaSchedule, default_lr, factory_named, select_arguments
 from lrshim.frameworks.diffusers import schedulers as formulas
 from lrshim.frameworks.transformers.factors import lengths
 
@@ -35,17 +35,20 @@ class SchedulerType(Enum):
 
 
 def get_constant_schedule(optimizer: Any, last_epoch: int = -1) -> LambdaSchedule:
-    """Each group keeps its rate."""
+    """A constant learning rate: each group keeps the one that it has."""
     return LambdaSchedule(optimizer, formulas.CONSTANT, last_epoch)
 
 
 def get_constant_schedule_with_warmup(optimizer: Any, num_warmup_steps: int, last_epoch: int = -1) -> LambdaSchedule:
-    """A linear warm-up, then a level rate."""
+    """A linear warm-up, then a constant learning rate."""
     return LambdaSchedule(optimizer, formulas.CONSTANT_WITH_WARMUP, last_epoch, num_warmup_steps=num_warmup_steps)
 
 
 def get_piecewise_constant_schedule(optimizer: Any, step_rules: str, last_epoch: int = -1) -> LambdaSchedule:
-    """Levels: "1:10,0.1:20,0.01" is the full rate before step 10, a tenth before 20, then a hundredth."""
+    """A learning rate that is constant between the steps in `step_rules`.
+
+    "1:10,0.1:20,0.01" gives the full learning rate before step 10, a tenth of it before step 20, and then a hundredth.
+    """
     return LambdaSchedule(optimizer, formulas.PIECEWISE_CONSTANT, last_epoch, step_rules=step_rules)
 
 
@@ -116,4 +119,4 @@ def get_scheduler(
     if factory is formulas.RESTARTS:  # the plain cosine keeps its own default
         given["num_cycles"] = num_cycles
     build = TYPE_TO_SCHEDULER_FUNCTION[SchedulerType(factory.aliases[0])]
-    return build(optimizer, last_epoch=last_epoch, **taken_by(factory, given))
+    return build(optimizer, last_epoch=last_epoch, **select_arguments(factory, given))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lrshim._adapter.base import Adapter
-from lrshim._adapter.groups import Group, put
+from lrshim._adapter.groups import Group, set_value
 from lrshim.errors import warn
 from lrshim.frameworks.epoch import schedulers as formulas
 from lrshim.schedule.values import plain
@@ -25,7 +25,7 @@ class LinearScheduler(Adapter):
     _hooks = ("lr_schedule",)
 
     epoch: float = 0
-    #: The optimizer that it last scheduled, or that its driver holds.
+    #: The optimizer that `lr_schedule` was last given, or the one that this scheduler's driver holds.
     optimizer: Any = None
 
     def __init__(self, args: Any) -> None:
@@ -33,21 +33,21 @@ class LinearScheduler(Adapter):
             setattr(self, name, getattr(args, name))
 
     def lr_schedule(self, optimizer: Any, epoch: float) -> float:
-        """Give each group the rate for an epoch, times its `lr_scale`. Returns the rate before scaling."""
+        """Give each group the learning rate at `epoch`, times its `lr_scale`. Return the unscaled learning rate."""
         attributes = self.__dict__
         attributes["optimizer"], attributes["epoch"] = optimizer, epoch
         if self._carried:
-            return self._follow(epoch)[0]
-        rate = (self._cache or self._own_curve()).at(epoch)
+            return self._apply_carried_curve(epoch)[0]
+        lr = (self._cache or self._build_curve()).at(epoch)
         for group in optimizer.param_groups if optimizer else ():
             if type(group.get("lr")) is float and "lr_scale" not in group:
-                group["lr"] = rate
+                group["lr"] = lr
             else:
-                put(group, "lr", rate * group.get("lr_scale", 1))
-        return rate
+                set_value(group, "lr", lr * group.get("lr_scale", 1))
+        return lr
 
     def __getstate__(self) -> dict[str, Any]:
-        # The original holds no optimizer, so pickling it must not pull one in.
+        # The original holds no optimizer, so a pickle of the scheduler must not include one.
         return {name: value for name, value in super().__getstate__().items() if name != "optimizer"}
 
     def _param_groups(self) -> list[Group]:
@@ -71,9 +71,9 @@ class LinearScheduler(Adapter):
 
 
 class _Driver:
-    """Steps the optimizer, then sets the next update's rate."""
+    """The base of the two drivers, which step the optimizer and then set the next step's learning rate."""
 
-    def _hold(self, model: Any, optim: Any, lr_scheduler: Any) -> None:
+    def _attach(self, model: Any, optim: Any, lr_scheduler: Any) -> None:
         self.model, self.optim, self.scheduler = model, optim, lr_scheduler
         if isinstance(lr_scheduler, LinearScheduler):
             lr_scheduler.optimizer = optim
@@ -84,15 +84,16 @@ class _Driver:
         self.optim.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        """The scheduler's state."""
+        """Return the state dict of the learning-rate scheduler."""
         return self.scheduler.state_dict()  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.scheduler.load_state_dict(state_dict)
 
     def _schedule(self, epoch: float, updated: bool) -> Any:
+        """Set and return the next learning rate. `updated` is True if the optimizer has just taken a step."""
         if carried := getattr(self.scheduler, "_carried", None):
-            # Loops differ by one step in the epoch that they pass, so a carried curve counts updates instead.
+            # Loops differ by one step in the epoch that they pass, so a carried curve counts optimizer steps.
             done = carried.clock.updates_between(carried.origin, self.scheduler.epoch)
             epoch = carried.clock.advance(carried.origin, done + updated)
         return self.scheduler.lr_schedule(self.optim, epoch)
@@ -103,7 +104,7 @@ class Scheduler(_Driver):
 
     def __init__(self, model: Any, optim: Any, loss_scaler: Any, lr_scheduler: Any) -> None:
         self.scaler = loss_scaler
-        self._hold(model, optim, lr_scheduler)
+        self._attach(model, optim, lr_scheduler)
 
     def loss_scale(self, loss: Any) -> Any:
         return self.scaler.scale(loss)
@@ -112,11 +113,11 @@ class Scheduler(_Driver):
         self.loss_scale(loss).backward(create_graph=create_graph)
 
     def step_and_lr_schedule(self, epoch: float, clip_grad: float | None = None, update_grad: bool = True) -> Any:
-        """Update the weights, unless gradients are still accumulating, and return the next rate."""
+        """Step the optimizer, unless gradients are still accumulating, and return the next learning rate."""
         return self._schedule(epoch, bool(update_grad) and self._update(clip_grad))
 
     def _update(self, clip_grad: float | None) -> bool:
-        """Returns False if a carried curve must wait, because the scaler skipped the update."""
+        """Step the optimizer through the scaler. Return False if a curve is carried and the step was skipped."""
         import torch
 
         scaler, carrying = self.scaler, getattr(self.scheduler, "_carried", None)
@@ -135,13 +136,13 @@ class Scheduler_fsdp(_Driver):
     _warned = False
 
     def __init__(self, model: Any, optim: Any, lr_scheduler: Any) -> None:
-        self._hold(model, optim, lr_scheduler)
+        self._attach(model, optim, lr_scheduler)
 
     def loss_scale_and_backward(self, loss: Any, create_graph: bool = False) -> None:
         loss.backward(create_graph=create_graph)
 
     def step_and_lr_schedule(self, epoch: float, clip_grad: float | None = None, update_grad: bool = True) -> Any:
-        """Update the weights, unless gradients are still accumulating, and return the next rate."""
+        """Step the optimizer, unless gradients are still accumulating, and return the next learning rate."""
         if clip_grad is not None and not self._warned:
             self._warned = True
             warn("Scheduler_fsdp ignores clip_grad. To clip, call the FSDP model's clip_grad_norm_ before this step.")
@@ -151,7 +152,7 @@ class Scheduler_fsdp(_Driver):
 
 
 def get_grad_norm_(parameters: Any, norm_type: float = 2.0) -> Any:
-    """The norm of all the gradients taken as one vector; 0 if there are none."""
+    """Return the norm of all the parameters' gradients, taken as one vector, or 0 if there are none."""
     import torch
 
     several = [parameters] if torch.is_tensor(parameters) else parameters

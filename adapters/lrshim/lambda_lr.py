@@ -1,4 +1,4 @@
-"""The types of what the factories return, under the names that pickles know them by. Build them with a factory."""
+"""The classes that the LambdaLR factories return, in the module where pickles find them. Build one with a factory."""
 
 from lrshim._adapter.lambda_lr import Factor, LambdaSchedule
 

@@ -17,7 +17,7 @@ __all__ = [
 
 
 def constant_schedule_with_warmup(optimizer: Any, num_warmup_steps: int, **kwargs: Any) -> LambdaSchedule:
-    """A linear warm-up, then a level rate. The other schedules' arguments are ignored."""
+    """A linear warm-up, then a constant learning rate. The other schedules' arguments are ignored."""
     return LambdaSchedule(optimizer, formulas.CONSTANT, num_warmup_steps=num_warmup_steps)
 
 
@@ -29,7 +29,7 @@ def get_cosine_schedule_with_warmup(
     num_cycles: float = 0.5,
     last_epoch: int = -1,
 ) -> LambdaSchedule:
-    """A cosine that heads for 0 and is cut off at `min_learning_rate_ratio`."""
+    """A linear warm-up, then a cosine that heads for 0 and is cut off at `min_learning_rate_ratio` of the peak."""
     settings = lengths(num_warmup_steps, num_training_steps, min_learning_rate_ratio=min_learning_rate_ratio)
     return LambdaSchedule(optimizer, formulas.COSINE, last_epoch, num_cycles=num_cycles, **settings)
 
@@ -41,13 +41,13 @@ def get_linear_schedule_with_warmup(
     min_learning_rate_ratio: float = 0.0,
     last_epoch: int = -1,
 ) -> LambdaSchedule:
-    """A line that heads for 0 and is cut off at `min_learning_rate_ratio`."""
+    """A linear warm-up, then a line that heads for 0 and is cut off at `min_learning_rate_ratio` of the peak."""
     settings = lengths(num_warmup_steps, num_training_steps, min_learning_rate_ratio=min_learning_rate_ratio)
     return LambdaSchedule(optimizer, formulas.LINEAR, last_epoch, **settings)
 
 
 class Schedulers:
-    """The factories, by the names that cfg.yaml uses."""
+    """Looks up the scheduler factories by the names that LLM Studio's cfg.yaml uses."""
 
     _schedulers: ClassVar[dict[str, Any]] = {
         "Constant": constant_schedule_with_warmup,
@@ -61,5 +61,5 @@ class Schedulers:
 
     @classmethod
     def get(cls, name: str) -> Any:
-        """A factory, or None for an unknown name."""
+        """Return the factory with this name, or None for an unknown name."""
         return cls._schedulers.get(name)

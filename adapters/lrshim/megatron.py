@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lrshim._adapter.annealing import PolicyAdapter, SecondAnnealing
-from lrshim._adapter.groups import Group, put
+from lrshim._adapter.groups import Group, set_value
 from lrshim._adapter.megatron_groups import (
     ParamGroupOverride,
     combine_param_group_overrides,
@@ -33,7 +33,7 @@ __all__ = [
 ]
 
 _BOUNDS = ("max_lr", "min_lr")
-_NOTHING_YET: Any = object()
+_UNSET: Any = object()
 _IGNORES_LR_MULT = (
     "A group has an lr_mult, which is ignored, as by megatron-core from 0.16. It is applied only where an earlier "
     "megatron.core has been imported. To get its effect, multiply that group's max_lr and min_lr by it."
@@ -41,7 +41,7 @@ _IGNORES_LR_MULT = (
 
 
 def parse_step_lr_rescale_schedule(schedule: str | None) -> tuple[tuple[int, float], ...]:
-    """The pairs in a text such as "0:0.5,1000:1.0"."""
+    """Return the (samples, multiplier) pairs in a text such as "0:0.5,1000:1.0", or () for None."""
     return curves.rescale_entries(schedule)
 
 
@@ -56,14 +56,14 @@ class AnnealingLR(SecondAnnealing):
 
 
 class OptimizerParamScheduler(PolicyAdapter):
-    """Sets each group's rate and weight decay from the number of samples seen."""
+    """Sets each group's learning rate and weight decay from the number of samples seen."""
 
     _scheduler = PARAM_SCHEDULER
     _curve_attributes = frozenset(PARAM_SCHEDULER.formula.setting_names)
     _hooks = ("get_lr", "get_wd", "get_lr_rescale", "step")
-    _flags = ("use_checkpoint_opt_param_scheduler", "override_opt_param_scheduler")
+    _policy_flags = ("use_checkpoint_opt_param_scheduler", "override_opt_param_scheduler")
     _sets_weight_decay = True
-    #: Each group's bounds as launched, before any optimizer state replaced them.
+    #: Each group's `max_lr` and `min_lr` as launched, before a load of the optimizer's state replaced them.
     _launched: tuple[Group, ...] = ()
     _applies_lr_mult = False
 
@@ -113,7 +113,7 @@ class OptimizerParamScheduler(PolicyAdapter):
             step_lr_rescale_schedule=curves.rescale_entries(step_lr_rescale_schedule),
             step_lr_rescale_warmup_samples=step_lr_rescale_warmup_samples,
         )
-        self._launched = tuple({key: g[key] for key in _BOUNDS if key in g} for g in optimizer.param_groups)
+        self._launched = tuple({key: group[key] for key in _BOUNDS if key in group} for group in optimizer.param_groups)
         if any(group.get("lr_mult", 1) != 1 for group in optimizer.param_groups):
             self._applies_lr_mult = history.running_release_applies_lr_mult()
             if not self._applies_lr_mult:
@@ -121,18 +121,18 @@ class OptimizerParamScheduler(PolicyAdapter):
         self._move_to(0)
 
     def get_lr(self, param_group: Mapping[str, Any]) -> float:
-        """A group's rate at the current position. Its own `max_lr` and `min_lr` outrank the scheduler's."""
+        """Return a group's current learning rate. The group's own `max_lr` and `min_lr` override the scheduler's."""
         if self._carried:
-            return self._carried_rates(self.num_steps)[self._index_of(param_group)]
-        rate = self._curve("lr", param_group.get("max_lr", self.max_lr), param_group.get("min_lr", self.min_lr))
-        return rate.at(self.num_steps) * (self.get_lr_rescale() if self.step_lr_rescale_schedule else 1)
+            return self._carried_lrs(self.num_steps)[self._index_of(param_group)]
+        curve = self._curve("lr", param_group.get("max_lr", self.max_lr), param_group.get("min_lr", self.min_lr))
+        return curve.at(self.num_steps) * (self.get_lr_rescale() if self.step_lr_rescale_schedule else 1)
 
     def get_lr_rescale(self) -> float:
-        """The rescale schedule's multiplier at the current position."""
+        """Return the rescale schedule's multiplier at the current position."""
         return self._curve("rescale", 0, 0).at(self.num_steps)
 
     def get_wd(self, param_group: Mapping[str, Any] | None = None) -> float:
-        """The weight decay at the current position, before the group's `wd_mult`."""
+        """Return the weight decay at the current position, before it is multiplied by the group's `wd_mult`."""
         group = param_group or {}
         if self._carried and (carried := self._carried.state.groups[self._index_of(group)].weight_decay):
             return carried.at(self._carried.tick(self.num_steps))
@@ -154,71 +154,82 @@ class OptimizerParamScheduler(PolicyAdapter):
             return
         # Neighbouring groups nearly always have the same bounds, and then share one evaluation.
         cached, position = (self._cache or {}).get, attributes["num_steps"]
-        own_peak, own_floor, own_first, own_last = self.max_lr, self.min_lr, self.start_wd, self.end_wd
+        own_max_lr, own_min_lr, own_start_wd, own_end_wd = self.max_lr, self.min_lr, self.start_wd, self.end_wd
         rescale = self.get_lr_rescale() if self.step_lr_rescale_schedule else 1
-        peak = floor = first = last = rate = decay = _NOTHING_YET
+        max_lr = min_lr = start_wd = end_wd = lr = decay = _UNSET
         for group in groups:
             get = group.get
-            if get("max_lr", own_peak) != peak or get("min_lr", own_floor) != floor:
-                peak, floor = get("max_lr", own_peak), get("min_lr", own_floor)
-                rate = (cached(("lr", peak, floor)) or self._curve("lr", peak, floor)).at(position) * rescale
-            if get("start_wd", own_first) != first or get("end_wd", own_last) != last:
-                first, last = get("start_wd", own_first), get("end_wd", own_last)
-                decay = (cached(("wd", first, last)) or self._curve("wd", first, last)).at(position)
+            if get("max_lr", own_max_lr) != max_lr or get("min_lr", own_min_lr) != min_lr:
+                max_lr, min_lr = get("max_lr", own_max_lr), get("min_lr", own_min_lr)
+                lr = (cached(("lr", max_lr, min_lr)) or self._curve("lr", max_lr, min_lr)).at(position) * rescale
+            if get("start_wd", own_start_wd) != start_wd or get("end_wd", own_end_wd) != end_wd:
+                start_wd, end_wd = get("start_wd", own_start_wd), get("end_wd", own_end_wd)
+                decay = (cached(("wd", start_wd, end_wd)) or self._curve("wd", start_wd, end_wd)).at(position)
             if type(get("lr")) is float:
-                group["lr"] = rate
+                group["lr"] = lr
             else:
-                put(group, "lr", rate)
+                set_value(group, "lr", lr)
             group["weight_decay"] = decay * get("wd_mult", 1.0)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Set the position, where the original adds to it. A state of another format is carried."""
+        """Load a state dict and set the position, which the stock class adds to. Carry any other format's curve."""
         super().load_state_dict(state_dict)
 
     def _step_through_hooks(self, groups: list[Group]) -> None:
+        """Write each group by calling `get_lr` and `get_wd`, which a user may have replaced."""
         for group in groups:
             if not self._carried:
-                put(group, "lr", self.get_lr(group) * (group.get("lr_mult", 1) if self._applies_lr_mult else 1))
+                set_value(group, "lr", self.get_lr(group) * (group.get("lr_mult", 1) if self._applies_lr_mult else 1))
             group["weight_decay"] = self.get_wd(group) * group.get("wd_mult", 1.0)
         if self._carried:
-            self._follow(self.num_steps)
+            self._apply_carried_curve(self.num_steps)
 
     def _index_of(self, group: Mapping[str, Any]) -> int:
+        """Return the index of the carried group that a parameter group follows."""
         assert self._carried
         indexes = (index for index, other in enumerate(self.optimizer.param_groups) if other is group)
         return 0 if self._carried.state.shares_one_curve else next(indexes, 0)
 
-    def _curve(self, kind: str, a: float, b: float) -> Curve:
+    def _curve(self, kind: str, first: float, second: float) -> Curve:
+        """Return the cached curve of the kind "lr", "wd" or "rescale", building it if needed.
+
+        `first` and `second` are a group's `max_lr` and `min_lr` for "lr", and its `start_wd` and `end_wd` for "wd".
+        """
         cache = self._cache
         if cache is None:
             cache = self._cache = {}
-        curve: Curve | None = cache.get((kind, a, b))
+        curve: Curve | None = cache.get((kind, first, second))
         if curve is None:
             if len(cache) > 4 * len(self.optimizer.param_groups) + 8:
-                cache.clear()  # somebody moves the groups' bounds on every step
+                cache.clear()  # the user's code is changing the groups' bounds on every step
             settings = {**self._scheduler.formula.defaults, **self._settings()}
             if kind == "lr":
-                bounds = {"max_lr": a, "min_lr": b, "step_lr_rescale_schedule": None}
-                curve = self._shaped(curves.rate, {**settings, **bounds})
+                bounds = {"max_lr": first, "min_lr": second, "step_lr_rescale_schedule": None}
+                curve = self._build_with_styles(curves.lr_curve, {**settings, **bounds})
             elif kind == "wd":
-                curve = self._shaped(curves.weight_decay, {**settings, "start_wd": a, "end_wd": b})
+                curve = self._build_with_styles(
+                    curves.weight_decay_curve, {**settings, "start_wd": first, "end_wd": second}
+                )
             else:
-                curve = curves.multiplier(settings)
-            cache[kind, a, b] = curve
+                curve = curves.rescale_curve(settings)
+            cache[kind, first, second] = curve
         return curve
 
     def _group_options(self) -> list[dict[str, Any]]:
         own = {key: getattr(self, key) for key in (*_BOUNDS, "start_wd", "end_wd")}
-        groups = [{k: plain(g[k]) for k in own if g.get(k, own[k]) != own[k]} for g in self.optimizer.param_groups]
-        for options, group in zip(groups, self.optimizer.param_groups, strict=True):
-            options.update({"lr_scale": plain(group.get("lr_mult", 1))} if self._applies_lr_mult else {})
+        groups = []
+        for group in self.optimizer.param_groups:
+            options = {key: plain(group[key]) for key in own if group.get(key, own[key]) != own[key]}
+            if self._applies_lr_mult:
+                options["lr_scale"] = plain(group.get("lr_mult", 1))
+            groups.append(options)
         return groups if any(groups) else []
 
-    def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
-        super()._take(state, saved)
+    def _load_attributes(self, state: Mapping[str, Any], saved: Parsed) -> None:
+        super()._load_attributes(state, saved)
         if not self._keeps_own_curve():
             return
-        # The groups' bounds outrank the scheduler's, so an override has to reach them too.
+        # A group's max_lr and min_lr take precedence over the scheduler's, so the override flag has to reset them too.
         for index, group in enumerate(self.optimizer.param_groups):
             group.update(self._launched[index] if index < len(self._launched) else {})
             if all(group.get(key, saved.settings[key]) == saved.settings[key] for key in _BOUNDS):

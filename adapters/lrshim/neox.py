@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lrshim._adapter.annealing import PolicyAdapter
-from lrshim._adapter.groups import put, set_rate
+from lrshim._adapter.groups import set_lr, set_value
 from lrshim.frameworks.neox import schedulers as formulas
 from lrshim.schedule.values import plain
 
@@ -18,7 +18,7 @@ class AnnealingLR(PolicyAdapter):
 
     _scheduler = formulas.ANNEALING
     _curve_attributes = frozenset(("start_lr", "warmup_iter", "end_iter", "decay_style", "min_lr", "use_mup"))
-    _renamed = {"total_iters": "end_iter"}  # noqa: RUF012
+    _attribute_names = {"total_iters": "end_iter"}  # noqa: RUF012
 
     num_iters: float
     use_mup: bool
@@ -42,22 +42,22 @@ class AnnealingLR(PolicyAdapter):
         self._move_to(last_iter)
 
     def get_lr(self) -> float:
-        """The rate at the current position, before any `width_mult`."""
+        """Return the learning rate at the current position, before any `width_mult`."""
         if self._carried:
-            return self._carried_rates(self.num_iters)[0]
-        return (self._cache or self._own_curve()).at(self.num_iters)
+            return self._carried_lrs(self.num_iters)[0]
+        return (self._cache or self._build_curve()).at(self.num_iters)
 
     def step(self, step_num: float | None = None) -> None:
         """Move on by one iteration, or to `step_num`."""
         position = self.__dict__["num_iters"] = self.num_iters + 1 if step_num is None else step_num
         if self._carried:
-            self._follow(position)
+            self._apply_carried_curve(position)
         elif self.use_mup:
-            rate = self.get_lr()
+            lr = self.get_lr()
             for group in self.optimizer.param_groups:
-                put(group, "lr", rate * formulas.width_scale(group))
+                set_value(group, "lr", lr * formulas.width_scale(group))
         else:
-            set_rate(self, self.get_lr())
+            set_lr(self, self.get_lr())
 
     def _counter(self) -> float:
         return self.num_iters
@@ -65,7 +65,7 @@ class AnnealingLR(PolicyAdapter):
     def _move_to(self, counter: float) -> None:
         self.step(counter)
 
-    def _reads(self, state: Mapping[str, Any]) -> bool:
+    def _accepts_state(self, state: Mapping[str, Any]) -> bool:
         return self._scheduler.saved.matches(state)
 
     def _group_options(self) -> list[dict[str, Any]]:

@@ -44,6 +44,6 @@ def build_lr_scheduler(config: Any, optimizer: Any, train_dataloader: Any, lr_sc
         return diffusers.get_cosine_schedule_with_warmup(optimizer, **arguments)
     require(
         lr_scale_ratio >= 1,
-        f"lr_scale_ratio is {lr_scale_ratio}; a decay to the unscaled rate needs 1 or more",
+        f"lr_scale_ratio is {lr_scale_ratio}; a decay to the unscaled learning rate needs 1 or more",
     )
     return get_cosine_decay_to_constant_with_warmup(optimizer, final_lr=1 / lr_scale_ratio, **arguments)

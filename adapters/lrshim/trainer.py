@@ -1,4 +1,4 @@
-"""A Trainer callback that carries any source's curve."""
+"""A callback that makes transformers' Trainer follow any source's learning-rate curve exactly."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ class CarryCallback(TrainerCallback):  # type: ignore[misc]
         self._source, self._facts = source, facts
 
     def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any = None, **kwargs: Any) -> None:
-        scheduler = _adapted(unwrapped(lr_scheduler)[0])
-        # Trainer loads the scheduler's state only if it finds an optimizer file, but always loads its own.
+        scheduler = _make_adapter(unwrapped(lr_scheduler)[0])
+        # Trainer loads the scheduler's state only if it finds an optimizer file, but always loads trainer_state.json.
         loaded = scheduler._carried or stamp.carried_in(vars(scheduler))
         record = records.carried(state.stateful_callbacks)
         carried = loaded or stamp.carried_in(record)
@@ -42,11 +42,11 @@ class CarryCallback(TrainerCallback):  # type: ignore[misc]
         if record.get("followed_to", state.global_step) < state.global_step:
             warn(
                 f"From step {record['followed_to']} to {state.global_step}, Trainer ran without CarryCallback and "
-                "followed its own arguments. The rate now goes back to the carried curve."
+                "followed its own arguments. The learning rate now goes back to the carried curve."
             )
         reached = carried.at(counter) if carried else None
-        given = self._given(reached)
-        if not (carried and _same_curves(given, carried)):
+        given = self._read_source(reached)
+        if not (carried and _has_same_curves(given, carried)):
             _check_position(given, reached, state.global_step)
             carried = carry(given, CONSTANT, scheduler.optimizer.param_groups)
             counter = carried.origin
@@ -56,10 +56,14 @@ class CarryCallback(TrainerCallback):  # type: ignore[misc]
         self.on_step_end(args, state, control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Trainer saves the record again even without this callback, so it says how far the curve was followed."""
+        """Record the carried curve in Trainer's state, with the step up to which it has been followed.
+
+        The step is needed because Trainer saves the record again even in a run without this callback.
+        """
         state.stateful_callbacks.update(records.of_carrying(self._text, state.global_step, self._carrier.last_epoch))
 
-    def _given(self, reached: lrshim.State | None) -> lrshim.State:
+    def _read_source(self, reached: lrshim.State | None) -> lrshim.State:
+        """Return the State to follow: the source's or, with no source, `reached`, which the checkpoint carries."""
         described = self._facts.keys() & {"scheduler", "config"}
         if self._source is None and not (described or reached):
             raise LrshimError("CarryCallback has no source, and the checkpoint carries no curve. Pass a source.")
@@ -68,24 +72,23 @@ class CarryCallback(TrainerCallback):  # type: ignore[misc]
 
 
 def _check_position(given: lrshim.State, reached: lrshim.State | None, global_step: int) -> None:
+    """Raise if the source is at another step than the checkpoint's carried curve. Warn if only Trainer differs."""
     if reached and reached.step != given.step:
         raise LrshimError(
-            f"The checkpoint carries a curve at update {reached.step}, and CarryCallback's source is "
-            "another, at update "
-            f"{given.step}. Leave the source out to go on, or make the new one from this checkpoint."
+            f"The checkpoint carries a curve at update {reached.step}, and CarryCallback's source is another, at "
+            f"update {given.step}. Leave the source out to go on, or make the new source from this checkpoint."
         )
     if not reached and global_step not in (0, given.step):
         warn(f"Trainer resumes at step {global_step}, and the schedule at its source's update {given.step}.")
 
 
-def _same_curves(given: lrshim.State, carried: Carried) -> bool:
-    return {g.rate for g in given.groups} == {
-        g.rate for g in carried.state.groups
-    } and given.clock == carried.state.clock
+def _has_same_curves(given: lrshim.State, carried: Carried) -> bool:
+    wanted, held = ({group.rate for group in state.groups} for state in (given, carried.state))
+    return wanted == held and given.clock == carried.state.clock
 
 
-def _adapted(scheduler: Any) -> LambdaSchedule:
-    """Trainer holds the scheduler in several places, so the object itself becomes an adapter."""
+def _make_adapter(scheduler: Any) -> LambdaSchedule:
+    """Turn Trainer's LambdaLR into a LambdaSchedule in place, since Trainer holds the object in several places."""
     if type(scheduler) is LambdaLR:
         scheduler.__class__ = LambdaSchedule
         vars(scheduler)["_scheduler"] = CONSTANT

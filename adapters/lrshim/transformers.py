@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lrshim._adapter.forwarding import from_original
-from lrshim._adapter.lambda_lr import LambdaSchedule, default_lr, factory_named, taken_by
+from lrshim._adapter.lambda_lr import LambdaSchedule, default_lr, factory_named, select_arguments
 from lrshim.errors import warn
 from lrshim.frameworks.transformers import schedulers as formulas
 from lrshim.frameworks.transformers.factors import lengths
@@ -32,12 +32,12 @@ _FORWARDED = (
 
 
 def get_constant_schedule(optimizer: Any, last_epoch: int = -1) -> LambdaSchedule:
-    """Each group keeps its rate."""
+    """A constant learning rate: each group keeps the one that it has."""
     return LambdaSchedule(optimizer, formulas.CONSTANT, last_epoch)
 
 
 def get_constant_schedule_with_warmup(optimizer: Any, num_warmup_steps: int, last_epoch: int = -1) -> LambdaSchedule:
-    """A linear warm-up, then a level rate."""
+    """A linear warm-up, then a constant learning rate."""
     return LambdaSchedule(optimizer, formulas.CONSTANT_WITH_WARMUP, last_epoch, num_warmup_steps=num_warmup_steps)
 
 
@@ -106,7 +106,7 @@ def get_cosine_with_min_lr_schedule_with_warmup(
         formulas.COSINE_WITH_MIN_LR,
         last_epoch,
         **settings,
-        **_floor(optimizer, min_lr, min_lr_rate),
+        **_min_lr_settings(optimizer, min_lr, min_lr_rate),
     )
 
 
@@ -120,9 +120,12 @@ def get_cosine_with_min_lr_schedule_with_warmup_lr_rate(
     min_lr_rate: float | None = None,
     warmup_lr_rate: float | None = None,
 ) -> LambdaSchedule:
-    """The floored cosine, one step early, with a warm-up that can start from the fraction `warmup_lr_rate`."""
+    """The same curve as `get_cosine_with_min_lr_schedule_with_warmup`, but one step earlier.
+
+    Its warm-up starts from the fraction `warmup_lr_rate` of the peak, if that is given.
+    """
     settings = lengths(num_warmup_steps, num_training_steps, num_cycles=num_cycles, warmup_lr_rate=warmup_lr_rate)
-    settings.update(_floor(optimizer, min_lr, min_lr_rate))
+    settings.update(_min_lr_settings(optimizer, min_lr, min_lr_rate))
     return LambdaSchedule(optimizer, formulas.COSINE_WARMUP_WITH_MIN_LR, last_epoch, **settings)
 
 
@@ -138,7 +141,7 @@ def get_wsd_schedule(
     num_cycles: float = 0.5,
     last_epoch: int = -1,
 ) -> LambdaSchedule:
-    """A warm-up from the floor, a stable part, and a decay back to the floor."""
+    """A warm-up from the fraction `min_lr_ratio` of the peak, a stable part, and a decay back to that fraction."""
     if num_training_steps is not None and num_stable_steps is not None:
         warn("num_stable_steps sets the stable part's length, so num_training_steps is not used.")
     settings = {
@@ -156,13 +159,13 @@ def get_wsd_schedule(
 
 
 def get_reduce_on_plateau_schedule(optimizer: Any, **kwargs: Any) -> Any:
-    """Driven by a metric, so transformers' own is returned."""
-    return _stock("get_reduce_on_plateau_schedule")(optimizer, **kwargs)
+    """Return transformers' own ReduceLROnPlateau, which follows a metric and so has no curve for lrshim to replace."""
+    return _from_transformers("get_reduce_on_plateau_schedule")(optimizer, **kwargs)
 
 
 def get_greedy_schedule(optimizer: Any, **kwargs: Any) -> Any:
-    """Driven by a metric, so transformers' own is returned."""
-    return _stock("get_greedy_schedule")(optimizer, **kwargs)
+    """Return transformers' own GreedyLR, which follows a metric and so has no curve for lrshim to replace."""
+    return _from_transformers("get_greedy_schedule")(optimizer, **kwargs)
 
 
 def get_scheduler(
@@ -175,14 +178,16 @@ def get_scheduler(
     """Build a schedule from its `lr_scheduler_type`, as a string or a SchedulerType."""
     kind = getattr(name, "value", name)
     if kind in ("reduce_lr_on_plateau", "greedy") or type(optimizer).__name__ == "LayerWiseDummyOptimizer":
-        return _stock("get_scheduler")(name, optimizer, num_warmup_steps, num_training_steps, scheduler_specific_kwargs)
+        return _from_transformers("get_scheduler")(
+            name, optimizer, num_warmup_steps, num_training_steps, scheduler_specific_kwargs
+        )
     factory = factory_named(kind, formulas.SCHEDULERS)
     given = lengths(num_warmup_steps, num_training_steps)
     extra = {} if factory in (formulas.CONSTANT, formulas.CONSTANT_WITH_WARMUP) else scheduler_specific_kwargs or {}
-    return globals()[factory.class_name](optimizer, **taken_by(factory, given), **extra)
+    return globals()[factory.class_name](optimizer, **select_arguments(factory, given), **extra)
 
 
-def _floor(optimizer: Any, min_lr: float | None, min_lr_rate: float | None) -> dict[str, Any]:
+def _min_lr_settings(optimizer: Any, min_lr: float | None, min_lr_rate: float | None) -> dict[str, Any]:
     return {
         "min_lr": min_lr,
         "min_lr_rate": min_lr_rate,
@@ -190,7 +195,7 @@ def _floor(optimizer: Any, min_lr: float | None, min_lr_rate: float | None) -> d
     }
 
 
-def _stock(name: str) -> Any:
+def _from_transformers(name: str) -> Any:
     return from_original(name, (name,), "transformers.optimization", __name__)
 
 

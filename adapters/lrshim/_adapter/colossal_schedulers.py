@@ -13,7 +13,7 @@ from lrshim.frameworks.colossalai import schedulers as formulas
 
 
 class CosineAnnealingLR(OneStage, torch_schedulers.CosineAnnealingLR):
-    """A cosine from each group's rate to `eta_min` over `total_steps`."""
+    """A cosine from each group's learning rate to `eta_min` over `total_steps`."""
 
     _scheduler = formulas.COSINE
     _is_recursive = True
@@ -54,7 +54,7 @@ class PolynomialLR(OneStage):
 
 
 class MultiStepLR(OneStage, torch_schedulers.MultiStepLR):
-    """Multiplies the rate by `gamma` at each of the `milestones`."""
+    """Multiplies the learning rate by `gamma` at each of the `milestones`."""
 
     _scheduler = formulas.MULTI_STEP
     _is_recursive = True
@@ -84,7 +84,7 @@ class CosineAnnealingWarmupLR(TwoStage):
         eta_min: float = 0.0,
         last_epoch: int = -1,
     ) -> None:
-        self._start_both(
+        self._start_two_stages(
             CosineAnnealingLR,
             optimizer,
             last_epoch,
@@ -95,18 +95,18 @@ class CosineAnnealingWarmupLR(TwoStage):
 
 
 class FlatAnnealingLR(TwoStage):
-    """A level rate for `pct_start` of the run, then a cosine to 0."""
+    """A constant learning rate for `pct_start` of the run, then a cosine to 0."""
 
     _scheduler = formulas.FLAT
 
     def __init__(
         self, optimizer: Any, total_steps: int, pct_start: float = 0.72, last_epoch: int = -1, **kwargs: Any
     ) -> None:
-        self._start_both(CosineAnnealingLR, optimizer, last_epoch, total_steps=total_steps, pct_start=pct_start)
+        self._start_two_stages(CosineAnnealingLR, optimizer, last_epoch, total_steps=total_steps, pct_start=pct_start)
 
 
 class FlatAnnealingWarmupLR(TwoStage):
-    """A linear warm-up, a level rate for `pct_start` of the rest, then a cosine to `eta_min`."""
+    """A linear warm-up, a constant learning rate for `pct_start` of the rest, then a cosine to `eta_min`."""
 
     _scheduler = formulas.FLAT_WARMUP
 
@@ -121,7 +121,7 @@ class FlatAnnealingWarmupLR(TwoStage):
         **kwargs: Any,
     ) -> None:
         lengths = {"total_steps": total_steps, "warmup_steps": warmup_steps, "pct_start": pct_start}
-        self._start_both(CosineAnnealingLR, optimizer, last_epoch, eta_min=eta_min, **lengths)
+        self._start_two_stages(CosineAnnealingLR, optimizer, last_epoch, eta_min=eta_min, **lengths)
 
 
 class PolynomialWarmupLR(TwoStage):
@@ -140,7 +140,7 @@ class PolynomialWarmupLR(TwoStage):
         **kwargs: Any,
     ) -> None:
         lengths = {"total_steps": total_steps, "warmup_steps": warmup_steps}
-        self._start_both(PolynomialLR, optimizer, last_epoch, end_lr=end_lr, power=power, **lengths)
+        self._start_two_stages(PolynomialLR, optimizer, last_epoch, end_lr=end_lr, power=power, **lengths)
 
 
 class MultiStepWarmupLR(TwoStage):
@@ -159,10 +159,10 @@ class MultiStepWarmupLR(TwoStage):
         **kwargs: Any,
     ) -> None:
         lengths = {"total_steps": total_steps, "warmup_steps": warmup_steps}
-        self._start_both(MultiStepLR, optimizer, last_epoch, milestones=milestones, gamma=gamma, **lengths)
+        self._start_two_stages(MultiStepLR, optimizer, last_epoch, milestones=milestones, gamma=gamma, **lengths)
 
 
-# Pickles then name the public module.
+# Make pickles of these classes name the public module, and not this private one.
 for _kind in (*OneStage.__subclasses__(), *TwoStage.__subclasses__()):
     if _kind.__module__ == __name__:
         _kind.__module__ = "lrshim.colossalai"

@@ -1,4 +1,4 @@
-"""The rest of a replaced module: what has no fixed curve comes from the original, on first use."""
+"""Forwards the names that an adapter module does not replace to the original module, importing it on first use."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ from typing import Any
 
 
 def from_original(name: str, among: Collection[str], original: str, module: str) -> Any:
+    """Return the attribute `name` of the module `original`, for the `__getattr__` of the adapter module `module`.
+
+    Raise AttributeError unless `name` is in `among`.
+    """
     if name not in among:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
     try:

@@ -1,4 +1,4 @@
-"""Writes to an optimizer's groups."""
+"""Reads and writes an optimizer's parameter groups, whose learning rates may be floats or tensors."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from lrshim.schedule.values import plain
 Group = dict[str, Any]
 
 
-def put(group: Group, key: str, value: Any) -> None:
-    """Set a value; a tensor is filled in place, since a captured CUDA graph holds on to it."""
+def set_value(group: Group, key: str, value: Any) -> None:
+    """Set `group[key]`. A tensor is filled in place, because a captured CUDA graph holds on to that tensor."""
     held = group.get(key)
     if hasattr(held, "fill_"):
         held.fill_(value.squeeze() if hasattr(value, "squeeze") else value)  # type: ignore[union-attr]
@@ -20,67 +20,79 @@ def put(group: Group, key: str, value: Any) -> None:
         group[key] = value
 
 
-def set_rate(scheduler: Any, rate: Any) -> None:
-    """Looking for tensors costs more than the writing, so a list of groups that had none is not searched again."""
+def set_lr(scheduler: Any, lr: Any) -> None:
+    """Give every group of the scheduler's optimizer the same learning rate.
+
+    Looking for tensors costs more than the writing, so a list of groups that had no tensor is not searched again.
+    """
     groups = scheduler.optimizer.param_groups
     searched, count = scheduler._plain_groups
     if groups is searched and len(groups) == count and type(groups[0].get("lr")) is type(groups[-1].get("lr")) is float:
         for group in groups:
-            group["lr"] = rate
+            group["lr"] = lr
         return
     for group in groups:
-        put(group, "lr", rate)
+        set_value(group, "lr", lr)
     if groups and all(type(group["lr"]) is float for group in groups):
         scheduler.__dict__["_plain_groups"] = groups, len(groups)
 
 
-def set_rates(groups: list[Group], rates: list[Any]) -> list[Any]:
-    """Returns what the groups now hold. As in the originals, a group beyond the rates is left alone."""
-    held = rates
-    for group, rate in zip(groups, rates):  # noqa: B905 - the keyword costs more than the loop
+def set_lrs(groups: list[Group], lrs: list[Any]) -> list[Any]:
+    """Give each group its own learning rate, and return the floats or tensors that the groups then hold.
+
+    As in the stock schedulers, groups beyond the end of `lrs` are left alone.
+    """
+    held = lrs
+    for group, lr in zip(groups, lrs):  # noqa: B905 - the keyword costs more than the loop
         if type(group.get("lr")) is float:
-            group["lr"] = rate
+            group["lr"] = lr
         else:
-            put(group, "lr", rate)
+            set_value(group, "lr", lr)
             held = []
     return held or [group["lr"] for group in groups]
 
 
 def set_momentum(group: Group, value: float) -> None:
+    """Set a group's Adam beta1 or SGD momentum, whichever the group has."""
     if "betas" in group:
         group["betas"] = (value, *group["betas"][1:])
     elif "momentum" in group:
-        put(group, "momentum", value)
+        set_value(group, "momentum", value)
 
 
-def scaled(bases: list[Any], factor: float) -> list[Any]:
+def scale_lrs(bases: list[Any], factor: float) -> list[Any]:
+    """Return each base learning rate times `factor`, with a single multiplication if all are equal."""
     if bases and bases.count(bases[0]) == len(bases):
         return [bases[0] * factor] * len(bases)
     return [base * factor for base in bases]
 
 
-def one_for_each(bases: list[Any], count: int) -> list[Any]:
-    """A state's base rates for `count` groups. Only equal ones can serve another number of groups."""
+def match_group_count(bases: list[Any], count: int) -> list[Any]:
+    """Return saved learning rates as a list for `count` groups. The count may change only if all are equal."""
     if len(bases) == count:
         return bases
     if len(set(plain(bases))) > 1:
-        cause = f"The state has {len(bases)} groups with different rates, and the optimizer {count}"
+        cause = f"The state has {len(bases)} groups with different learning rates, and the optimizer {count}"
         raise missing("groups", cause, "for lrshim.resume, the saved group that each group follows")
     return bases[:1] * count
 
 
-def copy_of(value: Any) -> Any:
+def clone_if_tensor(value: Any) -> Any:
     return value.clone() if hasattr(value, "clone") else value
 
 
 def snapshot(groups: Iterable[Group]) -> list[tuple[Group, Group, Group]]:
-    """Each group, its entries, and copies of the tensors that a scheduler would fill."""
-    return [(g, dict(g), {k: copy_of(g[k]) for k in ("lr", "weight_decay") if k in g}) for g in groups]
+    """Return what `restore` needs: each group, a copy of its entries, and clones of the tensors a step would fill."""
+    return [
+        (group, dict(group), {key: clone_if_tensor(group[key]) for key in ("lr", "weight_decay") if key in group})
+        for group in groups
+    ]
 
 
 def restore(saved: list[tuple[Group, Group, Group]]) -> None:
+    """Put the groups back as they were when `snapshot` was called."""
     for group, entries, values in saved:
         group.clear()
         group.update(entries)
         for key, value in values.items():
-            put(group, key, value)
+            set_value(group, key, value)

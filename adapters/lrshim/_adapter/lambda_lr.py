@@ -10,27 +10,30 @@ from lrshim._adapter.torch_style import TorchAdapter  # isort: skip - first, as 
 
 from torch.optim.lr_scheduler import LambdaLR
 
-from lrshim._adapter.base import by_name
-from lrshim._adapter.groups import scaled
+from lrshim._adapter.base import resolve_scheduler
+from lrshim._adapter.groups import scale_lrs
 from lrshim.errors import require
 from lrshim.frameworks.torch.lambda_lr import LambdaState
 from lrshim.schedule.values import plain
 from lrshim.scheduler import Parsed, Scheduler
 
-#: Where pickles find these classes.
+#: The public module in which pickles find these classes.
 _PUBLIC = "lrshim.lambda_lr"
 
 
 class Factor:
-    """A factory's lambda. Like the partial that it stands for, it has `keywords` that can be changed."""
+    """The function inside a LambdaSchedule, which maps a step to the factor on the base learning rate.
 
-    # LambdaLR saves its functions' __dict__, which is as empty here as a partial's.
+    Like the functools.partial that the stock factory uses, it has `keywords` that can be changed.
+    """
+
+    # LambdaLR saves each function's __dict__. With these slots it stays empty, as a partial's is.
     __slots__ = ("__dict__", "_built_for", "_curve", "factory", "keywords")
 
     __module__ = _PUBLIC
 
     def __init__(self, factory: Any, keywords: dict[str, Any]) -> None:
-        self.factory: Scheduler = by_name(factory)
+        self.factory: Scheduler = resolve_scheduler(factory)
         self.keywords = keywords
         self._build()
 
@@ -48,7 +51,7 @@ class Factor:
 
 
 class LambdaSchedule(TorchAdapter, LambdaLR):
-    """A LambdaLR that saves what its curve is, and can carry another."""
+    """A LambdaLR whose state dict records its curve, and that can carry another scheduler's curve."""
 
     __module__ = _PUBLIC
 
@@ -58,22 +61,23 @@ class LambdaSchedule(TorchAdapter, LambdaLR):
         self._scheduler = factory
         LambdaLR.__init__(self, optimizer, Factor(factory, settings), last_epoch)
 
-    def _own_rates(self) -> list[Any]:
-        tick, functions = self.last_epoch, self.lr_lambdas
+    def _own_lrs(self) -> list[Any]:
+        step, functions = self.last_epoch, self.lr_lambdas
         if functions.count(functions[0]) == len(functions):
-            return scaled(self.base_lrs, functions[0](tick))
-        return [base * function(tick) for function, base in zip(functions, self.base_lrs, strict=True)]
+            return scale_lrs(self.base_lrs, functions[0](step))
+        return [base * function(step) for function, base in zip(functions, self.base_lrs, strict=True)]
 
-    def _users_own(self) -> str | None:
+    def _custom_code_name(self) -> str | None:
         first = self.lr_lambdas[0]
-        if other := next((f for f in self.lr_lambdas if f is not first or not isinstance(f, Factor)), None):
-            return f"the function {getattr(other, '__qualname__', type(other).__name__)}"
-        return super()._users_own()
+        for function in self.lr_lambdas:
+            if function is not first or not isinstance(function, Factor):
+                return f"the function {getattr(function, '__qualname__', type(function).__name__)}"
+        return super()._custom_code_name()
 
     def _settings(self) -> dict[str, Any]:
         return plain(self.lr_lambdas[0].keywords)  # type: ignore[attr-defined,no-any-return]
 
-    def _reads(self, state: Mapping[str, Any]) -> bool:
+    def _accepts_state(self, state: Mapping[str, Any]) -> bool:
         return "lr_lambdas" in state
 
     def _native_state(self) -> dict[str, Any]:
@@ -84,27 +88,27 @@ class LambdaSchedule(TorchAdapter, LambdaLR):
 
         return {**super()._native_state(), "lr_lambdas": [saved(function) for function in self.lr_lambdas]}
 
-    def _take(self, state: Mapping[str, Any], saved: Parsed) -> None:
-        super()._take(state, saved)
+    def _load_attributes(self, state: Mapping[str, Any], saved: Parsed) -> None:
+        super()._load_attributes(state, saved)
         for function, attributes in zip(self.lr_lambdas, state["lr_lambdas"] or (), strict=False):
             if attributes and not isinstance(function, Factor):
                 vars(function).update(attributes)
 
 
 def default_lr(optimizer: Any) -> Any:
-    """The optimizer's own `lr`, as a number: a tensor would change with the first group's rate."""
+    """Return `optimizer.defaults["lr"]` as a number. A tensor would change with the first group's learning rate."""
     return plain(optimizer.defaults["lr"])
 
 
 def factory_named(kind: object, known: Iterable[Scheduler]) -> Scheduler:
-    """The factory for a `get_scheduler` name."""
+    """Return the factory among `known` for a name that `get_scheduler` takes, such as "cosine", or raise ValueError."""
     factories = {factory.aliases[0]: factory for factory in known}
     require(kind in tuple(factories), f"{kind!r} is not a schedule's name. Choose from {', '.join(factories)}")
     return factories[str(kind)]
 
 
-def taken_by(factory: Scheduler, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `get_scheduler`'s arguments that a factory takes."""
+def select_arguments(factory: Scheduler, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments of `get_scheduler` that this factory takes. Raise ValueError if a required one is None."""
     for name in factory.formula.required:
         require(arguments.get(name, 0) is not None, f"The {factory.aliases[0]} schedule requires `{name}`")
     return {name: value for name, value in arguments.items() if name in factory.formula.setting_names}

@@ -1,4 +1,4 @@
-"""What Megatron's scheduler module has for its optimizer's groups, which `lrshim.megatron` exports."""
+"""The helpers for parameter groups in Megatron's scheduler module, which `lrshim.megatron` exports."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from lrshim.errors import require
 
 
 class ParamGroupOverride(TypedDict, total=False):
-    """A group's own values, which outrank the scheduler's."""
+    """A parameter group's own values, which override the scheduler's."""
 
     max_lr: float
     min_lr: float
@@ -20,25 +20,25 @@ class ParamGroupOverride(TypedDict, total=False):
 
 
 def get_canonical_lr_for_logging(param_groups: list[Group]) -> Any:
-    """The rate of the first group on the default schedule; a sparse attention's indexer comes last."""
+    """Return the learning rate of the first group on the default schedule, taking a sparse-attention indexer last."""
     default = [group for group in param_groups if group.get("default_config")]
     return min(default, key=lambda group: bool(group.get("is_dsa_indexer")), default={}).get("lr")
 
 
 def get_indexer_lr_for_logging(param_groups: list[Group]) -> Any:
-    """The rate of a sparse attention's indexer, if there is one."""
+    """Return the learning rate of the sparse-attention indexer's group, or None if there is no such group."""
     return next((group.get("lr") for group in param_groups if group.get("is_dsa_indexer")), None)
 
 
 def param_group_override_to_tuple(
     param_group_override: ParamGroupOverride | None,
 ) -> tuple[tuple[str, Any], ...] | None:
-    """An override as a dict's key."""
+    """Return an override as a sorted tuple of its items, which can be used as the key of a dict."""
     return None if param_group_override is None else tuple(sorted(param_group_override.items()))
 
 
 def combine_param_group_overrides(param_group_overrides: list[ParamGroupOverride | None]) -> ParamGroupOverride:
-    """All of several overrides, which must agree where they overlap."""
+    """Merge several overrides into one. Raise ValueError if two give different values for the same key."""
     combined: Any = {}
     for key, value in (item for override in filter(None, param_group_overrides) for item in override.items()):
         first = combined.setdefault(key, value)

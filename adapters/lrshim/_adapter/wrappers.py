@@ -1,17 +1,17 @@
-"""The wrappers around a scheduler. None tells its scheduler that it is wrapped, so only the call shows it."""
+"""Finds the wrappers around a scheduler. A wrapper does not announce itself, so only the call stack shows it."""
 
 from __future__ import annotations
 
 import inspect
 from typing import Any
 
-_MOST_CALLS = 12
+_MOST_FRAMES = 12
 
 
-def calling(scheduler: Any, method: str) -> list[Any]:
-    """The objects that hold a scheduler and whose own `method` is running now, innermost first."""
+def find_callers(scheduler: Any, method: str) -> list[Any]:
+    """Return the wrappers of `scheduler` whose own method named `method` is running now, innermost first."""
     found, frame = [scheduler], inspect.currentframe()
-    for _ in range(_MOST_CALLS):
+    for _ in range(_MOST_FRAMES):
         if frame is None:
             break
         caller = frame.f_locals.get("self") if frame.f_code.co_name == method else None

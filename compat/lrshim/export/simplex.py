@@ -1,6 +1,6 @@
 """Nelder-Mead minimisation, for the four numbers that an inexact export tunes.
 
-scipy has it too, but would be by far lrshim's largest dependency.
+scipy also has this algorithm, but would be by far lrshim's largest dependency.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from lrshim.schedule.curve import Floats
 
 
 def minimise(cost: Callable[[Floats], float], start: Floats, step: float, rounds: int) -> Floats:
+    """Return the point of lowest cost found in at most `rounds` rounds, from a simplex of side `step` at `start`."""
     points = [start, *(start + step * axis for axis in np.eye(len(start)))]
     simplex = [(cost(point), point) for point in points]
     for _ in range(rounds):

@@ -46,10 +46,9 @@ class Scheduler:
         self.framework, _, self.class_name = self.name.partition(".")
         #: Other spellings of `class_name`.
         self.aliases: Final = aliases
+        is_factory = aliases and self.class_name.islower()
         #: The name to print. A factory goes by its first alias, since its function's name is long.
-        self.short_name: Final = (
-            f"{self.framework}.{aliases[0]}" if aliases and self.class_name.islower() else self.name
-        )
+        self.short_name: Final = f"{self.framework}.{aliases[0]}" if is_factory else self.name
 
         #: Validates settings and turns them into curves.
         self.formula: Final = formula

@@ -114,3 +114,8 @@ class Formula:
 
     def check_constraints(self, settings: Settings) -> None:
         """Raise SettingsError if the stock scheduler's constructor would refuse this full set of settings."""
+
+
+def collapse_if_equal(values: Sequence[Any]) -> Any:
+    """Return a per-group setting as a constructor takes it: one value if all groups share it, or else a list."""
+    return values[0] if all(value == values[0] for value in values) else list(values)

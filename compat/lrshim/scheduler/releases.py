@@ -1,4 +1,4 @@
-"""A framework's releases, where the same launch does different things on them."""
+"""The releases of a framework, for launches that behave differently from one release to the next."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ _VERSION = re.compile(r"\s*(?:[a-z_-]{1,20}(?:==| )?)?(\d{1,4})\.(\d{1,4})(?:[.+
 
 
 class Release(NamedTuple):
-    """It stands for itself and for those since the one before it in a scheduler's `releases`."""
+    """A release of a framework, such as 0.17.
+
+    It also stands for every earlier release back to, but not including, the previous entry of a launcher's `releases`.
+    """
 
     major: int
     minor: int
@@ -22,11 +25,14 @@ class Release(NamedTuple):
 
 
 class ByRelease(dict[Release, Any]):
-    """A fact that depends on the release: for each its value, None, or the MissingFactError that says why not."""
+    """A fact whose value depends on the release.
+
+    For each release it holds the value, None, or the MissingFactError that says why the value is not known.
+    """
 
     @classmethod
     def of(cls, releases: Sequence[Release], recipe: Callable[[Release], Any]) -> Any:
-        """The plain value if all releases agree on it."""
+        """Call `recipe` for each release. Return the plain value if all agree, and a ByRelease if they differ."""
         values = cls()
         for release in releases:
             try:
@@ -36,39 +42,43 @@ class ByRelease(dict[Release, Any]):
         return values[releases[0]] if values.agree(releases) else values
 
     def agree(self, releases: Sequence[Release]) -> bool:
-        first, *others = (str(v) if isinstance(v, MissingFactError) else v for v in map(self.get, releases))
+        """Return True if the fact has the same value, or the same error, on all of these releases."""
+        values = map(self.get, releases)
+        first, *others = (str(value) if isinstance(value, MissingFactError) else value for value in values)
         return all(other == first for other in others)
 
 
 def is_version(text: object) -> bool:
+    """Return True if `text` is a version such as 0.17, 0.17.1 or core_v0.17.1."""
     return isinstance(text, str) and bool(_VERSION.fullmatch(text))
 
 
 def named(version: str, known: Sequence[Release]) -> Release:
-    """The release that stands for a version, such as 0.17.1 or core_v0.17.1."""
+    """Return the release in `known` that stands for a version such as 0.17.1 or core_v0.17.1."""
     found = _VERSION.fullmatch(version)
     assert found
     release = next((release for release in known if release >= (int(found[1]), int(found[2]))), None)
     if release is None:
         raise SettingsError(
-            f"lrshim does not know release {version}; its latest is {known[-1]}. Give that if yours behaves the "
-            f"same, or {known[0]} for one from before that numbering."
+            f"lrshim does not know release {version}; its latest is {known[-1]}. Give {known[-1]} if your "
+            f"release behaves the same, or {known[0]} for a release from before that numbering."
         )
     return release
 
 
 def described(some: Sequence[Release], known: Sequence[Release]) -> str:
-    """Such as "0.17 and earlier" or "0.18 to 0.20"."""
+    """Return a phrase for some of the known releases, such as "0.17 and earlier" or "0.18 to 0.20"."""
     spans: list[list[int]] = []
     for index in sorted(map(known.index, some)):
         if spans and spans[-1][1] == index - 1:
             spans[-1][1] = index
         else:
             spans.append([index, index])
-    return ", and ".join(_span(known, first, last) for first, last in spans)
+    return ", and ".join(_describe_range(known, first, last) for first, last in spans)
 
 
-def _span(known: Sequence[Release], first: int, last: int) -> str:
+def _describe_range(known: Sequence[Release], first: int, last: int) -> str:
+    """Return a phrase for the releases that `known[first]` to `known[last]` stand for."""
     if not first:
         return f"{known[last]} and earlier"
     since = Release(known[first - 1].major, known[first - 1].minor + 1)

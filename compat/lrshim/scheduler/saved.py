@@ -82,5 +82,5 @@ def require_number(value: Any, name: str, least: float = 0) -> Any:
 
 def require_numbers(values: Any, name: str, least: float = 0) -> list[Any]:
     """Return a saved list with one number for each parameter group, after checking each with `require_number`."""
-    require(isinstance(values, (list, tuple)) and values, f"The saved {name} must list a rate for each group")
+    require(isinstance(values, (list, tuple)) and values, f"The saved {name} must list a value for each group")
     return [require_number(value, name, least) for value in values]

@@ -38,7 +38,7 @@ class _Target(Target):
         return {**{name: setup.settings[name] for name in SAVED_SETTINGS}, "num_iter": setup.counter}
 
     def advice(self, setup: Setup) -> Iterable[str]:
-        yield f"Build {self.formula.name} itself: bmtrain's state does not say which class it is for."
+        yield f"Build {self.formula.name} itself: bmtrain's state does not say which class saved it."
 
 
 class _TargetWithWarmup(_Target):
@@ -55,45 +55,56 @@ class _ExponentialTarget(_TargetWithWarmup):
         return {**super().constructor_arguments(setup), "num_iter": 0}
 
 
-def _after_warmup(s: Settings, peak: float, *decay: Phase) -> Curve:
-    warmup = phases.line(0, 0, s["warmup_iter"], peak).before(s["warmup_iter"])
+def _with_warmup(settings: Settings, peak: float, *decay: Phase) -> Curve:
+    """Return a linear warm-up to `peak` and then `decay`, with the phases named for the adapter's two hooks."""
+    warmup = phases.line(0, 0, settings["warmup_iter"], peak).before(settings["warmup_iter"])
     return Curve.of(warmup.called("warmup"), *(phase.called("decay") for phase in decay))
 
 
-def _no_decay(s: Settings) -> Curve:
-    return _after_warmup(s, s["start_lr"], phases.constant(s["start_lr"]))
+def _no_decay(settings: Settings) -> Curve:
+    return _with_warmup(settings, settings["start_lr"], phases.constant(settings["start_lr"]))
 
 
-def _linear(s: Settings) -> Curve:
-    return _after_warmup(s, s["start_lr"], phases.line(s["warmup_iter"], s["start_lr"], s["end_iter"], 0))
+def _linear(settings: Settings) -> Curve:
+    return _with_warmup(
+        settings,
+        settings["start_lr"],
+        phases.line(settings["warmup_iter"], settings["start_lr"], settings["end_iter"], 0),
+    )
 
 
-def _cosine(s: Settings) -> Curve:
-    start = s["warmup_iter"]
-    end = start + max(1, s["end_iter"] - start)
-    return _after_warmup(s, s["start_lr"], phases.cosine(start, s["start_lr"], end, 0))
+def _cosine(settings: Settings) -> Curve:
+    start = settings["warmup_iter"]
+    end = start + max(1, settings["end_iter"] - start)
+    return _with_warmup(settings, settings["start_lr"], phases.cosine(start, settings["start_lr"], end, 0))
 
 
-def _noam(s: Settings) -> Curve:
-    start = max(1, s["warmup_iter"])
-    peak = s["start_lr"] / math.sqrt(start)
-    return _after_warmup(s, peak, phases.constant(s["start_lr"]).before(1), phases.inverse_sqrt(start, peak))
+def _noam(settings: Settings) -> Curve:
+    start = max(1, settings["warmup_iter"])
+    peak = settings["start_lr"] / math.sqrt(start)
+    return _with_warmup(
+        settings, peak, phases.constant(settings["start_lr"]).before(1), phases.inverse_sqrt(start, peak)
+    )
 
 
-def _exponential(s: Settings) -> Curve:
-    return _after_warmup(s, s["start_lr"], phases.exponential(s["warmup_iter"], s["start_lr"], s["gamma"]))
+def _exponential(settings: Settings) -> Curve:
+    return _with_warmup(
+        settings,
+        settings["start_lr"],
+        phases.exponential(settings["warmup_iter"], settings["start_lr"], settings["gamma"]),
+    )
 
 
-def _propose(peak: float, warmup: float, end: float, **others: float) -> Proposals:
+def _proposal(peak: float, warmup: float, end: float, **others: float) -> Proposals:
     return [{"start_lr": peak, "warmup_iter": warmup, "end_iter": end, **others}]
 
 
-def _propose_noam(o: Outline) -> Proposals:
-    return _propose(o.peak * math.sqrt(max(1, o.warmup)), max(1, o.warmup), o.last)
+def _propose_noam(outline: Outline) -> Proposals:
+    return _proposal(outline.peak * math.sqrt(max(1, outline.warmup)), max(1, outline.warmup), outline.last)
 
 
-def _propose_exponential(o: Outline) -> Proposals:
-    return _propose(o.peak, o.warmup, o.last, gamma=float(f"{0.5 ** (1 / o.half_life):.16g}"))
+def _propose_exponential(outline: Outline) -> Proposals:
+    return _proposal(outline.peak, outline.warmup, outline.last, gamma=float(f"{0.5 ** (1 / outline.half_life):.16g}"))
 
 
 def _scheduler(
@@ -111,14 +122,14 @@ def _scheduler(
     return Scheduler(formula, saved, LiveObject(formula, ("bmtrain.",)), target(saved, propose, divisor=divisor))
 
 
-NO_DECAY = _scheduler("NoDecay", _no_decay, lambda o: _propose(o.peak, o.rise_end, o.last))
+NO_DECAY = _scheduler("NoDecay", _no_decay, lambda outline: _proposal(outline.peak, outline.rise_end, outline.last))
 LINEAR = _scheduler(
     "Linear",
     _linear,
-    lambda o: _propose(o.peak, o.warmup, o.reaches(0)),
-    divisor=lambda s: s["end_iter"] - s["warmup_iter"],
+    lambda outline: _proposal(outline.peak, outline.warmup, outline.reaches(0)),
+    divisor=lambda settings: settings["end_iter"] - settings["warmup_iter"],
 )
-COSINE = _scheduler("Cosine", _cosine, lambda o: _propose(o.peak, o.warmup, o.fall_end))
+COSINE = _scheduler("Cosine", _cosine, lambda outline: _proposal(outline.peak, outline.warmup, outline.fall_end))
 NOAM = _scheduler("Noam", _noam, _propose_noam, _TargetWithWarmup)
 EXPONENTIAL = _scheduler("Exponential", _exponential, _propose_exponential, _ExponentialTarget, gamma=0.95)
 

@@ -48,7 +48,7 @@ class _TutorialTarget(annealing.MegatronTarget):
     def advice(self, setup: Setup) -> Iterable[str]:
         yield (
             "AnnealingLR is in ColossalAI's BERT tutorial and in lrshim.colossalai, and not in the colossalai package. "
-            "For a class of the package, name it, as in --to colossalai.CosineAnnealingWarmupLR."
+            "To use a class of the package, name the class, as in --to colossalai.CosineAnnealingWarmupLR."
         )
 
 
@@ -86,7 +86,7 @@ class _Target(LRSchedulerTarget):
 
 class _CosineTarget(_Target):
     def stock_lr_curve(self, setup: Setup, group: Settings) -> Curve:
-        _require_a_whole_turn(setup.settings["total_steps"], setup.last)
+        _require_safe_cosine(setup.settings["total_steps"], setup.last)
         return super().stock_lr_curve(setup, group)
 
 
@@ -114,7 +114,7 @@ class TwoStageFormula(_Formula):
         self.has_cosine = inner.name == _COSINE_NAME
         self.has_milestones = required == "milestones"
         keys = {"warmup_steps": "warmup_epochs", "pct_start": "delay_epochs"}
-        #: The keys under which the lengths of the warm-up and of the constant stretch are saved, if it has them.
+        #: The keys under which the lengths of the warm-up and of the constant stretch are saved, where there are any.
         self.lead_in_keys = tuple(key for setting, key in keys.items() if setting in defaults)
 
     def check_constraints(self, settings: Settings) -> None:
@@ -144,7 +144,7 @@ class TwoStageFormula(_Formula):
             settings["milestones"] = [step + warmup for step in inner["milestones"]]
         else:
             after_warmup = flat + require_number(inner["total_steps"], "decay length")
-            settings.update(total_steps=warmup + after_warmup, pct_start=_share(flat, after_warmup))
+            settings.update(total_steps=warmup + after_warmup, pct_start=_pct_start_for(flat, after_warmup))
         return {name: value for name, value in settings.items() if name in self.setting_names}
 
     def has_stock_gains(self, parsed: Parsed) -> bool:
@@ -204,7 +204,7 @@ class _TwoStageState(LRSchedulerState):
         gains = {group["gain"] for group in groups}
         if gains <= {1.0}:
             return parsed
-        note = f"The saved rate is {max(gains):.6g} times the plain cosine's, and the run goes on from there."
+        note = f"The saved learning rate is {max(gains):.6g} times the plain cosine's, and the run goes on from it."
         return replace(parsed, groups=groups, notes=(note,))
 
     def is_equivalent(self, name: str, value: Any, settings: Settings) -> bool:
@@ -229,7 +229,7 @@ class _TwoStageTarget(_Target):
         start = sum(lead_in.values())
         require(inner.get("total_steps", 1) > 0, "The stock class divides by zero")
         if self.formula.has_cosine:
-            _require_a_whole_turn(inner["total_steps"], setup.last and setup.last - start)
+            _require_safe_cosine(inner["total_steps"], setup.last and setup.last - start)
             if setup.fresh or setup.counter < start:
                 require(inner["total_steps"] > 1, "The stock class starts so short a cosine at twice its height")
                 group = {**group, "gain": _overshoot(inner)}
@@ -253,79 +253,104 @@ class _TwoStageTarget(_Target):
         }
 
     def advice(self, setup: Setup) -> Iterable[str]:
-        yield "The stock class works from each group's current rate, so the groups' `lr` must be set as well."
+        yield "The stock class computes each learning rate from the last, so the groups' `lr` must be set as well."
 
 
-def recursion(held: float, before: float, after: float, floor: float) -> float:
-    """The next rate of a group that holds `held`, where the plain curve goes from `before` to `after`."""
-    if held == before:
+def next_recursive_lr(held_lr: float, before: float, after: float, min_lr: float) -> float:
+    """Return the next learning rate of a scheduler that computes each from the last, for a group now at `held_lr`.
+
+    In this step the plain curve goes from `before` to `after`. The group keeps its relative height above `min_lr`.
+    """
+    if held_lr == before:
         return after
-    return held + (after - before) if before == floor else floor + (held - floor) * (after - floor) / (before - floor)
+    if before == min_lr:
+        return held_lr + (after - before)
+    return min_lr + (held_lr - min_lr) * (after - min_lr) / (before - min_lr)
 
 
-def _require_a_whole_turn(length: float, last: float | None) -> None:
-    """The recursion divides by the last height, and steps around a 0 only at a whole length."""
+def _require_safe_cosine(length: float, last: float | None) -> None:
+    """Raise SettingsError if the stock cosine could divide by zero before step `last`.
+
+    The stock class divides by the previous step's height above the minimum, and avoids a height of 0 only if `length`
+    is a whole number.
+    """
     require(is_whole(length) or (last is not None and last < length + 1), "The stock class can divide by zero")
 
 
 def _overshoot(inner: Settings) -> float:
-    """On torch 2.13, handing over to the inner cosine applies one step of its recursion too early."""
+    """Return the factor by which the stock class overshoots its inner cosine.
+
+    On torch 2.13, handing over to the inner cosine applies one step of its recursion too early.
+    """
     length = inner["total_steps"]
     return 1 / phases.cosine(0, 1, length, 0).formula()(1) if length > 1 else 1.0
 
 
-def _share(flat: float, rest: float) -> float:
-    """A pct_start that the constructor truncates to a given flat length."""
-    if not rest:
+def _pct_start_for(flat: float, after_warmup: float) -> float:
+    """Return the shortest `pct_start` with which the constructor keeps `flat` of the `after_warmup` steps constant."""
+    if not after_warmup:
         return 0.0
-    return next(
-        (share for digits in range(1, 17) if int(rest * (share := round(flat / rest, digits))) == flat),
-        (flat + 0.5) / rest,
-    )
+    for digits in range(1, 17):
+        share = round(flat / after_warmup, digits)
+        if int(after_warmup * share) == flat:
+            return share
+    return (flat + 0.5) / after_warmup
 
 
-def _linear_warmup(s: Settings) -> Curve:
-    warmup, base = s["warmup_steps"], s["initial_lr"]
-    decay = phases.line(warmup, base, s["total_steps"], 0)
+def _linear_warmup(settings: Settings) -> Curve:
+    warmup, base = settings["warmup_steps"], settings["initial_lr"]
+    decay = phases.line(warmup, base, settings["total_steps"], 0)
     return Curve.of(phases.line(-1, 0, warmup, base).before(warmup), decay)
 
 
-def _polynomial(s: Settings) -> Curve:
-    decay: Phase = phases.polynomial(0, s["initial_lr"], s["total_steps"], s["end_lr"], s["power"])
-    return Curve.of(decay.before(s["total_steps"]), phases.constant(s["end_lr"] if s["power"] else s["initial_lr"]))
+def _polynomial(settings: Settings) -> Curve:
+    decay: Phase = phases.polynomial(
+        0, settings["initial_lr"], settings["total_steps"], settings["end_lr"], settings["power"]
+    )
+    return Curve.of(
+        decay.before(settings["total_steps"]),
+        phases.constant(settings["end_lr"] if settings["power"] else settings["initial_lr"]),
+    )
 
 
-def _warmup(o: Outline) -> int:
-    """These warm-ups are at the peak one step before they end."""
-    return max(0, round(min(o.rise_end + 1, o.fall_start) if o.rise and o.fall else o.rise_end + bool(o.rise)))
+def _warmup_steps_for(outline: Outline) -> int:
+    """Return `warmup_steps` for an outline. ColossalAI's warm-up reaches the peak one step before it ends."""
+    steps = outline.rise_end + 1 if outline.rise else outline.rise_end
+    if outline.rise and outline.fall:
+        steps = min(steps, outline.fall_start)
+    return max(0, round(steps))
 
 
-def _propose_cosine_warmup(o: Outline) -> Proposals:
-    yield {"total_steps": o.fall_end, "warmup_steps": max(0, round(o.warmup)), "eta_min": o.bottom}
+def _propose_cosine_warmup(outline: Outline) -> Proposals:
+    yield {"total_steps": outline.fall_end, "warmup_steps": max(0, round(outline.warmup)), "eta_min": outline.bottom}
 
 
-def _propose_flat(o: Outline) -> Proposals:
-    end = round(o.fall_end)
-    yield {"total_steps": end, "pct_start": _share(round(o.fall_start), end)}
+def _propose_flat(outline: Outline) -> Proposals:
+    end = round(outline.fall_end)
+    yield {"total_steps": end, "pct_start": _pct_start_for(round(outline.fall_start), end)}
 
 
-def _propose_flat_warmup(o: Outline) -> Proposals:
-    warmup, end = _warmup(o), round(o.fall_end)
-    share = _share(round(o.fall_start) - warmup, end - warmup)
-    yield {"total_steps": end, "warmup_steps": warmup, "pct_start": share, "eta_min": o.bottom}
+def _propose_flat_warmup(outline: Outline) -> Proposals:
+    warmup, end = _warmup_steps_for(outline), round(outline.fall_end)
+    share = _pct_start_for(round(outline.fall_start) - warmup, end - warmup)
+    yield {"total_steps": end, "warmup_steps": warmup, "pct_start": share, "eta_min": outline.bottom}
 
 
-def _propose_polynomial(o: Outline) -> Proposals:
-    yield {"total_steps": o.fall_end, "end_lr": o.bottom, "power": o.power if o.fall == "power" else 1.0}
+def _propose_polynomial(outline: Outline) -> Proposals:
+    yield {
+        "total_steps": outline.fall_end,
+        "end_lr": outline.bottom,
+        "power": outline.power if outline.fall == "power" else 1.0,
+    }
 
 
-def _propose_multi_step(o: Outline) -> Proposals:
-    steps = [round(tick) for tick, _ in o.levels] or [round(o.far)]
-    yield {"milestones": steps, "gamma": tidy(o.ratio(o.levels[0][1])) if o.levels else 1.0}
+def _propose_multi_step(outline: Outline) -> Proposals:
+    steps = [round(step) for step, _ in outline.levels] or [round(outline.far)]
+    yield {"milestones": steps, "gamma": tidy(outline.ratio(outline.levels[0][1])) if outline.levels else 1.0}
 
 
-def _cosine(s: Settings) -> Curve:
-    return closed_form.cosine({**s, "T_max": s["total_steps"]})
+def _cosine(settings: Settings) -> Curve:
+    return closed_form.cosine({**settings, "T_max": settings["total_steps"]})
 
 
 def _one_stage(
@@ -365,20 +390,20 @@ _POLYNOMIAL = {"end_lr": 0.0001, "power": 1.0}
 ANNEALING = _tutorial_annealing()
 COSINE = _one_stage(
     _CosineState(_Formula(_COSINE_NAME, _cosine, defaults={"eta_min": 0}, **_TOTAL), identified_by_keys=False),
-    lambda o: [{"total_steps": o.fall_end, "eta_min": o.bottom}],
+    lambda outline: [{"total_steps": outline.fall_end, "eta_min": outline.bottom}],
     _CosineTarget,
-    divisor=lambda s: s["total_steps"],
+    divisor=lambda settings: settings["total_steps"],
 )
 LINEAR_WARMUP = _one_stage(
     LRSchedulerState(_Formula("colossalai.LinearWarmupLR", _linear_warmup, defaults={"warmup_steps": 0}, **_TOTAL)),
-    lambda o: [{"total_steps": o.reaches(0), "warmup_steps": o.warmup}],
+    lambda outline: [{"total_steps": outline.reaches(0), "warmup_steps": outline.warmup}],
     _LinearWarmupTarget,
-    divisor=lambda s: s["total_steps"] - s["warmup_steps"],
+    divisor=lambda settings: settings["total_steps"] - settings["warmup_steps"],
 )
 POLYNOMIAL = _one_stage(
     LRSchedulerState(_Formula("colossalai.PolynomialLR", _polynomial, defaults=_POLYNOMIAL, **_TOTAL)),
     _propose_polynomial,
-    divisor=lambda s: s["total_steps"],
+    divisor=lambda settings: settings["total_steps"],
 )
 MULTI_STEP = _one_stage(
     LRSchedulerState(
@@ -397,7 +422,9 @@ FLAT_WARMUP = _two_stage(
 POLYNOMIAL_WARMUP = _two_stage(
     "PolynomialWarmupLR",
     POLYNOMIAL,
-    lambda o: ({**offer, "warmup_steps": max(0, round(o.warmup))} for offer in _propose_polynomial(o)),
+    lambda outline: (
+        {**offer, "warmup_steps": max(0, round(outline.warmup))} for offer in _propose_polynomial(outline)
+    ),
     "total_steps",
     warmup_steps=0,
     **_POLYNOMIAL,
@@ -405,7 +432,7 @@ POLYNOMIAL_WARMUP = _two_stage(
 MULTI_STEP_WARMUP = _two_stage(
     "MultiStepWarmupLR",
     MULTI_STEP,
-    lambda o: ({**offer, "warmup_steps": _warmup(o)} for offer in _propose_multi_step(o)),
+    lambda outline: ({**offer, "warmup_steps": _warmup_steps_for(outline)} for offer in _propose_multi_step(outline)),
     "milestones",
     warmup_steps=0,
     gamma=0.1,

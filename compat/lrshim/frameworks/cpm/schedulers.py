@@ -1,4 +1,4 @@
-"""The schedulers of CPM's training scripts: bmtrain subclasses with a base rate for each group."""
+"""The schedulers of CPM's training scripts: subclasses of bmtrain's, with a base learning rate for each group."""
 
 from __future__ import annotations
 
@@ -25,16 +25,19 @@ from lrshim.scheduler.saved import require_number, require_numbers, saved_value
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
 
-_FLOOR = 0.1
+#: CPM's minimum learning rate is always this fraction of the peak.
+_MIN_LR_FACTOR = 0.1
 
 
-class _Script(Launcher):
+class _ScriptLauncher(Launcher):
+    """CPM's training script, which builds the scheduler from command-line flags."""
+
     has_one_rate = True
 
     def launch(self, setup: Setup) -> dict[str, Any] | None:
-        s = {**setup.settings, "step": setup.counter}
-        s.setdefault("end_iter", setup.last)
-        flags = {flag: s[name] for name, flag in _FLAGS.items() if s.get(name) is not None}
+        settings = {**setup.settings, "step": setup.counter}
+        settings.setdefault("end_iter", setup.last)
+        flags = {flag: settings[name] for name, flag in _FLAGS.items() if settings.get(name) is not None}
         lengths = (value for flag, value in flags.items() if flag not in ("--lr", "--drop_rate"))
         if not all(is_whole(length) for length in lengths):
             return None
@@ -93,62 +96,74 @@ class _Target(Target):
         return [{"lr": lr} for lr in setup.rates]
 
     def advice(self, setup: Setup) -> Iterable[str]:
-        yield "CPM takes each group's current rate as its peak, so build it before loading the optimizer."
+        yield (
+            "CPM takes each group's current learning rate as its peak, so build the scheduler before loading the "
+            "optimizer."
+        )
 
 
-def warmup(length: float) -> Phase:
+def warmup_phase(length: float) -> Phase:
+    """Return a linear rise from 0 to 1 over `length` steps, named for the adapter's warm-up hook."""
     return phases.line(0, 0, length, 1).before(length).called("warmup")
 
 
-def _factor(s: Settings, *later: Phase, silent_window: bool = False) -> Curve:
-    """Fractions of the base rate: the window after a resume, the warm-up, and what follows."""
-    start, length = s["num_iter"], s["resume_no_optimze"]
-    window = phases.constant(0) if silent_window else phases.line(start, 0, start + length, 1)
-    return Curve.of(
-        *([window.before(start + length).called("window")] if length else []),
-        warmup(s["warmup_iter"]),
-        *later,
-    )
+def _factor(settings: Settings, *later: Phase, window_at_zero: bool = False) -> Curve:
+    """Return the fraction of the base learning rate: a window after a resume, the warm-up, and then `later`.
+
+    The window lasts `resume_no_optimze` steps from `num_iter`. In it the factor rises from 0 to 1 or, with
+    `window_at_zero`, stays at 0.
+    """
+    start, length = settings["num_iter"], settings["resume_no_optimze"]
+    window = phases.constant(0) if window_at_zero else phases.line(start, 0, start + length, 1)
+    after_resume = [window.before(start + length).called("window")] if length else []
+    return Curve.of(*after_resume, warmup_phase(settings["warmup_iter"]), *later)
 
 
-def _cosine(s: Settings) -> Curve:
-    start = s["warmup_iter"]
-    length = max(1, s["end_iter"] - start)
+def _cosine(settings: Settings) -> Curve:
+    start = settings["warmup_iter"]
+    length = max(1, settings["end_iter"] - start)
     end = start + length
-    decay = phases.cosine(start, 1, end, _FLOOR)
-    past_the_end = {0: phases.constant(_FLOOR), 2: phases.cosine(end, 1, end + length, _FLOOR)}
-    later = [decay.through(end), past_the_end[s["lr_end_restart"]]] if s["lr_end_restart"] in (0, 2) else [decay]
-    return _factor(s, *(phase.called("decay") for phase in later), silent_window=True)
+    decay = phases.cosine(start, 1, end, _MIN_LR_FACTOR)
+    past_the_end = {0: phases.constant(_MIN_LR_FACTOR), 2: phases.cosine(end, 1, end + length, _MIN_LR_FACTOR)}
+    mode = settings["lr_end_restart"]
+    later = [decay.through(end), past_the_end[mode]] if mode in (0, 2) else [decay]
+    return _factor(settings, *(phase.called("decay") for phase in later), window_at_zero=True)
 
 
-def _stable_then(s: Settings, start: float, drop: Phase) -> Curve:
-    return _factor(s, phases.constant(1).through(start).called("stable"), drop.called("drop"))
+def _stable_then(settings: Settings, start: float, drop: Phase) -> Curve:
+    return _factor(settings, phases.constant(1).through(start).called("stable"), drop.called("drop"))
 
 
-def _stable_drop(s: Settings) -> Curve:
-    start = s["end_iter"] - s["drop_iter"]
-    return _stable_then(s, start, phases.line(start, 1, s["end_iter"], _FLOOR, clamp=_FLOOR))
+def _stable_drop(settings: Settings) -> Curve:
+    start = settings["end_iter"] - settings["drop_iter"]
+    drop = phases.line(start, 1, settings["end_iter"], _MIN_LR_FACTOR, clamp=_MIN_LR_FACTOR)
+    return _stable_then(settings, start, drop)
 
 
-def _stable_exp(s: Settings) -> Curve:
-    drop = phases.exponential(s["drop_begin"], 1, s["drop_rate"], every=max(0, s["drop_iter"]))
-    return _stable_then(s, s["drop_begin"], drop)
+def _stable_exp(settings: Settings) -> Curve:
+    drop = phases.exponential(settings["drop_begin"], 1, settings["drop_rate"], every=max(0, settings["drop_iter"]))
+    return _stable_then(settings, settings["drop_begin"], drop)
 
 
-def _propose_cosine(o: Outline) -> Proposals:
+def _propose_cosine(outline: Outline) -> Proposals:
     for mode in (0, 1):
-        yield {"start_lr": o.peak, "warmup_iter": o.warmup, "end_iter": o.fall_end, "lr_end_restart": mode}
+        yield {
+            "start_lr": outline.peak,
+            "warmup_iter": outline.warmup,
+            "end_iter": outline.fall_end,
+            "lr_end_restart": mode,
+        }
 
 
-def _propose_stable_drop(o: Outline) -> Proposals:
-    end = o.reaches(_FLOOR * o.peak)
-    drop = end - o.fall_start if o.bottom < o.peak else 1
-    yield {"start_lr": o.peak, "warmup_iter": o.rise_end, "end_iter": end, "drop_iter": drop}
+def _propose_stable_drop(outline: Outline) -> Proposals:
+    end = outline.reaches(_MIN_LR_FACTOR * outline.peak)
+    drop = end - outline.fall_start if outline.bottom < outline.peak else 1
+    yield {"start_lr": outline.peak, "warmup_iter": outline.rise_end, "end_iter": end, "drop_iter": drop}
 
 
-def _propose_stable_exp(o: Outline) -> Proposals:
-    drop = {"drop_begin": o.fall_start, "drop_rate": 0.5, "drop_iter": o.half_life if o.fall else -1}
-    yield {"start_lr": o.peak, "warmup_iter": o.rise_end, **drop}
+def _propose_stable_exp(outline: Outline) -> Proposals:
+    drop = {"drop_begin": outline.fall_start, "drop_rate": 0.5, "drop_iter": outline.half_life if outline.fall else -1}
+    yield {"start_lr": outline.peak, "warmup_iter": outline.rise_end, **drop}
 
 
 _FLAGS = {
@@ -170,7 +185,7 @@ def _scheduler(
     divisor: Callable[[Settings], float] | None = None,
 ) -> Scheduler:
     saved = _State(formula, unsaved=unsaved)
-    return Scheduler(formula, saved, _Live(formula), _Target(saved, propose, divisor=divisor), _Script())
+    return Scheduler(formula, saved, _Live(formula), _Target(saved, propose, divisor=divisor), _ScriptLauncher())
 
 
 _WINDOW = {"num_iter": 0, "resume_no_optimze": 0}
@@ -183,7 +198,7 @@ STABLE_DROP = _scheduler(
     _Formula("cpm.WarmupStableDrop", _stable_drop, defaults={"drop_iter": 0, **_WINDOW}, **_TO_AN_END),
     _propose_stable_drop,
     unsaved=("drop_iter",),
-    divisor=lambda s: s["drop_iter"],
+    divisor=lambda settings: settings["drop_iter"],
 )
 STABLE_EXP = _scheduler(
     _Formula(
@@ -194,7 +209,7 @@ STABLE_EXP = _scheduler(
     ),
     _propose_stable_exp,
     unsaved=("drop_iter", "drop_rate"),
-    divisor=lambda s: abs(s["drop_iter"]),
+    divisor=lambda settings: abs(settings["drop_iter"]),
 )
 
 SCHEDULERS = (COSINE, STABLE_DROP, STABLE_EXP)

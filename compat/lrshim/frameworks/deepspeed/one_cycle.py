@@ -1,55 +1,61 @@
-"""DeepSpeed's OneCycle, which moves beta1 too. A source only."""
+"""DeepSpeed's OneCycle, which also moves Adam's beta1. lrshim reads it, but does not export to it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from lrshim.errors import require
 from lrshim.frameworks.deepspeed.warmup import ENGINE, MODULES, DeepSpeedFormula, DeepSpeedState
-from lrshim.frameworks.torch.cycles import collapse_if_equal, distribute_to_groups
+from lrshim.frameworks.torch.cycles import distribute_to_groups
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
 from lrshim.schedule.values import plain
 from lrshim.scheduler import LiveObject, Scheduler, Settings, Setup
+from lrshim.scheduler.formula import collapse_if_equal
 
 _BOUNDS = ("cycle_min_lr", "cycle_max_lr", "cycle_min_mom", "cycle_max_mom")
 _MOST_STAIRS = 10_000
 
 
-def _lengths(s: Settings) -> tuple[float, float]:
-    up, down = s["cycle_first_step_size"], s["cycle_second_step_size"]
+def _turn_and_end(settings: Settings) -> tuple[float, float]:
+    """Return the step at which the cycle turns, and the step at which it ends."""
+    up, down = settings["cycle_first_step_size"], settings["cycle_second_step_size"]
     return up, up + (up if down is None else down)
 
 
-def _cycle(s: Settings, rest: float, turn: float) -> list[Phase]:
-    (up, end), first = _lengths(s), s["cycle_first_stair_count"]
-    second = first if s["cycle_second_stair_count"] is None else s["cycle_second_stair_count"]
+def _cycle(settings: Settings, start_value: float, turn_value: float) -> list[Phase]:
+    """Return the phases that go from `start_value` to `turn_value` and back, each way as a line or in stairs."""
+    turn, end = _turn_and_end(settings)
+    stairs_out, stairs_back = settings["cycle_first_stair_count"], settings["cycle_second_stair_count"]
+    if stairs_back is None:
+        stairs_back = stairs_out
 
-    def stairs(count: int, steps: range, place: Callable[[Phase, int], Phase]) -> list[Phase]:
-        return [place(phases.constant(rest + (turn - rest) * step / count), step) for step in steps]
+    def stair(index: int, count: int) -> Phase:
+        return phases.constant(start_value + (turn_value - start_value) * index / count)
 
-    rise = stairs(first, range(first), lambda level, step: level.before(math.ceil((step + 1) * up / first)))
-    fall = stairs(
-        second, range(second)[::-1], lambda level, step: level.through(math.floor(end - step * (end - up) / second))
-    )
-    top = [phases.constant(turn).through(up)] if end > up else []
+    out = [stair(index, stairs_out).before(math.ceil((index + 1) * turn / stairs_out)) for index in range(stairs_out)]
+    back = [
+        stair(index, stairs_back).through(math.floor(end - index * (end - turn) / stairs_back))
+        for index in reversed(range(stairs_back))
+    ]
+    at_the_turn = [phases.constant(turn_value).through(turn)] if end > turn else []
     return [
-        *(rise or [phases.line(0, rest, up, turn).before(up)]),
-        *top,
-        *(fall or [phases.line(up, turn, end, rest).before(end)]),
+        *(out or [phases.line(0, start_value, turn, turn_value).before(turn)]),
+        *at_the_turn,
+        *(back or [phases.line(turn, turn_value, end, start_value).before(end)]),
     ]
 
 
-def _rate(s: Settings) -> Curve:
-    low, end = s["cycle_min_lr"], _lengths(s)[1]
+def _lr_curve(settings: Settings) -> Curve:
+    low, end = settings["cycle_min_lr"], _turn_and_end(settings)[1]
     after = phases.constant(low)
-    if s["decay_step_size"] and s["decay_lr_rate"]:
-        halved_in = s["decay_step_size"] / s["decay_lr_rate"]
+    if settings["decay_step_size"] and settings["decay_lr_rate"]:
+        halved_in = settings["decay_step_size"] / settings["decay_lr_rate"]
         after = Phase(0.0, low, "power", -1, end - halved_in, halved_in)
-    return Curve.of(*_cycle(s, low, s["cycle_max_lr"]), after)
+    return Curve.of(*_cycle(settings, low, settings["cycle_max_lr"]), after)
 
 
 class _Formula(DeepSpeedFormula):
@@ -64,22 +70,23 @@ class _Formula(DeepSpeedFormula):
         counts = [settings[f"cycle_{which}_stair_count"] or 0 for which in ("first", "second")]
         require(settings["cycle_first_step_size"] > 0, "cycle_first_step_size must be positive")
         require(
-            all(type(n) is int and n <= _MOST_STAIRS for n in counts), f"Give whole stair counts up to {_MOST_STAIRS:,}"
+            all(type(count) is int and count <= _MOST_STAIRS for count in counts),
+            f"Give whole stair counts up to {_MOST_STAIRS:,}",
         )
 
     def end(self, settings: Settings) -> float | None:
-        return _lengths(settings)[1]
+        return _turn_and_end(settings)[1]
 
     def momentum_curve(self, settings: Settings, group: Settings) -> Curve | None:
-        s = {**settings, **group}
-        # It leaves an optimizer with no betas alone.
-        if not s["cycle_momentum"] or ("weight_decay" in group and "beta1" not in group):
+        settings = {**settings, **group}
+        # OneCycle does not set the momentum of an optimizer that has no betas.
+        if not settings["cycle_momentum"] or ("weight_decay" in group and "beta1" not in group):
             return None
-        high, end = s["cycle_max_mom"], _lengths(s)[1]
-        after = phases.line(
-            end, high, end + s["decay_step_size"], high * (1 + s["decay_mom_rate"] * bool(s["decay_step_size"]))
-        )
-        return Curve.of(phases.constant(s["cycle_min_mom"]).before(1), *_cycle(s, high, s["cycle_min_mom"]), after)
+        low, high, end = settings["cycle_min_mom"], settings["cycle_max_mom"], _turn_and_end(settings)[1]
+        interval = settings["decay_step_size"]
+        growth = settings["decay_mom_rate"] if interval else 0
+        after = phases.line(end, high, end + interval, high * (1 + growth))
+        return Curve.of(phases.constant(low).before(1), *_cycle(settings, high, low), after)
 
 
 class _State(DeepSpeedState):
@@ -109,7 +116,7 @@ class _Live(LiveObject):
 
 _FORMULA = _Formula(
     "deepspeed.OneCycle",
-    _rate,
+    _lr_curve,
     required=_BOUNDS[:2],
     defaults={
         "cycle_first_step_size": 2000,

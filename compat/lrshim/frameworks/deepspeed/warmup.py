@@ -1,6 +1,7 @@
-"""DeepSpeed's warm-up schedulers, and the `scheduler` section of its JSON.
+"""DeepSpeed's warm-up schedulers, and the `scheduler` section of its JSON config.
 
-DeepSpeed saves the number of updates minus one. The ticks here are updates, so each curve is one tick late.
+DeepSpeed saves the number of optimizer steps minus one. The counter here is the number of optimizer steps, so each
+curve is one step later than in DeepSpeed's own formula.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from lrshim.scheduler import (
     Setup,
     Target,
 )
+from lrshim.scheduler.formula import collapse_if_equal
 from lrshim.scheduler.saved import require_number
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
 
 WARMUP_TYPES = ("log", "linear")
 _BOUNDS = ("warmup_min_lr", "warmup_max_lr")
-_RATES = "a rate, or a list with one for each group"
+_PER_GROUP = "a learning rate, or a list with one for each group"
 
 
 class _EngineLauncher(Launcher):
@@ -99,7 +101,8 @@ class _LiveCosine(LiveObject):
 
 class _CosineTarget(_DeepSpeedTarget):
     def advice(self, setup: Setup) -> Iterable[str]:
-        yield f"WarmupCosineLR's peak is each group's own lr, so build them with {_one_or_all(setup.base_lrs)!r}."
+        base_lrs = collapse_if_equal(setup.base_lrs)
+        yield f"WarmupCosineLR's peak is each group's own lr, so build the groups with {base_lrs!r}."
 
 
 class _BoundedFormula(DeepSpeedFormula):
@@ -107,7 +110,7 @@ class _BoundedFormula(DeepSpeedFormula):
 
     peak_setting = "warmup_max_lr"
     group_keys = _BOUNDS
-    free_form = dict.fromkeys(_BOUNDS, _RATES)
+    free_form = dict.fromkeys(_BOUNDS, _PER_GROUP)
 
     def end(self, settings: Settings) -> float | None:
         end = super().end(settings)
@@ -119,15 +122,17 @@ class _BoundedState(DeepSpeedState):
         settings = dict(setup.settings)
         if settings["warmup_max_lr"] is None:
             if not all("initial_lr" in group for group in setup.groups):
-                raise missing("lr", "With no warmup_max_lr, the peak is the optimizer's first rate", _RATES)
-            settings["warmup_max_lr"] = _one_or_all([group["initial_lr"] for group in setup.groups])
+                raise missing(
+                    "lr", "With no warmup_max_lr, the peak is the optimizer's initial learning rate", _PER_GROUP
+                )
+            settings["warmup_max_lr"] = collapse_if_equal([group["initial_lr"] for group in setup.groups])
         lists = {
             name: settings[name] if isinstance(settings[name], (list, tuple)) else [settings[name]] for name in _BOUNDS
         }
         count = max(len(setup.groups), *map(len, lists.values()))
         for name, values in lists.items():
             valid = len(values) in (1, count) and all(is_number(value) and value >= 0 for value in values)
-            require(valid, f"{name} is {settings[name]!r:.60}; give {_RATES}")
+            require(valid, f"{name} is {settings[name]!r:.60}; give {_PER_GROUP}")
         groups = [
             {
                 **setup.groups[index % len(setup.groups)],
@@ -141,14 +146,14 @@ class _BoundedState(DeepSpeedState):
 class _LiveBounded(LiveObject):
     def read_settings(self, live: Any) -> dict[str, Any]:
         groups = self.read_groups(live)
-        bounds = {name: _one_or_all([group[name] for group in groups]) for name in _BOUNDS}
+        bounds = {name: collapse_if_equal([group[name] for group in groups]) for name in _BOUNDS}
         return {**self.read_attributes(live), **bounds}
 
     def read_groups(self, live: Any) -> list[dict[str, Any]]:
         # DeepSpeed steps by delta_lrs, so max_lrs is right only if nobody has changed one list without the other.
         min_lrs, max_lrs, delta_lrs = plain([live.min_lrs, live.max_lrs, live.delta_lrs])
-        if heights(min_lrs, max_lrs) != delta_lrs:
-            max_lrs = between(min_lrs, delta_lrs, 1)
+        if delta_lrs_of(min_lrs, max_lrs) != delta_lrs:
+            max_lrs = interpolate_lrs(min_lrs, delta_lrs, 1)
         return [dict(zip(_BOUNDS, pair, strict=True)) for pair in zip(min_lrs, max_lrs, strict=True)]
 
 
@@ -156,87 +161,99 @@ class _BoundedTarget(_DeepSpeedTarget):
     def extend_to_groups(
         self, settings: Settings, outlines: Sequence[Outline]
     ) -> tuple[Settings, list[dict[str, Any]]]:
-        groups = [_bounds(outline, decays=bool(self.formula.end_setting)) for outline in outlines]
-        return {**settings, **{name: _one_or_all([group[name] for group in groups]) for name in _BOUNDS}}, groups
+        groups = [_bounds_for(outline, decays=bool(self.formula.end_setting)) for outline in outlines]
+        return {**settings, **{name: collapse_if_equal([group[name] for group in groups]) for name in _BOUNDS}}, groups
 
 
-def _one_or_all(values: Sequence[Any]) -> Any:
-    return values[0] if all(value == values[0] for value in values) else list(values)
+def delta_lrs_of(min_lrs: Sequence[Any], max_lrs: Sequence[Any]) -> list[Any]:
+    """Return DeepSpeed's `delta_lrs`: for each group, the distance from its minimum learning rate to its maximum."""
+    return [max_lr - min_lr for min_lr, max_lr in zip(min_lrs, max_lrs, strict=True)]
 
 
-def heights(lows: Sequence[Any], highs: Sequence[Any]) -> list[Any]:
-    return [high - low for low, high in zip(lows, highs, strict=True)]
+def interpolate_lrs(min_lrs: Sequence[Any], delta_lrs: Sequence[Any], fraction: float) -> list[Any]:
+    """Return each group's learning rate at `fraction` of the way from its minimum to its maximum."""
+    if min_lrs.count(min_lrs[0]) == delta_lrs.count(delta_lrs[0]) == len(min_lrs):  # all groups are alike
+        return [min_lrs[0] + delta_lrs[0] * fraction] * len(min_lrs)
+    return [min_lr + delta * fraction for min_lr, delta in zip(min_lrs, delta_lrs, strict=False)]
 
 
-def between(lows: Sequence[Any], spans: Sequence[Any], share: float) -> list[Any]:
-    """Each group's rate, where the curve from 0 to 1 has the value `share`."""
-    if lows.count(lows[0]) == spans.count(spans[0]) == len(lows):
-        return [lows[0] + spans[0] * share] * len(lows)
-    return [low + span * share for low, span in zip(lows, spans, strict=False)]
-
-
-def log_slope(length: float) -> float:
+def inverse_log(length: float) -> float:
+    """Return 1 / ln(length), which DeepSpeed's schedulers keep as `inverse_log_warm_up`."""
     return phases.logarithm(0, length, 1).scale
 
 
-def warmup_length(s: Settings) -> Any:
-    return max(2, s["warmup_num_steps"])
+def warmup_length(settings: Settings) -> Any:
+    """Return the number of warm-up steps, which DeepSpeed raises to at least 2."""
+    return max(2, settings["warmup_num_steps"])
 
 
-def _after_warmup(s: Settings, unstarted: float, low: float, high: float, *later: Phase) -> Curve:
-    length = warmup_length(s)
-    linear = s["warmup_type"] == "linear"
+def _with_warmup(settings: Settings, before_first_step: float, low: float, high: float, *later: Phase) -> Curve:
+    """Return a curve that is `before_first_step` at step 0, warms up from `low` to `high`, and then follows `later`."""
+    length = warmup_length(settings)
+    linear = settings["warmup_type"] == "linear"
     rise = phases.line(1, low, length + 1, high) if linear else phases.logarithm(low, length, high)
-    return Curve.of(phases.constant(unstarted).before(1), rise.before(length + 1), *later)
+    return Curve.of(phases.constant(before_first_step).before(1), rise.before(length + 1), *later)
 
 
-def _warmup(s: Settings) -> Curve:
-    low, high = s["warmup_min_lr"], s["warmup_max_lr"]
-    return _after_warmup(s, low, low, high, phases.constant(high))
+def _warmup(settings: Settings) -> Curve:
+    low, high = settings["warmup_min_lr"], settings["warmup_max_lr"]
+    return _with_warmup(settings, low, low, high, phases.constant(high))
 
 
-def _warmup_decay(s: Settings) -> Curve:
-    low, high, end = s["warmup_min_lr"], s["warmup_max_lr"], s["total_num_steps"] + 1
-    decay = phases.line(end - max(1, s["total_num_steps"] - warmup_length(s)), high, end, low)
-    return _after_warmup(s, low, low, high, decay.before(end), phases.constant(low))
+def _warmup_decay(settings: Settings) -> Curve:
+    low, high, end = settings["warmup_min_lr"], settings["warmup_max_lr"], settings["total_num_steps"] + 1
+    decay = phases.line(end - max(1, settings["total_num_steps"] - warmup_length(settings)), high, end, low)
+    return _with_warmup(settings, low, low, high, decay.before(end), phases.constant(low))
 
 
-def _warmup_cosine(s: Settings) -> Curve:
-    start = warmup_length(s)
-    end = start + max(1, s["total_num_steps"] - start)
-    decay = phases.cosine(start, 1, end, s["cos_min_ratio"]).before(end)
-    factor = _after_warmup(s, 0, s["warmup_min_ratio"], 1, decay, phases.constant(s["cos_min_ratio"]))
-    return factor.scaled(s["initial_lr"])
+def _warmup_cosine(settings: Settings) -> Curve:
+    start = warmup_length(settings)
+    end = start + max(1, settings["total_num_steps"] - start)
+    decay = phases.cosine(start, 1, end, settings["cos_min_ratio"]).before(end)
+    factor = _with_warmup(
+        settings, 0, settings["warmup_min_ratio"], 1, decay, phases.constant(settings["cos_min_ratio"])
+    )
+    return factor.scaled(settings["initial_lr"])
 
 
-def _rise_at_first_tick(o: Outline) -> float:
-    if o.rise != "linear":
-        return o.rise_from if o.rise else 0.0
-    value = o.rise_from + (o.peak - o.rise_from) / o.rise_end
-    return value if value > 1e-14 * o.peak else 0.0
+def _lr_at_first_step(outline: Outline) -> float:
+    """Return the outline's learning rate at step 1, which is where DeepSpeed's warm-up starts."""
+    if outline.rise != "linear":
+        return outline.rise_from if outline.rise else 0.0
+    value = outline.rise_from + (outline.peak - outline.rise_from) / outline.rise_end
+    return value if value > 1e-14 * outline.peak else 0.0
 
 
-def _bounds(o: Outline, decays: bool) -> dict[str, Any]:
-    low = o.bottom if decays else _rise_at_first_tick(o) if o.rise else o.peak
-    return {"warmup_min_lr": low, "warmup_max_lr": o.peak}
+def _bounds_for(outline: Outline, decays: bool) -> dict[str, Any]:
+    """Return one group's two bounds. The minimum is both where the warm-up starts and where any decay ends."""
+    if decays:
+        min_lr = outline.bottom
+    elif outline.rise:
+        min_lr = _lr_at_first_step(outline)
+    else:
+        min_lr = outline.peak
+    return {"warmup_min_lr": min_lr, "warmup_max_lr": outline.peak}
 
 
-def _warmup_settings(o: Outline, length: float) -> dict[str, Any]:
-    kind = "linear" if o.rise and o.rise != "log" else "log"
+def _warmup_settings(outline: Outline, length: float) -> dict[str, Any]:
+    kind = "linear" if outline.rise and outline.rise != "log" else "log"
     return {"warmup_num_steps": max(2, round(length)), "warmup_type": kind}
 
 
-def _propose_warmup(o: Outline) -> Proposals:
-    yield _warmup_settings(o, o.rise_end - 1)
+def _propose_warmup(outline: Outline) -> Proposals:
+    yield _warmup_settings(outline, outline.rise_end - 1)
 
 
-def _propose_warmup_decay(o: Outline) -> Proposals:
-    yield {"total_num_steps": o.fall_end - 1, **_warmup_settings(o, o.warmup - 1)}
+def _propose_warmup_decay(outline: Outline) -> Proposals:
+    yield {"total_num_steps": outline.fall_end - 1, **_warmup_settings(outline, outline.warmup - 1)}
 
 
-def _propose_warmup_cosine(o: Outline) -> Proposals:
-    ratios = {"warmup_min_ratio": o.ratio(_rise_at_first_tick(o)), "cos_min_ratio": o.ratio(o.bottom)}
-    yield {"total_num_steps": o.fall_end, **_warmup_settings(o, o.warmup), **ratios}
+def _propose_warmup_cosine(outline: Outline) -> Proposals:
+    ratios = {
+        "warmup_min_ratio": outline.ratio(_lr_at_first_step(outline)),
+        "cos_min_ratio": outline.ratio(outline.bottom),
+    }
+    yield {"total_num_steps": outline.fall_end, **_warmup_settings(outline, outline.warmup), **ratios}
 
 
 def _bounded_scheduler(formula: _BoundedFormula, propose: Callable[[Outline], Proposals]) -> Scheduler:

@@ -1,4 +1,4 @@
-"""diffusers.optimization."""
+"""The LambdaLR factories in diffusers.optimization."""
 
 from __future__ import annotations
 
@@ -32,32 +32,32 @@ class _Live(LiveLambda):
         return {"step_rules": ",".join([*rules, repr(variables["last_lr_multiple"])])}
 
 
-def _linear(s: Settings) -> Curve:
-    end = s["num_training_steps"]
-    decay = phases.line(end - factors.decay_length(s), s["f_max"], end, s["f_min"]).before(end)
-    return factors.after_warmup(s, decay, phases.constant(s["f_min"]), top=s["f_max"])
+def _linear(settings: Settings) -> Curve:
+    end = settings["num_training_steps"]
+    decay = phases.line(end - factors.decay_length(settings), settings["f_max"], end, settings["f_min"]).before(end)
+    return factors.after_warmup(settings, decay, phases.constant(settings["f_min"]), top=settings["f_max"])
 
 
-def _piecewise(s: Settings) -> Curve:
+def _piecewise(settings: Settings) -> Curve:
     try:
-        *rules, last = str(s["step_rules"]).split(",")
+        *rules, last = str(settings["step_rules"]).split(",")
         levels = {int(step): float(factor) for factor, step in (rule.split(":") for rule in rules)}
         earlier = (phases.constant(levels[step]).before(step) for step in sorted(levels))
         return Curve.of(*earlier, phases.constant(float(last)))
     except ValueError:
-        raise SettingsError(f"step_rules is {s['step_rules']!r:.60}. Give {_RULES}.") from None
+        raise SettingsError(f"step_rules is {settings['step_rules']!r:.60}. Give {_RULES}.") from None
 
 
-def _propose_linear(o: Outline) -> Proposals:
-    yield from factors.propose_linear(o)
-    if o.bottom:
-        yield factors.lengths(o.warmup, o.fall_end, f_min=o.ratio(o.bottom))
+def _propose_linear(outline: Outline) -> Proposals:
+    yield from factors.propose_linear(outline)
+    if outline.bottom:
+        yield factors.lengths(outline.warmup, outline.fall_end, f_min=outline.ratio(outline.bottom))
 
 
-def _propose_piecewise(o: Outline) -> Proposals:
-    if o.levels:
-        ratios = [1.0, *(o.ratio(value) for _, value in o.levels)]
-        rules = [f"{ratio!r}:{round(tick)}" for ratio, (tick, _) in zip(ratios, o.levels, strict=False)]
+def _propose_piecewise(outline: Outline) -> Proposals:
+    if outline.levels:
+        ratios = [1.0, *(outline.ratio(value) for _, value in outline.levels)]
+        rules = [f"{ratio!r}:{round(step)}" for ratio, (step, _) in zip(ratios, outline.levels, strict=False)]
         yield {"step_rules": ",".join([*rules, repr(ratios[-1])])}
 
 

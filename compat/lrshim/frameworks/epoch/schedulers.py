@@ -69,25 +69,30 @@ class _Target(Target):
         return {**{name: setup.settings[name] for name in SETTINGS}, "epoch": setup.counter}
 
     def advice(self, setup: Setup) -> Iterable[str]:
-        yield f"The stock scheduler has no state. The next update is at epoch {setup.counter!r}."
+        yield f"The stock scheduler has no state. The next optimizer step is at epoch {setup.counter!r}."
 
 
-def _linear(s: Settings) -> Curve:
-    warmup, end = s["warmup_epochs"], s["epochs"]
+def _linear(settings: Settings) -> Curve:
+    warmup, end = settings["warmup_epochs"], settings["epochs"]
     return Curve.of(
-        phases.line(0, 0, warmup, s["lr"]).before(warmup),
-        phases.line(warmup, s["lr"], end, s["min_lr"]).through(end),
-        phases.constant(s["min_lr"]),
+        phases.line(0, 0, warmup, settings["lr"]).before(warmup),
+        phases.line(warmup, settings["lr"], end, settings["min_lr"]).through(end),
+        phases.constant(settings["min_lr"]),
     )
 
 
-def _propose(o: Outline) -> Proposals:
-    yield {"warmup_epochs": tidy(o.warmup), "epochs": tidy(o.fall_end), "lr": o.peak, "min_lr": o.bottom}
+def _propose(outline: Outline) -> Proposals:
+    yield {
+        "warmup_epochs": tidy(outline.warmup),
+        "epochs": tidy(outline.fall_end),
+        "lr": outline.peak,
+        "min_lr": outline.bottom,
+    }
 
 
 _FORMULA = _Formula("epoch.LinearScheduler", _linear, required=SETTINGS, end_setting="epochs")
 _STATE = _State(_FORMULA)
-_TARGET = _Target(_STATE, _propose, divisor=lambda s: s["epochs"] - s["warmup_epochs"])
+_TARGET = _Target(_STATE, _propose, divisor=lambda settings: settings["epochs"] - settings["warmup_epochs"])
 LINEAR = Scheduler(_FORMULA, _STATE, LiveObject(_FORMULA), _TARGET, aliases=("linear",))
 
 SCHEDULERS = (LINEAR,)

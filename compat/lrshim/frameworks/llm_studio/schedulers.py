@@ -1,4 +1,4 @@
-"""H2O LLM Studio's schedulers, whose floor is a clamp."""
+"""H2O LLM Studio's schedulers, whose decay heads for 0 and is cut off at the minimum learning rate."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ class _Formula(LambdaFormula):
     ignored_arguments = ("num_training_steps", CLAMP)
 
 
-def _propose_linear(o: Outline) -> Proposals:
-    yield factors.lengths(o.warmup, o.reaches(0), **{CLAMP: o.ratio(o.floor)})
+def _propose_linear(outline: Outline) -> Proposals:
+    yield factors.lengths(outline.warmup, outline.reaches(0), **{CLAMP: outline.ratio(outline.floor)})
 
 
 CONSTANT = lambda_scheduler(
@@ -32,7 +32,7 @@ CONSTANT = lambda_scheduler(
 LINEAR = lambda_scheduler(
     _Formula(
         "llm_studio.get_linear_schedule_with_warmup",
-        lambda s: factors.linear(s, clamp=s[CLAMP]),
+        lambda settings: factors.linear(settings, clamp=settings[CLAMP]),
         defaults={CLAMP: 0.0},
         **BOUNDED,
     ),
@@ -42,11 +42,11 @@ LINEAR = lambda_scheduler(
 COSINE = lambda_scheduler(
     _Formula(
         "llm_studio.get_cosine_schedule_with_warmup",
-        lambda s: factors.cosine(s, clamp=s[CLAMP]),
+        lambda settings: factors.cosine(settings, clamp=settings[CLAMP]),
         defaults={CLAMP: 0.0, "num_cycles": 0.5},
         **BOUNDED,
     ),
-    lambda o: factors.propose_cosine(o, **{CLAMP: o.ratio(o.floor)}),
+    lambda outline: factors.propose_cosine(outline, **{CLAMP: outline.ratio(outline.floor)}),
     "cosine",
 )
 

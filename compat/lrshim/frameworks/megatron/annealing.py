@@ -1,4 +1,4 @@
-"""AnnealingLR: the first generation counts iterations, and the second samples."""
+"""Megatron's AnnealingLR, whose first generation counts iterations and whose second counts samples."""
 
 from __future__ import annotations
 
@@ -27,8 +27,9 @@ from lrshim.scheduler.saved import require_number, saved_value
 if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
 
-#: The first generation halves its rate by exp(-0.693), which is not quite a half.
+#: The first generation's exponential decay multiplies the learning rate by exp(-0.693), which is not quite a half.
 _NEARLY_HALF = math.exp(-0.693)
+#: The number of half-lives that this factor amounts to.
 HALF_LIVES = -math.log2(_NEARLY_HALF)
 V2_STYLES = ("constant", "linear", "cosine")
 
@@ -137,7 +138,7 @@ class V2Formula(Formula):
     choices = {"decay_style": V2_STYLES}  # noqa: RUF012
 
     def __init__(self, name: str) -> None:
-        super().__init__(name, v2_rate, required=tuple(V2State.keys), end_setting="decay_steps")
+        super().__init__(name, v2_lr_curve, required=tuple(V2State.keys), end_setting="decay_steps")
 
     def check_constraints(self, settings: Settings) -> None:
         check_bounds(settings["max_lr"], settings["min_lr"], settings["warmup_steps"], settings["decay_steps"])
@@ -156,27 +157,29 @@ class LiveV2(LiveObject):
         return super().is_stock_class(kind) and defaults[0] == self.default_increment
 
 
-def check_bounds(peak: float, floor: float, warmup: float, end: float) -> None:
-    require(0 <= floor <= peak, f"min_lr is {floor}; it must lie between 0 and max_lr, {peak}")
-    require(end > 0, f"The decay ends at {end}; that must be positive")
+def check_bounds(peak: float, min_lr: float, warmup: float, end: float) -> None:
+    """Raise SettingsError unless `min_lr` is between 0 and the peak, and the warm-up ends before the decay does."""
+    require(0 <= min_lr <= peak, f"min_lr is {min_lr}; it must lie between 0 and max_lr, {peak}")
+    require(end > 0, f"The decay ends at {end}; its length must be positive")
     require(warmup < end, f"The warm-up, {warmup}, must be shorter than the decay's end, {end}")
 
 
-def iteration_decay(s: Settings, start: float, end: float, cosine_floor: float = 0) -> Phase:
-    """The decays of the first generation and of GPT-NeoX, clamped at the floor."""
-    peak, floor, style = s["start_lr"], s["min_lr"], s["decay_style"]
+def iteration_decay(settings: Settings, start: float, end: float, cosine_min_lr: float = 0) -> Phase:
+    """Return the decay of the first AnnealingLR or of GPT-NeoX's, from `start` to `end` and cut off at `min_lr`."""
+    peak, min_lr, style = settings["start_lr"], settings["min_lr"], settings["decay_style"]
     if style == "linear":
-        return phases.line(start, peak, end, 0, clamp=floor)
+        return phases.line(start, peak, end, 0, clamp=min_lr)
     if style == "cosine":
-        return phases.cosine(start, peak, end, cosine_floor, clamp=floor)
-    return phases.exponential(start, peak, _NEARLY_HALF if style == "exponential" else 1, end - start, clamp=floor)
+        return phases.cosine(start, peak, end, cosine_min_lr, clamp=min_lr)
+    return phases.exponential(start, peak, _NEARLY_HALF if style == "exponential" else 1, end - start, clamp=min_lr)
 
 
-def v1_rate(s: Settings) -> Curve:
-    warmup, total = s["warmup_iter"], s["total_iters"]
+def v1_lr_curve(settings: Settings) -> Curve:
+    """Return the first AnnealingLR's curve, which stops moving at iteration `total_iters - warmup_iter`."""
+    warmup, total = settings["warmup_iter"], settings["total_iters"]
     frozen_at = total - warmup
-    moving = [phases.line(0, 0, warmup, s["start_lr"]).through(warmup)] if warmup > 0 else []
-    moving.append(iteration_decay(s, warmup, warmup + total))
+    moving = [phases.line(0, 0, warmup, settings["start_lr"]).through(warmup)] if warmup > 0 else []
+    moving.append(iteration_decay(settings, warmup, warmup + total))
     parts = []
     for phase in moving:
         held = phases.constant(phase.evaluator()(frozen_at)).through(phase.until)
@@ -184,25 +187,25 @@ def v1_rate(s: Settings) -> Curve:
     return Curve.of(*parts)
 
 
-def v2_rate(s: Settings) -> Curve:
-    style = s["decay_style"]
+def v2_lr_curve(settings: Settings) -> Curve:
+    style = settings["decay_style"]
     require(style in V2_STYLES, f"decay_style is {style!r:.60}; give one of {', '.join(V2_STYLES)}")
-    return curves.rate(curves.modern(s))
+    return curves.lr_curve(curves.with_current_names(settings))
 
 
-def propose_v2(o: Outline) -> Proposals:
-    for style in V2_STYLES[1:] if o.bottom < o.peak else V2_STYLES[:1]:
-        floor = 0.0 if style == "constant" else o.bottom
+def propose_v2(outline: Outline) -> Proposals:
+    for style in V2_STYLES[1:] if outline.bottom < outline.peak else V2_STYLES[:1]:
+        min_lr = 0.0 if style == "constant" else outline.bottom
         yield {
-            "max_lr": o.peak,
-            "min_lr": floor,
-            "warmup_steps": o.warmup,
-            "decay_steps": o.fall_end,
+            "max_lr": outline.peak,
+            "min_lr": min_lr,
+            "warmup_steps": outline.warmup,
+            "decay_steps": outline.fall_end,
             "decay_style": style,
         }
 
 
-_V1 = V1Formula("megatron.AnnealingLR_v1", v1_rate)
+_V1 = V1Formula("megatron.AnnealingLR_v1", v1_lr_curve)
 V1 = Scheduler(_V1, V1State(_V1), LiveV1(_V1, "num_iters"), aliases=("AnnealingLR", "v1"))
 
 _V2 = V2Formula("megatron.AnnealingLR")

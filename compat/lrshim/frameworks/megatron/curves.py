@@ -1,4 +1,4 @@
-"""The rate and the weight decay of OptimizerParamScheduler, which its relatives are special cases of."""
+"""The learning rate and weight decay of OptimizerParamScheduler. Its relatives' curves are special cases of these."""
 
 from __future__ import annotations
 
@@ -19,79 +19,83 @@ RESCALE = 'SAMPLES:MULTIPLIER pairs that rise from sample 0, such as "0:0.5,1000
 Rescale = tuple[tuple[int, float], ...]
 
 
-def _one_of(s: Settings, name: str, styles: tuple[str, ...]) -> Any:
-    require(s[name] in styles, f"{name} is {s[name]!r:.60}; give one of {', '.join(styles)}")
-    return s[name]
+def _require_style(settings: Settings, name: str, styles: tuple[str, ...]) -> Any:
+    require(settings[name] in styles, f"{name} is {settings[name]!r:.60}; give one of {', '.join(styles)}")
+    return settings[name]
 
 
-def modern(s: Settings) -> dict[str, Any]:
-    """The second generation's settings, under the names that OptimizerParamScheduler has for them."""
-    renamed = {f"lr_{name}" if name.startswith(("warmup_", "decay_")) else name: value for name, value in s.items()}
+def with_current_names(settings: Settings) -> dict[str, Any]:
+    """Return the second AnnealingLR's settings under the names that OptimizerParamScheduler has for them."""
+    renamed = {
+        f"lr_{name}" if name.startswith(("warmup_", "decay_")) else name: value for name, value in settings.items()
+    }
     return {"init_lr": 0, **renamed}
 
 
-def rate(s: Settings) -> Curve:
-    peak, floor, warmup, end = s["max_lr"], s["min_lr"], s["lr_warmup_steps"], s["lr_decay_steps"]
-    style = _one_of(s, "lr_decay_style", DECAY_STYLES)
-    rise = [phases.line(0, s["init_lr"], warmup, peak).through(warmup)] if warmup > 0 else []
+def lr_curve(settings: Settings) -> Curve:
+    """Return the learning rate by samples: a linear warm-up, a decay, and `min_lr`, times any rescale schedule."""
+    peak, min_lr = settings["max_lr"], settings["min_lr"]
+    warmup, end = settings["lr_warmup_steps"], settings["lr_decay_steps"]
+    style = _require_style(settings, "lr_decay_style", DECAY_STYLES)
+    rise = [phases.line(0, settings["init_lr"], warmup, peak).through(warmup)] if warmup > 0 else []
     if style == "constant":
         curve = Curve.of(*rise, phases.constant(peak))
     else:
-        *earlier, decay = _decay(s, style)
-        curve = Curve.of(*rise, *earlier, decay.through(end), phases.constant(floor))
-    return curve.times(multiplier(s)) if s.get("step_lr_rescale_schedule") else curve
+        *earlier, decay = _decay_phases(settings, style)
+        curve = Curve.of(*rise, *earlier, decay.through(end), phases.constant(min_lr))
+    return curve.times(rescale_curve(settings)) if settings.get("step_lr_rescale_schedule") else curve
 
 
-def _decay(s: Settings, style: str) -> list[Phase]:
-    peak, floor, start, end = s["max_lr"], s["min_lr"], s["lr_warmup_steps"], s["lr_decay_steps"]
+def _decay_phases(settings: Settings, style: str) -> list[Phase]:
+    peak, min_lr = settings["max_lr"], settings["min_lr"]
+    start, end = settings["lr_warmup_steps"], settings["lr_decay_steps"]
     if style == "inverse-square-root":
-        decay = phases.inverse_sqrt(max(start, 1), peak, clamp=floor)
-        return [phases.constant(max(peak, floor)).before(1), decay] if start < 1 else [decay]
+        decay = phases.inverse_sqrt(max(start, 1), peak, clamp=min_lr)
+        return [phases.constant(max(peak, min_lr)).before(1), decay] if start < 1 else [decay]
     stable = []
     if style == "WSD":
-        require(s["wsd_decay_steps"] is not None, "The WSD style needs wsd_decay_steps")
-        style, start = _one_of(s, "lr_wsd_decay_style", WSD_STYLES), end - s["wsd_decay_steps"]
+        require(settings["wsd_decay_steps"] is not None, "The WSD style needs wsd_decay_steps")
+        style, start = _require_style(settings, "lr_wsd_decay_style", WSD_STYLES), end - settings["wsd_decay_steps"]
         stable = [phases.constant(peak).through(start)]
     if style == "exponential":
-        return [*stable, phases.exponential(start, peak, 0.5, every=end - start, towards=2 * floor - peak)]
+        return [*stable, phases.exponential(start, peak, 0.5, every=end - start, towards=2 * min_lr - peak)]
     make = {"linear": phases.line, "cosine": phases.cosine, "minus_sqrt": phases.root}[style]
-    return [*stable, make(start, peak, end, floor)]  # type: ignore[operator]
+    return [*stable, make(start, peak, end, min_lr)]  # type: ignore[operator]
 
 
-def multiplier(s: Settings) -> Curve:
-    """The rescale schedule: levels, each approached in a straight line from the one before."""
-    entries, length = (
-        rescale_entries(s["step_lr_rescale_schedule"]) or ((0, 1.0),),
-        s["step_lr_rescale_warmup_samples"],
-    )
+def rescale_curve(settings: Settings) -> Curve:
+    """Return the rescale schedule's multiplier: a series of levels, each reached by a line from the level before."""
+    entries = rescale_entries(settings["step_lr_rescale_schedule"]) or ((0, 1.0),)
+    length = settings["step_lr_rescale_warmup_samples"]
     parts = []
-    for (_, old), (tick, new) in pairwise(entries):
+    for (_, old), (samples, new) in pairwise(entries):
         parts += [
-            phases.constant(old).before(tick),
-            phases.line(tick, old, tick + length, new).before(tick + length),
+            phases.constant(old).before(samples),
+            phases.line(samples, old, samples + length, new).before(samples + length),
         ]
     return Curve.of(*parts, phases.constant(entries[-1][1]))
 
 
 def rescale_entries(schedule: Any) -> Rescale:
-    """The pairs of a rescale schedule, from the constructor's text or from a saved state."""
+    """Return a rescale schedule's (samples, multiplier) pairs, given the constructor's text or the saved pairs."""
     if schedule is None or schedule in ((), []):
         return ()
     try:
-        text = isinstance(schedule, str)
-        pairs = [entry.split(":") for entry in schedule.replace(",", " ").split()] if text else schedule
-        entries = tuple((int(tick), float(factor)) for tick, factor in pairs)
+        is_text = isinstance(schedule, str)
+        pairs = [entry.split(":") for entry in schedule.replace(",", " ").split()] if is_text else schedule
+        entries = tuple((int(samples), float(factor)) for samples, factor in pairs)
     except (OverflowError, TypeError, ValueError):
         entries = ()
-    rising = entries and entries[0][0] == 0 and all(a[0] < b[0] for a, b in pairwise(entries))
+    rising = entries and entries[0][0] == 0 and all(earlier[0] < later[0] for earlier, later in pairwise(entries))
     if not (rising and all(0 < factor < math.inf for _, factor in entries)):
         raise SettingsError(f"step_lr_rescale_schedule is {schedule!r:.60}. Give positive {RESCALE}.")
     return entries
 
 
-def weight_decay(s: Settings) -> Curve:
-    start, end, length = s["start_wd"], s["end_wd"], s["wd_incr_steps"]
-    style = _one_of(s, "wd_incr_style", WEIGHT_DECAY_STYLES)
+def weight_decay_curve(settings: Settings) -> Curve:
+    """Return the weight decay by samples: from `start_wd` to `end_wd` over `wd_incr_steps`, and then `end_wd`."""
+    start, end, length = settings["start_wd"], settings["end_wd"], settings["wd_incr_steps"]
+    style = _require_style(settings, "wd_incr_style", WEIGHT_DECAY_STYLES)
     if style == "constant":
         require(start == end, f"A constant weight decay needs start_wd ({start}) to equal end_wd ({end})")
         return Curve.of(phases.constant(end))

@@ -1,4 +1,4 @@
-"""OptimizerParamScheduler, as of megatron-core 0.21."""
+"""Megatron's OptimizerParamScheduler, as of megatron-core 0.21."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 
 WEIGHT_DECAY = ("start_wd", "end_wd", "wd_incr_steps", "wd_incr_style")
 _RESCALE_SCHEDULE, _RESCALE_WARMUP = _RESCALE = ("step_lr_rescale_schedule", "step_lr_rescale_warmup_samples")
-#: From an init_lr further below 0, in peaks, Megatron's own rounding is too coarse for an exact warm-up.
-_STEEPEST = 1000
+#: If init_lr is more than this many times the peak below 0, Megatron's own rounding makes the warm-up inexact.
+_LOWEST_INIT_LR = 1000
 _WSD = ("wsd_decay_steps", "lr_wsd_decay_style")
 
 
@@ -60,7 +60,7 @@ class ParamFormula(Formula):
         return curve.scaled(group["lr_scale"]) if "lr_scale" in group else curve
 
     def weight_decay_curve(self, settings: Settings, group: Settings) -> Curve | None:
-        return None if settings.get("start_wd") is None else curves.weight_decay({**settings, **group})
+        return None if settings.get("start_wd") is None else curves.weight_decay_curve({**settings, **group})
 
     def end(self, settings: Settings) -> float | None:
         moves_weight_decay = settings.get("start_wd") != settings.get("end_wd")
@@ -156,7 +156,7 @@ class _ParamTarget(annealing.MegatronTarget):
     def extend_to_groups(
         self, settings: Settings, outlines: Sequence[Outline]
     ) -> tuple[Settings, list[dict[str, Any]]]:
-        return settings, [{"max_lr": outline.peak, "min_lr": _floor(outline, settings)} for outline in outlines]
+        return settings, [{"max_lr": outline.peak, "min_lr": _min_lr_for(outline, settings)} for outline in outlines]
 
     def stock_lr_curve(self, setup: Setup, group: Settings) -> Curve:
         curve = Formula.lr_curve(self.formula, setup.settings, group)  # without `lr_scale`, as current releases are
@@ -165,7 +165,7 @@ class _ParamTarget(annealing.MegatronTarget):
         return curve
 
     def adopt_from_source(self, setup: Setup, source: State) -> Setup:
-        setup = groups.adopted(setup, source)
+        setup = groups.adopt_bounds(setup, source)
         # The source's own length is kept, so that the flags pass the equality check on the source's checkpoint too.
         length = (not setup.fresh and setup.settings["wd_incr_steps"]) or flags.train_samples(setup)
         settings, per_group = _weight_decay_of_source(source, setup, length)
@@ -203,8 +203,8 @@ class _ParamTarget(annealing.MegatronTarget):
     def cautions(self, setup: Setup) -> Iterable[str]:
         if setup.settings["start_wd"] is None:
             yield (
-                "The source has no weight decay, so the state and the flags leave it out. Megatron overwrites it "
-                "on every step: keep your own --weight-decay, or replace the 0.0 of start_wd and end_wd."
+                "The source has no weight decay, so the state and the flags leave it out. Megatron overwrites the "
+                "weight decay on every step: keep your own --weight-decay, or replace the 0.0 of start_wd and end_wd."
             )
 
 
@@ -216,7 +216,7 @@ def _weight_decay_of_source(source: State, setup: Setup, length: float) -> tuple
     """Return the scheduler's settings and each group's own values that reproduce the source's weight decay."""
     if curve := source.groups[0].weight_decay:
         settings = _weight_decay_settings(curve, setup.counter, length)
-        per_group = [_own_weight_decay(group.options, group.weight_decay, settings, setup) for group in source.groups]
+        per_group = [_group_weight_decay(group.options, group.weight_decay, settings, setup) for group in source.groups]
         return settings, per_group
     values: list[Any] = [group.options.get("weight_decay") for group in source.groups]
     if None in values:
@@ -226,62 +226,75 @@ def _weight_decay_of_source(source: State, setup: Setup, length: float) -> tuple
     return _constant_weight_decay(largest, length), per_group
 
 
-def _floor(o: Outline, settings: Settings) -> float:
+def _min_lr_for(outline: Outline, settings: Settings) -> float:
+    """Return the `min_lr` with which the decay style in `settings` comes nearest to the outline."""
     if settings["lr_decay_style"] == "constant":
         return 0.0
     if settings["lr_decay_style"] == "inverse-square-root":
-        return o.floor
-    if settings.get("lr_wsd_decay_style") == "exponential" and o.fall == "exponential":
-        # Megatron's exponential is one half-life long, and ends on the floor.
-        middle = (o.peak + o.asymptote) / 2
-        return o.floor if math.isclose(middle, o.floor, abs_tol=1e-14 * o.peak) else tidy(middle)
-    return o.bottom
+        return outline.floor
+    if settings.get("lr_wsd_decay_style") == "exponential" and outline.fall == "exponential":
+        # Megatron's exponential is one half-life long, and ends on min_lr.
+        middle = (outline.peak + outline.asymptote) / 2
+        return outline.floor if math.isclose(middle, outline.floor, abs_tol=1e-14 * outline.peak) else tidy(middle)
+    return outline.bottom
 
 
-def _weight_decay_settings(curve: Curve, now: float, length: float) -> dict[str, Any]:
-    if not curve.moves_after(now) or curve.phase_at(now).until <= 0:
-        return dict(zip(WEIGHT_DECAY, (curve.at(now), curve.at(now), length, "constant"), strict=True))
-    rise = curve.phase_at(now)
+def _weight_decay_settings(curve: Curve, counter: float, length: float) -> dict[str, Any]:
+    """Return the four weight-decay settings that come nearest to `curve` from `counter` on."""
+    rise = curve.phase_at(counter)
+    if not curve.moves_after(counter) or rise.until <= 0:
+        return _constant_weight_decay(curve.at(counter), length)
     end = rise.until if rise.until < math.inf else length
-    values = (
-        tidy(rise.evaluator()(0)),
-        tidy(rise.evaluator()(end)),
-        end,
-        "cosine" if rise.kernel == "cos" else "linear",
-    )
-    return dict(zip(WEIGHT_DECAY, values, strict=True))
+    return {
+        "start_wd": tidy(rise.evaluator()(0)),
+        "end_wd": tidy(rise.evaluator()(end)),
+        "wd_incr_steps": end,
+        "wd_incr_style": "cosine" if rise.kernel == "cos" else "linear",
+    }
 
 
-def _own_weight_decay(options: Settings, curve: Curve | None, shared: Settings, setup: Setup) -> dict[str, Any]:
+def _group_weight_decay(options: Settings, curve: Curve | None, shared: Settings, setup: Setup) -> dict[str, Any]:
+    """Return a group's `wd_mult`, and its `start_wd` and `end_wd` if they differ from the `shared` settings."""
     own = _weight_decay_settings(curve, setup.counter, shared["wd_incr_steps"]) if curve else shared
-    extras = {name: own[name] for name in WEIGHT_DECAY[:2] if own[name] != shared[name]}
-    return {**extras, **({"wd_mult": options["wd_mult"]} if "wd_mult" in options else {})}
+    extras = {name: own[name] for name in ("start_wd", "end_wd") if own[name] != shared[name]}
+    if "wd_mult" in options:
+        extras["wd_mult"] = options["wd_mult"]
+    return extras
 
 
-def _propose(o: Outline) -> Proposals:
-    offers = list(_propose_from_zero(o))
-    yield from offers
-    if -_STEEPEST * o.peak <= o.rise_from < 0 and o.rise == "linear":
-        # A warm-up that begins later than sample 0, so that the counter can stay with the data.
-        yield from ({**offer, "init_lr": o.rise_from} for offer in offers)
+def _propose(outline: Outline) -> Proposals:
+    proposals = list(_propose_from_zero(outline))
+    yield from proposals
+    if -_LOWEST_INIT_LR * outline.peak <= outline.rise_from < 0 and outline.rise == "linear":
+        # A negative init_lr starts the warm-up later than sample 0, so the counter can equal the samples consumed.
+        yield from ({**proposed, "init_lr": outline.rise_from} for proposed in proposals)
 
 
-def _propose_from_zero(o: Outline) -> Proposals:
-    def settings(style: str, warmup: float, end: float, **others: Any) -> dict[str, Any]:
+def _propose_from_zero(outline: Outline) -> Proposals:
+    """Propose settings whose warm-up starts at sample 0, in each decay style that could fit the outline."""
+
+    def proposal(style: str, warmup: float, end: float, **others: Any) -> dict[str, Any]:
         chosen = {"lr_warmup_steps": warmup, "lr_decay_steps": end, "lr_decay_style": style, **others}
-        return {"init_lr": max(0.0, o.rise_from), "max_lr": o.peak, "min_lr": _floor(o, chosen), **chosen}
+        return {
+            "init_lr": max(0.0, outline.rise_from),
+            "max_lr": outline.peak,
+            "min_lr": _min_lr_for(outline, chosen),
+            **chosen,
+        }
 
-    if o.bottom >= o.peak:
-        yield settings("constant", o.rise_end, o.fall_end)
+    if outline.bottom >= outline.peak:
+        yield proposal("constant", outline.rise_end, outline.fall_end)
         return
-    if o.fall == "inverse-sqrt":
-        yield settings("inverse-square-root", o.warmup, o.held_from or o.far)
+    if outline.fall == "inverse-sqrt":
+        yield proposal("inverse-square-root", outline.warmup, outline.held_from or outline.far)
     for style in ("linear", "cosine"):
-        yield settings(style, o.warmup, o.fall_end)
+        yield proposal(style, outline.warmup, outline.fall_end)
     for style in curves.WSD_STYLES:
-        length = o.half_life if style == o.fall == "exponential" else snap(o.fall_end - o.fall_start)
-        end = snap(o.fall_start + length)
-        yield settings("WSD", o.rise_end, end, wsd_decay_steps=length, lr_wsd_decay_style=style)
+        length = (
+            outline.half_life if style == outline.fall == "exponential" else snap(outline.fall_end - outline.fall_start)
+        )
+        end = snap(outline.fall_start + length)
+        yield proposal("WSD", outline.rise_end, end, wsd_decay_steps=length, lr_wsd_decay_style=style)
 
 
 def _weight_decay_divisor(settings: Settings) -> Any:
@@ -290,7 +303,7 @@ def _weight_decay_divisor(settings: Settings) -> Any:
 
 _FORMULA = ParamFormula(
     "megatron.OptimizerParamScheduler",
-    curves.rate,
+    curves.lr_curve,
     required=("init_lr", *ParamState.keys),
     defaults={**dict.fromkeys((*WEIGHT_DECAY, *_WSD, _RESCALE_SCHEDULE)), _RESCALE_WARMUP: 0},
 )

@@ -1,6 +1,6 @@
-"""The BigScience and Megatron-DeepSpeed forks, which can decay by tokens. Sources only.
+"""The BigScience and Megatron-DeepSpeed forks, which can decay by tokens. lrshim reads but does not export to them.
 
-Their curves are put on the sample axis: every sample from now on adds `seq_length` tokens.
+Their curves are restated by samples, on the assumption that every sample from now on adds `seq_length` tokens.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class _Formula(ParamFormula):
 
     def __init__(self, name: str, is_deepspeed: bool) -> None:
         defaults = {**_TOKENS, **dict.fromkeys(WEIGHT_DECAY)}
-        super().__init__(name, _rate, required=tuple(ParamState.keys), defaults=defaults)
+        super().__init__(name, _lr_curve, required=tuple(ParamState.keys), defaults=defaults)
         #: True for Megatron-DeepSpeed, the later fork. It applies `lr_mult`, saves its token limit, can warm up by
         #: tokens, and begins its keys and attributes with `lr_`.
         self.is_deepspeed = is_deepspeed
@@ -48,10 +48,10 @@ class _Formula(ParamFormula):
 
     def end(self, settings: Settings) -> float | None:
         tokens = settings["lr_decay_tokens"]
-        return super().end(settings) if tokens is None else _as_samples(settings, tokens)
+        return super().end(settings) if tokens is None else _tokens_to_samples(settings, tokens)
 
     def normalise(self, settings: Settings) -> dict[str, Any]:
-        return {name: value for name, value in curves.modern(settings).items() if name != "init_lr"}
+        return {name: value for name, value in curves.with_current_names(settings).items() if name != "init_lr"}
 
     def describe_setting(self, name: str) -> str:
         if name == "lr_decay_tokens":
@@ -96,7 +96,7 @@ class _State(ParamState):
             if setup.counter < warmup and is_whole(setup.clock.updates_between(setup.counter, warmup)):
                 settings["lr_warmup_tokens"] = tokens + (warmup - setup.counter) * seq_length
                 by_samples = True
-            problem = "The tokens at the warm-up's end are not recorded; a run that had no update there fails"
+            problem = "The tokens at the warm-up's end are not recorded; a run with no optimizer step there fails"
             require(settings["lr_warmup_tokens"] is not None, f"{problem}. Set lr_warmup_tokens")
         settings["warms_up_by_samples"] = by_samples or settings["lr_warmup_tokens"] is None
         # If earlier samples were shorter, as under curriculum learning, the earlier part of the curve is not known.
@@ -112,30 +112,36 @@ class _Live(LiveObject):
         return {"lr_decay_tokens": getattr(live, name)} if hasattr(live, name) else None
 
 
-def _as_samples(s: Settings, tokens: float) -> Any:
-    return s["num_steps"] + (tokens - s["num_tokens"]) / s["seq_length"]
+def _tokens_to_samples(settings: Settings, tokens: float) -> Any:
+    """Return the number of samples at which the run will have seen `tokens` tokens."""
+    return settings["num_steps"] + (tokens - settings["num_tokens"]) / settings["seq_length"]
 
 
-def _rate(s: Settings) -> Curve:
-    by_samples = curves.rate({**s, "init_lr": 0})
-    if s["lr_decay_tokens"] is None and s["warms_up_by_samples"]:
+def _lr_curve(settings: Settings) -> Curve:
+    """Return the learning rate by samples. The warm-up and the decay may each be measured in samples or in tokens."""
+    by_samples = curves.lr_curve({**settings, "init_lr": 0})
+    if settings["lr_decay_tokens"] is None and settings["warms_up_by_samples"]:
         return by_samples
     lengths = {
-        "lr_warmup_steps": s["lr_warmup_tokens"],
-        "lr_decay_steps": s["lr_decay_tokens"] or float("inf"),
+        "lr_warmup_steps": settings["lr_warmup_tokens"],
+        "lr_decay_steps": settings["lr_decay_tokens"] or float("inf"),
     }
-    if s["lr_decay_tokens"] is None and s["lr_decay_style"] != "inverse-square-root":
-        lengths["lr_decay_steps"] = s["lr_warmup_tokens"] + 1
-    by_tokens = curves.rate({**s, "init_lr": 0, **lengths}).moved(s["num_tokens"], s["num_steps"], 1 / s["seq_length"])
-    rise = by_samples if s["warms_up_by_samples"] else by_tokens
-    warms_up = s["lr_warmup_steps" if s["warms_up_by_samples"] else "lr_warmup_tokens"] > 0
-    if s["lr_decay_tokens"] is not None:
-        later = by_tokens.phases[s["lr_warmup_tokens"] > 0 :]
-    elif s["lr_decay_style"] == "inverse-square-root":
-        later = (by_tokens.phases[-2].through(s["lr_decay_steps"]), by_tokens.phases[-1])
+    if settings["lr_decay_tokens"] is None and settings["lr_decay_style"] != "inverse-square-root":
+        lengths["lr_decay_steps"] = settings["lr_warmup_tokens"] + 1
+    by_tokens = curves.lr_curve({**settings, "init_lr": 0, **lengths}).moved(
+        settings["num_tokens"], settings["num_steps"], 1 / settings["seq_length"]
+    )
+    if settings["warms_up_by_samples"]:
+        warmup = by_samples.phases[:1] if settings["lr_warmup_steps"] > 0 else ()
     else:
-        later = by_samples.phases[s["lr_warmup_steps"] > 0 :]
-    return Curve.of(*rise.phases[:warms_up], *later)
+        warmup = by_tokens.phases[:1] if settings["lr_warmup_tokens"] > 0 else ()
+    if settings["lr_decay_tokens"] is not None:
+        later = by_tokens.phases[1:] if settings["lr_warmup_tokens"] > 0 else by_tokens.phases
+    elif settings["lr_decay_style"] == "inverse-square-root":
+        later = (by_tokens.phases[-2].through(settings["lr_decay_steps"]), by_tokens.phases[-1])
+    else:
+        later = by_samples.phases[1:] if settings["lr_warmup_steps"] > 0 else by_samples.phases
+    return Curve.of(*warmup, *later)
 
 
 def _scheduler(formula: _Formula, class_name: str, alias: str) -> Scheduler:

@@ -1,4 +1,4 @@
-"""GPT-NeoX's AnnealingLR, which keeps the keys of Megatron's first and has changed its formula."""
+"""GPT-NeoX's AnnealingLR, which saves the keys of Megatron's first AnnealingLR but has changed its formula."""
 
 from __future__ import annotations
 
@@ -22,23 +22,28 @@ if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
 
 
-class _Config(Launcher):
+class _ConfigLauncher(Launcher):
+    """GPT-NeoX's launcher, which builds the scheduler from a YAML config."""
+
     def launch(self, setup: Setup) -> dict[str, Any] | None:
-        s = setup.settings
-        end = s["total_iters"]
+        settings = setup.settings
+        end = settings["total_iters"]
         if not is_whole(end):
             return None
-        warmup = s["warmup_iter"] / end
-        return {
-            "optimizer": {"params": {"lr": s["start_lr"]}},
-            "min_lr": s["min_lr"],
-            "lr_decay_style": s["decay_style"],
+        warmup = settings["warmup_iter"] / end
+        config = {
+            "optimizer": {"params": {"lr": settings["start_lr"]}},
+            "min_lr": settings["min_lr"],
+            "lr_decay_style": settings["decay_style"],
             "lr_decay_iters": end,
             "warmup": warmup,
-            **({"train_iters": round(setup.last) + setup.lead.updates} if setup.last else {}),
-            # Without this, a warm-up that the fraction misses by rounding fails the equality check.
-            **({} if warmup * end == s["warmup_iter"] else {"use_checkpoint_lr_scheduler": True}),
         }
+        if setup.last:
+            config["train_iters"] = round(setup.last) + setup.lead.updates
+        if warmup * end != settings["warmup_iter"]:
+            # The fraction misses the warm-up's length by rounding, which would fail NeoX's equality check on loading.
+            config["use_checkpoint_lr_scheduler"] = True
+        return config
 
 
 class _Formula(annealing.V1Formula):
@@ -67,48 +72,51 @@ class _Target(annealing.MegatronTarget):
 
 
 def width_scale(group: Settings) -> Any:
-    """What muP multiplies a group's rate by."""
+    """Return the factor by which muP multiplies a group's learning rate."""
     return 1 / group.get("width_mult", 1)
 
 
-def _current(s: Settings) -> Curve:
-    peak, floor, warmup, end = float(s["start_lr"]), s["min_lr"], s["warmup_iter"], s["total_iters"]
-    decay = annealing.iteration_decay(s, warmup, end, cosine_floor=floor)
+def _current_lr_curve(settings: Settings) -> Curve:
+    peak, min_lr = float(settings["start_lr"]), settings["min_lr"]
+    warmup, end = settings["warmup_iter"], settings["total_iters"]
+    decay = annealing.iteration_decay(settings, warmup, end, cosine_min_lr=min_lr)
     if warmup <= 0:
         return Curve.of(decay)
     first = phases.constant(peak / warmup).through(min(1, warmup))
     return Curve.of(first, phases.line(0, 0, warmup, peak).through(warmup), decay)
 
 
-def _propose(o: Outline) -> Proposals:
-    def settings(style: str, end: float) -> dict[str, Any]:
-        floor = o.floor if o.fall else 0.0
+def _propose(outline: Outline) -> Proposals:
+    def proposal(style: str, end: float) -> dict[str, Any]:
+        min_lr = outline.floor if outline.fall else 0.0
         return {
-            "start_lr": o.peak,
-            "warmup_iter": o.warmup,
+            "start_lr": outline.peak,
+            "warmup_iter": outline.warmup,
             "total_iters": end,
             "decay_style": style,
-            "min_lr": floor,
+            "min_lr": min_lr,
         }
 
-    if not o.fall:
-        yield settings("constant", o.fall_end)
-    yield settings("linear", o.reaches(0))
-    yield settings("cosine", o.fall_end)
-    yield settings("exponential", snap(o.warmup + o.half_life * annealing.HALF_LIVES))
+    if not outline.fall:
+        yield proposal("constant", outline.fall_end)
+    yield proposal("linear", outline.reaches(0))
+    yield proposal("cosine", outline.fall_end)
+    yield proposal("exponential", snap(outline.warmup + outline.half_life * annealing.HALF_LIVES))
 
 
 # The two formulas have the same attributes and keys, so the saved learning rate or the user decides between them.
-_CURRENT = _Formula("neox.AnnealingLR", _current, use_mup=False)
-_EARLIER = _Formula("neox.AnnealingLR_v1", annealing.v1_rate, use_mup=False)
+_CURRENT = _Formula("neox.AnnealingLR", _current_lr_curve, use_mup=False)
+_EARLIER = _Formula("neox.AnnealingLR_v1", annealing.v1_lr_curve, use_mup=False)
 _STATE = annealing.V1State(_CURRENT)
 
-ANNEALING = Scheduler(_CURRENT, _STATE, annealing.LiveV1(_CURRENT, "use_mup"), _Target(_STATE, _propose), _Config())
+ANNEALING = Scheduler(
+    _CURRENT, _STATE, annealing.LiveV1(_CURRENT, "use_mup"), _Target(_STATE, _propose), _ConfigLauncher()
+)
 EARLIER = Scheduler(
     _EARLIER,
     annealing.V1State(_EARLIER),
     annealing.LiveV1(_EARLIER, "use_mup"),
-    launcher=_Config(),
+    launcher=_ConfigLauncher(),
     aliases=("v1", "legacy", "earlier"),
 )
 

@@ -14,49 +14,67 @@ from lrshim.schedule.curve import Curve, Phase
 from lrshim.scheduler import Formula, LiveObject, SavedState, Scheduler, Settings
 
 
-def _part(s: Settings, name: str) -> Any:
-    """The length of the warm-up or of the decay."""
-    require(s[name] is not None or s[f"{name}_fraction"] is not None, f"Give {name} or {name}_fraction")
-    return round(s["t_max"] * s[f"{name}_fraction"]) if s[name] is None else s[name]
+def _length_of(settings: Settings, name: str) -> Any:
+    """Return the length of the "warmup" or the "decay", which is given as a number or as a fraction of `t_max`."""
+    require(settings[name] is not None or settings[f"{name}_fraction"] is not None, f"Give {name} or {name}_fraction")
+    return round(settings["t_max"] * settings[f"{name}_fraction"]) if settings[name] is None else settings[name]
 
 
-def _after_warmup(s: Settings, *later: Phase, top: float | None = None) -> Curve:
-    end = _part(s, "warmup")
+def _with_warmup(settings: Settings, *later: Phase, top: float | None = None) -> Curve:
+    end = _length_of(settings, "warmup")
     return Curve.of(
-        phases.line(0, s["warmup_min_lr"], end, s["initial_lr"] if top is None else top).before(end), *later
+        phases.line(0, settings["warmup_min_lr"], end, settings["initial_lr"] if top is None else top).before(end),
+        *later,
     )
 
 
-def _to_alpha(fall: Callable[..., Phase], s: Settings) -> Curve:
-    floor = s["initial_lr"] * s["alpha_f"]
-    return _after_warmup(
-        s, fall(_part(s, "warmup"), s["initial_lr"], s["t_max"], floor).before(s["t_max"]), phases.constant(floor)
+def _decay_to_alpha(fall: Callable[..., Phase], settings: Settings) -> Curve:
+    """Return a warm-up, then a decay of the shape `fall` to the fraction `alpha_f` of the peak, which is then held."""
+    min_lr = settings["initial_lr"] * settings["alpha_f"]
+    return _with_warmup(
+        settings,
+        fall(_length_of(settings, "warmup"), settings["initial_lr"], settings["t_max"], min_lr).before(
+            settings["t_max"]
+        ),
+        phases.constant(min_lr),
     )
 
 
-def _half_cosine(s: Settings) -> Curve:
-    start, end, floor = _part(s, "warmup"), s["t_max"], s["initial_lr"] * s["alpha_f"]
-    fall = phases.cosine(2 * start - end, s["initial_lr"], end, floor).before(end)
-    return _after_warmup(s, fall, phases.constant(floor), top=(s["initial_lr"] + floor) / 2)
+def _half_cosine(settings: Settings) -> Curve:
+    start, end, min_lr = _length_of(settings, "warmup"), settings["t_max"], settings["initial_lr"] * settings["alpha_f"]
+    fall = phases.cosine(2 * start - end, settings["initial_lr"], end, min_lr).before(end)
+    return _with_warmup(settings, fall, phases.constant(min_lr), top=(settings["initial_lr"] + min_lr) / 2)
 
 
-def _inverse_root(s: Settings) -> Curve:
-    floor = s["initial_lr"] * s["alpha_f"]
-    return _after_warmup(s, replace(phases.inverse_sqrt(_part(s, "warmup"), s["initial_lr"] - floor), offset=floor))
+def _inverse_root(settings: Settings) -> Curve:
+    min_lr = settings["initial_lr"] * settings["alpha_f"]
+    return _with_warmup(
+        settings,
+        replace(phases.inverse_sqrt(_length_of(settings, "warmup"), settings["initial_lr"] - min_lr), offset=min_lr),
+    )
 
 
-def _cooled(curve: Curve, s: Settings, top: float | None = None) -> Curve:
-    start = s["t_max"] - _part(s, "decay")
-    fall = phases.line(start, curve.at(start) if top is None else top, s["t_max"], s["decay_min_lr"])
-    return curve.then(start if top is None else max(start, _part(s, "warmup") + 0.5), Curve.of(fall))
+def _with_linear_decay(curve: Curve, settings: Settings, top: float | None = None) -> Curve:
+    """Return `curve` with its last `decay` steps replaced by a line to `decay_min_lr`.
+
+    The line starts from the curve's own value. If `top` is given, it starts from `top` and yields to the warm-up.
+    """
+    start = settings["t_max"] - _length_of(settings, "decay")
+    fall = phases.line(start, curve.at(start) if top is None else top, settings["t_max"], settings["decay_min_lr"])
+    return curve.then(start if top is None else max(start, _length_of(settings, "warmup") + 0.5), Curve.of(fall))
 
 
-def _level(s: Settings) -> Curve:
-    return _after_warmup(s, phases.constant(s["initial_lr"]))
+def _constant_with_warmup(settings: Settings) -> Curve:
+    return _with_warmup(settings, phases.constant(settings["initial_lr"]))
 
 
-def _power(s: Settings) -> Curve:
-    return _cooled(_after_warmup(s, Phase(0.0, s["initial_lr"], "power", s["b"], 0, _part(s, "warmup"))), s)
+def _power(settings: Settings) -> Curve:
+    return _with_linear_decay(
+        _with_warmup(
+            settings, Phase(0.0, settings["initial_lr"], "power", settings["b"], 0, _length_of(settings, "warmup"))
+        ),
+        settings,
+    )
 
 
 class _Formula(Formula):
@@ -84,18 +102,24 @@ def _scheduler(class_name: str, alias: str, shape: Callable[[Settings], Curve], 
 _WARMUP: dict[str, Any] = {"warmup": None, "warmup_fraction": None, "warmup_min_lr": 0.0}
 _DECAY: dict[str, Any] = {"decay": None, "decay_fraction": 0.1, "decay_min_lr": 0.0}
 SCHEDULERS = (
-    _scheduler("ConstantScheduler", "constant", lambda s: Curve.of(phases.constant(s["initial_lr"]))),
-    _scheduler("ConstantWithWarmup", "constant_with_warmup", _level, **_WARMUP),
-    _scheduler("CosWithWarmup", "cos_with_warmup", partial(_to_alpha, phases.cosine), alpha_f=0.1, **_WARMUP),
-    _scheduler("LinearWithWarmup", "linear_with_warmup", partial(_to_alpha, phases.line), alpha_f=0.1, **_WARMUP),
+    _scheduler("ConstantScheduler", "constant", lambda settings: Curve.of(phases.constant(settings["initial_lr"]))),
+    _scheduler("ConstantWithWarmup", "constant_with_warmup", _constant_with_warmup, **_WARMUP),
+    _scheduler("CosWithWarmup", "cos_with_warmup", partial(_decay_to_alpha, phases.cosine), alpha_f=0.1, **_WARMUP),
+    _scheduler("LinearWithWarmup", "linear_with_warmup", partial(_decay_to_alpha, phases.line), alpha_f=0.1, **_WARMUP),
     _scheduler("HalfCosWithWarmup", "half_cos_with_warmup", _half_cosine, alpha_f=0.1, **_WARMUP),
     _scheduler("InvSqrtWithWarmup", "inv_sqrt_with_warmup", _inverse_root, alpha_f=0.1, **_WARMUP),
-    _scheduler("WSD", "wsd", lambda s: _cooled(_level(s), s, s["initial_lr"]), **_WARMUP, **_DECAY),
+    _scheduler(
+        "WSD",
+        "wsd",
+        lambda settings: _with_linear_decay(_constant_with_warmup(settings), settings, settings["initial_lr"]),
+        **_WARMUP,
+        **_DECAY,
+    ),
     _scheduler("PowerLR", "power_lr", _power, b=-0.51, **_WARMUP, **_DECAY),
     _scheduler(
         "CosWithWarmupAndLinearDecay",
         "cos_with_warmup_and_linear_decay",
-        lambda s: _cooled(_to_alpha(phases.cosine, s), s),
+        lambda settings: _with_linear_decay(_decay_to_alpha(phases.cosine, settings), settings),
         alpha_f=0.1,
         **_WARMUP,
         **_DECAY,

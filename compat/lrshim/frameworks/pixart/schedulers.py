@@ -1,4 +1,4 @@
-"""PixArt's cosine that ends early, on a constant. Its other two schedules are diffusers'."""
+"""PixArt's cosine that ends early and then holds its last value. PixArt's other two schedules are diffusers'."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from lrshim.schedule.outline import Outline
 
 
-def _cosine_to_constant(s: Settings) -> Curve:
-    start, end = s["num_warmup_steps"], int(s["num_training_steps"] * s["num_decay"])
-    decay = phases.cosine(start, 1, start + max(1, end - start), s["final_lr"], s["num_cycles"])
-    return factors.after_warmup(s, decay.through(end), phases.constant(s["final_lr"]))
+def _cosine_to_constant(settings: Settings) -> Curve:
+    start, end = settings["num_warmup_steps"], int(settings["num_training_steps"] * settings["num_decay"])
+    decay = phases.cosine(start, 1, start + max(1, end - start), settings["final_lr"], settings["num_cycles"])
+    return factors.after_warmup(settings, decay.through(end), phases.constant(settings["final_lr"]))
 
 
-def _propose(o: Outline) -> Proposals:
-    for offer in factors.propose_cosine(o, final_lr=o.ratio(o.bottom), num_decay=1.0):
+def _propose(outline: Outline) -> Proposals:
+    for offer in factors.propose_cosine(outline, final_lr=outline.ratio(outline.bottom), num_decay=1.0):
         yield {**offer, "num_training_steps": round(offer["num_training_steps"])}
 
 

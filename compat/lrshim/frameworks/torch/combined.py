@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 #: For each of the two classes, the schedulers that lrshim can read as its members.
 _MEMBERS = {"SequentialLR": (*closed_form.PLAIN, cycles.WARM_RESTARTS), "ChainedScheduler": closed_form.PLAIN}
 _MEMBER_LIST = "a list of dicts, each with `scheduler` and its settings"
-_HOW_TO_SAMPLE = "Give the live scheduler with until=N, or a CSV table of its rates."
+_HOW_TO_SAMPLE = "Give the live scheduler with until=N, or a CSV table of its learning rates."
 #: Stands for a stage of a SequentialLR that is over, and whose curve is not known.
 _UNKNOWN_STAGE = {"scheduler": None}
 
@@ -56,8 +56,8 @@ def _parse_member(state: Any, owner: str) -> Parsed | None:
         return None
     if stamp.KEY in state:
         raise LrshimError(
-            "A member of this scheduler carries a curve, and the whole is read only by loading it. "
-            "For that member's curve, give its own state as the source."
+            "A member of this scheduler carries a curve, so the combined scheduler can be loaded but not read. "
+            "To read that member's curve, give the member's own state as the source."
         )
     for member in _MEMBERS[owner]:
         if member.saved.matches(state):
@@ -181,7 +181,7 @@ def _propose_stages(outline: Outline) -> Proposals:
         return
     before = []
     if outline.rise and warmup_end:
-        before.append((0, {"scheduler": closed_form.LINEAR.name, **closed_form.rising(outline)}))
+        before.append((0, {"scheduler": closed_form.LINEAR.name, **closed_form.warmup_settings(outline)}))
     if decay_start > warmup_end or not outline.fall:
         before.append((warmup_end, constant))
     for decay in _propose_decays(outline):
@@ -225,7 +225,9 @@ def _chained(settings: Settings) -> Curve:
         member, own = members[0]
         return member.formula.lr_curve(own, settings)
     if any(own.get("eta_min") for _, own in members):
-        raise OwnCodeError(f"With eta_min, this ChainedScheduler is no product of its members. {_HOW_TO_SAMPLE}")
+        raise OwnCodeError(
+            f"With eta_min, this ChainedScheduler's curve is not the product of its members' curves. {_HOW_TO_SAMPLE}"
+        )
     factors = [member.formula.lr_curve(own, {"initial_lr": 1.0}) for member, own in members]
     return phases.product_of(factors).scaled(settings["initial_lr"])
 

@@ -20,6 +20,7 @@ from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
 from lrshim.schedule.values import LARGEST, is_number, is_whole, snap, tidy
 from lrshim.scheduler import LiveObject, Parsed, Proposals, Settings, Setup
+from lrshim.scheduler.formula import collapse_if_equal
 from lrshim.scheduler.saved import require_number, require_numbers, saved_value
 from lrshim.scheduler.target import propose_nothing
 
@@ -56,11 +57,6 @@ def distribute_to_groups(setup: Setup, names: Iterable[str]) -> list[dict[str, A
     ]
 
 
-def collapse_if_equal(values: Sequence[Any]) -> Any:
-    """Return the value that all groups share, or the list of their values if they differ."""
-    return values[0] if all(value == values[0] for value in values) else list(values)
-
-
 # OneCycleLR
 
 
@@ -85,6 +81,8 @@ def _one_cycle_lr(settings: Settings) -> Curve:
 
 
 class OneCycleFormula(TorchFormula):
+    """OneCycleLR's learning rate and momentum, whose bounds it keeps in the optimizer's groups."""
+
     peak_setting = "max_lr"
     group_keys = ("initial_lr", "max_lr", "min_lr", *_MOMENTA)
     ignored_arguments = ("verbose", "epochs", "steps_per_epoch")
@@ -122,7 +120,7 @@ class OneCycleState(LRSchedulerState):
         legs = state["_schedule_phases"]
         total = require_number(saved_value(state, "total_steps"), "total_steps", 1)
         is_intact = isinstance(legs, list) and len(legs) in (2, 3) and isinstance(legs[0], dict)
-        require(is_intact, "The saved phases are damaged")
+        require(is_intact, "The saved phases of OneCycleLR are damaged")
         settings = {
             "total_steps": total,
             "pct_start": tidy((require_number(legs[0].get("end_step"), "end_step", -1) + 1) / total),
@@ -140,7 +138,7 @@ class OneCycleState(LRSchedulerState):
         settings = dict(setup.settings)
         if settings["max_lr"] is None and not all("max_lr" in group and "min_lr" in group for group in setup.groups):
             cause = "OneCycleLR keeps its bounds in the optimizer's groups, which the source lacks"
-            wanted = {"max_lr": f"{_PER_GROUP}; with it, set any other argument that is not at its default"}
+            wanted = {"max_lr": f"{_PER_GROUP}; also set any other argument that is not at its default"}
             raise missing_settings(cause, wanted)
         groups = distribute_to_groups(setup, ("max_lr", *_MOMENTA))
         for group in groups:
@@ -242,7 +240,7 @@ class _CyclicState(LRSchedulerState):
         if state.get("_scale_fn_custom") or (state.get("scale_mode") == "iterations") != (mode == "exp_range"):
             raise OwnCodeError(
                 "The scheduler is CyclicLR with a scale_fn of the run's own, whose curve is not in its state. Give the "
-                "live scheduler with until=N, or a CSV table of its rates."
+                "live scheduler with until=N, or a CSV table of its learning rates."
             )
         up = snap(length * require_number(state["step_ratio"], "step_ratio"))
         settings = {
@@ -327,7 +325,7 @@ class _WarmRestartsState(LRSchedulerState):
         if not is_whole(require_number(state["T_cur"], "T_cur")):
             raise ContradictionError(
                 "The scheduler is stepped by fractions of an epoch, which its state does not describe. "
-                "Give a CSV table of its rates."
+                "Give a CSV table of its learning rates."
             )
         return super().parse(state)
 

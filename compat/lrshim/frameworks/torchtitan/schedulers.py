@@ -14,18 +14,22 @@ from lrshim.scheduler.saved import require_number
 
 _DECAYS = {"linear": phases.line, "sqrt": phases.root, "cosine": phases.cosine}
 DEFAULTS = {"warmup_steps": 200, "decay_ratio": None, "decay_type": "linear", "min_lr_factor": 0.0}
-#: The name of min_lr_factor in 0.1.
+#: The name of min_lr_factor in torchtitan 0.1.
 OLD_MIN_LR_KEY = "lr_min"
 
 
-def _factor(s: Settings) -> Curve:
-    total = s["total_steps"]
-    warmup = min(int(s["warmup_steps"]), total)
-    length = total - warmup if s["decay_ratio"] is None else min(round(total * s["decay_ratio"]), total - warmup)
-    floor = s["min_lr_factor"] if length else 1.0
+def _factor(settings: Settings) -> Curve:
+    total = settings["total_steps"]
+    warmup = min(int(settings["warmup_steps"]), total)
+    length = (
+        total - warmup
+        if settings["decay_ratio"] is None
+        else min(round(total * settings["decay_ratio"]), total - warmup)
+    )
+    min_factor = settings["min_lr_factor"] if length else 1.0
     rise = phases.line(-1, 0, warmup - 1, 1).before(warmup - 1)
-    fall = _DECAYS[s["decay_type"]](total - length, 1, total, floor).before(total)
-    return Curve.of(rise, phases.constant(1).before(total - length), fall, phases.constant(floor))
+    fall = _DECAYS[settings["decay_type"]](total - length, 1, total, min_factor).before(total)
+    return Curve.of(rise, phases.constant(1).before(total - length), fall, phases.constant(min_factor))
 
 
 class _Formula(Formula):

@@ -1,4 +1,4 @@
-"""An export as TrainingArguments."""
+"""Spells an exported scheduler's settings as transformers' TrainingArguments."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ from lrshim.scheduler import (
     Setup,
 )
 
+#: The TrainingArguments field for each of Adam's hyperparameters.
 ADAM_ARGUMENTS = {"beta1": "adam_beta1", "beta2": "adam_beta2", "eps": "adam_epsilon", "weight_decay": "weight_decay"}
 
 
 class TrainerLauncher(Launcher):
-    has_one_rate = first_rate_is_saved = checks_at_start = needs_its_own_layout = True
-    state_file_note = "Trainer loads such a file only beside an optimizer file, so for Trainer use --into."
+    """transformers' Trainer, which builds the scheduler from its TrainingArguments."""
 
-    def _tied_end(self, setup: Setup) -> float | None:
-        """Most schedules take max_steps for their own end."""
+    has_one_rate = first_rate_is_saved = checks_at_start = needs_its_own_layout = True
+    state_file_note = "Trainer loads a scheduler's state file only beside an optimizer file, so for Trainer use --into."
+
+    def _end_set_by_max_steps(self, setup: Setup) -> float | None:
+        """Return the schedule's last step if Trainer takes it from `max_steps`, as it does for most schedules."""
         return (
             setup.scheduler.formula.end(setup.settings)
             if "num_training_steps" in setup.scheduler.formula.required
@@ -27,27 +30,30 @@ class TrainerLauncher(Launcher):
         )
 
     def iteration(self, setup: Setup) -> int:
-        """global_step, by which Trainer both skips data and ends the run. If it cannot suit both, the end counts."""
-        wanted, end = setup.iteration_for_the_data, self._tied_end(setup)
-        suits_the_end = end is None or (setup.to_go is not None and end - wanted == setup.to_go)
-        return wanted if setup.data and suits_the_end else super().iteration(setup)
+        """Return the `global_step` to resume at, which Trainer uses both to skip data and to end the run.
+
+        If no value is right for both, return the value that ends the run on time.
+        """
+        wanted, end = setup.iteration_for_the_data, self._end_set_by_max_steps(setup)
+        ends_on_time = end is None or (setup.to_go is not None and end - wanted == setup.to_go)
+        return wanted if setup.data and ends_on_time else super().iteration(setup)
 
     def moves_the_data(self, setup: Setup) -> bool:
         return bool(setup.data) and self.iteration(setup) != setup.iteration_for_the_data
 
-    def _ahead(self, setup: Setup) -> float:
-        """By how many ticks global_step is ahead of the scheduler. It counts skipped updates too."""
+    def _global_step_lead(self, setup: Setup) -> float:
+        """Return how many scheduler steps `global_step` is ahead of the scheduler. It also counts skipped steps."""
         return (self.iteration(setup) - setup.counter // setup.clock.size) * setup.clock.size
 
     def length(self, setup: Setup) -> float | None:
         if "num_training_steps" not in setup.scheduler.formula.required:
             return setup.last
-        end = self._tied_end(setup)
-        return end and end - self._ahead(setup)
+        end = self._end_set_by_max_steps(setup)
+        return end and end - self._global_step_lead(setup)
 
     def launch(self, setup: Setup) -> dict[str, Any] | None:
         scheduler, length = setup.scheduler, self.length(setup)
-        length = length and length + self._ahead(setup)
+        length = length and length + self._global_step_lead(setup)
         kwargs = scheduler.require_target().constructor_arguments(setup)
         warmup, total = kwargs.pop("num_warmup_steps", 0), kwargs.pop("num_training_steps", None)
         if "num_decay_steps" in kwargs and "num_stable_steps" not in kwargs and total != length:
@@ -71,7 +77,10 @@ class TrainerLauncher(Launcher):
 
     def advice(self, setup: Setup) -> Iterable[str]:
         if setup.clock.size != 1:
-            yield "Trainer ticks once an update, however many processes it has. For it, give --to-processes 1."
+            yield (
+                "Trainer steps the scheduler once per optimizer step, however many processes it has. "
+                "For Trainer, give --to-processes 1."
+            )
 
     def to_paste(self, launch: Mapping[str, Any]) -> dict[str, list[str]]:
         from lrshim.formats import pasteable

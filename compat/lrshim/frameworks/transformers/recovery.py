@@ -1,4 +1,4 @@
-"""Finds which of transformers' schedules a log was written under."""
+"""Finds which of transformers' schedules, and which settings, produced the learning rates in a Trainer log."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from lrshim.schedule.curve import Curve, Floats
 from lrshim.scheduler import Scheduler
 
 _WARMUP, _DECAY = "num_warmup_steps", "num_decay_steps"
-_WHOLE = (_WARMUP, _DECAY, "timescale", "early_lag", "late_lag")
+_WHOLE_NUMBERS = (_WARMUP, _DECAY, "timescale", "early_lag", "late_lag")
 _SHAPES = ("linear", "cosine", "1-sqrt")
 _MOST_RESTARTS = 8
 _FITTED_POINTS = 48
@@ -28,7 +28,9 @@ _FITTED_POINTS = 48
 
 @dataclass(frozen=True)
 class _Family:
-    #: 0 is the plainest.
+    """A scheduler with some settings fixed, whose other settings are fitted to the log."""
+
+    #: How plain the schedule is, from 0 for the plainest. A plainer schedule that fits the log is preferred.
     tier: int
     scheduler: Scheduler
     fixed: Mapping[str, Any] = field(default_factory=dict)
@@ -38,12 +40,14 @@ class _Family:
 
 @dataclass(frozen=True)
 class Fit:
+    """A scheduler, its settings and its peak learning rate, which together reproduce a log."""
+
     scheduler: Scheduler
     settings: dict[str, Any]
     peak: float
-    #: How far the scheduler was behind the last logged step.
+    #: How many steps the scheduler was behind the last logged step.
     lag: int
-    #: Whether the log pins down the rest of this curve, with evidence to spare.
+    #: True if the log determines the rest of this curve, with more points than that takes.
     firm: bool
 
     @property
@@ -52,6 +56,7 @@ class Fit:
 
 
 def _families() -> Iterator[_Family]:
+    """Yield every family that is tried, plainest first."""
     yield from (_Family(0, scheduler) for scheduler in (hf.CONSTANT, hf.CONSTANT_WITH_WARMUP))
     yield from (_Family(1, scheduler) for scheduler in (hf.LINEAR, hf.COSINE, hf.INVERSE_SQRT))
     yield _Family(2, hf.COSINE_WITH_MIN_LR, guesses={"min_lr_rate": 0.1})
@@ -72,25 +77,34 @@ def _families() -> Iterator[_Family]:
 
 
 def recover(log: Log, total: int, step: int, only: Sequence[Scheduler] | None, given: Mapping[str, Any]) -> Fit:
-    """The plainest schedule that fits every point, if equally plain ones agree about the rest."""
+    """Return the plainest schedule that fits every logged point. Raise MissingFactError if the log leaves doubt.
+
+    Equally plain fits must agree about the rest of the run. `total` is the run's `max_steps` and `step` its current
+    step. `only` limits the schedulers to try, and `given` holds the settings that the user has stated.
+    """
     fitter = _Fitter(log, total, step, named=only is not None and len(only) == 1)
-    families = [_with(family, given) for family in _families() if only is None or family.scheduler in only]
+    families = [
+        _fix_given_settings(family, given) for family in _families() if only is None or family.scheduler in only
+    ]
     if not (fitter.decays or fitter.named):
-        raise _asking("The log shows no decay yet, so it does not say what follows", [f.scheduler for f in families])
+        raise _ask_for_scheduler(
+            "The log shows no decay yet, so it does not say what follows", [family.scheduler for family in families]
+        )
     doubtful: list[Fit] = []
     for skips in (False, True):
         for _, tier in groupby(families, key=lambda family: family.tier):
             fits = [fit for family in tier for fit in fitter.fits(family, skips)]
             if fits and not doubtful and fits[0].firm and all(fitter.agree(fits[0], fit) for fit in fits):
-                return _in_its_own_terms(fits[0])
+                return _with_absolute_lr_end(fits[0])
             doubtful += fits
         if doubtful:
-            cause = "The log fits several schedules, or is too short to fix one"
-            raise _asking(cause, [fit.scheduler for fit in doubtful], doubtful)
-    raise _asking("None of transformers' schedules that end at max_steps fits the log", [])
+            cause = "The log fits several schedules, or is too short to determine one"
+            raise _ask_for_scheduler(cause, [fit.scheduler for fit in doubtful], doubtful)
+    raise _ask_for_scheduler("None of transformers' schedules that end at max_steps fits the log", [])
 
 
-def _with(family: _Family, given: Mapping[str, Any]) -> _Family:
+def _fix_given_settings(family: _Family, given: Mapping[str, Any]) -> _Family:
+    """Return the family with the user's settings fixed, apart from an absolute minimum learning rate."""
     stated = {
         name: value
         for name, value in given.items()
@@ -100,26 +114,40 @@ def _with(family: _Family, given: Mapping[str, Any]) -> _Family:
     return replace(family, fixed={**family.fixed, **stated}, guesses=guesses)
 
 
-def _in_its_own_terms(fit: Fit) -> Fit:
+def _with_absolute_lr_end(fit: Fit) -> Fit:
+    """Return the fit with `lr_end` as a learning rate. During fitting it is a fraction of the peak."""
     if "lr_end" not in fit.settings:
         return fit
     lr_end = float(f"{fit.settings['lr_end'] * fit.peak:.12g}")
     return replace(fit, settings={**fit.settings, "lr_end": lr_end, "lr_init": fit.peak})
 
 
-def _asking(cause: str, schedulers: Sequence[Scheduler], fits: Sequence[Fit] = ()) -> MissingFactError:
-    def described(fit: Fit) -> str:
+def _ask_for_scheduler(cause: str, schedulers: Sequence[Scheduler], fits: Sequence[Fit] = ()) -> MissingFactError:
+    """Return the error that asks for --scheduler, and that lists the fits or else the schedulers as candidates."""
+
+    def describe(fit: Fit) -> str:
         shown = (
-            f"{k}={v}" for k, v in _in_its_own_terms(fit).settings.items() if k not in ("lr_init", "num_training_steps")
+            f"{name}={value}"
+            for name, value in _with_absolute_lr_end(fit).settings.items()
+            if name not in ("lr_init", "num_training_steps")
         )
         return f"{fit.scheduler.short_name} (lr={fit.peak:.6g}, {', '.join(shown)})"
 
-    names = list(dict.fromkeys(map(described, fits)))[:6] or list(dict.fromkeys(s.short_name for s in schedulers))
+    names = list(dict.fromkeys(map(describe, fits)))[:6] or list(
+        dict.fromkeys(scheduler.short_name for scheduler in schedulers)
+    )
     options = "the candidates are " + ", ".join(names) if names else "the scheduler that the run used"
     return missing("scheduler", cause, options + "; add --set and --lr for what the log does not show")
 
 
 class _Fitter:
+    """Fits families of schedules to one log by least squares.
+
+    In its methods, `rows` are the indexes of the logged points in use. `values` holds the settings being fitted and the
+    *lags*: how many steps the scheduler is behind the logged step, as after skipped optimizer steps. `named` is True if
+    the user has named the one scheduler to try.
+    """
+
     def __init__(self, log: Log, total: int, step: int, named: bool) -> None:
         self.log, self.total, self.named = log, total, named
         self.points = log.whole()
@@ -127,21 +155,24 @@ class _Fitter:
         dropped = self.rates < np.maximum.accumulate(self.rates) - 2 * self.slack
         self.decays = bool(dropped.any())
         self.first_drop = int(dropped.argmax()) if self.decays else len(self.rates)
-        # The first point at the peak; all before it are in the warm-up.
+        # The index of the first point at the peak. All earlier points are in the warm-up.
         self.top = int((self.rates >= self.rates[: self.first_drop].max() - self.slack.max()).argmax())
         self.future = np.unique(np.linspace(min(step, total), total, 64).round())
 
-    def agree(self, a: Fit, b: Fit) -> bool:
-        ours, theirs = (fit.curve.over(self.future - max(0, fit.lag - 1)) for fit in (a, b))
-        return bool(np.abs(ours - theirs).max() <= self._tolerable())
+    def agree(self, one: Fit, other: Fit) -> bool:
+        """Return True if two fits give the same learning rates for the rest of the run."""
+        ours, theirs = (fit.curve.over(self.future - max(0, fit.lag - 1)) for fit in (one, other))
+        return bool(np.abs(ours - theirs).max() <= self._tolerance())
 
-    def _tolerable(self) -> float:
+    def _tolerance(self) -> float:
         return max(1e-9 * self.log.peak, 10 * float(self.slack.max()))
 
     def fits(self, family: _Family, skips: bool) -> Iterator[Fit]:
-        trials = self._with_skips() if skips else self._without_skips()
-        for rows, lags in trials if not skips or family.tier <= 3 else ():
-            for start in self._starts(family):
+        """Yield the family's fits to the log. If `skips` is True, allow for optimizer steps that were skipped."""
+        if skips and family.tier > 3:
+            return
+        for rows, lags in self._trials_with_skips() if skips else self._trials_without_skips():
+            for start in self._initial_guesses(family):
                 with suppress(LrshimError, ArithmeticError, np.linalg.LinAlgError), np.errstate(all="ignore"):
                     if fit := self._fit(family, rows, {**start, **lags}, skips):
                         yield fit
@@ -149,17 +180,22 @@ class _Fitter:
                             return
                         break
 
-    def _without_skips(self) -> Iterator[tuple[Any, dict[str, float]]]:
+    def _trials_without_skips(self) -> Iterator[tuple[Any, dict[str, float]]]:
+        """Return the (rows, lags) to try if no optimizer step was skipped, so that the whole log has one lag."""
         count = len(self.steps)
         near = [
             index for bend in (self.top, self.first_drop) for index in range(bend - 3, bend + 3) if 0 <= index < count
         ]
         rows = np.unique([*near, *np.linspace(0, count - 1, _FITTED_POINTS).round().astype(int)])
-        # The two offsets with which Trainer has logged.
+        # Depending on its release, Trainer logs the next step's learning rate or the one just used.
         return ((rows, {"lag": lag}) for lag in (0, 1))
 
-    def _with_skips(self) -> Iterator[tuple[Any, dict[str, float]]]:
-        """Few skips fall between neighbouring points, so short stretches have one lag each."""
+    def _trials_with_skips(self) -> Iterator[tuple[Any, dict[str, float]]]:
+        """Yield the (rows, lags) to try if optimizer steps were skipped.
+
+        Few skips fall between neighbouring points, so a short stretch of the warm-up and one of the decay each have a
+        single lag.
+        """
         count, first = len(self.steps), self.first_drop
         early = (
             [list(range(max(0, stop - 3), stop)) for stop in {self.top, self.top * 2 // 3 + 1}]
@@ -173,14 +209,16 @@ class _Fitter:
             if len(after) > 2:
                 yield np.array(before + after), {"late_lag": 2.0, **({"early_lag": 2.0} if before else {})}
 
-    def _starts(self, family: _Family) -> Iterator[dict[str, float]]:
+    def _initial_guesses(self, family: _Family) -> Iterator[dict[str, float]]:
+        """Yield starting values for the family's unknown settings."""
         steps, top, first = self.steps, self.top, min(self.first_drop, len(self.steps) - 1)
         # The warm-up ends on one side or the other of the highest point.
         before = (steps[top] + (steps[top - 1] if top else 0)) / 2
         after = (steps[top] + steps[min(top + 1, len(steps) - 1)]) / 2
         free = _WARMUP in family.scheduler.formula.setting_names and _WARMUP not in family.fixed
         # No warm-up at all is a guess of its own: the curve is not smooth there, so no search would arrive at it.
-        for warmup in ((before, after) if top else (0, before, after)) if free else (before,):
+        warmups = (before, after) if top else (0, before, after)
+        for warmup in warmups if free else (before,):
             guesses = {**family.guesses, **({_WARMUP: warmup} if free else {})}
             if "timescale" in guesses:
                 guesses["timescale"] = max(warmup, self.total / 10)
@@ -188,25 +226,28 @@ class _Fitter:
                 guesses[_DECAY] = self.total - (steps[first] + steps[max(0, first - 1)]) / 2 + 1
             yield guesses
 
-    def _factors(self, family: _Family, values: Mapping[str, float], ticks: Floats) -> Floats:
+    def _factors(self, family: _Family, values: Mapping[str, float], scheduler_steps: Floats) -> Floats:
         return family.scheduler.formula.shape(
             {**family.scheduler.formula.defaults, **self._settings(family, values)}
-        ).over(ticks)
+        ).over(scheduler_steps)
 
     def _settings(self, family: _Family, values: Mapping[str, float]) -> dict[str, Any]:
         settings = {"num_training_steps": self.total, **family.fixed, **values}
         return {name: value for name, value in settings.items() if name in family.scheduler.formula.setting_names}
 
-    def _ticks(self, rows: Any, values: Mapping[str, float]) -> Floats:
+    def _scheduler_steps(self, rows: Any, values: Mapping[str, float]) -> Floats:
         lags = np.where(rows < self.first_drop, values.get("early_lag", 0), values.get("late_lag", 0))
         return np.maximum.accumulate(np.maximum(0, self.steps[rows] - lags - values.get("lag", 0)))
 
     def _peak_and_misfit(self, family: _Family, rows: Any, values: Mapping[str, float]) -> tuple[float, Floats]:
-        factors, weights = self._factors(family, values, self._ticks(rows, values)), 1 / self.slack[rows]
+        """Return the peak that fits best, and each point's remaining error in units of the log's rounding."""
+        factors, weights = self._factors(family, values, self._scheduler_steps(rows, values)), 1 / self.slack[rows]
         peak = float((factors * self.rates[rows] * weights**2).sum() / (factors**2 * weights**2).sum())
         return peak, (peak * factors - self.rates[rows]) * weights
 
-    def _solved(self, family: _Family, rows: Any, values: dict[str, float], names: list[str]) -> dict[str, float]:
+    def _solve_for(self, family: _Family, rows: Any, values: dict[str, float], names: list[str]) -> dict[str, float]:
+        """Return `values` with the entries in `names` adjusted to fit the logged points as well as possible."""
+
         def misfit(x: Floats) -> Floats:
             try:
                 return self._peak_and_misfit(family, rows, {**values, **dict(zip(names, x.tolist(), strict=True))})[1]
@@ -218,19 +259,20 @@ class _Fitter:
             **dict(zip(names, solve(misfit, np.array([values[name] for name in names])).tolist(), strict=True)),
         }
 
-    def _close(self, family: _Family, rows: Any, values: Mapping[str, float], within: float = 1) -> bool:
+    def _is_close(self, family: _Family, rows: Any, values: Mapping[str, float], within: float = 1) -> bool:
         return bool(np.abs(self._peak_and_misfit(family, rows, values)[1]).max() <= within)
 
     def _fit(self, family: _Family, rows: Any, start: dict[str, float], skips: bool) -> Fit | None:
+        """Fit the family from one starting guess. Return None unless the result matches the whole log."""
         unknown = [name for name in start if name != "lag" and (name != _WARMUP or start[name])]
-        values = self._solved(family, rows, start, unknown)
-        if not self._close(family, rows, values, within=1e4):
+        values = self._solve_for(family, rows, start, unknown)
+        if not self._is_close(family, rows, values, within=1e4):
             return None
-        for name in (name for name in unknown if name in _WHOLE):
+        for name in (name for name in unknown if name in _WHOLE_NUMBERS):
             unknown = [other for other in unknown if other != name]
-            values = self._solved(family, rows, {**values, name: max(0, round(values[name]))}, unknown)
-        values = self._roundest(family, rows, values, unknown)
-        if any(value < 0 for value in values.values()) or not self._close(family, rows, values, within=2):
+            values = self._solve_for(family, rows, {**values, name: max(0, round(values[name]))}, unknown)
+        values = self._round_values(family, rows, values, unknown)
+        if any(value < 0 for value in values.values()) or not self._is_close(family, rows, values, within=2):
             return None
         settings, exact = self._settings(family, values), self._peak_and_misfit(family, rows, values)[0]
         offset = int(values.get("lag", 0))
@@ -247,8 +289,10 @@ class _Fitter:
                 return replace(fit, lag=found.lag + offset, firm=firm)
         return None
 
-    def _roundest(self, family: _Family, rows: Any, values: dict[str, float], unknown: list[str]) -> dict[str, float]:
-        """People choose round numbers, so prefer those among values that fit alike."""
+    def _round_values(
+        self, family: _Family, rows: Any, values: dict[str, float], unknown: list[str]
+    ) -> dict[str, float]:
+        """Return `values` with each unknown setting as round as the log allows, since people choose round numbers."""
         for name in unknown:
             scale = self._peak_and_misfit(family, rows, values)[0] if name == "lr_end" else 1
             rest = unknown[unknown.index(name) + 1 :]
@@ -256,25 +300,27 @@ class _Fitter:
                 0.0,
                 *(float(f"{values[name] * scale:.{digits}g}") / scale for digits in (1, 2, 3, 4)),
             ):
-                tried = self._solved(family, rows, {**values, name: rounded}, rest)
-                if self._close(family, rows, tried):
+                tried = self._solve_for(family, rows, {**values, name: rounded}, rest)
+                if self._is_close(family, rows, tried):
                     values = tried
                     break
         if family.tier == 1 and self.top == 0 and _WARMUP in values and _WARMUP not in family.fixed:
             # With no point in the warm-up, a longer one and a lower peak can give the same decay.
             options = ({**values, _WARMUP: warmup} for warmup in range(min(int(self.steps[0]), 1000) + 1))
             peaks = ((self._peak_and_misfit(family, rows, option)[0], option) for option in options)
-            values = next((o for p, o in peaks if f"{p:.3g}" == f"{p:.10g}" and self._close(family, rows, o)), values)
+            for peak, option in peaks:
+                if f"{peak:.3g}" == f"{peak:.10g}" and self._is_close(family, rows, option):
+                    return option
         return values
 
     def _is_firm(self, family: _Family, rows: Any, values: Mapping[str, float], peak: float) -> bool:
-        """Whether the logged points fix the rest of the curve, and are more than it takes to."""
+        """Return True if the logged points determine the rest of the curve, and there are more than that takes."""
         names = [name for name in values if "lag" not in name]
-        ticks = self._ticks(rows, values)
+        scheduler_steps = self._scheduler_steps(rows, values)
 
         def curve(x: Floats) -> Floats:
             trial = {**values, **dict(zip(names, x[1:].tolist(), strict=True))}
-            factors = [self._factors(family, trial, part) for part in (ticks, self.future)]
+            factors = [self._factors(family, trial, part) for part in (scheduler_steps, self.future)]
             return x[0] * peak * np.concatenate(factors)  # type: ignore[no-any-return]
 
         slopes = jacobian(curve, np.array([1.0, *(values[name] for name in names)]))
@@ -285,11 +331,11 @@ class _Fitter:
             np.vstack([logged, np.zeros((len(names) + 1,) * 2)]), full_matrices=False
         )
         moves = np.abs(future @ directions.T).max(axis=0)
-        loose = (moves > 1e-5) & (moves * self.slack.max() > np.maximum(strengths - 1e-7, 0) * 1e3 * self._tolerable())
+        loose = (moves > 1e-5) & (moves * self.slack.max() > np.maximum(strengths - 1e-7, 0) * 1e3 * self._tolerance())
         if loose.any() or values.get("num_cycles", 0) > _MOST_RESTARTS / 2:
             return False
         # That a length comes out whole is evidence in itself, so only the other unknowns use up a point.
-        real = logged[:, [True, *(name not in _WHOLE for name in names)]]
+        real = logged[:, [True, *(name not in _WHOLE_NUMBERS for name in names)]]
         early = rows < self.first_drop
         used_up = np.linalg.matrix_rank(real, 1e-6) - (np.linalg.matrix_rank(real[early], 1e-6) if self.top else 0)
         return self.named or bool((~early).sum() + (self.top == 0) > used_up + (self.top == 0 or self.log.digits < 15))

@@ -1,4 +1,4 @@
-"""transformers.optimization, and the TrainingArguments that choose from it."""
+"""The LambdaLR factories in transformers.optimization."""
 
 from __future__ import annotations
 
@@ -52,84 +52,90 @@ class _WsdState(LambdaState):
         return self.formula.required
 
 
-def _inverse_sqrt(s: Settings) -> Curve:
-    warmup = s["num_warmup_steps"]
-    timescale = (warmup or 10_000) if s["timescale"] is None else s["timescale"]
+def _inverse_sqrt(settings: Settings) -> Curve:
+    warmup = settings["num_warmup_steps"]
+    timescale = (warmup or 10_000) if settings["timescale"] is None else settings["timescale"]
     require(timescale > 0, f"timescale is {timescale}; give a positive number, or None for the warm-up's length")
-    return factors.after_warmup(s, phases.inverse_sqrt(warmup, 1, pole=warmup - timescale))
+    return factors.after_warmup(settings, phases.inverse_sqrt(warmup, 1, pole=warmup - timescale))
 
 
-def _floor(s: Settings) -> Any:
-    require((s["min_lr"] is None) != (s["min_lr_rate"] is None), "Give exactly one of min_lr and min_lr_rate")
-    return s["min_lr_rate"] if s["min_lr"] is None else s["min_lr"] / s["lr_init"]
+def _min_factor(settings: Settings) -> Any:
+    """Return the minimum learning rate as a fraction of the peak, from `min_lr_rate` or from `min_lr`."""
+    require(
+        (settings["min_lr"] is None) != (settings["min_lr_rate"] is None), "Give exactly one of min_lr and min_lr_rate"
+    )
+    return settings["min_lr_rate"] if settings["min_lr"] is None else settings["min_lr"] / settings["lr_init"]
 
 
-def _cosine_one_step_early(s: Settings) -> Curve:
-    warmup, first = s["num_warmup_steps"], s["warmup_lr_rate"]
+def _cosine_one_step_early(settings: Settings) -> Curve:
+    """Return the factor of `cosine_warmup_with_min_lr`, which runs one step ahead of `cosine_with_min_lr`."""
+    warmup, first = settings["num_warmup_steps"], settings["warmup_lr_rate"]
     rise = phases.line(-1, 0, max(1, warmup) - 1, 1) if first is None else phases.line(0, first, max(1, warmup - 1), 1)
-    decay = phases.cosine(warmup - 1, 1, warmup - 1 + factors.decay_length(s), _floor(s), s["num_cycles"])
+    decay = phases.cosine(
+        warmup - 1, 1, warmup - 1 + factors.decay_length(settings), _min_factor(settings), settings["num_cycles"]
+    )
     return Curve.of(rise.before(warmup), decay)
 
 
-def _stable_steps(s: Settings) -> Any:
-    if s["num_stable_steps"] is not None:
-        return s["num_stable_steps"]
-    require(s["num_training_steps"] is not None, "Give num_training_steps or num_stable_steps")
-    return s["num_training_steps"] - s["num_warmup_steps"] - s["num_decay_steps"]
+def _stable_steps(settings: Settings) -> Any:
+    if settings["num_stable_steps"] is not None:
+        return settings["num_stable_steps"]
+    require(settings["num_training_steps"] is not None, "Give num_training_steps or num_stable_steps")
+    return settings["num_training_steps"] - settings["num_warmup_steps"] - settings["num_decay_steps"]
 
 
-def _wsd(s: Settings) -> Curve:
+def _wsd(settings: Settings) -> Curve:
     for name in ("warmup_type", "decay_type"):
-        require(s[name] in _WSD_SHAPES, f"{name} is {s[name]!r}; give one of {', '.join(_WSD_SHAPES)}")
-    warmup, floor = s["num_warmup_steps"], s["min_lr_ratio"]
-    top, start = max(1, warmup), warmup + _stable_steps(s)
-    end = start + max(1, s["num_decay_steps"])
+        require(settings[name] in _WSD_SHAPES, f"{name} is {settings[name]!r}; give one of {', '.join(_WSD_SHAPES)}")
+    warmup, min_factor = settings["num_warmup_steps"], settings["min_lr_ratio"]
+    top, start = max(1, warmup), warmup + _stable_steps(settings)
+    end = start + max(1, settings["num_decay_steps"])
     rises = {
-        "linear": phases.line(0, floor, top, 1),
-        "cosine": phases.cosine(0, floor, top, 1),
-        "1-sqrt": phases.root(top, 1, 0, floor),
+        "linear": phases.line(0, min_factor, top, 1),
+        "cosine": phases.cosine(0, min_factor, top, 1),
+        "1-sqrt": phases.root(top, 1, 0, min_factor),
     }
     falls = {
-        "linear": phases.line(start, 1, end, floor),
-        "cosine": phases.cosine(start, 1, end, floor, s["num_cycles"]),
-        "1-sqrt": phases.root(start, 1, end, floor),
+        "linear": phases.line(start, 1, end, min_factor),
+        "cosine": phases.cosine(start, 1, end, min_factor, settings["num_cycles"]),
+        "1-sqrt": phases.root(start, 1, end, min_factor),
     }
     return Curve.of(
-        rises[s["warmup_type"]].before(warmup),
+        rises[settings["warmup_type"]].before(warmup),
         phases.constant(1).before(start),
-        falls[s["decay_type"]].before(start + s["num_decay_steps"]),
-        phases.constant(floor),
+        falls[settings["decay_type"]].before(start + settings["num_decay_steps"]),
+        phases.constant(min_factor),
     )
 
 
-def _propose_inverse_sqrt(o: Outline) -> Proposals:
-    timescale = snap(o.warmup - o.pole)
+def _propose_inverse_sqrt(outline: Outline) -> Proposals:
+    timescale = snap(outline.warmup - outline.pole)
     if timescale > 0:
-        yield {"num_warmup_steps": o.warmup, **({} if timescale == o.warmup else {"timescale": timescale})}
+        yield {"num_warmup_steps": outline.warmup, **({} if timescale == outline.warmup else {"timescale": timescale})}
 
 
-def _propose_cosine_one_step_early(o: Outline) -> Proposals:
-    first = {"warmup_lr_rate": o.ratio(o.rise_from)} if o.rise else {}
-    for offer in factors.propose_cosine(o, min_lr_rate=o.ratio(o.bottom), **first):
+def _propose_cosine_one_step_early(outline: Outline) -> Proposals:
+    first = {"warmup_lr_rate": outline.ratio(outline.rise_from)} if outline.rise else {}
+    for offer in factors.propose_cosine(outline, min_lr_rate=outline.ratio(outline.bottom), **first):
         warmup, end = offer["num_warmup_steps"] + 1, offer["num_training_steps"] + 1
         yield {**offer, **factors.lengths(warmup, end)}
 
 
-def _propose_wsd(o: Outline) -> Proposals:
+def _propose_wsd(outline: Outline) -> Proposals:
     # A finished warm-up is left out, since Trainer would truncate a fractional one.
-    warmup = o.rise_end
-    for fall in [o.fall] if o.fall in _WSD_SHAPES else _WSD_SHAPES:
+    warmup = outline.rise_end
+    for fall in [outline.fall] if outline.fall in _WSD_SHAPES else _WSD_SHAPES:
         yield {
             "num_warmup_steps": warmup,
-            "num_stable_steps": snap(o.fall_start - warmup) if o.fall else o.far,
-            "num_decay_steps": snap(o.fall_end - o.fall_start),
-            **({"warmup_type": o.rise} if o.rise in _WSD_SHAPES[1:] else {}),
+            "num_stable_steps": snap(outline.fall_start - warmup) if outline.fall else outline.far,
+            "num_decay_steps": snap(outline.fall_end - outline.fall_start),
+            **({"warmup_type": outline.rise} if outline.rise in _WSD_SHAPES[1:] else {}),
             "decay_type": fall,
-            "min_lr_ratio": o.ratio(o.bottom if o.fall else o.rise_from),
+            "min_lr_ratio": outline.ratio(outline.bottom if outline.fall else outline.rise_from),
         }
 
 
-_FLOORED = {"num_cycles": 0.5, "min_lr": None, "min_lr_rate": None, "lr_init": None}
+_MIN_LR_DEFAULTS = {"num_cycles": 0.5, "min_lr": None, "min_lr_rate": None, "lr_init": None}
 _COSINE_LAMBDA = "_get_cosine_schedule_with_warmup_lr_lambda"
 
 #: Each scheduler's first alias is its `lr_scheduler_type`.
@@ -168,11 +174,11 @@ INVERSE_SQRT = _scheduler(
 COSINE_WITH_MIN_LR = _scheduler(
     _Formula(
         "transformers.get_cosine_with_min_lr_schedule_with_warmup",
-        lambda s: factors.cosine(s, floor=_floor(s)),
-        defaults=_FLOORED,
+        lambda settings: factors.cosine(settings, min_factor=_min_factor(settings)),
+        defaults=_MIN_LR_DEFAULTS,
         **BOUNDED_WITH_MIN_LR,
     ),
-    lambda o: factors.propose_cosine(o, min_lr_rate=o.ratio(o.bottom)),
+    lambda outline: factors.propose_cosine(outline, min_lr_rate=outline.ratio(outline.bottom)),
     "cosine_with_min_lr",
     partial_of=_COSINE_LAMBDA,
     saved=_CosineWithMinLrState,
@@ -227,7 +233,7 @@ COSINE_WARMUP_WITH_MIN_LR = _scheduler(
     _Formula(
         "transformers.get_cosine_with_min_lr_schedule_with_warmup_lr_rate",
         _cosine_one_step_early,
-        defaults={**_FLOORED, "warmup_lr_rate": None},
+        defaults={**_MIN_LR_DEFAULTS, "warmup_lr_rate": None},
         **BOUNDED_WITH_MIN_LR,
     ),
     _propose_cosine_one_step_early,

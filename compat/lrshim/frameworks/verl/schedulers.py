@@ -13,19 +13,21 @@ from lrshim.schedule.curve import Curve
 from lrshim.scheduler import Scheduler, Settings
 
 
-def _cosine(s: Settings) -> Curve:
-    start = s["num_warmup_steps"]
-    rise = phases.line(0, s["init_lr_ratio"] or 0, max(1, start), 1).before(start)
-    fall = phases.cosine(start, 1, start + factors.decay_length(s), s["min_lr_ratio"] or 0, s["num_cycles"])
-    return Curve.of(rise, fall).moved(0 if s["zero_indexed_step"] else 1, 0)
+def _cosine(settings: Settings) -> Curve:
+    start = settings["num_warmup_steps"]
+    rise = phases.line(0, settings["init_lr_ratio"] or 0, max(1, start), 1).before(start)
+    fall = phases.cosine(
+        start, 1, start + factors.decay_length(settings), settings["min_lr_ratio"] or 0, settings["num_cycles"]
+    )
+    return Curve.of(rise, fall).moved(0 if settings["zero_indexed_step"] else 1, 0)
 
 
-def _wsd(s: Settings) -> Curve:
-    warmup, floor = s["num_warmup_steps"], s["min_lr_ratio"]
-    end = max(warmup, s["num_training_steps"])
-    start = warmup + int((end - warmup) * s["stable_ratio"])
-    fall = phases.cosine(start, 1, max(end, start + 1), floor, s["num_cycles"]).before(end)
-    return factors.after_warmup(s, phases.constant(1).before(start), fall, phases.constant(floor))
+def _wsd(settings: Settings) -> Curve:
+    warmup, min_factor = settings["num_warmup_steps"], settings["min_lr_ratio"]
+    end = max(warmup, settings["num_training_steps"])
+    start = warmup + int((end - warmup) * settings["stable_ratio"])
+    fall = phases.cosine(start, 1, max(end, start + 1), min_factor, settings["num_cycles"]).before(end)
+    return factors.after_warmup(settings, phases.constant(1).before(start), fall, phases.constant(min_factor))
 
 
 class _Formula(LambdaFormula):
