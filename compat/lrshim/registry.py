@@ -1,7 +1,8 @@
 """The index of what each framework provides, and of the marks by which lrshim can tell which framework to import.
 
 An entry such as "megatron.reader:MegatronReader" names a module of `lrshim.frameworks` and a name in that module. The
-module is imported only when its marks are present. The marks are never the whole rule: the framework's own code decides.
+module is imported only when its marks are present. The marks are never the whole rule: the framework's own code
+decides.
 """
 
 from __future__ import annotations

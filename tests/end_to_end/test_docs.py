@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from loops.shared_job import groups_of, model_for
-from lrshim.run import registry
+from lrshim.scheduler import lookup
 from support import loops, megatron_moves, moves
 from support.checkpoints import train
 from support.commands import ROOT, as_json, run_program
@@ -104,7 +104,7 @@ def test_the_example_for_names_prints_them_group_after_group(guide):
 
 def test_every_scheduler_is_listed():
     page = (ROOT / "docs/schedulers.md").read_text()
-    for scheduler in registry.schedulers():
+    for scheduler in lookup.schedulers():
         has_adapter = not scheduler.target or scheduler.target.has_adapter
         assert f"`{scheduler.name}`" in page or (has_adapter and f"`{scheduler.class_name}`" in page)
     for path in (ROOT / "adapters/lrshim").glob("*.py"):

@@ -2,9 +2,11 @@
 
 import json
 
-from lrshim.run.given import Given
-
-from lrshim.run.config import Config
+from lrshim.launch.arguments import ResumedCheckpoint
+from lrshim.launch.user_launch import UserLaunch
+from lrshim.run.config import NO_CONFIG
+from lrshim.run.launch_record import NO_REQUIREMENTS
+from lrshim.run.overrides import NO_OVERRIDES, Overrides
 from support.schedules import DATA
 
 TRAINER = "python train.py --output_dir out --learning_rate 2e-5 --max_steps 400 --warmup_steps 40"
@@ -28,8 +30,10 @@ def toml(**sections):
 
 def fact(name, script, **facts):
     """A fact of the next launch; for one that is unknown, the flag that lrshim asks for."""
-    found = Config.at(script, Given.of(facts)).facts({}, {"label": "the checkpoint"}).get(name)
-    return found and (found.value if found.is_known else found.value.fact)
+    launch = UserLaunch.from_path(script, Overrides.from_keywords(facts))
+    config = launch.read(NO_OVERRIDES, ResumedCheckpoint(NO_CONFIG, NO_REQUIREMENTS))
+    found = getattr(config if hasattr(config, name) else config.resume, name)
+    return found.question.fact if found.question else found.value
 
 
 def changed(name, folder, old, new):

@@ -2,13 +2,12 @@
 
 import torch
 
-from lrshim.reading.layouts import open_checkpoint
-from lrshim.run.given import Given
-from lrshim.run.store import store_of
+from lrshim.checkpoint.finding import open_checkpoint
+from lrshim.run.overrides import NO_OVERRIDES
 
 
 def adam_of(path):
-    return store_of(open_checkpoint(path, Given())).adam
+    return open_checkpoint(path, NO_OVERRIDES).optimizer
 
 
 def edit(path, change):

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 
 import lrshim
 import lrshim.cli
-from lrshim.run import registry
-from lrshim.run.given import Given
+from lrshim.run.overrides import Overrides
+from lrshim.scheduler import lookup
 
 ROOT = Path(__file__).parents[2]
 PINNED = ROOT / "tests/data/public-surface.txt"
@@ -74,8 +74,8 @@ def surface():
     members = {*dir(lrshim.State), *(field.name for field in dataclasses.fields(lrshim.State))}
     yield from (f"State.{name}" for name in STATE.split() if name in members)
     yield from (f"Conversion.{field.name}" for field in dataclasses.fields(lrshim.Conversion) if field.repr)
-    yield from (f"fact {field.name}" for field in dataclasses.fields(Given))
-    yield from (f"scheduler {s.framework}.{name}" for s in registry.schedulers() for name in (s.class_name, *s.aliases))
+    yield from (f"fact {name}" for name in Overrides._fields)
+    yield from (f"scheduler {s.framework}.{name}" for s in lookup.schedulers() for name in (s.class_name, *s.aliases))
     for command in lrshim.cli.main.list_commands(None):
         parameters = lrshim.cli.main.get_command(None, command).params
         yield from (f"lrshim {command} {flag}" for parameter in parameters for flag in parameter.opts if flag[0] == "-")

@@ -1,4 +1,4 @@
-"""Imports run one way."""
+"""Imports run one way, and a framework's rules stay in its folder."""
 
 import ast
 import graphlib
@@ -6,45 +6,25 @@ import re
 
 import pytest
 
-from lrshim.run import registry
+from lrshim import registry
 from support.commands import ROOT
 
+PACKAGE = ROOT / "compat/lrshim"
 #: Lowest first. A module may import from its own layer and those before it.
 LAYERS = [
-    "errors",
-    "schedule",
-    "formats",
-    "optimizer",
-    "scheduler",
-    "run",
-    "dialects",
-    "logs",
-    "frameworks",
-    "reading",
-    "export",
-    "checking",
-    "commands",
-    "api",
-    "__init__",
-    "cli",
-    "__main__",
+    *("errors", "questions", "registry", "schedule", "formats", "optimizer", "scheduler", "run", "launch"),
+    *("checkpoint", "dialects", "logs", "frameworks", "reading", "export", "conversion", "checking", "commands"),
+    *("api", "__init__", "cli", "__main__"),
 ]
 FRAMEWORKS = {
-    "torch",
-    "transformers",
-    "diffusers",
-    "deepspeed",
-    "megatron",
-    "bmtrain",
-    "colossalai",
-    "accelerate",
-    "peft",
+    *("torch", "transformers", "diffusers", "deepspeed", "megatron", "bmtrain", "colossalai", "accelerate", "peft"),
 }
 #: Taking a model's groups from the real model is the one thing that cannot be done without them.
 MAY_IMPORT_FRAMEWORKS = {"model.py"}
 
 
 def imports(path):
+    """Every import in a file: those in functions and those that only a type checker follows too."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -53,9 +33,8 @@ def imports(path):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_the_core(layer):
-    package = ROOT / "compat/lrshim"
-    paths = [*package.glob(f"{layer}.py"), *package.glob(f"{layer}/**/*.py")]
+def test_a_layer_imports_only_from_those_below_it(layer):
+    paths = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
     assert paths
     for path, name in [(source, imported) for source in paths for imported in imports(source)]:
         top, second, *_ = [*name.split("."), ""]
@@ -64,7 +43,7 @@ def test_the_core(layer):
 
 
 def test_every_module_has_a_layer():
-    assert {path.stem for path in (ROOT / "compat/lrshim").iterdir()} - {"py", "__pycache__"} == set(LAYERS)
+    assert {path.stem for path in PACKAGE.iterdir()} - {"py", "__pycache__"} == set(LAYERS)
 
 
 def test_adapters_use_neither_the_command_nor_mathematics():
@@ -72,17 +51,22 @@ def test_adapters_use_neither_the_command_nor_mathematics():
         assert [name for name in imports(path) if name.startswith(("lrshim.cli", "math", "numpy"))] == [], path
 
 
-def test_the_schedules_modules_have_no_cycle():
-    folder = ROOT / "compat/lrshim/schedule"
-    names = {path.stem for path in folder.glob("*.py")}
-    uses = {
-        name: {used.split(".")[2] for used in imports(folder / f"{name}.py") if used.startswith("lrshim.schedule.")}
-        for name in names
+def test_there_is_no_import_cycle():
+    paths = {
+        ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
+        for root in (ROOT / "compat", ROOT / "adapters")
+        for path in root.glob("lrshim/**/*.py")
     }
-    assert set(graphlib.TopologicalSorter(uses).static_order()) == names
+
+    def module_of(name):
+        return name if name in paths else name.rpartition(".")[0]
+
+    uses = {name: {module_of(used) for used in imports(path)} & paths.keys() - {name} for name, path in paths.items()}
+    assert "lrshim.errors" in uses["lrshim.questions"]
+    assert set(graphlib.TopologicalSorter(uses).static_order()) == paths.keys()
 
 
-#: A fork builds on what it forked, a loop on the engine that it can run, and any entry on torch's.
+#: A fork builds on what it forked, a loop on the engine that it can run, and any framework on torch.
 BUILDS_ON = {
     **dict.fromkeys(("colossalai", "neox", "automodel"), ("megatron",)),
     **dict.fromkeys(("diffusers", "llm_studio", "pixart", "axolotl", "llama_factory", "verl"), ("transformers",)),
@@ -90,24 +74,22 @@ BUILDS_ON = {
     "ms_swift": ("transformers", "megatron", "deepspeed"),
 }
 WORDS = "|".join(
-    {*registry.NAMES, "colossal", "hugging", "trainer", "llm.studio", r"\bverl"} - {"torch", "epoch", "verl"}
+    {*registry.FRAMEWORKS, "colossal", "hugging", "trainer", "llm.studio", r"\bverl"} - {"torch", "epoch", "verl"}
 )
 
 
-def test_no_framework_is_named_outside_its_entry_and_the_registry():
-    package = ROOT / "compat/lrshim"
+def test_no_framework_is_named_outside_its_folder_and_the_registry():
     naming = {
-        path.relative_to(package).as_posix()
-        for path in package.rglob("*.py")
+        path.relative_to(PACKAGE).as_posix()
+        for path in PACKAGE.rglob("*.py")
         if "frameworks" not in path.parts and re.search(WORDS, path.read_text(), re.IGNORECASE)
     }
-    assert naming == {"run/registry.py"}
-    assert {path.stem for path in (package / "frameworks").glob("[!_]*")} == set(registry.NAMES)
+    assert naming == {"registry.py"}
+    assert {path.stem for path in (PACKAGE / "frameworks").glob("[!_]*")} == set(registry.FRAMEWORKS)
 
 
-def test_an_entry_is_imported_only_by_itself_and_what_builds_on_it():
-    package = ROOT / "compat/lrshim"
-    for path in package.rglob("*.py"):
+def test_a_framework_is_imported_only_by_itself_and_what_builds_on_it():
+    for path in PACKAGE.rglob("*.py"):
         used = {name.split(".")[2] for name in imports(path) if name.startswith("lrshim.frameworks.")}
-        layer, own, *_ = [*path.relative_to(package).with_suffix("").parts, ""]
+        layer, own, *_ = [*path.relative_to(PACKAGE).with_suffix("").parts, ""]
         assert used <= ({own, "torch", *BUILDS_ON.get(own, ())} if layer == "frameworks" else set()), path

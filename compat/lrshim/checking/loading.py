@@ -11,8 +11,8 @@ from lrshim.checkpoint import finding
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.errors import LrshimError, MissingFactError, Problem
 from lrshim.formats import files
-from lrshim.launch.arguments import Load
 from lrshim.launch.user_launch import UserLaunch
+from lrshim.run.config import Load
 from lrshim.run.overrides import NO_OVERRIDES
 
 OTHER, CARRY_LOST = "other-checkpoint", "carry-lost"

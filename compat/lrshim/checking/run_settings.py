@@ -42,8 +42,8 @@ def _processes(launch: TrainingConfig, saved: TrainingConfig, report: Report) ->
     ranks, planned = launch.ranks.value, saved.ranks_for_the_curve.value
     if ranks and planned and ranks != planned:
         cause = (
-            f"The scheduler is stepped once for each process, and its lengths are for {planned}. On the launch's {ranks} "
-            "it would go along its curve at another speed."
+            f"The scheduler is stepped once for each process, and its lengths are for {planned}. On the launch's "
+            f"{ranks} it would go along its curve at another speed."
         )
         fix = f"Launch {planned} processes, or convert the run with --to-processes {ranks}."
         report.findings.append(Problem("processes-changed", cause, fix))

@@ -1,4 +1,7 @@
-"""The files that hold an optimizer's state. Several checkpoint formats can keep that state in the same kind of files."""
+"""The files that hold an optimizer's state.
+
+Several checkpoint formats can keep that state in the same kind of files.
+"""
 
 from __future__ import annotations
 

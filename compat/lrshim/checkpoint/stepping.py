@@ -1,4 +1,4 @@
-"""Tells how a loop steps its scheduler: once for each optimizer step, for each process, for each epoch, or by samples."""
+"""Tells how a loop steps its scheduler: for each optimizer step, process or epoch, or by samples."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def _updates(saved: SavedRun) -> tuple[int, str] | None:
 
 
 def _is_settled(saved: SavedRun) -> bool:
-    """True if the unit is known. A conversion sets the counter in optimizer steps, whatever the optimizer has counted."""
+    """True if the unit is known.
+
+    A conversion sets the counter in optimizer steps, whatever the optimizer has counted.
+    """
     return saved.has_stock_loop or saved.scheduler.state is None or saved.scheduler.metadata.exported
 
 

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from lrshim.formats.destination import Destination
     from lrshim.formats.output import Written
 
-#: Overrides a plan, gives what is told of the bytes as they are written.
+#: Takes a plan, and gives the function that is told of the bytes as they are written.
 Progress = Callable[[Plan], AbstractContextManager[Advance]]
 _NO_NEW_PLAN = NewPlan()
 
@@ -71,7 +71,7 @@ class Request:
         require(self.layout in (None, *registry.LAYOUTS), f"The layout is {self.layout!r:.40}. Give one of {layouts}")
         require(
             self.from_optimizer in (None, "adam", "adamw"),
-            f"from_optimizer is {self.from_optimizer!r:.40}. Give optimizer or adamw",
+            f"from_optimizer is {self.from_optimizer!r:.40}. Give adam or adamw",
         )
         for kind, steps in self.intervals.items():
             is_valid = kind in INTERVALS and type(steps) is int and steps > 0

@@ -55,7 +55,7 @@ def keeps_its_layout(request: TargetRequest, template: CheckpointReader) -> bool
 
 
 def scheduler_choices(template: CheckpointReader, wanted: list[Scheduler]) -> list[list[Scheduler]]:
-    """Return the wanted schedulers that save what the template holds, and then those that its script could switch to."""
+    """Return the wanted schedulers that save what the template holds, and then those its script could switch to."""
     state = template.saved.scheduler.state
     if state is None:
         return [[scheduler for scheduler in wanted if not scheduler.require_target().superseded] or wanted]

@@ -69,7 +69,10 @@ def move_optimizer(
     if matched.padding and PADDED not in overrides.ignore:
         assert source.optimizer_files
         why = source.optimizer_files.padding_effect or writer.padding_effect or "Those rows may take part in the loss."
-        fix = f"Convert the weights so that both sides have the same rows, or accept the difference with --ignore {PADDED}."
+        fix = (
+            "Convert the weights so that both sides have the same rows, or accept the difference with --ignore "
+            f"{PADDED}."
+        )
         raise CheckpointError(f"{matched.padding[0]} {why}", fix, path=target.label)
     replaced = names.name_the_target(target) if writer.replaced else None
     optimizer = matched.optimizer if replaced else names.select_trained(matched.optimizer)
@@ -136,8 +139,8 @@ def _require_movable(
             True: "decays the weights apart (AdamW, decoupled)",
         }
         raise CheckpointError(
-            f"The source {ways[bool(optimizer.is_decoupled)]}, and the target {ways[not optimizer.is_decoupled]}, so the "
-            "same moments would give other updates.",
+            f"The source {ways[bool(optimizer.is_decoupled)]}, and the target {ways[not optimizer.is_decoupled]}, so "
+            "the same moments would give other updates.",
             "Give a target with the source's optimizer.",
             path=optimizer.label,
         )

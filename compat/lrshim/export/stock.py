@@ -26,11 +26,9 @@ def targets(name: str, superseded: bool = False) -> list[Scheduler]:
     """Return the schedulers that --to can mean. With `superseded`, older generations of a class count too."""
     require(isinstance(name, str), f"The target is {name!r:.60}. Give a framework, or one of its schedulers")
     named = lookup.named(name)
-    found = [scheduler for scheduler in named if scheduler.require_target().propose]
+    found = [scheduler for scheduler in named if scheduler.target]
     if not found:
-        frameworks = sorted(
-            {scheduler.framework for scheduler in lookup.schedulers() if scheduler.require_target().propose}
-        )
+        frameworks = sorted({scheduler.framework for scheduler in lookup.schedulers() if scheduler.target})
         raise SettingsError(f"{name} is only a source. Choose a target from {', '.join(frameworks)}.")
     return [scheduler for scheduler in found if superseded or not scheduler.require_target().superseded] or found
 
@@ -88,7 +86,7 @@ def _without_decoupling(
     from lrshim.schedule import compare
 
     main = export(on_one_rate(state), to, math.inf, fresh, launchable)
-    gap = compare.gap(state, main.setup.state(stock=True), compare.remaining(state))
+    gap = compare.gap(state, main.setup.scheduler.require_target().stock_state(main.setup), compare.remaining(state))
     miss = (
         f"The source has its embeddings on a rate of their own, and {to[0].framework} launches every group on one. "
         f"The main curve misses theirs by up to {gap.error:.3g} of the peak, at update {gap.update}."
@@ -108,7 +106,10 @@ def _without_decoupling(
 def carrying(
     state: State, to: Sequence[Scheduler], groups: Sequence[Mapping[str, Any]] | None = None, by_one: bool = False
 ) -> Export:
-    """Return a state that makes the target's adapter carry the curve. Its native keys hold the nearest stock settings."""
+    """Return a state that makes the target's adapter carry the curve.
+
+    Its native keys hold the nearest stock settings.
+    """
     setup = export(state, _carriers(to), math.inf, launchable=True, by_one=by_one).setup
     carried = replace(carry(state, setup.scheduler, groups), clock=setup.clock, origin=setup.counter)
     note = f"Only lrshim.{setup.scheduler.framework} follows this state; the stock scheduler would ignore its curve."
@@ -186,7 +187,7 @@ def _launch(setup: Setup, is_carried: bool) -> tuple[dict[str, Any], list[str]]:
 def _horizon_notes(state: State, setup: Setup, count: int) -> list[str]:
     from lrshim.schedule import compare
 
-    notes, target = [], setup.state(stock=True)
+    notes, target = [], setup.scheduler.require_target().stock_state(setup)
     # A run of a known length never gets past it.
     past_the_end = Aside if state.until and state.until == state.horizon else str
     if state.horizon is None:
@@ -212,10 +213,9 @@ def _carriers(to: Sequence[Scheduler]) -> list[Scheduler]:
 
 def _carry_advice(scheduler: Scheduler) -> str:
     if not scheduler.require_target().has_adapter:
+        drop_ins = (other for other in lookup.schedulers() if other.target and other.target.has_adapter)
         other = next(
-            s
-            for s in lookup.schedulers()
-            if s.formula.stepped_per_process and s.require_target().has_adapter and not s.formula.setting_names
+            other for other in drop_ins if other.formula.stepped_per_process and not other.formula.setting_names
         )
         return f"To carry the curve exactly, build lrshim.{other.name} and call lrshim.resume(scheduler, source)."
     return (

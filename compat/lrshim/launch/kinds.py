@@ -41,9 +41,9 @@ def kind_of(args: Arguments) -> LaunchKind | None:
                 return kind
     for entry, marks in registry.LAUNCH_KINDS.items():
         if not marks or args.has(*marks):
-            kind = registry.load(entry)
-            if kind.recognises(args):
-                return kind
+            candidate: LaunchKind = registry.load(entry)
+            if candidate.recognises(args):
+                return candidate
     return None
 
 

@@ -35,7 +35,10 @@ class Needs(NamedTuple):
             questions.add(missing("steps_per_epoch", "The target counts epochs", values))
 
     def check(self, state: State, overrides: Overrides, questions: Questions, is_blocked: bool = False) -> None:
-        """Add what a resolved schedule lacks. `is_blocked` means that the later stages cannot run and ask for themselves."""
+        """Add what a resolved schedule lacks.
+
+        `is_blocked` means that the later stages cannot run and ask for themselves.
+        """
         if self.counts_steps and not overrides.to_batch_size:
             with questions.collect():
                 state.clock.require_size()

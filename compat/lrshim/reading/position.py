@@ -100,6 +100,6 @@ def starting_counter(scheduler: Scheduler, clock: Clock | None, step: int | None
         return clock.advance(0, step) if clock else None
     name, lead = scheduler.formula.start_setting
     start = settings[name].value
-    if is_number(start) and start + lead >= 0:
+    if start is not None and is_number(start) and start + lead >= 0:
         return start + lead  # type: ignore[no-any-return]
     raise missing("step", "No scheduler state says where the run stands", "the number of updates done")

@@ -49,7 +49,10 @@ def by_counters(scheduler: Scheduler, config: TrainingConfig, step: int | None, 
 
 
 def settle(config: TrainingConfig, among: Sequence[Release]) -> TrainingConfig:
-    """Return the config on these releases, or on the oldest if there are none. A fact on which they differ is unknown."""
+    """Return the config on these releases, or on the oldest if there are none.
+
+    A fact on which they differ is unknown.
+    """
 
     def choose(name: str, facts: Sequence[Fact[Any]]) -> Fact[Any]:
         (fact,) = facts

@@ -5,15 +5,13 @@ import subprocess
 import sys
 
 import pytest
-from lrshim.export.request import Target
-from lrshim.run.given import Given
 
-from lrshim.export import whole_checkpoint
+from lrshim.conversion.request import TargetRequest
 from lrshim.formats import output
 from lrshim.formats.destination import Destination
-from lrshim.reading import sources
 from support import megatron_moves, moves
 from support.commands import fingerprint
+from support.plans import plan_of
 
 pytestmark = pytest.mark.xdist_group("moves")
 EXECUTE = """
@@ -28,11 +26,11 @@ SPLIT = f"{megatron_moves.BUCKETS} {megatron_moves.TP}"
 
 def to_megatron(folder):
     source = moves.saved("trainer", model="as megatron's gpt2")
-    return source, Target(megatron_moves.converted("gpt2", source.weights, folder / "in"), "megatron")
+    return source, TargetRequest(megatron_moves.converted("gpt2", source.weights, folder / "in"), "megatron")
 
 
 def beside_its_weights(make, to, layout=""):
-    return lambda folder: (source := make(), Target(source.weights, to, layout))
+    return lambda folder: (source := make(), TargetRequest(source.weights, to, layout))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +45,7 @@ def beside_its_weights(make, to, layout=""):
 )
 def test_another_process_writes_the_same_bytes(move, tmp_path):
     source, target = move(tmp_path)
-    plan = whole_checkpoint.plan(sources.in_updates(source.folder, Given()), target, Given()).plan
+    plan = plan_of(source.folder, target)
     subprocess.run([sys.executable, "-c", EXECUTE, tmp_path / "there"], input=pickle.dumps(plan), check=True)
     output.execute(plan, Destination.claim(tmp_path / "here", [], False), False, lambda size: None)
     assert fingerprint(tmp_path / "there") == fingerprint(tmp_path / "here") != fingerprint(target.path)

@@ -8,17 +8,15 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from lrshim.export.into import plan_into
-from lrshim.export.request import Target
-from lrshim.reading.layouts import open_checkpoint
-from lrshim.run.given import Given
-from lrshim.run.training import Training
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 import lrshim
+from lrshim.conversion.request import TargetRequest
+from lrshim.conversion.template import open_template
 from support.checkpoints import source_rates, updates
 from support.commands import as_json, refusal, sets
 from support.megatron import saved
+from support.plans import plan_of
 from support.runs import Run, stock
 from support.schedules import DATA, HF_LINEAR, assert_same_rates, lengths, rates_of
 
@@ -175,12 +173,10 @@ def test_a_distributed_checkpoint_of_a_plain_script(flatten, layout, tmp_path):
 @pytest.mark.parametrize("target", ["megatron", "transformers"])
 def test_a_rewrite_is_a_function_of_the_snapshot_alone(target):
     into = {"megatron": saved().folder, "transformers": DATA / "stored/carried-1.pt"}[target]
-    source, opened = lrshim.read(saved().folder), open_checkpoint(into, Given())
-    _, export, plan, *_ = plan_into(source, opened, Target(into, target), Given(), Training())
-    untouched = open_checkpoint(into, Given())
-    assert untouched.rewrite(export).edits == untouched.rewrite(export).edits == plan.edits != ()
+    request = TargetRequest(into, target, optimizer=False)
+    assert plan_of(saved().folder, request).edits == plan_of(saved().folder, request).edits != ()
     with pytest.raises(FrozenInstanceError):
-        untouched.root = None
+        open_template(into).root = None
 
 
 def test_a_lone_optimizer_of_another_name_and_other_rates_is_not_rewritten(tmp_path):

@@ -1,16 +1,26 @@
 """Every scheduler asks for the settings that it lacks, and refuses those of the wrong type."""
 
 import math
+import re
 from itertools import product
 
 import pytest
-from lrshim.reading.questions import _setting
 
 import lrshim
-from lrshim.run import registry
+from lrshim.scheduler import lookup
 
 
-@pytest.mark.parametrize("scheduler", registry.schedulers(), ids=lambda scheduler: scheduler.name)
+def usual_value(formula, name):
+    if choices := formula.choices.get(name):
+        return "linear" if "linear" in choices else choices[0]
+    if name == "milestones":
+        return [10**9]
+    if re.search(r"steps|iter|epochs|tokens|^T_|size", name):
+        return 1 if "warmup" in name else 10**9
+    return 1e-3 if re.search("lr|rate|ratio", name) else 1
+
+
+@pytest.mark.parametrize("scheduler", lookup.schedulers(), ids=lambda scheduler: scheduler.name)
 def test_a_run_of_which_only_the_scheduler_is_known_gets_a_question(scheduler):
     with pytest.raises(lrshim.MissingFactError, match="--step"):
         lrshim.convert(None, to="megatron", scheduler=scheduler.name)
@@ -25,17 +35,18 @@ def test_a_decay_by_tokens_past_its_warm_up_asks_where_that_ended():
     assert 0 < lrshim.read(None, settings={**settings, "lr_warmup_tokens": 16}, **facts).lr(10) < 1e-3
 
 
-@pytest.mark.parametrize("scheduler", registry.schedulers(), ids=lambda scheduler: scheduler.name)
+@pytest.mark.parametrize("scheduler", lookup.schedulers(), ids=lambda scheduler: scheduler.name)
 def test_a_setting_of_the_wrong_type_is_refused(scheduler):
-    usual = {name: _setting(name) for name in (*scheduler.required, *scheduler.unsaved)}
+    formula = scheduler.formula
+    usual = {name: usual_value(formula, name) for name in (*formula.required, *scheduler.saved.unsaved)}
     needed = ("warmup", "lr_decay_tokens", "seq_length", "num_tokens", "min_lr_rate", "num_stable_steps")
     needed = (*needed, "lr_warmup_tokens")
-    usual |= {name: _setting(name) for name in needed if name in scheduler.parameters}
+    usual |= {name: usual_value(formula, name) for name in needed if name in formula.setting_names}
     if "schedulers" in usual:
         usual["schedulers"] = [{"scheduler": "torch.ConstantLR"}] * 2
     facts = {"scheduler": scheduler.name, "step": 3, "batch_size": 2, "steps_per_epoch": 2, "lr": 1e-3}
     unchanged = lrshim.read(None, settings=usual, **facts)
-    for name, value in product(scheduler.parameters, (None, 1, 0, -1, "x", [], [1], ["x"], [[1]], {}, {"a": 1}, [{}])):
+    for name, value in product(formula.setting_names, (None, 1, 0, -1, "x", [], [1], ["x"], [[1]], {}, {"a": 1}, [{}])):
         try:
             state = lrshim.read(None, settings={**usual, name: value}, **facts)
             rate = state.lr(5)

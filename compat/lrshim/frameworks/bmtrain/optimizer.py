@@ -75,7 +75,7 @@ class RankFiles(OptimizerFiles):
         lead = ranks[0].optimizer
         for place, optimizer, *_ in ranks:
             sizes = [[len(group.parameters) for group in one.groups] for one in (optimizer, lead)]
-            if sizes[0] != sizes[1] or adam.step not in (0, lead.step):
+            if sizes[0] != sizes[1] or optimizer.step not in (0, lead.step):
                 raise IncompleteError(
                     f"{place.path}: It is not of the same update as {lead.label}. Copy the run again."
                 )

@@ -1,4 +1,4 @@
-"""Makes the file that an OptimManager saves of an AdamOffloadOptimizer, in the form that loads on any number of ranks."""
+"""Writes an OptimManager's file for an AdamOffloadOptimizer, in the form that loads on any number of ranks."""
 
 from __future__ import annotations
 

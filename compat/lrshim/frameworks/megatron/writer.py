@@ -1,4 +1,4 @@
-"""Rewrites a Megatron checkpoint: its schedule, its saved arguments and its tracker, and its optimizer if that moves."""
+"""Rewrites a Megatron checkpoint: its schedule, saved arguments and tracker, and its optimizer if that moves."""
 
 from __future__ import annotations
 

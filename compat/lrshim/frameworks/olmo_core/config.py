@@ -7,15 +7,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lrshim.errors import MissingFactError, OwnCodeError, Problem
-from lrshim.frameworks.olmo_core.schedulers import SCHEDULERS, OlmoScheduler
+from lrshim.frameworks.olmo_core.schedulers import SCHEDULERS
 from lrshim.frameworks.torch import processes, resuming
 from lrshim.launch import changes
 from lrshim.launch.arguments import NONE, Arguments
 from lrshim.launch.kinds import LaunchKind
 from lrshim.run.config import Load, ResumeFacts, TrainingConfig
+from lrshim.scheduler import Scheduler
 
 
-def _named(args: Arguments) -> OlmoScheduler:
+def _named(args: Arguments) -> Scheduler:
     own = args.section("train_module.scheduler")
     kind = own.text("_CLASS_") or own.text("type", "olmo_core.ConstantScheduler")
     found = next(
@@ -73,7 +74,8 @@ def read(args: Arguments, counters: Counters = _NO_COUNTERS) -> TrainingConfig:
 
     def setting(name: str) -> Any:
         value = own.number(
-            name if own.has(name) or name not in ("warmup", "decay") else f"{name}_steps", scheduler.defaults[name]
+            name if own.has(name) or name not in ("warmup", "decay") else f"{name}_steps",
+            scheduler.formula.defaults[name],
         )
         return NONE if value is None else value
 
@@ -86,7 +88,7 @@ def read(args: Arguments, counters: Counters = _NO_COUNTERS) -> TrainingConfig:
         tokens = args.count("dataset.sequence_length") or args.count("train_module.max_sequence_length")
         return size() // tokens if tokens and args.has("data_loader.global_batch_size") else None
 
-    scheduler_args = {name: args.fact(setting, name) for name in scheduler.defaults}
+    scheduler_args = {name: args.fact(setting, name) for name in scheduler.formula.defaults}
     if in_tokens:
         scheduler_args |= {"tokens_per_batch": args.fact(size), "tokens_ahead": args.fact(ahead)}
     config = TrainingConfig(

@@ -49,7 +49,8 @@ class ScriptWriter(CheckpointWriter):
             if groups[0].place.path.suffix == safetensors.SUFFIX:
                 raise CheckpointError(
                     "lrshim does not rewrite an optimizer that is one safetensors file.",
-                    "Give --into a folder of the weights alone, and load the optimizer.pt that lrshim writes beside them.",
+                    "Give --into a folder of the weights alone, and load the optimizer.pt that lrshim writes beside "
+                    "them.",
                     path=groups[0].place.path,
                 )
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from lrshim.formats import files, weights
+from lrshim.checkpoint import weight_files
+from lrshim.formats import files
 from lrshim.optimizer.naming import Model
 
 _ARCHITECTURES = tuple([f"{family}ForCausalLM"] for family in ("Llama", "Mistral", "Qwen2", "Qwen3"))
@@ -25,7 +26,7 @@ def at(config_path: Path) -> Model | None:
     layers = config.get("num_hidden_layers")
     if config.get("architectures") not in _ARCHITECTURES or "auto_map" in config or type(layers) is not int:
         return None
-    held = weights.at(config_path.parent).tensors
+    held = weight_files.find(config_path.parent).tensors
     if layers > len(held):
         return None
     modules = [f"model.layers.{layer}.{module}" for layer in range(layers) for module in _LAYER]

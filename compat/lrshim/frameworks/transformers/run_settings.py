@@ -226,7 +226,10 @@ def _adapter(args: Arguments, name: str) -> Problem | None:
 
 
 def _modules(value: Any) -> str | None:
-    """Return the last part of each module's name, sorted. None for "all-linear" or a pattern, which only the model resolves."""
+    """Return the last part of each module's name, sorted.
+
+    None for "all-linear" or a pattern, which only the model resolves.
+    """
     words = value if isinstance(value, list) else str(value).replace(",", " ").split()
     names = sorted({str(word).rpartition(".")[2] for word in words})
     is_plain = all(name.isidentifier() and name != "all" for name in names)
