@@ -94,7 +94,7 @@ class _Driver:
         """Set and return the next learning rate. `updated` is True if the optimizer has just taken a step."""
         if carried := getattr(self.scheduler, "_carried", None):
             # Loops differ by one step in the epoch that they pass, so a carried curve counts optimizer steps.
-            done = carried.clock.updates_between(carried.origin, self.scheduler.epoch)
+            done = carried.clock.steps_between(carried.origin, self.scheduler.epoch)
             epoch = carried.clock.advance(carried.origin, done + updated)
         return self.scheduler.lr_schedule(self.optim, epoch)
 

@@ -66,7 +66,7 @@ class CarryCallback(TrainerCallback):  # type: ignore[misc]
         """Return the State to follow: the source's or, with no source, `reached`, which the checkpoint carries."""
         described = self._facts.keys() & {"scheduler", "config"}
         if self._source is None and not (described or reached):
-            raise LrshimError("CarryCallback has no source, and the checkpoint carries no curve. Pass a source.")
+            raise LrshimError("CarryCallback has no source, and the checkpoint carries no curve.", "Pass a source.")
         source = reached if self._source is None and not described else self._source
         return replace(lrshim.read(source, **self._facts), processes=1)
 
@@ -75,11 +75,12 @@ def _check_position(given: lrshim.State, reached: lrshim.State | None, global_st
     """Raise if the source is at another step than the checkpoint's carried curve. Warn if only Trainer differs."""
     if reached and reached.step != given.step:
         raise LrshimError(
-            f"The checkpoint carries a curve at update {reached.step}, and CarryCallback's source is another, at "
-            f"update {given.step}. Leave the source out to go on, or make the new source from this checkpoint."
+            f"The checkpoint carries a curve at step {reached.step}, and CarryCallback's source is another, at step "
+            f"{given.step}.",
+            "Leave the source out to go on, or make the new source from this checkpoint.",
         )
     if not reached and global_step not in (0, given.step):
-        warn(f"Trainer resumes at step {global_step}, and the schedule at its source's update {given.step}.")
+        warn(f"Trainer resumes at step {global_step}, and the schedule at its source's step {given.step}.")
 
 
 def _has_same_curves(given: lrshim.State, carried: Carried) -> bool:
@@ -94,7 +95,7 @@ def _make_adapter(scheduler: Any) -> LambdaSchedule:
         vars(scheduler)["_scheduler"] = CONSTANT
     if not isinstance(scheduler, LambdaSchedule):
         raise LrshimError(
-            f"Trainer's scheduler is a {type(scheduler).__name__}, which cannot carry a curve. Leave "
-            "lr_scheduler_type at its default, and remove any `scheduler` from the DeepSpeed config."
+            f"Trainer's scheduler is a {type(scheduler).__name__}, which cannot carry a curve.",
+            "Leave lr_scheduler_type at its default, and remove any `scheduler` from the DeepSpeed config.",
         )
     return scheduler

@@ -46,10 +46,10 @@ def read(source: Any, **facts: Any) -> State:
 
 
 def resume(adapter: Any, source: Any, **facts: Any) -> State:
-    """Make an lrshim scheduler carry the source's curve, from the source's next update on.
+    """Make an lrshim scheduler carry the source's curve, from the source's next optimizer step on.
 
-    One that has already carried this curve further keeps its position. The optimizer's groups get their rates at
-    once. If anything is refused, nothing has changed.
+    One that has already carried this curve further keeps its position. The optimizer's groups get their learning rates
+    at once. If anything is refused, nothing has changed.
     """
     scheduler, processes = _adapter(adapter)
     overrides = Overrides.from_keywords(facts)
@@ -184,15 +184,16 @@ def replan(
     rewarm: int | None = None,
     peak: float | None = None,
 ) -> State:
-    """Give a schedule a new ending that starts from its current rate and reaches `floor` at update `end`.
+    """Give a schedule a new ending that starts from its current learning rate and reaches `floor` at optimizer step
+    `end`.
 
     `decay` is linear, cosine or 1-sqrt; or wsd, which keeps a plateau and moves its cool-down. With `rewarm`, the
-    rate first climbs for that many updates, to the old peak or to `peak`; otherwise an unfinished warm-up is
-    completed. What is left out stays as it was.
+    learning rate first climbs for that many optimizer steps, to the old peak or to `peak`; otherwise an unfinished
+    warm-up is completed. What is left out stays as it was.
     """
-    from lrshim.schedule.replan import replanned
+    from lrshim.schedule.replan import apply_new_plan
 
-    return replanned(read(state), end, decay, floor, rewarm, peak)
+    return apply_new_plan(read(state), end, decay, floor, rewarm, peak)
 
 
 def _path(path: PathLike | None) -> Path | None:
@@ -203,7 +204,8 @@ def _adapter(outer: Any) -> tuple[Any, int | None]:
     scheduler, processes = unwrapped(outer)
     if not hasattr(scheduler, "_resume"):
         raise LrshimError(
-            f"{type(scheduler).__module__}.{type(scheduler).__name__} is not an lrshim scheduler, so it cannot "
-            "carry a curve. Import it from lrshim's module for its framework, or use lrshim.convert."
+            f"{type(scheduler).__module__}.{type(scheduler).__name__} is not an lrshim scheduler, so it cannot carry a "
+            "curve.",
+            "Import it from lrshim's module for its framework, or use lrshim.convert.",
         )
     return scheduler, processes

@@ -45,7 +45,8 @@ def test_the_readmes_first_command(clone):
     (next(clone.glob(".venv-demo/lib/*/site-packages")) / "lent.pth").write_text(sysconfig.get_path("purelib"))
     printed = run(clone / "scripts/demo")
     gaps = {
-        name: (float(loss), float(rate)) for name, loss, rate in re.findall(r"(\w+) +loss (\S+) +rate (\S+)", printed)
+        name: (float(loss), float(rate))
+        for name, loss, rate in re.findall(r"(\w+) +loss (\S+) +learning rate (\S+)", printed)
     }
     assert gaps["lrshim"][0] < 1e-5 and gaps["lrshim"][1] < 1e-12 and min(gaps["alone"]) > 0.01
     assert (clone / "demo.png").read_bytes().startswith(b"\x89PNG")

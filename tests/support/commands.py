@@ -14,7 +14,7 @@ from lrshim.cli import main
 
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
-RECEIPT = ".lrshim-output.json"
+MANIFEST = ".lrshim-output.json"
 
 
 def lrshim_cli(*arguments, status=0):

@@ -20,7 +20,7 @@ from click.testing import CliRunner
 
 from lrshim.cli import main as lrshim
 from support import megatron_moves, moves
-from support.commands import RECEIPT
+from support.commands import MANIFEST
 from support.megatron_moves import BUCKETS, TORCH, TP
 
 COSINE = "--scheduler transformers.cosine --set num_warmup_steps=3 --set num_training_steps=14"
@@ -89,7 +89,7 @@ def main(seconds, seed=0):
             results = [CliRunner().invoke(lrshim, list(map(str, words))) for words in (["check", sides[0]], move)]
             signal.alarm(0)
             left = {entry.name for entry in place.iterdir()} - {"source", "target"}
-            is_whole = (place / "out" / RECEIPT).exists() if results[1].exit_code == 0 else not left
+            is_whole = (place / "out" / MANIFEST).exists() if results[1].exit_code == 0 else not left
             crash = next((r.exc_info for r in results if not isinstance(r.exception, SystemExit | None)), None)
             outcomes["fault" if crash or not is_whole else results[1].exit_code] += 1
             if crash or not is_whole:

@@ -3,8 +3,11 @@
 import subprocess
 import sys
 
+PROGRAM = """
+import lrshim, lrshim.checking.health, lrshim.cli.check, lrshim.cli.diff, lrshim.cli.convert
+assert all(map(callable, (lrshim.check, lrshim.diff, lrshim.convert)))
+"""
+
 
 def test_no_module_takes_the_name_of_a_public_function():
-    program = "import lrshim, lrshim.checking.health, lrshim.cli.diff\n"
-        "assert callable(lrshim.check) and callable(lrshim.diff)"
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", PROGRAM], check=True)

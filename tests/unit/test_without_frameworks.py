@@ -50,7 +50,7 @@ def test_each_command(tmp_path):
     assert json.loads(run("inspect", tmp_path / "out", "--json"))["next_lr"] == pytest.approx([5.5e-4] * 2)
     assert "the same" in run("diff", SAMPLE, tmp_path / "out")
     assert "No findings" in run("check", tmp_path / "out")
-    assert "resumes at update 70" in run("plot", SAMPLE)
+    assert "resumes at step 70" in run("plot", SAMPLE)
 
 
 @pytest.mark.parametrize("config", sorted((DATA / "configs").iterdir()), ids=lambda path: path.name)

@@ -72,8 +72,8 @@ class Adapter:
         if name in self._curve_attributes:
             if self._carried and plain(value) != plain(getattr(self, name, None)):
                 raise LrshimError(
-                    f"{type(self).__name__} is carrying another scheduler's curve, so setting {name} would do "
-                    f"nothing. To follow its own settings again, call {_RELEASE_CALL} first."
+                    f"{type(self).__name__} is carrying another scheduler's curve, so setting {name} would do nothing.",
+                    f"To follow its own settings again, call {_RELEASE_CALL} first.",
                 )
             self.__dict__.pop("_cache", None)
         object.__setattr__(self, name, value)
@@ -166,7 +166,7 @@ class Adapter:
         """Load a state dict of this scheduler's own format as the stock class would, or carry any other's curve."""
         with about(f"{type(self).__name__}.load_state_dict"):
             if not isinstance(state_dict, Mapping):
-                raise FormatError(f"The argument is a {type(state_dict).__name__}. Pass a scheduler's state_dict().")
+                raise FormatError(f"The argument is a {type(state_dict).__name__}.", "Pass a scheduler's state_dict().")
             if not self._is_own_format(state_dict):
                 from lrshim.reading import sources
                 from lrshim.run.overrides import NO_OVERRIDES
@@ -327,12 +327,14 @@ class Adapter:
 
         The caller then leaves the groups alone, which keeps any learning rates that a wrapper has set.
         """
-        from lrshim.schedule.regroup import regrouped
+        from lrshim.schedule.regroup import regroup_schedule
 
         held = self._carried and self._carried.state
         if not held or (steps_are_given and held.processes != state.processes):
             return False
-        ours, theirs = ([group.rate for group in regrouped(one, len(held.groups)).groups] for one in (held, state))
+        ours, theirs = (
+            [group.rate for group in regroup_schedule(one, len(held.groups)).groups] for one in (held, state)
+        )
         return ours == theirs and (held.clock, held.batch_size) == (state.clock, state.batch_size)
 
     def _carry(self, state: State, counter: float | None = None, steps_are_given: bool = False) -> None:
@@ -366,8 +368,9 @@ class Adapter:
         self._move_to(counter)
         if not (self._followed and metadata.KEY in self.state_dict()):
             raise LrshimError(
-                f"{type(self).__name__} replaces `step` or `state_dict` without calling the base class, so it "
-                f"would drop a carried curve. Resume with one of the classes in lrshim.{self._scheduler.framework}."
+                f"{type(self).__name__} replaces `step` or `state_dict` without calling the base class, so it would "
+                "drop a carried curve.",
+                f"Resume with one of the classes in lrshim.{self._scheduler.framework}.",
             )
 
     def _release(self) -> None:
@@ -383,8 +386,8 @@ class Adapter:
         tick, groups = self._carried.tick(counter), self._carried.state.groups
         state = self._carried.state
         # A loop steps the scheduler once more after its last optimizer step, and that learning rate is never used.
-        if state.known_until is not None and state.update_at(tick) > state.update_at(state.known_until) + 1:
-            raise state.past_its_end(round(state.update_at(tick)))
+        if state.known_until is not None and state.step_at(tick) > state.step_at(state.known_until) + 1:
+            raise state.past_its_end(round(state.step_at(tick)))
         wanted = len(self._param_groups()) or len(groups)
         if wanted != len(groups):
             self.__dict__["_carried"] = self._fit_to_groups(self._carried)

@@ -223,7 +223,7 @@ class TwoStage(OneStage):
     def _custom_code_name(self) -> str | None:
         inner = self.after_scheduler
         if not isinstance(inner, OneStage):
-            raise LrshimError(f"after_scheduler is a {type(inner).__name__}. Use one from lrshim.colossalai.")
+            raise LrshimError(f"after_scheduler is a {type(inner).__name__}.", "Use one from lrshim.colossalai.")
         return super()._custom_code_name() or inner._custom_code_name()
 
     def _native_state(self) -> dict[str, Any]:

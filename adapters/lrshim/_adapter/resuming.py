@@ -7,16 +7,29 @@ than the source.
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from lrshim._adapter.groups import Group
 from lrshim.errors import LrshimError, warn
 from lrshim.export.target_counter import carry
-from lrshim.reading.saved_rates import mismatch
+from lrshim.reading.saved_lrs import mismatch
 from lrshim.schedule.carried import Carried
 from lrshim.schedule.state import State
+from lrshim.scheduler import Scheduler
 
-if TYPE_CHECKING:
-    from lrshim._adapter.base import Adapter
+
+class Adapter(Protocol):
+    """The members of a drop-in scheduler that this module reads."""
+
+    _scheduler: Scheduler
+    _carried: Carried | None
+    _filled_with: list[float] | None
+
+    def _counter(self) -> float: ...
+
+    def _param_groups(self) -> list[Group]: ...
+
+    def _restored_lrs(self) -> list[float]: ...
 
 
 def advance_to_adapter(adapter: Adapter, source: State) -> State | None:
@@ -40,7 +53,7 @@ def _advance_along_carried_curve(carried: Carried, counter: float, source: State
         return replace(source, position=held.position, step=held.step) if held.position > source.position else None
     if held.step > max(source.step, carried.state.step):
         warn(
-            f"{name} has carried another curve to update {held.step}, and goes back to the source's update "
+            f"{name} has carried another curve to step {held.step}, and goes back to the source's update "
             f"{source.step}. To change the plan from the current step, re-plan `lrshim.read(scheduler)` instead."
         )
     return None
@@ -59,9 +72,9 @@ def _advance_after_distributed_load(adapter: Adapter, source: State) -> State | 
     if not saved:
         raise LrshimError(
             f"{type(adapter).__name__} was loaded from a distributed checkpoint that is further on than this source, "
-            "and no saved learning rate shows whether the run carried this curve. If it did, call lrshim.resume before "
-            "the load, or pass that checkpoint's folder as the source. To go back to this source, call "
-            "lrshim.release(scheduler) first."
+            "and no saved learning rate shows whether the run carried this curve.",
+            "If it did, call lrshim.resume before the load, or pass that checkpoint's folder as the source. To go back "
+            "to this source, call lrshim.release(scheduler) first.",
         )
     there = carried.at(counter)
     return None if mismatch(there, saved, "") else replace(source, position=there.position, step=there.step)

@@ -29,7 +29,7 @@ from lrshim.launch.arguments import ResumedCheckpoint
 from lrshim.launch.load_rules import rules_for
 from lrshim.launch.user_launch import UserLaunch
 from lrshim.reading import adjust, releases, resolve, sources
-from lrshim.reading.saved_rates import Reading
+from lrshim.reading.saved_lrs import Reading
 from lrshim.reading.sources import Source
 from lrshim.run.config import NO_CONFIG, TrainingConfig
 from lrshim.run.facts import ABSENT, Fact
@@ -141,9 +141,9 @@ class _Check:
     def _for_each_epoch_length(self, launch: UserLaunch, counts: Sequence[int]) -> Outcome:
         each = (self.overrides._replace(steps_per_epoch=count) for count in counts)
         outcomes = [self._outcome(_read_launch(launch, self.saved, self.checkpoint, overrides)) for overrides in each]
-        span = f"An epoch of the launch has {counts[0]} to {counts[-1]} updates, by the checkpoint's counters"
+        span = f"An epoch of the launch has {counts[0]} to {counts[-1]} optimizer steps, by the checkpoint's counters"
         if len({bool(outcome.findings) for outcome in outcomes}) > 1:
-            raise missing("steps_per_epoch", f"{span}, and the rate depends on which", "the right one")
+            raise missing("steps_per_epoch", f"{span}, and the learning rate depends on which", "the right one")
         outcomes[-1].notes.append(f"{span}. The verdict holds for each, and the figures are for {counts[-1]}.")
         return outcomes[-1]
 
@@ -232,8 +232,8 @@ def _from_weights(skipped: list[Problem], launch: NextLaunch) -> Outcome:
     if not new.next_rates[0] and (not start.is_set or start.is_assumed):
         return Outcome(skipped)
     note = (
-        f"The checkpoint has no schedule, and the launch starts its own at the rate {new.next_rates[0]:.6g}, with the "
-        "data from its beginning. To compare that with a run, give the run's checkpoint with this config."
+        f"The checkpoint has no schedule, and the launch starts its own at the learning rate {new.next_rates[0]:.6g}, "
+        "with the data from its beginning. To compare that with a run, give the run's checkpoint with this config."
     )
     return Outcome(notes=[note])
 

@@ -1,4 +1,4 @@
-"""Whether a launch loads the checkpoint that is checked, with what it needs to follow that checkpoint's curve."""
+"""Checks whether a launch loads this checkpoint, and has what it needs to follow a carried curve."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ OTHER, CARRY_LOST = "other-checkpoint", "carry-lost"
 
 
 def examine(load: Load, checkpoint: CheckpointReader, is_a_command: bool, report: Report) -> None:
-    """Only a command's own words are sure to be meant from the current folder."""
+    """Report a launch that loads another checkpoint. Only a command's relative paths surely start from here."""
     if load.path is not None and os.path.exists(load.path):
         loaded = _checkpoint_at(Path(load.path)) if load.takes_the_latest else None
         # A loop can keep the scheduler in a subfolder of what its launch names.
@@ -52,7 +52,7 @@ def examine(load: Load, checkpoint: CheckpointReader, is_a_command: bool, report
 
 
 def _checkpoint_at(path: Path) -> Path | None:
-    """A run's folder leads to its latest checkpoint."""
+    """Return the folder of the checkpoint that a path means, which is the latest one for a run's folder."""
     try:
         return finding.open_checkpoint(path, NO_OVERRIDES).own_folder
     except LrshimError:
@@ -60,7 +60,7 @@ def _checkpoint_at(path: Path) -> Path | None:
 
 
 def examine_carrier(checkpoint: CheckpointReader, launch: UserLaunch, report: Report) -> None:
-    """A stock scheduler loads a state with a carried curve, and ignores the curve."""
+    """Ask unless the script uses a drop-in or callback, since a stock scheduler ignores a carried curve."""
     pattern, words = checkpoint.loop.carrier_pattern, checkpoint.loop.carrier_name
     programs = {word for program in launch.programs for word in program.name.split() if word.endswith(".py")}
     texts = (files.read_text(Path(name), files.MOST_CONFIG_MIB) for name in sorted(programs) if os.path.isfile(name))

@@ -1,4 +1,4 @@
-"""Whether the rates that a run logged are on its curve."""
+"""Checks whether the learning rates that a run logged are on its curve."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from lrshim.checking.report import Report
 from lrshim.errors import MissingFactError, Problem
 from lrshim.logs.match import by_updates, in_any_order, match
 from lrshim.logs.points import Log, Points
-from lrshim.reading.saved_rates import Reading
+from lrshim.reading.saved_lrs import Reading
 from lrshim.run.progress import Progress, likely_skips
 from lrshim.schedule.curve import Curve, Floats
 from lrshim.schedule.state import State
@@ -19,7 +19,7 @@ from lrshim.schedule.state import State
 
 def compare_with(read: Reading, progress: Progress, log: Log, report: Report) -> None:
     state, iteration = read.state, progress.iteration
-    # A carried curve numbers updates as its source did, which the new loop may not.
+    # A carried curve numbers steps as its source did, which the new loop may not.
     shift = state.step - iteration if iteration is not None and not read.setup else 0
     behind = None if iteration is None else max(0, iteration + shift - state.step)
 
@@ -27,22 +27,22 @@ def compare_with(read: Reading, progress: Progress, log: Log, report: Report) ->
         step = int(point.steps[0])
         may_skip = behind is None or (step > (iteration or 0) and (behind or progress.loss_scaling))
         unseen = likely_skips(step) if may_skip and not log.counts_skips else 0
-        # Some loops log the rate that a step used instead of the next one's.
+        # Some loops log the learning rate that a step used instead of the next one's.
         return max(behind or 0, int(point.skipped[0]), unseen) + math.isnan(point.samples[0])
 
     def rates(curve: Curve, points: Points, lags: Floats) -> Floats:
-        ticks = _ticks(state, points, shift, lags)
+        ticks = _positions(state, points, shift, lags)
         return np.where(np.isnan(ticks), math.nan, in_any_order(curve.over, np.nan_to_num(ticks)))
 
-    # A log has one group's rate, and does not say which.
+    # A log has one group's learning rate, and does not say which.
     curves = dict.fromkeys(group.rate for group in state.groups)
     tries = (match(log, by_updates(log, state), partial(rates, curve), most_lag) for curve in curves)
     best = max(tries, key=lambda found: (found.miss is None, found.compared))
     if best.miss:
-        cause = "At step {} the log has the rate {!r}, where the curve has {:.6g}.".format(*best.miss)
+        cause = "At step {} the log has the learning rate {!r}, where the curve has {:.6g}.".format(*best.miss)
         fix = (
             "If a restart changed the schedule on purpose, check only the log since then. Otherwise compare each "
-            "restart's settings, and see that the log is this run's and counts updates."
+            "restart's settings, and see that the log is this run's and counts optimizer steps."
         )
         report.findings.append(Problem("log-mismatch", cause, fix))
     elif not best.compared:
@@ -53,11 +53,11 @@ def compare_with(read: Reading, progress: Progress, log: Log, report: Report) ->
     else:
         lag = f", with the scheduler up to {best.lag} behind the log's step" if best.lag else ""
         others = f" The other {best.unknown} lie where it is not known." if best.unknown else ""
-        report.notes.append(f"{best.compared} logged rates are on the curve{lag}.{others}")
+        report.notes.append(f"{best.compared} logged learning rates are on the curve{lag}.{others}")
 
 
-def _ticks(state: State, points: Points, shift: int, lags: Floats) -> Floats:
-    """NaN where the curve is not known."""
+def _positions(state: State, points: Points, shift: int, lags: Floats) -> Floats:
+    """Return the scheduler's position at each logged point, or NaN where the curve is not known."""
     clock, updates = state.clock, np.maximum(0, points.steps + shift - lags)
     past = in_any_order(partial(clock.advance_all, 0), updates)
     future = in_any_order(partial(clock.advance_all, state.position), updates - state.step)

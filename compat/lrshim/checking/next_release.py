@@ -1,4 +1,4 @@
-"""Tries a launch on the release that it is for, or on all that it could be for."""
+"""Checks a launch on the framework release that it is for, or on every release that it could be for."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def on_each(
     saved: SavedRun,
     overrides: Overrides,
 ) -> Outcome:
-    """`own` is the checkpoint's scheduler, if it has one."""
+    """Call `attempt` for each possible release, and combine the outcomes. `own` is the checkpoint's scheduler."""
     scheduler = NextLaunch(settle(config, ()), None, saved).scheduler
     if own and (scheduler is None or scheduler.framework == own.framework):
         scheduler = own

@@ -1,4 +1,4 @@
-"""Whether a checkpoint has all of its optimizer's state, of the same step as the rest."""
+"""Checks whether a checkpoint has all of its optimizer's state, from the same step as its other counters."""
 
 from __future__ import annotations
 

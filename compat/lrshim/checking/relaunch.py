@@ -22,7 +22,8 @@ from lrshim.schedule.values import DECOUPLED, EXACT, plain
 from lrshim.scheduler import Scheduler, Setup, lookup
 
 _REPLAN = (
-    "Launch with the old settings, or re-plan from the current rate with `lrshim replan CHECKPOINT --end N -o OUT`."
+    "Launch with the old settings, or re-plan from the current learning rate with `lrshim replan CHECKPOINT --end N -o "
+    "OUT`."
 )
 _FRESH = "Drop it, or launch with the flags of `lrshim convert --fresh`."
 
@@ -83,7 +84,7 @@ def _loaded(setup: Setup | None, state: State, launch: NextLaunch) -> Outcome:
         return refused or Outcome()
     if setup.scheduler.formula.stepped_per_process or not setup.scheduler.launcher.launch(setup):
         return Outcome(notes=["The config names no scheduler, so the script's own goes on."])
-    cause = f"The config names no scheduler, and {setup.scheduler.name} would no longer move the rate."
+    cause = f"The config names no scheduler, and {setup.scheduler.name} would no longer move the learning rate."
     fix = "Put its section back, unless your script passes the scheduler itself."
     return Outcome([Problem("scheduler-skipped", cause, fix)])
 
@@ -172,8 +173,8 @@ def _compare(
     """Add to `result` how the resumed schedule differs from the saved one."""
     count = launch.steps_from(launch.saved.progress.iteration)
     if count is not None and old.until and count != old.until - old.step:
-        result.notes.append(f"The launch makes {count} more updates, where the run had {old.until - old.step} left.")
-    first_is_saved = scheduler.launcher.first_rate_is_saved and bool(launch.saved.scheduler.groups)
+        result.notes.append(f"The launch makes {count} more steps, where the run had {old.until - old.step} left.")
+    first_is_saved = scheduler.launcher.first_lr_is_saved and bool(launch.saved.scheduler.groups)
     for problem in _differences(old, new, count, first_is_saved):
         result.findings.append(problem._replace(cause=" ".join([problem.cause, *explanation])))
 
@@ -216,7 +217,7 @@ def _restarted(setup: Setup | None, state: State, launch: NextLaunch, skip: Sche
     if differences := _differences(state, new, count):
         return Outcome([Problem("scheduler-skipped", f"{cause} and starts over. {differences[0].cause}", _FRESH)])
     if count is not None and left and count < left:
-        cause += f". The rate holds, but the run stops after {count} of its {left} remaining updates."
+        cause += f". The learning rate holds, but the run stops after {count} of its {left} remaining steps."
         return Outcome([Problem("scheduler-skipped", cause, "Launch with the flags of `lrshim convert --fresh`.")])
     over = "Adam's state and the data start" if skip.restarts_the_run else "Adam's state starts"
     return Outcome(notes=[f"{cause}, and its flags give the rest of the curve. {over} over."])
@@ -255,13 +256,13 @@ def _differences(old: State, new: State, count: int | None, first_is_saved: bool
         return ()
     for before, after in zip(old.next_rates, new.next_rates, strict=False):
         if abs(before - after) > EXACT * old.peak:
-            cause = f"With this launch the rate jumps: update {old.step} uses {after:.6g}, not {before:.6g}."
+            cause = f"With this launch the learning rate jumps: step {old.step} uses {after:.6g}, not {before:.6g}."
             return (Problem("rate-jump", cause, _REPLAN),)
     gap = compare.gap(old, new, count)
     if gap.exact:
         return ()
     cause = (
-        f"With this launch the {gap.quantity} leaves its curve at update {gap.parts_at}, by up to "
+        f"With this launch the {gap.quantity} leaves its curve at step {gap.parts_at}, by up to "
         f"{gap.error:.3g} of the peak."
     )
     if old.clock.unit == new.clock.unit == "sample" and old.clock.legs(old.position) != new.clock.legs(old.position):

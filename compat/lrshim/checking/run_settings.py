@@ -1,4 +1,4 @@
-"""Whether a launch keeps the settings outside the schedule: the batch, the processes, clipping, precision and data."""
+"""Checks whether a launch keeps the batch size, processes, clipping, precision and data order."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from lrshim.checking.report import Report
 from lrshim.errors import Problem
 from lrshim.export.target_counter import release_for
-from lrshim.reading.saved_rates import Reading
+from lrshim.reading.saved_lrs import Reading
 from lrshim.run.progress import Progress
 from lrshim.run.saved_run import SavedRun
 from lrshim.schedule.state import State
@@ -28,7 +28,7 @@ def rates(read: Reading, state: State) -> Iterator[Problem]:
         )
         yield Problem("saved-rate", read.scheduler_mismatch + ".", fix)
     elif read.optimizer_mismatch:
-        cause = f"{read.optimizer_mismatch}. The first update after a resume can use the optimizer's."
+        cause = f"{read.optimizer_mismatch}. The first step after a resume can use the optimizer's."
         yield Problem("group-rate", cause, f"If the curve is right, {_REWRITE} rewrites the groups.")
     if read.setup:
         yield from read.setup.scheduler.launcher.faults(
@@ -37,7 +37,7 @@ def rates(read: Reading, state: State) -> Iterator[Problem]:
 
 
 def carried_by_items(saved: SavedRun) -> Iterator[Problem]:
-    """A distributed checkpoint with an item for each key gives a scheduler only the keys that it already has."""
+    """Report a carried curve in a distributed checkpoint, which loads only the keys that a scheduler already has."""
     if any(place.path.is_dir() and not place.item for place in saved.scheduler.state_at):
         cause = "The checkpoint carries a curve, which torch.distributed.checkpoint does not load into a new scheduler."
         fix = "Call lrshim.resume(scheduler, this folder) after the load. If the script does, give --ignore carry-lost."
@@ -54,24 +54,30 @@ def position(state: State, setup: Setup, progress: Progress, report: Report) -> 
         loops = round(state.clock.advance(0, iteration)) if progress.samples is None else progress.samples
     if own > loops:
         cause = f"The scheduler has counted {own} {unit}, and the run only {loops}."
-        fix = "Step it once an update and load it once. Convert an earlier checkpoint, or set its counter back."
+        fix = (
+            "Step it once per optimizer step and load it once. Convert an earlier checkpoint, or set its counter back."
+        )
         if unit == "updates" and loops and own % loops == 0:
-            cause = f"The scheduler has taken {own} ticks in the run's {loops} updates: {own // loops} ticks an update."
+            cause = (
+                f"The scheduler has taken {own} scheduler steps in the run's {loops} optimizer steps: {own // loops} "
+                "scheduler steps per optimizer step."
+            )
             cause += (
                 " A wrapper may step it once for each process." if setup.scheduler.formula.stepped_per_process else ""
             )
-            fix = f"Step it once an update, or multiply its lengths by {own // loops}. Then re-plan the rest."
+            fix = f"Step it once per optimizer step, or multiply its lengths by {own // loops}. Then re-plan the rest."
         elif own == 2 * loops:
             cause += " That is twice as many: a load has added the saved position to the current one."
         report.findings.append(Problem("position-ahead", cause, fix))
     elif lag := iteration - state.step:
-        cause = f"The scheduler is {lag} updates behind the run's {iteration}"
+        cause = f"The scheduler is {lag} optimizer steps behind the run's {iteration}"
         if progress.skips_explain(state.step):
             report.notes.append(
-                f"{cause}, as after updates skipped for overflow. The scheduler's position is the right one."
+                f"{cause}, as after optimizer steps skipped for overflow. The scheduler's position is the right one."
             )
         else:
             fix = (
-                "It was probably restarted by an earlier resume. Convert the checkpoint from before that, with --into."
+                "The scheduler was probably restarted by an earlier resume. Convert the checkpoint from before that, "
+                "with --into."
             )
-            report.findings.append(Problem("position-behind", f"{cause}, more than skipped updates explain.", fix))
+            report.findings.append(Problem("position-behind", f"{cause}, more than skipped steps explain.", fix))

@@ -120,8 +120,9 @@ def _require_agreement(first: str, other: str, a: Mapping[Any, Any], b: Mapping[
     for key in (*a, *b):
         if a.get(key) != b.get(key) and repr(a.get(key)) != repr(b.get(key)):
             raise RanksDisagreeError(
-                f"{other}: The ranks disagree: {whose} {key} is {b.get(key)!r:.60} here and {a.get(key)!r:.60} "
-                f"in {first}. Use a checkpoint that every rank finished saving."
+                f"The ranks disagree: {whose} {key} is {b.get(key)!r:.60} here and {a.get(key)!r:.60} in {first}.",
+                "Use a checkpoint that every rank finished saving.",
+                path=other,
             )
 
 
@@ -133,5 +134,5 @@ def first_missing(present: Collection[tuple[int, ...]], sizes: Sequence[int]) ->
 
 def missing_rank(path: Path, count: int) -> CheckpointError:
     return DamagedFileError(
-        f"{path}: This rank's file is missing; the run has {count} of them.", "Copy the checkpoint again."
+        f"This rank's file is missing; the run has {count} of them.", "Copy the checkpoint again.", path=path
     )

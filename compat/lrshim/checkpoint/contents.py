@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, Protocol
 from lrshim.errors import LrshimError, about
 from lrshim.formats import dcp, flat_safetensors
 from lrshim.formats.flat_safetensors import FlatSafetensors
-from lrshim.formats.plan import Place
+from lrshim.formats.plan import KeyPath
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
-from lrshim.optimizer.kinds import ADAMS, Holding, kind_of, slots_of
+from lrshim.optimizer.kinds import ADAMS, OptimizerSummary, kind_of, slots_of
 from lrshim.run import metadata
 from lrshim.run.config import NO_CONFIG, TrainingConfig
 from lrshim.run.groups import GROUP_KEYS, options_of
@@ -32,7 +32,7 @@ from lrshim.scheduler import lookup
 USUAL_KEYS = ("lr_scheduler", "opt_param_scheduler", "lr_schedulers", "scheduler")
 _NOT_SEARCHED = ("args", "ds_config", "config", "cfg", "run_config", "hyper_parameters", "param_state")
 _STAGES = {"_schedulers", "after_scheduler_dict"}
-_FLATTENED_RATE = re.compile(r"(param_groups\..+\.)lr")
+_FLATTENED_LR = re.compile(r"(param_groups\..+\.)lr")
 _MOST_VISITS, _MOST_LEVELS, _MOST_LISTED, _MOST_KEYS = 20_000, 12, 64, 256
 
 #: The keys under which loops save their counters, with the field of `Progress` that each is.
@@ -69,7 +69,7 @@ class SavedScheduler(NamedTuple):
     #: The keys that lead to the state, as `FILE#PLACE` spells them.
     name: str
     label: str
-    place: Place
+    place: KeyPath
     state: Mapping[Any, Any]
     metadata: Metadata
     shares_its_file: bool = False
@@ -85,7 +85,7 @@ class SavedOptimizer(NamedTuple):
     label: str
     groups: tuple[SavedGroup, ...]
     steps: int | None
-    summary: Holding
+    summary: OptimizerSummary
 
 
 class Contents(NamedTuple):
@@ -101,12 +101,12 @@ class Contents(NamedTuple):
 
 def read(path: Path, steps_per_epoch: int | None = None) -> Contents:
     if flat_safetensors.is_optimizer(path):
-        return scan(FlatSafetensors(path), Place(path))
+        return scan(FlatSafetensors(path), KeyPath(path))
     document = dcp.Flattened(dcp.Index(path)) if path.is_dir() else TorchFile(path)
-    return scan(document, Place(path), steps_per_epoch)
+    return scan(document, KeyPath(path), steps_per_epoch)
 
 
-def scan(document: Document, place: Place, steps_per_epoch: int | None = None) -> Contents:
+def scan(document: Document, place: KeyPath, steps_per_epoch: int | None = None) -> Contents:
     """Return what a document holds at `place`."""
     root, label = at(document.root, place.keys), document.label
     with about(label):
@@ -153,7 +153,7 @@ def _holds_groups(node: Any, at_top: bool) -> bool:
         return True
     # A flattened optimizer has nothing but these two kinds of key, so its first tells it from a model.
     first = str(next(iter(entries), ""))
-    return first.startswith(("state.", "param_groups.")) and any(_FLATTENED_RATE.fullmatch(str(k)) for k in entries)
+    return first.startswith(("state.", "param_groups.")) and any(_FLATTENED_LR.fullmatch(str(k)) for k in entries)
 
 
 def _states(document: Document, dicts: list[Found]) -> list[Found]:
@@ -168,10 +168,14 @@ def _states(document: Document, dicts: list[Found]) -> list[Found]:
         return top
     named = [(keys, node) for keys, node in dicts if any("sched" in str(key).lower() for key in keys)]
     if found := _outermost(pair for pair in named if lookup.unreadable(view(pair[1])) or _parses(document, pair)):
-        # Any others are taken only if the user chooses them.
-        ways_in = {keys[:length] for keys, _ in found for length in range(len(keys) + 1)}
-        return _outermost([*found, *(pair for pair in dicts if pair[0] not in ways_in and _parses(document, pair))])
+        return _with_unnamed_states(document, found, dicts)
     return _outermost(pair for pair in dicts if _parses(document, pair)) or _damaged_states(document, named, top)
+
+
+def _with_unnamed_states(document: Document, named: list[Found], dicts: list[Found]) -> list[Found]:
+    """Add the states whose keys do not say "sched". Such a state is taken only if the user chooses it."""
+    ways_in = {keys[:length] for keys, _ in named for length in range(len(keys) + 1)}
+    return _outermost([*named, *(pair for pair in dicts if pair[0] not in ways_in and _parses(document, pair))])
 
 
 def _damaged_states(document: Document, named: list[Found], top: list[Found]) -> list[Found]:
@@ -209,13 +213,13 @@ def _name(keys: Keys) -> str:
     return ".".join(map(str, keys))
 
 
-def _scheduler(document: Document, place: Place, keys: Keys, node: Any) -> SavedScheduler:
+def _scheduler(document: Document, place: KeyPath, keys: Keys, node: Any) -> SavedScheduler:
     state = document.plain(node if isinstance(node, dict) else view(node))
     added = metadata.metadata_of(state)
     return SavedScheduler(_name(keys), document.label, place.below(*keys), MappingProxyType(dict(state)), added)
 
 
-def _optimizer(document: Document, place: Place, keys: Keys, node: Any) -> SavedOptimizer:
+def _optimizer(document: Document, place: KeyPath, keys: Keys, node: Any) -> SavedOptimizer:
     def values(entries: Mapping[Any, Any], prefix: str, names: Iterable[str]) -> dict[str, Any]:
         return {name: document.plain(entries[prefix + name]) for name in names if prefix + name in entries}
 
@@ -231,7 +235,7 @@ def _optimizer(document: Document, place: Place, keys: Keys, node: Any) -> Saved
             kind = shown if (shown := kind_of(state_keys, own)) not in ADAMS or not kind else kind
         groups.append(group._replace(options=FrozenMap(options_of(values(entries, group.place.prefix, GROUP_KEYS)))))
         counts += values(entries, group.place.prefix, ["step"]).values()  # where fused Adams keep it
-    # A parameter can miss some updates, and one fused Adam counts only in the last of each group. So every count that
+    # A parameter can miss some steps, and one fused Adam counts only in the last of each group. So every count that
     # is a plain integer is read, and several of those that are tensors, which take a read of the file each.
     saved = [view(entry).get("step") for entry in state.values()]
     last = (view(state.get(key)).get("step") for key in _last_members(node))
@@ -244,7 +248,7 @@ def _optimizer(document: Document, place: Place, keys: Keys, node: Any) -> Saved
         document.label,
         tuple(groups),
         steps,
-        Holding(kind, frozenset(islice(view(node), _MOST_LISTED)), state_keys),
+        OptimizerSummary(kind, frozenset(islice(view(node), _MOST_LISTED)), state_keys),
     )
 
 
@@ -256,10 +260,10 @@ def _last_members(holder: Any) -> Iterator[int]:
             yield members[-1]
 
 
-def _groups(place: Place, holder: Any) -> Iterator[tuple[SavedGroup, Mapping[Any, Any]]]:
+def _groups(place: KeyPath, holder: Any) -> Iterator[tuple[SavedGroup, Mapping[Any, Any]]]:
     entries, nothing = view(holder), FrozenMap()
     for key in entries:
-        if flattened := _FLATTENED_RATE.fullmatch(str(key)):
+        if flattened := _FLATTENED_LR.fullmatch(str(key)):
             yield SavedGroup(place._replace(prefix=flattened[1]), nothing, per_parameter=True), entries
     key = next((key for key in ("param_groups", "param_to_group_meta") if entries.get(key)), None)
     listed, place = (entries[key], place.below(key)) if key else (holder if type(holder) is list else (), place)

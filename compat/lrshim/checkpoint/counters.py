@@ -51,6 +51,6 @@ def _plausible_steps(checkpoint: CheckpointReader, count: int, is_scaled: bool) 
         return range(count, count + 1)
     progress, files = checkpoint.saved.progress, checkpoint.optimizer_files
     # Scripts step a scheduler before or after they save, and some engines make a first step to allocate their state.
-    slack = 0 if checkpoint.loop.has_launcher and not (files and files.keeps_masters) else 1
+    slack = 0 if checkpoint.loop.has_launcher and not (files and files.keeps_master_weights) else 1
     skipped = progress.skipped or (likely_skips(count) if is_scaled or progress.loss_scaling else 0)
     return range(count - skipped - slack, count + slack + 1)

@@ -52,7 +52,7 @@ def _in_folder(folder: Path, overrides: Overrides) -> CheckpointReader:
     if found := _marked_below(folder, overrides) or own:
         return found
     fix = "Give a run's folder, one checkpoint in it, or a state file."
-    raise NoCheckpointError("There is no checkpoint in it.", fix, path=folder)
+    raise NoCheckpointError("There is no checkpoint in this folder.", fix, path=folder)
 
 
 def _has_its_scheduler_at_the_top(checkpoint: CheckpointReader, folder: Path) -> bool:
@@ -97,7 +97,7 @@ def _candidates(numbered: list[Path], named: list[Path], overrides: Overrides) -
             # A folder of results, such as `final_eval`, or a file of metrics is no rival.
             if not isinstance(error, NoCheckpointError) and (path.is_dir() or path.name.endswith(_TORCH_SUFFIXES)):
                 others = " or ".join(str(other) for other in distinct.values() if other != path)
-                fix = f"{error.fix} It may be the run's latest checkpoint. Or give {others}.".lstrip()
+                fix = f"{error.fix} This may be the run's latest checkpoint. Or give {others}.".lstrip()
                 raise CheckpointError(error.cause, fix, path=": ".join(error.inputs) or path) from None
     return found or [open_checkpoint(in_order[-1], overrides)]
 
@@ -129,7 +129,7 @@ def _latest(folder: Path, candidates: list[CheckpointReader]) -> CheckpointReade
             for one in candidates
         )
         raise CheckpointError(
-            f"{folder}: The saved counters do not show which checkpoint is the latest. Give one of them: {shown}."
+            "The saved counters do not show which checkpoint is the latest.", f"Give one of them: {shown}.", path=folder
         )
     # Of several copies of one step, the fullest is the one to resume from.
     return max(latest, key=lambda one: (one.saved.scheduler.state is not None, bool(one.saved.scheduler.groups)))
@@ -142,7 +142,7 @@ def _marked_below(folder: Path, overrides: Overrides) -> CheckpointReader | None
         found = [checkpoint for checkpoint in marked if checkpoint and checkpoint.saved.scheduler.state is not None]
         if len(found) > 1:
             roots = ", ".join(str(checkpoint.root) for checkpoint in found)
-            raise CheckpointError(f"{folder}: It holds several checkpoints. Give one of them: {roots}.")
+            raise CheckpointError("The folder holds several checkpoints.", f"Give one of them: {roots}.", path=folder)
         if found:
             return found[0]
     return None

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from lrshim import registry
-from lrshim.formats.plan import Edit, Place
-from lrshim.optimizer.kinds import Holding
+from lrshim.formats.plan import Edit, KeyPath
+from lrshim.optimizer.kinds import OptimizerSummary
 from lrshim.run.saved_run import SchedulerEntry
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class OptimizerFiles:
         raise NotImplementedError
 
     @property
-    def summary(self) -> Holding:
+    def summary(self) -> OptimizerSummary:
         return self.entry.optimizers[0]
 
     @property
@@ -56,7 +56,7 @@ class OptimizerFiles:
         return any(summary.state_keys for summary in self.entry.optimizers)
 
     @property
-    def keeps_masters(self) -> bool:
+    def keeps_master_weights(self) -> bool:
         """True if the files have fp32 master weights of their own."""
         return False
 
@@ -66,7 +66,7 @@ class OptimizerFiles:
         return False
 
     @property
-    def places(self) -> list[Place]:
+    def places(self) -> list[KeyPath]:
         """Each dict or file that has a list of the optimizer's groups."""
         places = (group.place for groups in self.entry.groups_at for group in groups)
         return list(dict.fromkeys(p._replace(prefix="", keys=p.keys if p.prefix else p.keys[:-2]) for p in places))

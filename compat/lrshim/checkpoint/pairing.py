@@ -35,7 +35,8 @@ def choose_pair(contents: Contents, choice: str = "") -> Pair:
         if (own := _driven(scheduler, everyone, contents.optimizers)) is None:
             names = ", ".join(dict.fromkeys(optimizer.name for optimizer in contents.optimizers))
             doubt = (
-                f"Neither names nor rates show which of {names} the scheduler at {scheduler.name or 'its top'} drives"
+                f"Neither names nor learning rates show which of {names} the scheduler at "
+                f"{scheduler.name or 'its top'} drives"
             )
             return Pair(chosen, (), doubt, notes)
         driven += [optimizer for optimizer in own if optimizer not in driven]
@@ -51,16 +52,17 @@ def _chosen(contents: Contents, choice: str) -> tuple[SavedScheduler, ...]:
     if choice:
         if chosen := tuple(scheduler for scheduler in everyone if scheduler.name == choice):
             return chosen
-        there = f"Choose one of {_names(everyone)}." if everyone else "It holds none that lrshim knows."
-        raise CheckpointError(f"{contents.label}: There is no scheduler at #{choice}. {there}")
+        there = f"Choose one of {_names(everyone)}." if everyone else "The file holds none that lrshim knows."
+        raise CheckpointError(f"There is no scheduler at #{choice}.", there, path=contents.label)
     under_usual_keys = (tuple(s for s in everyone if s.name.partition(".")[0] == key) for key in USUAL_KEYS)
     chosen = next(filter(None, under_usual_keys), tuple(s for s in everyone if s.is_named))
     # Copies under one name are the ranks' own, and are compared as such.
     states = {scheduler.name: scheduler.state for scheduler in reversed(chosen)}
     if any(state != chosen[0].state for state in states.values()):
         raise CheckpointError(
-            f"{contents.label}: It holds several schedulers. Choose one by adding its place to the path: "
-            f"{_names(chosen)}."
+            "The file holds several schedulers.",
+            f"Choose one by adding its place to the path: {_names(chosen)}.",
+            path=contents.label,
         )
     return chosen
 

@@ -175,4 +175,4 @@ class CheckpointReader:
 
 
 def no_scheduler(path: object, fix: str) -> CheckpointError:
-    return CheckpointError("There is no scheduler state in it.", fix, path=path)
+    return CheckpointError("There is no scheduler state here.", fix, path=path)

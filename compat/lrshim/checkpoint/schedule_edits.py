@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from lrshim.errors import CheckpointError, LrshimError
-from lrshim.formats.plan import Assign, Edit, Place, Replace
+from lrshim.formats.plan import Assign, Edit, KeyPath, Replace
 from lrshim.run import metadata
 from lrshim.run.exported import Export
 from lrshim.run.saved_run import SavedGroup, SchedulerEntry
@@ -19,12 +19,12 @@ _CARRY = "Resume with lrshim's adapter and lrshim.resume instead."
 def schedule_edits(entry: SchedulerEntry, export: Export) -> tuple[Edit, ...]:
     """Replace the scheduler's state, and bring each optimizer group into line with it."""
     if entry.doubt:
-        raise CheckpointError(f"{entry.doubt}, so its groups cannot be rewritten. {_CARRY}")
+        raise CheckpointError(f"{entry.doubt}, so its groups cannot be rewritten.", _CARRY)
     states = (_state_edit(entry, place, export) for place in entry.state_at)
     return (*states, *(edit for groups in entry.groups_at for edit in _group_edits(entry, groups, export)))
 
 
-def _state_edit(entry: SchedulerEntry, place: Place, export: Export) -> Edit:
+def _state_edit(entry: SchedulerEntry, place: KeyPath, export: Export) -> Edit:
     new, change = export.conversion.state_dict or {}, f"the state of {export.conversion.scheduler}"
     name = ".".join(key for key in place.keys if isinstance(key, str))
     if name:
@@ -37,7 +37,7 @@ def _state_edit(entry: SchedulerEntry, place: Place, export: Export) -> Edit:
         return Replace(place, whole, change)
     if left := old.keys() - new.keys() - others.keys():
         raise CheckpointError(
-            f"The scheduler's keys stand among others, and {min(map(str, left))} would be left behind. {_CARRY}"
+            f"The scheduler's keys stand among others, and {min(map(str, left))} would be left behind.", _CARRY
         )
     return Assign(place, new, add=True)
 
@@ -62,6 +62,8 @@ def _group_edits(entry: SchedulerEntry, groups: Sequence[SavedGroup], export: Ex
         # A file can have one optimizer of several, or a copy of the group for each parameter.
         among = [index] if in_order else followed.get(group.options, range(len(updates)))
         if len({updates[number]["lr"] for number in among}) > 1:
-            raise CheckpointError(f"{group.place.path}: Its groups cannot be matched with the source's rates. {_CARRY}")
+            raise CheckpointError(
+                "The file's groups cannot be matched with the source's learning rates.", _CARRY, path=group.place.path
+            )
         changes = setup.scheduler.require_target().group_changes(setup, updates[among[0]], group.options)
         yield Assign(group.place, changes, f"group {among[0]} ", add=not group.place.prefix)

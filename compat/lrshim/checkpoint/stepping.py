@@ -29,10 +29,10 @@ def scheduler_steps_per_step(saved: SavedRun) -> Fact[int]:
     counter = makers[0].saved.parse(state).counter
     if counter < steps or counter % steps:
         return ABSENT
-    return Fact(int(counter // steps), f"{counter} ticks for the optimizer's {steps} steps", is_assumed=True)
+    return Fact(int(counter // steps), f"{counter} scheduler steps for the optimizer's {steps} steps", is_assumed=True)
 
 
-def _updates(saved: SavedRun) -> tuple[int, str] | None:
+def _saved_steps(saved: SavedRun) -> tuple[int, str] | None:
     progress = saved.progress
     for name in ("optimizer_steps", "iteration"):
         if count := getattr(progress, name):
@@ -54,29 +54,37 @@ def is_stepped_by_one(saved: SavedRun, counter: float, step: int | None) -> bool
         return True
     if _is_settled(saved) or not counter or saved.progress.samples == counter:
         return False
-    updates = step or (_updates(saved) or (0, ""))[0]
+    updates = step or (_saved_steps(saved) or (0, ""))[0]
     if abs(updates - counter) <= min(likely_skips(updates), updates // 4):
         return True
     if counter < updates and step is None:
-        cause = f"The scheduler has counted {counter:g}, too few for samples beside the optimizer's {updates} updates"
-        raise missing("step", cause, "the updates that this schedule has had. As a target it needs lrshim.resume")
+        cause = (
+            f"The scheduler has counted {counter:g}, too few for samples beside the optimizer's {updates} optimizer "
+            "steps"
+        )
+        raise missing(
+            "step", cause, "the optimizer steps that this schedule has had. As a target it needs lrshim.resume"
+        )
     return False
 
 
 def assumptions(saved: SavedRun, epochs: Epochs | None, overrides: Overrides) -> list[str]:
     """Return a note on what is assumed of a scheduler that loops step either way, if no optimizer steps are saved."""
-    if overrides.step or overrides.steps_per_epoch == 1 or _updates(saved) or _is_settled(saved):
+    if overrides.step or overrides.steps_per_epoch == 1 or _saved_steps(saved) or _is_settled(saved):
         return []
     if epochs:
-        return ["No count of updates is saved, so it is taken to be saved just after its step. If not, give --step."]
-    return ["No count of updates is saved, so a tick is taken as one. For epochs give --steps-per-epoch and --step."]
+        return ["No count of steps is saved, so it is taken to be saved just after its step. If not, give --step."]
+    return [
+        "No count of optimizer steps is saved, so each scheduler step counts as one. For epochs give --steps-per-epoch "
+        "and --step."
+    ]
 
 
 def by_epochs(saved: SavedRun, count: float, steps_per_epoch: int | None, step: int | None) -> Epochs | None:
     """Return None unless the scheduler is stepped once an epoch. `count` is how often the loop has stepped it."""
     if _is_settled(saved) or steps_per_epoch == 1:
         return None
-    updates, origin = (step, "--step") if step and steps_per_epoch else _updates(saved) or (None, "")
+    updates, origin = (step, "--step") if step and steps_per_epoch else _saved_steps(saved) or (None, "")
     epoch = saved.progress.epoch
     # A saved epoch is the number finished, or the index of the last of them.
     counts_epochs = epoch is not None and abs(count - epoch) <= 1
@@ -84,16 +92,20 @@ def by_epochs(saved: SavedRun, count: float, steps_per_epoch: int | None, step: 
         return None
     if updates is not None and updates < max(2, 2 * count):
         return None
-    evidence = f"{updates} updates, by {origin}" if updates else f"epoch {epoch}"
+    evidence = f"{updates} steps, by {origin}" if updates else f"epoch {epoch}"
     cause = f"The scheduler has been stepped {count:g} times, and the run is at {evidence}"
     if steps_per_epoch is None:
-        raise missing("steps_per_epoch", cause, "the updates between two of its steps, which is 1 if it was restarted")
+        raise missing(
+            "steps_per_epoch",
+            cause,
+            "the optimizer steps between two steps of the scheduler, which is 1 if it was restarted",
+        )
     start = int(count) * steps_per_epoch
-    # It may have been saved just before the epoch's own step, and the optimizer does not count skipped updates.
+    # It may have been saved just before the epoch's own step, and the optimizer does not count skipped optimizer steps.
     if updates is None or -likely_skips(start) <= updates - start <= steps_per_epoch:
         return Epochs(steps_per_epoch, max(start, updates or 0))
     raise ContradictionError(
-        f"{cause}, which fits neither once an update nor once in {steps_per_epoch} updates. Correct "
-        "--steps-per-epoch; give it as 1 for a scheduler that is stepped once an update and was restarted. "
-        "If that count is not of its own optimizer's updates, give those as --step."
+        f"{cause}, which fits neither once per optimizer step nor once in {steps_per_epoch} optimizer steps.",
+        "Correct --steps-per-epoch; give it as 1 for a scheduler that is stepped once per optimizer step and was "
+        "restarted. If that count is not of its own optimizer's optimizer steps, give those as --step.",
     )

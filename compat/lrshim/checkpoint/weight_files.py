@@ -35,8 +35,9 @@ def find(path: Path) -> Weights:
     found = [held for held in map(_entry, others) if held.tensors]
     if len(found) > 1:
         raise CheckpointError(
-            f"{path}: Both {found[0].label} and {found[1].label} hold weights. Give a folder that has only the "
-            "trained model's; links to its files will do."
+            f"Both {found[0].label} and {found[1].label} hold weights.",
+            "Give a folder that has only the trained model's; links to its files will do.",
+            path=path,
         )
     return found[0] if found else Weights(str(path), {})
 

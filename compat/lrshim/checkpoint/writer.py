@@ -118,7 +118,7 @@ class CheckpointWriter:
             return run.with_optimizer(run.optimizer.regroup_like(replaced))
         from lrshim.optimizer import naming
 
-        model = naming.having((parameter.key for parameter in run.optimizer.parameters), run.models)
+        model = naming.first_with((parameter.key for parameter in run.optimizer.parameters), run.models)
         if model is None:
             raise naming.OrderError("Nothing gives the order of the model's parameters.", path=run.weights.label)
         places = {parameter_key(name): index for index, name in enumerate(model.with_frozen or model.shapes)}
@@ -139,7 +139,7 @@ class CheckpointWriter:
         """Return the edits that turn a copy of the template into the converted checkpoint."""
         edits = schedule_edits(self.entry, export)
         if self.replaced:
-            if self.replaced.keeps_masters:
+            if self.replaced.keeps_master_weights:
                 run = replace(run, master_weights={})
             edits = (*self.replaced.replace_state(run.optimizer), *self.weight_edits(run), *edits)
         notes = (

@@ -37,7 +37,8 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="lrshim")
 def main() -> None:
-    """Move a half-finished training run between frameworks: its schedule, Adam's state and its place in the data.
+    """Move a half-finished training run between frameworks: its learning-rate schedule, its optimizer state and its
+    position in the data.
 
     `lrshim COMMAND --help` has examples.
 
@@ -46,7 +47,7 @@ def main() -> None:
 
 
 def program() -> None:
-    """As a process of its own. A pickle makes many objects and few cycles, and none is worth freeing at the exit."""
+    """Run the command as a process, with less garbage collection: a pickle makes many objects and few cycles."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     main()

@@ -22,7 +22,7 @@ class Series(NamedTuple):
 @dataclass
 class Chart:
     curves: list[Series] = field(default_factory=list)
-    #: For each source: its next update, and that update's rate.
+    #: For each source: its next step, and that step's learning rate.
     resumes: list[tuple[int, float]] = field(default_factory=list)
     logged: Series | None = None
     export: Series | None = None
@@ -48,7 +48,7 @@ def as_text(chart: Chart, columns: int) -> list[str]:
             *_panel([(".", chart.error)], resumes, span, columns, 5),
         ]
     legend = [f"{mark} {series.label}" for mark, series in sorted(layers, key=lambda layer: layer[0] in ".o")]
-    return [*lines, "", *legend, "| resumes at update " + ", ".join(map(str, dict.fromkeys(resumes)))]
+    return [*lines, "", *legend, "| resumes at step " + ", ".join(map(str, dict.fromkeys(resumes)))]
 
 
 def sketch(curve: Series, resume: int, columns: int) -> list[str]:
@@ -79,7 +79,7 @@ def _panel(
     labels = {row: f"{level if abs(level) > EXACT * (high - low) else 0:.3g}" for row, level in levels.items()}
     lines = [f"{labels.get(index, ''):>{_MARGIN - 1}} |{''.join(row)}".rstrip() for index, row in enumerate(grid)]
     first, last = (f"{update:.0f}" for update in span)
-    axis = first + "update".center(width - len(first) - len(last)) + last
+    axis = first + "step".center(width - len(first) - len(last)) + last
     return [*lines, " " * _MARGIN + "+" + "-" * width, " " * (_MARGIN + 1) + axis]
 
 
@@ -88,7 +88,7 @@ def as_image(chart: Chart, out: BinaryIO, kind: str) -> None:
         from matplotlib.figure import Figure
     except ImportError:
         raise LrshimError(
-            "A picture needs matplotlib. Run `pip install matplotlib`, or leave out -o to draw in the terminal."
+            "A picture needs matplotlib.", "Run `pip install matplotlib`, or leave out -o to draw in the terminal."
         ) from None
 
     figure = Figure(figsize=(8, 5.2 if chart.error else 4), layout="constrained")
@@ -111,7 +111,7 @@ def as_image(chart: Chart, out: BinaryIO, kind: str) -> None:
             label=chart.logged.label,
         )
     for update, rate in dict.fromkeys(chart.resumes):
-        rates.plot(update, rate, "D", color="dimgray", label=f"resumes at update {update}")
+        rates.plot(update, rate, "D", color="dimgray", label=f"resumes at step {update}")
         for panel in panels:
             panel.axvline(update, color="dimgray", linestyle=":", linewidth=1)
     if chart.error:
@@ -122,7 +122,7 @@ def as_image(chart: Chart, out: BinaryIO, kind: str) -> None:
     rates.ticklabel_format(axis="y", style="sci", scilimits=(-2, 2))
     for text in rates.legend(frameon=False).get_texts():
         text.set_parse_math(False)  # a path may have a $ in it
-    panels[-1].set_xlabel("update")
+    panels[-1].set_xlabel("optimizer step")
     for panel in panels:
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)

@@ -52,8 +52,8 @@ def check(checkpoint: Path, command: tuple[str, ...], log: Path | None, as_json:
             terminal.table(
                 {
                     "Scheduler": name_of(state),
-                    "Next update": place(state),
-                    "Next rate": terminal.rates(state.next_rates),
+                    "Next step": place(state),
+                    "Next lr": terminal.rates(state.next_rates),
                 }
             )
             terminal.say()

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import click
 
-#: By the options' names. Any other is one of the command's own.
+#: The options under each heading of the help. Any other option is listed first, under "Options".
 _GROUPS = {
-    "Adam's state": ("optimizer", "layout", "model_order", "names", "to_names", "from_optimizer"),
+    "The optimizer's state": ("optimizer", "layout", "model_order", "names", "to_names", "from_optimizer"),
     "A new plan": ("end", "decay", "floor", "rewarm", "peak"),
     "Facts about the source, where it does not record them": (
         *("scheduler", "settings", "config", "env", "ignore", "batch_size", "batch_ramp", "processes"),
@@ -25,7 +25,7 @@ _GROUPS = {
 
 
 class Command(click.Command):
-    """Its `epilog` has the examples, one a line."""
+    """A command whose `epilog` holds its examples, one on each line."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Examples"):
@@ -40,4 +40,4 @@ class Command(click.Command):
                 formatter.write_dl(sections[title], col_max=22)
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """The examples stand above the options."""
+        """Print nothing here, since `format_options` prints the examples above the options."""

@@ -50,9 +50,9 @@ def _summary(result: Result, verbose: bool) -> dict[str, object]:
     rows: dict[str, object] = {
         "Result": verdict,
         **({"Wrote": f"{result.output}{more}"} if result.output else {}),
-        "From": f"{name_of(source)}, at update {place(source)}",
+        "From": f"{name_of(source)}, at step {place(source)}",
         "To": ("lrshim." if result.is_carried else "") + conversion.scheduler,
-        "Next rate": terminal.rates(group["lr"] for group in conversion.param_groups),
+        "Next lr": terminal.rates(group["lr"] for group in conversion.param_groups),
     }
     settings = ", ".join(f"{name} {value:g}" for name, value in optimizer_settings(source).items())
     if not result.whole:
@@ -64,7 +64,7 @@ def _summary(result: Result, verbose: bool) -> dict[str, object]:
 
 
 def _requirements(requires: Mapping[str, Any], exported: Export) -> str:
-    """Those that the printed launch may not spell out."""
+    """Describe what the next launch must have and the printed settings may not spell out."""
     words = {
         "batch_size": "a global batch of {} samples",
         "processes": "{} processes (for another number, give --to-processes)",
@@ -92,7 +92,7 @@ def _changes_by_file(result: Result) -> dict[str, list[str]]:
 
 
 def _to_paste(result: Result, verbose: bool) -> dict[str, list[str]]:
-    """Blocks of lines, by their titles. A whole checkpoint takes no code to load."""
+    """Return the blocks of settings and code for the user to paste, by their titles."""
     exported, state_file = result.exported, None if result.plan else result.output
     launch, launcher = exported.conversion.launch, exported.setup.scheduler.launcher
     in_python = {"In a loop of your own:": _python(exported.conversion, result.is_carried, state_file)}
@@ -108,7 +108,7 @@ def _to_paste(result: Result, verbose: bool) -> dict[str, list[str]]:
 
 
 def _groups(result: Result) -> dict[str, list[str]]:
-    """For a script that builds its own optimizer: a load goes by position, so the order has to be the written one."""
+    """Return code that builds the optimizer's groups in the written order, since torch loads state by position."""
     if not (result.whole and result.whole.has_new_groups and result.output):
         return {}
     lines = [
@@ -129,7 +129,7 @@ def _python(conversion: Conversion, carried: bool, state_file: Path | None) -> l
     first = (
         []
         if "args" in conversion.settings
-        else [f"{_INDENT}optimizer{'=optimizer' * ('schedulers' in conversion.settings)},"]
+        else [f"{_INDENT}optimizer=optimizer," if "schedulers" in conversion.settings else f"{_INDENT}optimizer,"]
     )
     lines = [f"from lrshim.{framework} import {name}"] if carried else []
     built = "optimizer's groups" if isinstance(bases, list) else "optimizer"

@@ -1,4 +1,4 @@
-"""A curve in words, counted in updates, and a sketch of it."""
+"""Describes a learning-rate curve in words, counted in optimizer steps, and sketches it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def show(state: State) -> None:
 
 
 def last_shown(state: State) -> int:
-    """The run's end, though it be over, or else some way ahead."""
+    """Return the last optimizer step to show: the run's end if that is known, or else some way ahead."""
     return state.horizon or (state.step if state.until else max(2 * state.step, 1000))
 
 
@@ -37,29 +37,31 @@ def _describe(state: State) -> None:
     curve, first = state.groups[group].rate, max(state.first_known, state.history_from)
     last = max(last_shown(state), first + 1)
     if state.known_until is not None:
-        last = max(first + 1, min(last, math.floor(state.update_at(state.known_until)) + 1))
+        last = max(first + 1, min(last, math.floor(state.step_at(state.known_until)) + 1))
     parts = list(islice(_parts(state, curve, first, last), _MOST_PARTS + 1))
     lines = {f"{start} to {stop}": _in_words(state, start, stop, phase) for start, stop, phase in parts[:_MOST_PARTS]}
     if len(parts) > _MOST_PARTS:
         lines[f"{parts[-1][0]} to {last}"] = "and so on"
-    whose = "The rate" if len({each.rate for each in state.groups}) == 1 else f"The rate of group {group}"
+    whose = (
+        "The learning rate" if len({each.rate for each in state.groups}) == 1 else f"The learning rate of group {group}"
+    )
     terminal.say()
-    terminal.say(f"{whose}, by update{'' if state.horizon or state.until else ' (the run has no known end)'}:")
+    terminal.say(f"{whose}, by step{'' if state.horizon or state.until else ' (the run has no known end)'}:")
     for span, words in lines.items():
         terminal.say(words, f"  {span:<{max(map(len, lines))}}  ")
     terminal.say()
     updates = _spread(first, last)
-    drawn = chart.Series("", updates, [curve.at(state.tick_at(k)) for k in updates])
+    drawn = chart.Series("", updates, [curve.at(state.position_at(k)) for k in updates])
     terminal.echo("\n".join(chart.sketch(drawn, min(max(state.step, first), last), min(_COLUMNS, terminal.width()))))
 
 
 def _parts(state: State, curve: Curve, first: int, last: int) -> Iterator[tuple[int, int, Phase]]:
-    """Spans of updates in each of which the rate does one thing. One ends where the next begins."""
+    """Yield the first step, the last step and the phase of each span in which the learning rate does one thing."""
     start = first
-    for stretch in curve.stretches(state.tick_at(first)):
+    for stretch in curve.stretches(state.position_at(first)):
         phase = stretch.phase
-        stop = last if phase.until > state.tick_at(last) else _first_with(state, start, last, phase.until)
-        rests = start + bisect_left(range(start, stop), True, key=lambda k: phase.rests_from(state.tick_at(k)))
+        stop = last if phase.until > state.position_at(last) else _first_with(state, start, last, phase.until)
+        rests = start + bisect_left(range(start, stop), True, key=lambda k: phase.rests_from(state.position_at(k)))
         if start < rests:
             yield start, rests, phase
         if rests < stop:
@@ -68,19 +70,19 @@ def _parts(state: State, curve: Curve, first: int, last: int) -> Iterator[tuple[
 
 
 def _first_with(state: State, first: int, last: int, tick: float) -> int:
-    return first + bisect_left(range(first, last), tick, key=state.tick_at)
+    return first + bisect_left(range(first, last), tick, key=state.position_at)
 
 
 def _in_words(state: State, start: int, stop: int, phase: Phase) -> str:
     value = phase.evaluator()
     jumps = phase.kernel in ("stairs", *LATER_KERNELS)
     # A smooth phase is said to end on the value that it has reached when the next takes over.
-    ticks = [min(state.tick_at(k), phase.until) for k in _spread(start, stop - jumps)]
+    ticks = [min(state.position_at(k), phase.until) for k in _spread(start, stop - jumps)]
     rates = [value(tick) for tick in ticks]
     low, high = min(rates), max(rates)
     if high - low <= EXACT * high:
         return f"stays at {high:.4g}"
-    period = f"{state.update_at(ticks[0] + abs(phase.span)) - start:.6g}"
+    period = f"{state.step_at(ticks[0] + abs(phase.span)) - start:.6g}"
     if phase.kernel == "saw":
         return f"falls along a cosine from {value(phase.origin):.4g}, again every {float(period) / phase.param:.6g}"
     if phase.kernel == "triangle":

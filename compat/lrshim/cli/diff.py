@@ -50,18 +50,18 @@ def diff(
         compared = {"compared": [start, start + count], "by": found.by}
         terminal.print_json({"same": gap.exact, **where, **compared, **sides, "notes": notes})
         return 0 if gap.exact else terminal.FINDING
-    terminal.table({name: f"{name_of(s)}, at update {place(s)}" for name, s in (("A", first), ("B", second))})
+    terminal.table({name: f"{name_of(s)}, at step {place(s)}" for name, s in (("A", first), ("B", second))})
     terminal.say()
     if gap.exact or gap.update is None:
-        terminal.say(f"The curves are the same, from update {start} through {start + count - 1}.")
+        terminal.say(f"The curves are the same, from step {start} through {start + count - 1}.")
     else:
         values = ""
         if gap.quantity == "rate" and gap.error < float("inf"):
             one, other = found.rates
             values = f": A has {one:.6g} and B {other:.6g}"
-        terminal.say(f"The curves part at update {gap.parts_at}.")
+        terminal.say(f"The curves part at step {gap.parts_at}.")
         terminal.say(
-            f"The largest gap in the {gap.quantity} is {gap.error:.3g} of the peak, at update {gap.update}{values}."
+            f"The largest gap in the {gap.quantity} is {gap.error:.3g} of the peak, at step {gap.update}{values}."
         )
     terminal.notes(notes)
     return 0 if gap.exact else terminal.FINDING

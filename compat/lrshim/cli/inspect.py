@@ -38,10 +38,10 @@ def inspect(source: Path | None, as_json: bool, verbose: bool, **facts: Any) -> 
         return
     rows: dict[str, object] = {
         "Scheduler": name_of(state),
-        "Next update": place(state),
-        "Next rate": terminal.rates(state.next_rates),
+        "Next step": place(state),
+        "Next lr": terminal.rates(state.next_rates),
         "Peak": f"{state.peak:.6g}",
-        **({"Last rate": terminal.rates(state.at(state.horizon - 1).next_rates)} if state.horizon else {}),
+        **({"Last lr": terminal.rates(state.at(state.horizon - 1).next_rates)} if state.horizon else {}),
         "Optimizer": _in_words(optimizer) if optimizer else "no state",
     }
     terminal.table(rows)
@@ -52,7 +52,7 @@ def inspect(source: Path | None, as_json: bool, verbose: bool, **facts: Any) -> 
 
 
 def _show_origins(state: State, with_values: bool) -> None:
-    """The values are in the scheduler's own ticks, which are easily taken for updates where they are not."""
+    """Print where each fact came from. Values in scheduler steps or samples, which can mislead, need `with_values`."""
     values = {
         **state.settings,
         **{name: getattr(state, name) for name in ("batch_size", "processes", "until", "from_version")},
@@ -67,18 +67,20 @@ def _show_origins(state: State, with_values: bool) -> None:
         terminal.say("Facts that you gave:" if origin == "given" else f"Facts taken from {origin}:")
         terminal.say(", ".join(names), "  ")
     if by_origin and not with_values:
-        terminal.say("--verbose adds their values, in the scheduler's own count, which is not updates.")
+        terminal.say("--verbose adds their values, in the scheduler's own count, which is not optimizer steps.")
 
 
 def _optimizer(state: State, checkpoint: CheckpointReader | None) -> dict[str, Any] | None:
     if not (checkpoint and (files := checkpoint.optimizer_files)):
         return None
-    held = {"layout": files.layout, "moments": files.has_moments, "masters": files.keeps_masters}
+    held = {"layout": files.layout, "moments": files.has_moments, "masters": files.keeps_master_weights}
     return {"kind": files.kind, "step": checkpoint.saved.progress.optimizer_steps, **held, **optimizer_settings(state)}
 
 
 def _in_words(optimizer: dict[str, Any]) -> str:
-    held = ("moments and masters" if optimizer["masters"] else "moments") if optimizer["moments"] else "no moments"
+    held = (
+        ("moments and master weights" if optimizer["masters"] else "moments") if optimizer["moments"] else "no moments"
+    )
     step = "" if optimizer["step"] is None else f" at step {optimizer['step']}"
     settings = "".join(
         f", {name} {optimizer[name]:g}" for name in ("beta1", "beta2", "eps", "weight_decay") if name in optimizer

@@ -20,31 +20,31 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)
 _WORDS = {"none": None, "null": None, "true": True, "false": False}
-#: Such as 0,001 and 2,5e-4. In a list, a whole number has no leading zero and no rate beside it.
+#: Such as 0,001 and 2,5e-4. In a list, a whole number has no leading zero and no learning rate beside it.
 _DECIMAL_COMMA = re.compile(r"\d+,0\d+|[1-9],\d+[eE]-\d+")
 _FACT_FLAGS = {
-    "--scheduler": ("NAME", "What made the state, as FRAMEWORK.NAME."),
+    "--scheduler": ("NAME", "The scheduler that saved the state, as FRAMEWORK.NAME."),
     "--config": ("FILE", "The run's config file, launch script or argument dump."),
-    "--batch-size": ("N", "Samples an update."),
-    "--to-batch-size": ("N", "Samples an update from now on, if that changes."),
-    "--batch-ramp": ("RAMP", 'A growing batch, in samples: "START INCREMENT SAMPLES" or "0:8 160:16".'),
-    "--processes": ("N", "Ticks an update, where each process steps the scheduler."),
-    "--to-processes": ("N", "Number of processes from now on. Some loops step the scheduler once for each."),
-    "--steps-per-epoch": ("N", "For schedules that count epochs, or are stepped once an epoch."),
-    "--step": ("N", "Updates done, for a run that saved no state."),
-    "--lr": ("RATE", "The base rate, or one for each group: 1e-3,1e-4."),
-    "--until": ("N", "How many updates the whole run has."),
+    "--batch-size": ("N", "The global batch size, in samples."),
+    "--to-batch-size": ("N", "The global batch size after the move, if it changes."),
+    "--batch-ramp": ("RAMP", 'How the batch size grows, in samples: "START INCREMENT SAMPLES" or "0:8 160:16".'),
+    "--processes": ("N", "The number of processes, if the scheduler was stepped once for each process."),
+    "--to-processes": ("N", "The number of processes after the move. Some loops step the scheduler once for each."),
+    "--steps-per-epoch": ("N", "The optimizer steps in an epoch, for a scheduler that counts epochs."),
+    "--step": ("N", "The optimizer steps done, for a run that saved no scheduler state."),
+    "--lr": ("RATE", "The base learning rate, or one for each group: 1e-3,1e-4."),
+    "--until": ("N", "The optimizer steps in the whole run."),
     "--groups": ("N|LIST", "The target's number of groups, or the source group that each follows: 0,0,1."),
-    "--weight-decay": ("X", "For a target that needs it, if the source has none."),
-    "--from-version": ("RELEASE", "The release that saved the source, such as 0.17.1, where nothing shows it."),
-    "--to-version": ("RELEASE", "The release that the run goes on with."),
+    "--weight-decay": ("X", "The weight decay, if the target needs it and the source does not record it."),
+    "--from-version": ("RELEASE", "The framework release that saved the source, such as 0.17.1."),
+    "--to-version": ("RELEASE", "The framework release that the run goes on with."),
 }
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 quiet = click.option("--quiet", "-q", is_flag=True, help="Print nothing on success.")
 verbose = click.option("--verbose", "-v", is_flag=True, help="Print the details too.")
 tolerance = click.option(
-    "--tolerance", type=float, metavar="X", help="Accept an error up to this fraction of the peak."
+    "--tolerance", type=float, metavar="X", help="Accept an error up to this fraction of the peak learning rate."
 )
 interval = click.option(
     "--interval",
@@ -66,11 +66,15 @@ def writing(command: _F) -> _F:
 
 def new_plan(command: _F) -> _F:
     flags = [
-        click.option("--end", type=int, metavar="N", help="Reach the floor at this update."),
-        click.option("--decay", metavar="SHAPE", help="linear, cosine, 1-sqrt, or wsd to move a cool-down."),
-        click.option("--floor", type=float, metavar="RATE", help="The final rate."),
-        click.option("--rewarm", type=int, metavar="N", help="First climb back to the peak over this many updates."),
-        click.option("--peak", type=float, metavar="RATE", help="With --rewarm, climb to this rate instead."),
+        click.option("--end", type=int, metavar="N", help="Reach the minimum learning rate at this step."),
+        click.option(
+            "--decay",
+            metavar="SHAPE",
+            help="The shape of the decay: linear, cosine, 1-sqrt, or wsd to move a cool-down.",
+        ),
+        click.option("--floor", type=float, metavar="RATE", help="The minimum learning rate, on which the run ends."),
+        click.option("--rewarm", type=int, metavar="N", help="First climb back to the peak over this many steps."),
+        click.option("--peak", type=float, metavar="RATE", help="With --rewarm, climb to this learning rate instead."),
     ]
     return _all(flags, command)
 
@@ -84,10 +88,21 @@ def facts(command: _F) -> _F:
     flags = [click.option(flag, metavar=metavar, help=text) for flag, (metavar, text) in _FACT_FLAGS.items()]
     flags.insert(
         1,
-        click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One constructor argument."),
+        click.option(
+            "--set",
+            "settings",
+            metavar="KEY=VALUE",
+            multiple=True,
+            help="Set one argument of the scheduler's constructor.",
+        ),
     )
     flags[3:3] = [
-        click.option("--env", metavar="NAME=VALUE", multiple=True, help="A variable that the script does not set."),
+        click.option(
+            "--env",
+            metavar="NAME=VALUE",
+            multiple=True,
+            help="Set a variable that the launch script uses and does not define.",
+        ),
         click.option(
             "--ignore",
             metavar="KEY",
@@ -99,7 +114,7 @@ def facts(command: _F) -> _F:
 
 
 def parsed(text: str) -> Any:
-    """A value as people type it: a number, a word, JSON, or numbers with commas between them."""
+    """Parse a value as people type it: a number, a word, JSON, or numbers with commas between them."""
     text = text.strip()
     if text.startswith(("[", "{")):
         try:
@@ -108,7 +123,9 @@ def parsed(text: str) -> Any:
             return text
     if _DECIMAL_COMMA.fullmatch(text):
         one, two = text.replace(",", "."), text.replace(",", ", ")
-        raise SettingsError(f"{text} has a comma where a point may be meant. Write {one}, or [{two}] for two values.")
+        raise SettingsError(
+            f"{text} has a comma where a point may be meant.", f"Write {one}, or [{two}] for two values."
+        )
     items = [as_number(item) for item in text.rstrip(",").split(",")]
     if "," in text and not any(isinstance(item, str) for item in items):
         return items
@@ -118,12 +135,12 @@ def parsed(text: str) -> Any:
 def _pairs(flag: str, form: str, pairs: Iterable[str]) -> dict[str, str]:
     for pair in pairs:
         if "=" not in pair:
-            raise SettingsError(f"{flag} {pair} has no value. Write it as {form}.")
+            raise SettingsError(f"{flag} {pair} has no value.", f"Write it as {form}.")
     return {name.strip(): value for name, _, value in (pair.partition("=") for pair in pairs)}
 
 
 def to_intervals(pairs: Iterable[str]) -> dict[str, Any]:
-    """The loop's own names will do too, as in logging_steps=10."""
+    """Parse --interval. The loop's own names are accepted too, as in logging_steps=10."""
     written = _pairs("--interval", "KIND=N", pairs)
     return {name.lower().removesuffix("_steps").removesuffix("ging"): parsed(text) for name, text in written.items()}
 
@@ -136,7 +153,7 @@ def to_facts(options: dict[str, Any]) -> Overrides:
     given = {name: value if name in texts else parsed(value) for name, value in options.items() if value is not None}
     if re.fullmatch(r"\d+,\d+", options.get("lr") or ""):
         raise SettingsError(
-            f"--lr {options['lr']} has a comma where a point may be meant. Write the rate with a point."
+            f"--lr {options['lr']} has a comma where a point may be meant.", "Write the learning rate with a point."
         )
     return Overrides.from_keywords(
         {**given, "settings": settings, "env": _pairs("--env", "NAME=VALUE", options.get("env") or ())}

@@ -33,8 +33,8 @@ lrshim plot run --end 20000 --decay wsd
 
 @click.command(cls=Command, epilog=_EXAMPLES)
 @click.argument("sources", type=options.PATH, nargs=-1)
-@click.option("-o", "--output", type=options.PATH, help="Write a .png or .svg instead; needs matplotlib.")
-@click.option("--log", type=options.PATH, help="Mark the rates in a log, TensorBoard events or a CSV export.")
+@click.option("-o", "--output", type=options.PATH, help="Write the plot to a .png or .svg file. This needs matplotlib.")
+@click.option("--log", type=options.PATH, help="Mark the learning rates in a log, TensorBoard events or a CSV export.")
 @click.option("--to", metavar="TARGET", help="Add the first source's nearest export to this target, and its error.")
 @click.option("--tolerance", type=float, default=math.inf, help="With --to, refuse a larger error.")
 @click.option("--force", is_flag=True, help="Replace the output if it exists.")
@@ -103,7 +103,11 @@ def _add_source(chart: Chart, name: str, state: State, last: int) -> list[str]:
         label = f"{_short(name)}{group} ({state.framework or ''})"
         chart.curves.append(Series(terminal.printable(label), updates, [state.lr(k, index) for k in updates]))
     chart.resumes.append((state.step, state.next_rates[0]))
-    return [f"{_short(name)} does not show the rates before update {first}. --log draws those logged."] if first else []
+    return (
+        [f"{_short(name)} does not show the learning rates before step {first}. --log draws those logged."]
+        if first
+        else []
+    )
 
 
 def _logged(path: Path, state: State) -> Series:
@@ -120,7 +124,7 @@ def _some(points: Points, most: int) -> list[tuple[int, float]]:
 
 
 def _first_drawn(state: State, source: Path) -> int:
-    """A checkpoint's own log can show that an earlier launch had another curve."""
+    """Return the first step to draw. The checkpoint's own log can show that an earlier launch had another curve."""
     from lrshim.logs import parse
 
     first = max(state.first_known, state.history_from)
@@ -133,8 +137,8 @@ def _first_drawn(state: State, source: Path) -> int:
     points = log.whole()
     slack = dict(zip(points.steps.tolist(), log.slack(points.rates).tolist(), strict=True))
     for step, logged in reversed(_some(points, _POINTS)):
-        # Loops differ by one in the step that they log, and skipped updates add to that.
-        updates = range(step - 1 - state.lead.updates, step + 1)
+        # Loops differ by one in the step that they log, and skipped steps add to that.
+        updates = range(step - 1 - state.skipped.steps, step + 1)
         rates = (rate for k in updates for rate in state.at(k).next_rates)
         if first <= updates[0] and step <= state.step and all(abs(rate - logged) > slack[step] for rate in rates):
             return step
@@ -146,10 +150,10 @@ def _short(name: str) -> str:
 
 
 def _spread(state: State, first: int, last: int) -> list[int]:
-    """Evenly spread updates, and those on either side of each bend."""
+    """Return the steps to draw: an even spread, and the steps on either side of each bend in the curve."""
     if state.known_until is not None:
-        last = min(last, math.floor(state.update_at(state.known_until)))
-    bends = {math.floor(state.update_at(s.start)) for group in state.groups for s in group.rate.stretches()}
+        last = min(last, math.floor(state.step_at(state.known_until)))
+    bends = {math.floor(state.step_at(s.start)) for group in state.groups for s in group.rate.stretches()}
     even = {first + (last - first) * index // _POINTS for index in range(_POINTS + 1)}
     return sorted(
         k for k in even | bends | {bend + 1 for bend in bends} | {bend - 1 for bend in bends} if first <= k <= last

@@ -33,6 +33,6 @@ lrshim replan run --end 20000 --decay wsd --floor 0 -o longer
 def replan(checkpoint: Path, **given: Any) -> None:
     """Give CHECKPOINT's run a new ending, in its own framework.
 
-    The new plan starts from the current rate, with no jump. `lrshim plot` draws it from the same flags.
+    The new plan starts from the current learning rate, with no jump. `lrshim plot` draws it from the same flags.
     """
     convert.run(converting.replan, {**given, "source": checkpoint})

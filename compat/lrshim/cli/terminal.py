@@ -1,4 +1,4 @@
-"""Plain text for a terminal or a pipe, and how a refusal ends a command."""
+"""Prints plain text to a terminal or a pipe, and turns a refusal into an exit status."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def width() -> int:
 
 
 def printable(text: object) -> str:
-    """Text from a checkpoint must not be able to drive the terminal."""
+    """Escape control characters, so that text from a checkpoint cannot drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
@@ -73,7 +73,7 @@ def say(text: object = "", lead: str = "", err: bool = False) -> None:
 
 
 def block(title: str, lines: Iterable[str]) -> None:
-    """Lines to paste, which are never wrapped."""
+    """Print lines for the user to paste. They are never wrapped."""
     say()
     say(title)
     for line in lines:

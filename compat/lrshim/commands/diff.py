@@ -51,7 +51,7 @@ def diff(a: Any, b: Any, facts: Overrides, b_facts: Overrides) -> Difference:
 
 
 def one_of_several(source: Any, overrides: Overrides) -> State:
-    """With several sources, the facts that describe a scheduler go only to the sources that lack them."""
+    """Read one of several sources. A fact that describes a scheduler is used only if this source lacks it."""
     shared = ("until", "to_batch_size", "to_version", "groups", "env", "ignore")
     with suppress(MissingFactError):
         state = sources.read(source, Overrides(**{name: getattr(overrides, name) for name in shared}))

@@ -27,6 +27,6 @@ class NewPlan(NamedTuple):
     def applied_to(self, schedule: State) -> State:
         if not self:
             return schedule
-        from lrshim.schedule.replan import replanned
+        from lrshim.schedule.replan import apply_new_plan
 
-        return replanned(schedule, *self)
+        return apply_new_plan(schedule, *self)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lrshim.formats.plan import DataPlace
+from lrshim.formats.plan import DataPosition
 from lrshim.schedule.state import State
 
 BY_WHOLE_BATCHES = (
@@ -10,18 +10,18 @@ BY_WHOLE_BATCHES = (
 )
 
 
-def note(source: State, reached: DataPlace | None, has_one_order: bool = False) -> str:
+def note(source: State, reached: DataPosition | None, has_one_order: bool = False) -> str:
     """`reached` is where the target's loader goes on, if the conversion sets that.
 
     `has_one_order` says whether both sides are known to draw their samples in the same order.
     """
-    updates, samples = source.step + source.lead.updates, source.samples
-    used = f"{updates} updates of data" if samples is None else f"{samples} samples"
+    updates, samples = source.step + source.skipped.steps, source.samples
+    used = f"{updates} steps of data" if samples is None else f"{samples} samples"
     if reached is None:
         return f"Start your data loader after {used}: its place is not moved."
     if samples is None or reached.samples is None:
         kept = reached.updates == updates
-        there = f"{reached.updates} updates, at the source's batch size"
+        there = f"{reached.updates} steps, at the source's batch size"
     else:
         kept = reached.samples == samples
         there = f"{reached.samples} samples, with a global batch of {source.batch_size}"

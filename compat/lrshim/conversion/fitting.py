@@ -18,7 +18,7 @@ from lrshim.run.exported import Export
 from lrshim.run.overrides import Overrides
 from lrshim.run.run import Run
 from lrshim.schedule.clock import Clock
-from lrshim.schedule.regroup import fitted, regrouped
+from lrshim.schedule.regroup import fitted, regroup_schedule
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap
 from lrshim.scheduler import Scheduler, lookup
@@ -43,11 +43,11 @@ def follow_the_parameters(run: Run, source_groups: int) -> State:
         for index, own in enumerate(origins):
             if len({schedule.groups[origin].rate for origin in own}) > 1:
                 raise LrshimError(
-                    f"The target's group {index} has parameters that the source trains at different rates.",
+                    f"The target's group {index} has parameters that the source trains at different learning rates.",
                     "Give a checkpoint of torch's or ZeRO's that has the source's groups.",
                 )
-        schedule = regrouped(schedule, [own[0] if own else 0 for own in origins])
-    schedule = regrouped(schedule, len(optimizer.groups))
+        schedule = regroup_schedule(schedule, [own[0] if own else 0 for own in origins])
+    schedule = regroup_schedule(schedule, len(optimizer.groups))
     groups = (
         replace(group, options=FrozenMap({**group.options, **own.hyperparameters._asdict()}))
         for group, own in zip(schedule.groups, optimizer.groups, strict=True)
@@ -110,8 +110,9 @@ def _in_the_loops_units(schedule: State, writer: CheckpointWriter, overrides: Ov
     count = counter / ((schedule.processes or 1) if savers[0].formula.stepped_per_process else 1)
     if units == {"step"} and stepping.by_epochs(saved, count, overrides.steps_per_epoch, None):
         raise CheckpointError(
-            "The target's loop steps the scheduler once an epoch, which cannot follow a rate for each update.",
-            "Make the script step it once an update, and then say so with --steps-per-epoch 1.",
+            "The target's loop steps the scheduler once an epoch, which cannot follow a learning rate for each "
+            "optimizer step.",
+            "Make the script step it once per optimizer step, and then say so with --steps-per-epoch 1.",
         )
     return Fitted(schedule)
 
@@ -120,8 +121,10 @@ def _in_optimizer_steps(schedule: State) -> State:
     if schedule.clock.ramps_after(schedule.position):
         cause = "The target's loop steps the scheduler by 1, so it cannot follow a batch ramp."
         raise CheckpointError(cause, "Give --to-batch-size.")
-    schedule = replace(schedule.on_clock(Clock()), batch_size=1, lead=schedule.lead._replace(samples=None))
-    return schedule.noting("The target's loop steps its scheduler by 1 an update, so the lengths are in updates.")
+    schedule = replace(schedule.on_clock(Clock()), batch_size=1, skipped=schedule.skipped._replace(samples=None))
+    return schedule.with_notes(
+        "The target's loop steps its scheduler by 1 per optimizer step, so the lengths are in optimizer steps."
+    )
 
 
 def _in_the_targets_groups(
@@ -133,7 +136,9 @@ def _in_the_targets_groups(
         error.add_fix(f"{_fresh_advice(error.source, schedulers)} call {error.carry}.")
         raise
     if schedule.decouples and not writer.knows_its_embeddings and "groups" not in schedule.sources:
-        cause = "The source has its embeddings on a rate of their own, and nothing says which group has them here"
+        cause = (
+            "The source has its embeddings on a learning rate of their own, and nothing says which group has them here"
+        )
         main = schedule.groups.index(schedule.main)
         raise missing("groups", cause, f"the source group that each of its groups follows; the main one is {main}")
     return found._replace(schedule=fitted(schedule, groups) if groups else schedule, groups=groups)

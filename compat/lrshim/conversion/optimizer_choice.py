@@ -32,7 +32,7 @@ def choose(source: CheckpointReader | None, template: CheckpointReader, request:
         if not (source and source.optimizer_files):
             fix = "Give the whole checkpoint's folder, or leave out --optimizer."
             raise CheckpointError(
-                "There is no optimizer state in it.", fix, path=source.root if source else "The source"
+                "There is no optimizer state here.", fix, path=source.root if source else "The source"
             )
         return _MOVE
     has_state = _has_moments(template) or template.saved.scheduler.state is not None

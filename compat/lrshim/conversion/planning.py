@@ -216,8 +216,8 @@ def _data_note(
     has_one_order = choice.is_the_same_run and (choice.outcome == KEPT or has_one_loader)
     saved = source.config if source else NO_CONFIG
     if saved.may_have_short_batches.value and not (has_one_order and saved.batch_size.value == settings.batch_size):
-        return f"{data_position.note(schedule, planned.data_place)} {data_position.BY_WHOLE_BATCHES}"
-    return data_position.note(schedule, planned.data_place, has_one_order)
+        return f"{data_position.note(schedule, planned.data_position)} {data_position.BY_WHOLE_BATCHES}"
+    return data_position.note(schedule, planned.data_position, has_one_order)
 
 
 def _batch_notes(run: Run, writer: CheckpointWriter) -> Iterator[str]:
@@ -256,7 +256,7 @@ def _record(run: Run, exported: Export, needed: Requirements, planned: Plan, cho
             )
         trained = {parameter.key for parameter in run.optimizer.parameters}
         frozen = [name for name in Model.of(run.weights).shapes if parameter_key(name) not in trained]
-    iteration = planned.data_place.updates if planned.data_place else setup.scheduler.launcher.iteration(setup)
+    iteration = planned.data_position.updates if planned.data_position else setup.scheduler.launcher.iteration(setup)
     return LaunchRecord(
         conversion.launch,
         conversion.scheduler,

@@ -36,7 +36,7 @@ def for_its_loop(request: TargetRequest, template: CheckpointReader) -> TargetRe
     if loop in registry.LAYOUTS:
         return request._replace(layout=loop)
     raise CheckpointError(
-        f"It is not a checkpoint of {loop}, and lrshim does not make one from weights.",
+        f"The target is not a checkpoint of {loop}, and lrshim does not make one from weights.",
         "Let your module load the weights, make one optimizer step at a learning rate of 0, save, and give that file "
         "itself to --into.",
         path=request.path,
@@ -72,10 +72,10 @@ def _holds_another_scheduler(savers: Sequence[Scheduler], wanted: Scheduler) -> 
     if relatives := [saver for saver in savers if saver.framework == wanted.framework]:
         able = [saver.name for saver in relatives if saver.target]
         fix = f"Give --to {able[0]}." if able else "lrshim only reads that one: convert with --fresh instead of --into."
-        return CheckpointError(f"It holds the state of {relatives[0].name}, not of {wanted.name}.", fix)
+        return CheckpointError(f"The target holds the state of {relatives[0].name}, not of {wanted.name}.", fix)
     held = max(savers, key=lambda saver: len(lookup.of_framework(saver.framework)), default=None)
     whose = f"the format of {held.framework}" if held else "a format that lrshim does not know"
-    cause = f"It holds a scheduler's state in {whose}, which {wanted.framework} does not write."
+    cause = f"The target holds a scheduler's state in {whose}, which {wanted.framework} does not write."
     return CheckpointError(cause, "Change --to or --into.")
 
 

@@ -106,7 +106,7 @@ def _read_target_weights(writer: CheckpointWriter, request: TargetRequest) -> We
         weights = writer.read_weights()
         if not weights.tensors:
             fix = "Give --into the source's weights in the target's format."
-            raise CheckpointError("It has no weights that the target loads.", fix)
+            raise CheckpointError("The target has no weights that the target loads.", fix)
     return weights
 
 
@@ -152,7 +152,7 @@ def _with_source_weights(run: Run, source: CheckpointReader, names: ParameterNam
     optimizer, is_listed = names.name_the_source(run.optimizer, target)
     accounting.require_distinct_names(optimizer)
     weights = weights_match.source_weights(optimizer, source)
-    optimizer = matching.with_masters(replace(optimizer, precision=_precision(optimizer, weights)), weights)
+    optimizer = matching.add_master_weights(replace(optimizer, precision=_precision(optimizer, weights)), weights)
     if not (optimizer.lists_members or is_listed):
         accounting.require_state_for_each_weight(optimizer, weights, source.optimizer_files.buffers)
     accounting.require_usable_values(optimizer)
@@ -179,7 +179,7 @@ def _before_the_first_step(schedule: State, weights: Weights, models: Sequence[M
     for index, names in enumerate(model.groups or [list(model.shapes)]):
         parameters = tuple(ParameterState(name) for name in names if parameter_key(name) in trained)
         groups.append(ParameterGroup(decayed._replace(weight_decay=0.0) if index else decayed, parameters))
-    return matching.with_masters(OptimizerState(weights.label, tuple(groups), is_decoupled=True), weights)
+    return matching.add_master_weights(OptimizerState(weights.label, tuple(groups), is_decoupled=True), weights)
 
 
 def _notes(run: Run, writer: CheckpointWriter) -> Iterator[str]:

@@ -25,8 +25,8 @@ def require_one_set(held: Weights) -> None:
     for rival in weight_files.other_sets(held):
         if name := matching.first_difference(held, rival):
             raise CheckpointError(
-                f"{held.label} and {rival.label} have different values for {name}, so one of them is of another "
-                "update. Give a folder that has only the run's own; links to its files will do."
+                f"{held.label} and {rival.label} have different values for {name}, so one of them is of another step.",
+                "Give a folder that has only the run's own; links to its files will do.",
             )
 
 

@@ -17,7 +17,7 @@ def state_for(state: State, length: int) -> State:
     """Return the schedule with one step for each epoch, where an epoch has `length` optimizer steps."""
     if state.horizon is None:
         raise missing(
-            "until", "The target steps its scheduler once an epoch, and the run has no known end", "its updates"
+            "until", "The target steps its scheduler once an epoch, and the run has no known end", "its optimizer steps"
         )
     first, last = state.first_known // length, -(-state.horizon // length)
     updates = np.maximum(np.arange(first, last) * length, state.first_known) - float(state.step)
@@ -28,8 +28,9 @@ def state_for(state: State, length: int) -> State:
     )
     if not gap.exact:
         raise CheckpointError(
-            f"Its loop steps the scheduler once in {length} updates, and the source's {gap.quantity} changes within an "
-            "epoch. Make the script step it once an update, and save a checkpoint of that."
+            f"The target's loop steps the scheduler once in {length} optimizer steps, and the source's {gap.quantity} "
+            "changes within an epoch.",
+            "Make the script step it once per optimizer step, and save a checkpoint of that.",
         )
-    note = f"The target steps its scheduler once an epoch of {length} updates, so the lengths are in epochs."
+    note = f"The target steps its scheduler once an epoch of {length} optimizer steps, so the lengths are in epochs."
     return replace(held, sources=state.sources, notes=(*state.notes, note), known_until=None)

@@ -19,7 +19,7 @@ from lrshim.errors import SettingsError
 from lrshim.export.simplex import minimise
 from lrshim.export.target_counter import counter_for, release_for
 from lrshim.schedule import compare
-from lrshim.schedule.clock import NO_LEAD, Clock
+from lrshim.schedule.clock import NONE_SKIPPED, Clock
 from lrshim.schedule.compare import Gap
 from lrshim.schedule.curve import Floats
 from lrshim.schedule.outline import Outline
@@ -230,7 +230,7 @@ class Search:
                 yield tuple(restarted[shape] for shape in shapes)
         if self.data and self.to_go and frame.shifted and frame.clock.unit == "step":
             # For a launcher that ends the schedule at its own last iteration.
-            loops_last = self.source.step + self.source.lead.updates + self.to_go
+            loops_last = self.source.step + self.source.skipped.steps + self.to_go
             yield tuple(replace(shape, last=loops_last) for shape in first)
 
     def _find_candidates(
@@ -292,7 +292,7 @@ class Search:
         target = scheduler.require_target()
         if not (target.allows_fractional_counter or is_whole(frame.counter)):
             return None
-        step, lead = (0, NO_LEAD) if self.fresh else (self.source.step, self.source.lead)
+        step, lead = (0, NONE_SKIPPED) if self.fresh else (self.source.step, self.source.skipped)
         complete = {**scheduler.formula.defaults, **settings}
         setup = Setup(scheduler, complete, groups, frame.clock, frame.counter, step, self.to_go, self.fresh, lead)
         setup = replace(setup, release=self.releases[scheduler], data=self.data)

@@ -13,7 +13,7 @@ from lrshim.run import metadata
 from lrshim.run.exported import Aside, Conversion, Export, optimizer_settings
 from lrshim.run.metadata import Metadata
 from lrshim.schedule.carried import Carried
-from lrshim.schedule.regroup import on_one_rate
+from lrshim.schedule.regroup import on_one_lr
 from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number, plain
 from lrshim.scheduler import Scheduler, Setup, lookup
@@ -29,7 +29,7 @@ def targets(name: str, superseded: bool = False) -> list[Scheduler]:
     found = [scheduler for scheduler in named if scheduler.target]
     if not found:
         frameworks = sorted({scheduler.framework for scheduler in lookup.schedulers() if scheduler.target})
-        raise SettingsError(f"{name} is only a source. Choose a target from {', '.join(frameworks)}.")
+        raise SettingsError(f"{name} is only a source.", f"Choose a target from {', '.join(frameworks)}.")
     return [scheduler for scheduler in found if superseded or not scheduler.require_target().superseded] or found
 
 
@@ -51,7 +51,7 @@ def export(
     valid = tolerance is None or (is_number(tolerance) and tolerance >= 0) or tolerance == math.inf
     require(valid, f"tolerance is {tolerance!r:.40}. Give a fraction of the peak, such as 0.01")
     wanted = to[0].name if len(to) == 1 else to[0].framework
-    if state.decouples and to[0].launcher.has_one_rate and "groups" not in state.sources:
+    if state.decouples and to[0].launcher.has_one_lr and "groups" not in state.sources:
         return _without_decoupling(state, to, tolerance, fresh, launchable)
     search = Search(state, to, fresh, launchable)
     if release := search.releases[to[0]] if state.to_version else None:
@@ -62,7 +62,7 @@ def export(
     setup, gap = found
     scheduler, notes = setup.scheduler, []
     if not gap.exact:
-        where = f"update {gap.update} in group {gap.group}" if len(state.groups) > 1 else f"update {gap.update}"
+        where = f"step {gap.update} in group {gap.group}" if len(state.groups) > 1 else f"step {gap.update}"
         miss = f"{scheduler.name}, misses the {gap.quantity} by up to {gap.error:.3g} of its peak, at {where}"
         if gap.error > (tolerance or 0):
             ramp = " Or end the batch ramp with --to-batch-size." if state.clock.ramps_after(state.position) else ""
@@ -85,11 +85,11 @@ def _without_decoupling(
     """A fit between the two curves would suit neither, so the main one is kept."""
     from lrshim.schedule import compare
 
-    main = export(on_one_rate(state), to, math.inf, fresh, launchable)
+    main = export(on_one_lr(state), to, math.inf, fresh, launchable)
     gap = compare.gap(state, main.setup.scheduler.require_target().stock_state(main.setup), compare.remaining(state))
     miss = (
-        f"The source has its embeddings on a rate of their own, and {to[0].framework} launches every group on one. "
-        f"The main curve misses theirs by up to {gap.error:.3g} of the peak, at update {gap.update}."
+        f"The source has its embeddings on a learning rate of their own, and {to[0].framework} launches every group on "
+        f"one. The main curve misses theirs by up to {gap.error:.3g} of the peak, at step {gap.update}."
     )
     if gap.error > (tolerance or 0) and not gap.exact:
         each = ",".join(map(str, range(len(state.groups))))
@@ -133,9 +133,7 @@ def _checked_export(
     launch, launch_notes = ({}, []) if by_one else _launch(setup, is_carried=bool(carried))
     notes += launch_notes
     if setup.clock.unit == "step" and not setup.fresh and setup.counter != state.step * setup.clock.size:
-        notes.append(
-            Aside(f"To fit the curve, the target's counter stands at {setup.counter} for update {state.step}.")
-        )
+        notes.append(Aside(f"To fit the curve, the target's counter stands at {setup.counter} for step {state.step}."))
     notes += (*target.advice(setup), *(() if by_one else scheduler.launcher.advice(setup)))
     conversion = Conversion(
         scheduler.name,
@@ -163,7 +161,7 @@ def _metadata(setup: Setup, by_one: bool) -> Metadata:
         batch_size=clock.size if has_one_batch_size else None,
         exported=True,
         by_updates=by_one,
-        skipped=setup.lead.updates,
+        skipped=setup.skipped.steps,
     )
 
 
@@ -179,8 +177,8 @@ def _launch(setup: Setup, is_carried: bool) -> tuple[dict[str, Any], list[str]]:
         launch = with_own_length
     elif setup.last is not None and launcher.length(setup) != setup.last:
         notes.append(f"Launched this way, the run ends at {launcher.length(setup)}, not at {setup.last}.")
-    if launcher.has_one_rate and len(set(setup.base_lrs)) > 1:
-        notes.append("The launch names one rate. Build the optimizer's groups with those in base_lrs.")
+    if launcher.has_one_lr and len(set(setup.base_lrs)) > 1:
+        notes.append("The launch names one learning rate. Build the optimizer's groups with those in base_lrs.")
     return launch, notes
 
 
@@ -191,16 +189,16 @@ def _horizon_notes(state: State, setup: Setup, count: int) -> list[str]:
     # A run of a known length never gets past it.
     past_the_end = Aside if state.until and state.until == state.horizon else str
     if state.horizon is None:
-        notes.append(f"The run has no known end, so {count:,} updates were checked. --until sets the horizon.")
+        notes.append(f"The run has no known end, so {count:,} steps were checked. --until sets the horizon.")
     beyond = compare.gap_at(state, target, [compare.probes([state, target], count, 2 * count + state.step + 1)])
     if not beyond.exact and state.horizon is not None:
         note = (
-            f"Beyond the horizon of {state.horizon} updates, the target leaves the source's curve, by "
-            f"{beyond.error:.3g} of the peak at update {beyond.update}. If the run is longer, give --until."
+            f"Beyond the horizon of {state.horizon} steps, the target leaves the source's curve, by "
+            f"{beyond.error:.3g} of the peak at step {beyond.update}. If the run is longer, give --until."
         )
         notes.append(past_the_end(note))
     if (update := compare.climb(state)) is not None:
-        note = f"Past its end the source's curve climbs again, as at update {update}."
+        note = f"Past its end the source's curve climbs again, as at step {update}."
         notes.append(past_the_end(note) if update >= (state.until or 0) else note)
     return notes
 

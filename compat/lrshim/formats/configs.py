@@ -49,11 +49,13 @@ def _toml(text: str) -> dict[str, Any]:
     import tomli
 
     if len(text) > _MOST_HJSON_KIB << 10:
-        raise CheckpointError(f"TOML is read only up to {_MOST_HJSON_KIB} KiB. Cut it down to the part that matters.")
+        raise CheckpointError(
+            f"TOML is read only up to {_MOST_HJSON_KIB} KiB.", "Cut it down to the part that matters."
+        )
     try:
         return tomli.loads(text)
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"It is not valid TOML ({error}). Correct that place.") from None
+        raise CheckpointError(f"The file is not valid TOML ({error}).", "Correct that place.") from None
 
 
 def _hjson(text: str, as_json: Exception) -> Any:
@@ -61,19 +63,24 @@ def _hjson(text: str, as_json: Exception) -> Any:
 
     if len(text) > _MOST_HJSON_KIB << 10:
         raise CheckpointError(
-            f"It is not valid JSON ({as_json}), and Hjson is read only up to {_MOST_HJSON_KIB} KiB. Correct that place."
+            f"The file is not valid JSON ({as_json}), and Hjson is read only up to {_MOST_HJSON_KIB} KiB.",
+            "Correct that place.",
         )
     try:
         return hjson.loads(text, object_pairs_hook=_without_conflicts)
     except (ValueError, RecursionError, IndexError, OverflowError) as error:
-        raise CheckpointError(f"It is neither valid JSON nor valid Hjson ({error}). Correct that place.") from None
+        raise CheckpointError(
+            f"The file is neither valid JSON nor valid Hjson ({error}).", "Correct that place."
+        ) from None
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     for key, value in pairs if len(values) < len(pairs) else ():
         if value is not values[key] and value != values[key]:
-            raise CheckpointError(f"It gives {key!r:.60} twice, as {value!r:.40} and {values[key]!r:.40}. Keep one.")
+            raise CheckpointError(
+                f"The file gives {key!r:.60} twice, as {value!r:.40} and {values[key]!r:.40}.", "Keep one."
+            )
     return values
 
 

@@ -48,7 +48,9 @@ class Index:
             case {"relative_path": str(name), "offset": int(offset), "length": int(length)} if name.isprintable():
                 if Path(name).name == name and min(offset, length) >= 0:
                     return self.folder / name, offset, length
-        raise CheckpointError(f"{self.file.label}: It does not say where an item is. Copy the checkpoint again.")
+        raise CheckpointError(
+            "The file does not say where an item is.", "Copy the checkpoint again.", path=self.file.label
+        )
 
     def _check_files(self, storage: Mapping[Any, Any]) -> None:
         ends: dict[Path, int] = {}
@@ -58,7 +60,7 @@ class Index:
             if is_placeholder(path):
                 continue  # a placeholder is refused later, and only if one of its items is needed
             if not path.is_file():
-                raise DamagedFileError(f"{path}: This rank's file is missing.", "Copy the checkpoint again.")
+                raise DamagedFileError("This rank's file is missing.", "Copy the checkpoint again.", path=path)
             if path.stat().st_size < end:
                 TorchFile(path, 0, end)  # raises an error that says whether the file is empty or truncated
 
@@ -79,7 +81,7 @@ class Index:
         """Replace a non-tensor item's whole value, in the copy that `commit` makes."""
         if name not in self._blobs:
             raise CheckpointError(
-                f"{self.folder}: {name} is a tensor, which is not rewritten in this format. {_USE_RESUME}"
+                f"{name} is a tensor, which is not rewritten in this format.", _USE_RESUME, path=self.folder
             )
         out = io.BytesIO()
         write_new(out, value)
@@ -156,8 +158,10 @@ class Flattened:
         if isinstance(value, Mapping) and isinstance(old := at(self.root, keys), Mapping):
             if mismatched := _required_keys(value) ^ _required_keys(old):
                 raise CheckpointError(
-                    f"{self.label}: This format loads only the keys that it already has, and the new state differs in "
-                    f"{min(map(str, mismatched))}. {_USE_RESUME}"
+                    "This format loads only the keys that it already has, and the new state differs in "
+                    f"{min(map(str, mismatched))}.",
+                    _USE_RESUME,
+                    path=self.label,
                 )
             for key, inner in value.items():
                 self.assign((*keys, key), inner)

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import dcp, files, tensors
-from lrshim.formats.plan import Make
+from lrshim.formats.plan import MakeFile
 from lrshim.formats.tensors import Shape, Tensor, Values
 from lrshim.formats.torchfile import pickler
 from lrshim.formats.torchfile.file import TorchFile, length_of, write_new
@@ -45,7 +45,7 @@ class Items:
         shape = size_of(self._kinds[name].get("size"))
         chunks = self.chunks(name)
         if shape is None or sum(tile.size for _, tile in chunks) != tensors.filled(shape).size:
-            raise CheckpointError(f"{self.index.folder}: The chunks of {name} do not cover it. Copy it again.")
+            raise CheckpointError(f"The chunks of {name} do not cover it.", "Copy it again.", path=self.index.folder)
         if chunks and all(tile.shape and tile.size == tile.shape[-1] for _, tile in chunks):
             # Each chunk is a piece of one row, so concatenate them. As tiles, a long row would be read whole for each
             # block.
@@ -61,7 +61,7 @@ class Items:
                 continue
             if corner is None or shape is None or (name, corner) not in self._chunks:
                 raise CheckpointError(
-                    f"{self.index.file.label}: It does not list all of {name}. Copy the folder again."
+                    f"The file does not list all of {name}.", "Copy the folder again.", path=self.index.file.label
                 )
             found.append((corner, self._chunk(name, self._chunks[name, corner], shape)))
         return found
@@ -72,7 +72,9 @@ class Items:
         dtype = kind.name if isinstance(kind, Global) else ""
         if dtype not in tensors.CODES:
             raise CheckpointError(
-                f"{self.index.folder}: {name} is in {dtype:.30}, which lrshim does not read. Save it in bf16 or wider."
+                f"{name} is in {dtype:.30}, which lrshim does not read.",
+                "Save it in bf16 or wider.",
+                path=self.index.folder,
             )
         return Tensor(dtype, shape, _Chunk(*self.index.place(info), name, dtype, math.prod(shape)))
 
@@ -95,7 +97,7 @@ class _Chunk:
         tile = item.tensor(item.root)
         if not tile or (tile.size, tile.dtype) != (self.size, self.dtype):
             raise CheckpointError(
-                f"{self.path}: A chunk of {self.name} is not what the index says. Copy the folder again."
+                f"A chunk of {self.name} is not what the index says.", "Copy the folder again.", path=self.path
             )
         return tile
 
@@ -134,7 +136,7 @@ class NewItems:
             write_new(out, value, advance)
 
 
-def new_folder(folder: Path, state: Mapping[str, Any], change: str) -> list[Make]:
+def new_folder(folder: Path, state: Mapping[str, Any], change: str) -> list[MakeFile]:
     """Return the edits that write a state dict as a new distributed checkpoint with a single data file."""
     data = folder / "__0_0.distcp"
     added = NewItems(dict(_flatten(state)), data.name)
@@ -142,8 +144,8 @@ def new_folder(folder: Path, state: Mapping[str, Any], change: str) -> list[Make
         _dcp_object("metadata", "Metadata", {**added.entries, "storage_meta": None, "version": "1.0.0"})
     )
     return [
-        Make(data, added.write, added.size, change),
-        Make(folder / dcp.METADATA, partial(files.write_bytes, index), len(index), change),
+        MakeFile(data, added.write, added.size, change),
+        MakeFile(folder / dcp.METADATA, partial(files.write_bytes, index), len(index), change),
     ]
 
 

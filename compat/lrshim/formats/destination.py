@@ -41,7 +41,9 @@ class Destination:
             if destination.replaces:
                 destination._refuse_other_contents(path)
         if destination.replaces and not force:
-            raise CheckpointError(f"{out}: It already exists. Give --force to replace it, or write somewhere else.")
+            raise CheckpointError(
+                "The output already exists.", "Give --force to replace it, or write somewhere else.", path=out
+            )
         return destination
 
     def _refuse_overlap(self, inputs: Iterable[Path]) -> None:
@@ -51,21 +53,25 @@ class Destination:
             for path in (given, *(_find_links(given, set()) if self.replaces else ())):
                 if _lies_in(target, _real_path(path)) or _lies_in(_real_path(path), target):
                     raise CheckpointError(
-                        f"{self.label}: It overlaps the input {path}, which is never changed. Write somewhere else."
+                        f"The output overlaps the input {path}, which is never changed.",
+                        "Write somewhere else.",
+                        path=self.label,
                     )
 
     def _refuse_other_contents(self, old: Path) -> None:
         if old.is_symlink() or old.is_file():
             return
         if not old.is_dir():
-            raise CheckpointError(f"{self.label}: It is neither a file nor a folder. Write somewhere else.")
+            raise CheckpointError("The path is neither a file nor a folder.", "Write somewhere else.", path=self.label)
         if found := manifest.find_foreign_files(old):
             named = ", ".join(found[:_MOST_NAMED])
             if len(found) > _MOST_NAMED:
                 named += f" and {len(found) - _MOST_NAMED} more"
             raise CheckpointError(
-                f"{self.label}: It holds files that lrshim has no record of writing: {named}. --force replaces only "
-                "a file or an earlier output. Write somewhere else, or move that folder away yourself."
+                f"The folder holds files that lrshim has no record of writing: {named}. --force replaces only a file "
+                "or an earlier output.",
+                "Write somewhere else, or move that folder away yourself.",
+                path=self.label,
             )
 
     @contextmanager
@@ -98,8 +104,9 @@ class Destination:
                 self._restore_old(old)
             if isinstance(error, FileExistsError):
                 raise CheckpointError(
-                    f"{self.label}: Something else wrote it while this command ran, and that is kept. "
-                    "Write somewhere else."
+                    "Something else wrote it while this command ran, and that is kept.",
+                    "Write somewhere else.",
+                    path=self.label,
                 ) from None
             raise
 
@@ -114,8 +121,9 @@ class Destination:
         except OSError:
             kept = old.rename(self.path.with_name(old.parent.name[1:].replace(_PARTIAL, ".kept-")))
             raise CheckpointError(
-                f"{self.label}: Something else wrote it while this command ran. What was there before is now {kept}. "
-                "Write somewhere else."
+                f"Something else wrote it while this command ran. What was there before is now {kept}.",
+                "Write somewhere else.",
+                path=self.label,
             ) from None
 
     def _sync_folders(self, folders: Iterable[Path]) -> None:
@@ -125,8 +133,9 @@ class Destination:
                     _sync(folder)
         except OSError as error:
             raise CheckpointError(
-                f"{self.label}: It was written, but could not be synced to the disk ({error.strerror}). "
-                "Run again with --force."
+                f"The output was written, but could not be synced to the disk ({error.strerror}).",
+                "Run again with --force.",
+                path=self.label,
             ) from None
 
 
@@ -136,8 +145,9 @@ def _reporting_write_errors(label: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(
-            f"{label}: It could not be written ({error.strerror or error}). Nothing was changed; free some space or "
-            "check the permissions, and run again."
+            f"The output could not be written ({error.strerror or error}). Nothing was changed; free some space or "
+            "check the permissions, and run again.",
+            path=label,
         ) from None
 
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from lrshim.formats import dcp, dcp_items, files, tensors
 from lrshim.formats.files import Writer
-from lrshim.formats.plan import Assign, Derive, Edit, Make, PutItems, Replace, WriteText
+from lrshim.formats.plan import Assign, DeriveText, Edit, MakeFile, PutItems, Replace, WriteText
 from lrshim.formats.torchfile.file import TorchFile, write_new
 from lrshim.formats.torchfile.nodes import at, view
 
@@ -31,14 +31,14 @@ def writers(edits: Sequence[Edit], report: Report) -> dict[Path, Writer]:
             found[edit.path] = partial(files.write_bytes, edit.text.encode())
             for change in edit.changes:
                 report(edit.path, change)
-        elif isinstance(edit, Make):
+        elif isinstance(edit, MakeFile):
             found[edit.path] = edit.write
             report(edit.path, edit.change)
         elif isinstance(edit, PutItems):
             by_path.setdefault(edit.path, [])
             items.setdefault(edit.path, {}).update(edit.items)
             report(edit.path / dcp.METADATA, edit.change)
-        elif not isinstance(edit, Derive):
+        elif not isinstance(edit, DeriveText):
             by_path.setdefault(edit.place.path, []).append(edit)
     for path, own in by_path.items():
         if path.is_dir():
@@ -50,7 +50,7 @@ def writers(edits: Sequence[Edit], report: Report) -> dict[Path, Writer]:
 
 def added_bytes(edit: Edit) -> int:
     """Return about how many bytes of new tensors and new files an edit writes."""
-    if isinstance(edit, Make):
+    if isinstance(edit, MakeFile):
         return edit.size
     if isinstance(edit, PutItems):
         return tensors.bytes_in(edit.items)

@@ -49,7 +49,9 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(
-            f"{error.filename or path}: It cannot be read ({error.strerror}). Check the path and its permissions."
+            f"The file cannot be read ({error.strerror}).",
+            "Check the path and its permissions.",
+            path=error.filename or path,
         ) from None
 
 
@@ -60,12 +62,12 @@ def opened_as_it_is(path: Path) -> Iterator[BinaryIO]:
         with reading(path):
             if is_dangling(path):
                 raise DamagedFileError(
-                    f"It is a link to {os.readlink(path)}, which is not there.", "Restore that file."
+                    f"The file is a link to {os.readlink(path)}, which is not there.", "Restore that file."
                 )
             if not path.exists():
-                raise CheckpointError("There is no such file or folder. Check the path.")
+                raise CheckpointError("There is no such file or folder.", "Check the path.")
             if not path.is_file():
-                raise CheckpointError("It is not a regular file. Give the file itself.")
+                raise CheckpointError("The path is not a regular file.", "Give the file itself.")
             file = path.open("rb", buffering=0)
         with file:
             yield file
@@ -81,7 +83,7 @@ def opened(path: Path) -> Iterator[BinaryIO]:
                 "The file is empty, as after an interrupted save.", "Use another copy or checkpoint."
             )
         if head == _LFS_POINTER:
-            raise DamagedFileError("It is a Git LFS pointer, not the file itself.", "Run `git lfs pull`.")
+            raise DamagedFileError("This is a Git LFS pointer, not the file itself.", "Run `git lfs pull`.")
         file.seek(0)
         yield file
 
@@ -98,7 +100,9 @@ def read_pieces(path: Path, most_mib: int, gzipped: bool = False) -> Iterator[st
             if not (piece := text.read(_PIECE) + text.readline(_PIECE)):
                 return
             yield piece.replace("\xa0", " ").rstrip("\x1a")
-        raise CheckpointError(f"It is larger than the limit of {most_mib} MiB. Cut it down to the part that matters.")
+        raise CheckpointError(
+            f"The file is larger than the limit of {most_mib} MiB.", "Cut it down to the part that matters."
+        )
 
 
 @contextmanager
@@ -113,7 +117,7 @@ def _buffered(file: Any, gzipped: bool) -> Iterator[Any]:
         with gzip.open(file) as unzipped:
             yield unzipped
     except (OSError, EOFError, zlib.error) as error:
-        raise CheckpointError(f"It is not a whole gzip file ({error}). Copy it again, or unpack it.") from None
+        raise CheckpointError(f"The file is not a whole gzip file ({error}).", "Copy it again, or unpack it.") from None
 
 
 def decoded(raw: bytes) -> str:
@@ -140,9 +144,9 @@ def parse_json(text: str) -> dict[str, Any]:
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise DamagedFileError(f"It is not valid JSON ({error}).", "If it is truncated, copy it again.") from None
+        raise DamagedFileError(f"The file is not valid JSON ({error}).", "If it is truncated, copy it again.") from None
     if not isinstance(data, dict):
-        raise CheckpointError("It does not hold a JSON object. Check the path.")
+        raise CheckpointError("The file does not hold a JSON object.", "Check the path.")
     return data
 
 
@@ -160,7 +164,9 @@ def copy_range(source: BinaryIO, out: BinaryIO, offset: int, size: int, advance:
             source.seek(offset)
             done = out.write(source.read(min(stop - offset, 1 << 20)))
         if not done:
-            raise CheckpointError("It became shorter while it was being copied. Wait until nothing writes to it.")
+            raise CheckpointError(
+                "The file became shorter while it was being copied.", "Wait until nothing writes to it."
+            )
         offset += done
         advance(done)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from lrshim.errors import CheckpointError, about
 from lrshim.formats import files, safetensors, tensors
-from lrshim.formats.plan import Make
+from lrshim.formats.plan import MakeFile
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile import pickler, unpickler, values
 
@@ -68,18 +68,18 @@ def is_optimizer(path: Path) -> bool:
         return length <= _MOST_HEADER_BYTES and f'"{_GROUPS}"'.encode() in file.read(length)
 
 
-def new_shard(path: Path, state: Mapping[Any, Mapping[str, Any]], change: str) -> Make:
+def new_shard(path: Path, state: Mapping[Any, Mapping[str, Any]], change: str) -> MakeFile:
     """Return the edit that writes some entries of an optimizer's `state` to a new file, without `param_groups`."""
     flat = {f"state.{index}.{slot}": value for index, entry in state.items() for slot, value in entry.items()}
     pickled = [name for name, value in flat.items() if not isinstance(value, Tensor)]
     held = {**flat, **{name: _pickled(flat[name]) for name in pickled}}
     metadata = {"format": "pt", _PICKLED: json.dumps(pickled)}
-    return Make(path, partial(safetensors.write, held, metadata), tensors.bytes_in(held), change)
+    return MakeFile(path, partial(safetensors.write, held, metadata), tensors.bytes_in(held), change)
 
 
 def _unpickled(tensor: Tensor) -> Any:
     if tensor.size * tensor.width > unpickler.MOST_BYTES:
-        raise CheckpointError("A pickled value in the file is too large to be a setting. Copy the file again.")
+        raise CheckpointError("A pickled value in the file is too large to be a setting.", "Copy the file again.")
     return unpickler.load(tensor.read(0, tensor.size).tobytes()).root
 
 

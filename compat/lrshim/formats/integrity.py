@@ -17,7 +17,7 @@ def require_whole(path: Path) -> None:
     `path` is a torch, safetensors or JSON file, an index of shards, or a distributed checkpoint's folder.
     """
     if not files.is_there(path):
-        raise DamagedFileError(f"{path}: The file is missing.", _COPY_AGAIN)
+        raise DamagedFileError("The file is missing.", _COPY_AGAIN, path=path)
     if path.is_dir():
         require_whole(path / dcp.METADATA)
         dcp.Index(path)
@@ -40,4 +40,4 @@ def _require_shards(index: Path) -> None:
     for shard, names in names_by_shard.items():
         require_whole(shard)
         if shard.suffix == safetensors.SUFFIX and (absent := names - set(safetensors.stored_names(shard))):
-            raise DamagedFileError(f"{shard}: It lacks {min(absent)}, which {index.name} lists.", _COPY_AGAIN)
+            raise DamagedFileError(f"The shard lacks {min(absent)}, which {index.name} lists.", _COPY_AGAIN, path=shard)

@@ -15,7 +15,7 @@ from lrshim.errors import LrshimError
 from lrshim.formats import edits, files, manifest
 from lrshim.formats.destination import Destination
 from lrshim.formats.files import Writer
-from lrshim.formats.plan import Derive, Make, Plan, Replace
+from lrshim.formats.plan import DeriveText, MakeFile, Plan, Replace
 
 #: Linux's ioctl that makes a reflink (a copy-on-write clone) of a file.
 _FICLONE = 0x40049409
@@ -32,7 +32,7 @@ class Written(NamedTuple):
 
 def size_of(plan: Plan) -> int:
     """Return about how many bytes the plan's output takes."""
-    remade = {edit.path for edit in plan.edits if isinstance(edit, Make)}
+    remade = {edit.path for edit in plan.edits if isinstance(edit, MakeFile)}
     remade |= {edit.place.path for edit in plan.edits if isinstance(edit, Replace) and not edit.place.keys}
     copied = sum(path.stat().st_size for path in _paths_to_copy(plan) if path.is_file() and path not in remade)
     return copied + sum(map(edits.added_bytes, plan.edits))
@@ -48,8 +48,9 @@ def require_room(plan: Plan, out: Destination, link: bool) -> None:
     needed, free = (added if link else size_of(plan)), shutil.disk_usage(folder).free
     if added and needed > free:
         raise LrshimError(
-            f"{out.label}: It needs {needed / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free. Make room, "
-            "or write it elsewhere. With --link, the files that do not change take none."
+            f"The output needs {needed / 1000000.0:,.0f} MB, and its disk has {free / 1000000.0:,.0f} MB free.",
+            "Make room, or write it elsewhere. With --link, the files that do not change take none.",
+            path=out.label,
         )
 
 
@@ -78,7 +79,7 @@ def execute(plan: Plan, out: Destination, link: bool, advance: files.Advance) ->
     require_room(plan, out, link)
     changes: dict[str, list[Path]] = {}
     writers = edits.writers(plan.edits, lambda path, change: changes.setdefault(change, []).append(path))
-    derived = {edit.path: edit for edit in plan.edits if isinstance(edit, Derive)}
+    derived = {edit.path: edit for edit in plan.edits if isinstance(edit, DeriveText)}
     paths = [path for path in dict.fromkeys([*_paths_to_copy(plan), *writers]) if path not in derived]
     stopping = False
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lrshim.formats.files import Writer
 
 
-class Place(NamedTuple):
+class KeyPath(NamedTuple):
     """The location of a value in a checkpoint: a path, and the keys that lead to the value.
 
     `path` is a torch file or a distributed checkpoint's folder. In a folder, the keys start from the item named `item`
@@ -23,7 +23,7 @@ class Place(NamedTuple):
     #: The prefix that the value's entries have on their keys, if the value was flattened into its parent dict.
     prefix: str = ""
 
-    def below(self, *keys: Any) -> Place:
+    def below(self, *keys: Any) -> KeyPath:
         return self._replace(keys=(*self.keys, *keys))
 
 
@@ -33,7 +33,7 @@ class Assign(NamedTuple):
     Only existing entries are set, unless `add` is true. If there is no dict or object at `place`, nothing happens.
     """
 
-    place: Place
+    place: KeyPath
     values: Mapping[str, Any]
     label: str = ""
     add: bool = False
@@ -42,7 +42,7 @@ class Assign(NamedTuple):
 class Replace(NamedTuple):
     """An edit that puts plain data and tensors at `place`. With no keys it writes the whole file, new or not."""
 
-    place: Place
+    place: KeyPath
     value: Any
     change: str
 
@@ -55,7 +55,7 @@ class WriteText(NamedTuple):
     changes: tuple[str, ...] = ()
 
 
-class Derive(NamedTuple):
+class DeriveText(NamedTuple):
     """An edit that writes a text file last, because its text depends on the finished output.
 
     `text` receives the output's copy of the file's folder, and the names of the files that were rewritten there.
@@ -66,7 +66,7 @@ class Derive(NamedTuple):
     change: str
 
 
-class Make(NamedTuple):
+class MakeFile(NamedTuple):
     """An edit that writes a file from scratch, of about `size` bytes."""
 
     path: Path
@@ -83,10 +83,10 @@ class PutItems(NamedTuple):
     change: str
 
 
-Edit = Assign | Replace | WriteText | Derive | Make | PutItems
+Edit = Assign | Replace | WriteText | DeriveText | MakeFile | PutItems
 
 
-class DataPlace(NamedTuple):
+class DataPosition(NamedTuple):
     """How many optimizer steps, and samples, the training loop's data loader skips when it resumes."""
 
     updates: int
@@ -104,7 +104,7 @@ class Plan:
     #: New names for folders directly under the root.
     renamed: Mapping[str, str] = field(default_factory=dict)
     #: The data that the loader skips when it resumes from the copy. None if the copy's counters do not decide that.
-    data_place: DataPlace | None = None
+    data_position: DataPosition | None = None
 
     def placed(self, path: Path) -> Path:
         """Return where a path of the input goes, relative to the output's root."""

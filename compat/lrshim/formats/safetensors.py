@@ -45,12 +45,12 @@ def _read_header(file: BinaryIO, path: Path) -> tuple[dict[str, Any], int, int]:
     """Return the header, the offset at which the tensors' bytes start, and the file's size."""
     length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
     if length > min(_MOST_HEADER, size - 8):
-        raise DamagedFileError("It is truncated, or is not a safetensors file.", "Copy it again.")
+        raise DamagedFileError("The file is truncated, or is not a safetensors file.", "Copy it again.")
     return files.parse_json(files.decoded(file.read(length))), 8 + length, size
 
 
 def _truncated(name: str) -> DamagedFileError:
-    return DamagedFileError(f"It is truncated or damaged at {name:.200}.", "Copy the file again.")
+    return DamagedFileError(f"The file is truncated or damaged at {name:.200}.", "Copy the file again.")
 
 
 def _locate_tensor(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:
@@ -62,7 +62,7 @@ def _locate_tensor(path: Path, name: str, entry: Any, start: int, size: int) -> 
                     return tensor
         case {"dtype": str(code)} if code not in _DTYPES:
             raise CheckpointError(
-                f"{name:.200} is in {code:.20}, which lrshim does not read. Give unquantised weights."
+                f"{name:.200} is in {code:.20}, which lrshim does not read.", "Give unquantised weights."
             )
     raise _truncated(name)
 

@@ -24,7 +24,7 @@ class Unresolved:
 
 
 def too_many_values() -> CheckpointError:
-    return CheckpointError(f"It expands to over {MOST_VALUES:,} values or {MOST_LEVELS} levels. Cut it down.")
+    return CheckpointError(f"The file expands to over {MOST_VALUES:,} values or {MOST_LEVELS} levels.", "Cut it down.")
 
 
 def as_number(value: Any) -> Any:

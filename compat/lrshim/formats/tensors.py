@@ -130,7 +130,7 @@ class _FileRange:
         with files.reading(self.path), self.path.open("rb", buffering=0) as file:
             count = os.preadv(file.fileno(), [values.view("u1").data], self.offset + start * values.itemsize)
         if count != values.nbytes:
-            raise CheckpointError(f"{self.path}: It ends inside a tensor. Copy the file again.")
+            raise CheckpointError("The file ends inside a tensor.", "Copy the file again.", path=self.path)
         return values
 
 

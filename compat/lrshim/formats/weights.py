@@ -11,7 +11,7 @@ from typing import Any
 
 from lrshim.errors import CheckpointError, DamagedFileError
 from lrshim.formats import dcp_items, files, safetensors, tensors
-from lrshim.formats.plan import Edit, Make, Place, PutItems, Replace
+from lrshim.formats.plan import Edit, KeyPath, MakeFile, PutItems, Replace
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile import storages
 from lrshim.formats.torchfile.file import TorchFile
@@ -30,7 +30,7 @@ class Weights:
     #: Whether the checkpoint shows that the keys are in the model's order. A converter's file may have any order.
     is_ordered: bool = False
     #: Where each weight is, if it can be replaced there.
-    places: Mapping[str, Place] = field(default_factory=dict)
+    places: Mapping[str, KeyPath] = field(default_factory=dict)
     #: For weights that no file has in this form: the file to write them to.
     home: Path | None = None
     #: The file, index or subfolder of a checkpoint's folder in which the weights were found.
@@ -48,9 +48,9 @@ class Weights:
             whole = {**self.tensors, **new}
             change = "the weights, under the names and in the file that a resume loads"
             if self.home.suffix == safetensors.SUFFIX:
-                yield Make(self.home, partial(safetensors.write, whole, None), tensors.bytes_in(whole), change)
+                yield MakeFile(self.home, partial(safetensors.write, whole, None), tensors.bytes_in(whole), change)
             else:
-                yield Replace(Place(self.home), whole, change)
+                yield Replace(KeyPath(self.home), whole, change)
             return
         by_file: dict[Path, dict[Any, Tensor]] = {}
         for name, tensor in new.items():
@@ -61,9 +61,9 @@ class Weights:
             elif path.suffix == safetensors.SUFFIX:
                 held, metadata = safetensors.read(path)
                 held |= {keys[0]: tensor for keys, tensor in own.items()}
-                yield Make(path, partial(safetensors.write, held, metadata), tensors.bytes_in(held), change)
+                yield MakeFile(path, partial(safetensors.write, held, metadata), tensors.bytes_in(held), change)
             else:
-                yield from (Replace(Place(path, keys=keys), tensor, change) for keys, tensor in own.items())
+                yield from (Replace(KeyPath(path, keys=keys), tensor, change) for keys, tensor in own.items())
 
 
 NO_WEIGHTS = Weights("", {})
@@ -78,13 +78,13 @@ def read(path: Path) -> Weights:
         # Some loops put the model's own keys at the top.
         bare = (name for name in items.names if items.is_tensor(name) and not _OF_THE_LOOP.search(name))
         names = names or {name: name for name in bare}
-        places = {own: Place(path, keys=items.index.paths.get(name) or (name,)) for own, name in names.items()}
+        places = {own: KeyPath(path, keys=items.index.paths.get(name) or (name,)) for own, name in names.items()}
         return Weights(str(path), {own: items.tensor(name) for own, name in names.items()}, places=places)
     if path.suffix == ".json":
         return _in_shards(path)
     if path.suffix == safetensors.SUFFIX:
         held = safetensors.read(path)[0]
-        return Weights(str(path), held, places={name: Place(path, keys=(name,)) for name in held})
+        return Weights(str(path), held, places={name: KeyPath(path, keys=(name,)) for name in held})
     return _in_torch_file(TorchFile(path, with_tensors=True))
 
 
@@ -100,7 +100,7 @@ def _in_shards(index: Path) -> Weights:
     for name, path in listed.items():
         if name not in shards[path].tensors and not name.endswith("_extra_state"):
             raise DamagedFileError(
-                f"{path}: The shard lacks {name}, which {index.name} lists.", "Copy the folder again."
+                f"The shard lacks {name}, which {index.name} lists.", "Copy the folder again.", path=path
             )
     held = {name: tensor for shard in shards.values() for name, tensor in shard.tensors.items()}
     places = {name: place for shard in shards.values() for name, place in shard.places.items()}
@@ -117,11 +117,11 @@ def _in_torch_file(file: TorchFile) -> Weights:
     found = [key for key in _USUAL_KEYS if key in found][:1] or found
     if len(found) > 1:
         raise CheckpointError(
-            f"{file.label}: Both {found[0]} and {found[1]} hold weights. Save the model's as `model`."
+            f"Both {found[0]} and {found[1]} hold weights.", "Save the model's as `model`.", path=file.label
         )
     entries = view(top[found[0]]) if found else top if is_a_state_dict(top) else {}
     held = {str(name): tensor for name, node in entries.items() if (tensor := file.tensor(node))}
-    places = {name: Place(file.path, keys=(*found, name)) for name in held}
+    places = {name: KeyPath(file.path, keys=(*found, name)) for name in held}
     return Weights(file.label, held, _follows_its_modules(entries), places)
 
 

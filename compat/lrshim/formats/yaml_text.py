@@ -39,7 +39,7 @@ def _parsing() -> Iterator[None]:
         yield
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         reason = " ".join(str(error).split())
-        raise CheckpointError(f"It is not valid YAML ({reason:.200}). Correct that place.") from None
+        raise CheckpointError(f"The file is not valid YAML ({reason:.200}).", "Correct that place.") from None
 
 
 def parse(text: str) -> dict[Any, Any]:

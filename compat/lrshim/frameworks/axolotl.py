@@ -58,7 +58,7 @@ class _Axolotl(TrainerLaunch):
             if (now.samples, now.accumulated) == (before.samples, before.accumulated):
                 return self.args.saved.until.value
         if self.args.is_resuming:
-            raise missing("until", "axolotl works its length out from the data", "the updates of the next launch's run")
+            raise missing("until", "axolotl works its length out from the data", "the steps of the next launch's run")
         raise MissingFactError("max_steps is not set, and axolotl works the length out from the data")
 
     def warmup(self) -> int:
@@ -66,12 +66,12 @@ class _Axolotl(TrainerLaunch):
         if steps is None:
             steps = self._share_of(self.total())
             is_streamed = self.args.has("pretraining_dataset") or self.args.is_on("streaming")
-            # The share is of max_steps or of the epochs' updates, whichever is less.
+            # The share is of max_steps or of the epochs' optimizer steps, whichever is less.
             saved_steps = self.args.saved.scheduler_args.get("num_warmup_steps", ABSENT).value
             if self.stated_total() and not is_streamed and steps != saved_steps:
                 if steps and not self.args.overrides.steps_per_epoch:
                     cause = "The warm-up is a share of max_steps or of the epochs, whichever is shorter"
-                    raise missing("steps_per_epoch", cause, "the updates in an epoch")
+                    raise missing("steps_per_epoch", cause, "the optimizer steps in an epoch")
                 steps = steps and self._share_of(min(self.total(), self.total_by_epochs()))
         return 2 if steps == 1 else int(steps)
 

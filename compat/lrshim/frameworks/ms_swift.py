@@ -22,7 +22,7 @@ _OF_ITS_OWN = ("multi_turn_scheduler", "chord_mu_warmup_steps", "chord_mu_decay_
 _PRESETS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 
 
-def _default_rate(args: Arguments) -> float:
+def _default_lr(args: Arguments) -> float:
     return 1e-5 if "full" in map(args.text, _TUNER) else 1e-4
 
 
@@ -31,7 +31,7 @@ class _Swift(TrainerLaunch):
     is_plain, starts_torchrun = False, True
 
     def default(self, name: str) -> Any:
-        return _default_rate(self.args) if name == "learning_rate" else super().default(name)
+        return _default_lr(self.args) if name == "learning_rate" else super().default(name)
 
     def accumulated(self, ranks: int) -> Any:
         stated = self.args.count("gradient_accumulation_steps")
@@ -52,7 +52,7 @@ def _read_megatron(args: Arguments) -> TrainingConfig:
     defaults = {"lr_decay_style": "cosine", "weight_decay": 0.1, "global_batch_size": 16, "finetune": True}
     # ms-swift's later releases have renamed Megatron's --load. With an adapter, that is what holds the training state.
     setting = next(filter(args.has, ("mcore_adapter", "adapter_load", "mcore_model")), "load")
-    config = megatron.read(args.with_defaults({**defaults, "lr": _default_rate(args)}))
+    config = megatron.read(args.with_defaults({**defaults, "lr": _default_lr(args)}))
     ranks = args.fact(processes.started, args, reads_variables=True) if args.is_resuming else ABSENT
     return replace(config, ranks=ranks, resume=replace(config.resume, load=args.fact(args.load, setting)))
 

@@ -94,7 +94,7 @@ class Arguments:
         except MissingFactError as question:
             return Fact(None, origin, self.used_default, question)
         except ArithmeticError:
-            raise SettingsError(f"{origin} gives no usable length or batch size. Check its sizes.") from None
+            raise SettingsError(f"{origin} gives no usable length or batch size.", "Check its sizes.") from None
         if value is None:
             return ABSENT
         return Fact(None if value is NONE else value, origin, self.used_default)
@@ -225,7 +225,7 @@ class Arguments:
     def number(self, path: str, default: float | None = None) -> Any:
         value = self.get(path, default)
         if value is not None and not is_number(value):
-            raise SettingsError(f"{path} is {value!r:.60}, which is not a number. Write it like 3e-4 or 1000.")
+            raise SettingsError(f"{path} is {value!r:.60}, which is not a number.", "Write it like 3e-4 or 1000.")
         return value
 
     def count(self, path: str, default: float | None = None) -> Any:

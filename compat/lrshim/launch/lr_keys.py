@@ -18,7 +18,7 @@ _SHAPE = re.compile(
 _LENGTH = re.compile(
     r"((max|num|total)_)?(train(ing)?|total)_(num_)?(steps?|iters?|iterations|tokens)|max_(iters|epochs)"
 )
-#: With only these beside it, a word such as "warmup" is about the rate and not about a cache or a profiler.
+#: With only these beside it, a word such as "warmup" is about the learning rate and not about a cache or a profiler.
 _GENERAL = re.compile(
     r"steps?|iters?|iterations|ratio|fraction|frac|samples|tokens|epochs?|type|style|name|min|max|num|rate|proportion"
     r"|percent(age)?|init|begin|start|end|power|factor|gamma|kwargs|args|params|_"
@@ -61,8 +61,8 @@ def unknown_keys(values: Mapping[Any, Any], flags: Sequence[str], kind: LaunchKi
     sections = tuple(key[:-1] for key in known if key.endswith(".*"))
     similar = [key for key in known if looks_like_an_lr(key) or key == "max_steps"]
     for count, (path, value) in enumerate(leaves(values)):
-        key, has_no_space = canonical(path), value is None and ":" in path
-        if has_no_space and (key.startswith(sections) or looks_like_an_lr(key.partition(":")[0])):
+        key = canonical(path)
+        if value is None and _lacks_a_space(key, sections):
             yield path, "In YAML, a colon needs a space after it. "
         elif key in known or (key + ".").startswith(sections) or _is_switched_off(value):
             continue
@@ -73,6 +73,11 @@ def unknown_keys(values: Mapping[Any, Any], flags: Sequence[str], kind: LaunchKi
             yield path, f"If it is meant to be {close[0]}, correct it. "
         elif looks_like_an_lr(key):
             yield path, ""
+
+
+def _lacks_a_space(key: str, sections: tuple[str, ...]) -> bool:
+    """True for a learning-rate setting such as `lr:1e-3`, which YAML reads as a key with no value."""
+    return ":" in key and (key.startswith(sections) or looks_like_an_lr(key.partition(":")[0]))
 
 
 def _is_switched_off(value: object) -> bool:

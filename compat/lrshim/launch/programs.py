@@ -141,7 +141,9 @@ def _from_script(text: str, path: Path | None, environment: Mapping[str, str]) -
     try:
         return [_from_command(command, command.words, shell.disk) for command in distinct.values()]
     except RecursionError:
-        raise CheckpointError("Its flags depend on more conditions than lrshim follows. Cut it down.") from None
+        raise CheckpointError(
+            "The script's flags depend on more conditions than lrshim follows.", "Cut it down."
+        ) from None
 
 
 def _is_a_tool(words: list[str]) -> bool:
@@ -278,8 +280,8 @@ def _merged(parts: Iterable[tuple[str, Mapping[Any, Any]]]) -> dict[Any, Any]:
             first, held = firsts.setdefault(canonical_key(key), (name, value))
             if first != name and held != value:
                 raise CheckpointError(
-                    f"{first} and {name} disagree: {key} is {held!r:.60} in one and {value!r:.60} in the other. "
-                    "Give only the files that the run was launched with."
+                    f"{first} and {name} disagree: {key} is {held!r:.60} in one and {value!r:.60} in the other.",
+                    "Give only the files that the run was launched with.",
                 )
         values.update(part)
     return values

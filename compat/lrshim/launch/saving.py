@@ -1,4 +1,4 @@
-"""Whether a launch's saves would destroy checkpoints that are already in its output folder."""
+"""Checks whether a launch's saves would destroy checkpoints that are already in its output folder."""
 
 from __future__ import annotations
 

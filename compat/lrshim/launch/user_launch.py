@@ -106,7 +106,7 @@ class UserLaunch:
             self._require_read(iter(program.unread.items()))
         names = ", ".join(dict.fromkeys(kind.name for kind in kinds.all_kinds()))
         is_script = not self.programs or self.programs[0].place
-        subject = "No command that it runs has" if is_script else "It has no"
+        subject = "No command that it runs has" if is_script else "The config has no"
         raise CheckpointError(
             f"{subject} learning-rate settings that lrshim knows. lrshim reads the launches of {names}.",
             "Give one of those, or give the settings with --set.",

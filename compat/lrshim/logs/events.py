@@ -39,12 +39,12 @@ def read(given: Path) -> Log:
     first = next(iter(chosen.values()), [])
     if not first or any(rows != first for rows in chosen.values()):
         if wanted:
-            cause = f"It has no numbers under the tag {wanted!r:.80}"
+            cause = f"The log has no numbers under the tag {wanted!r:.80}"
         elif first:
-            cause = f"It has several learning rates: {', '.join(chosen):.400}"
+            cause = f"The log has several learning rates: {', '.join(chosen):.400}"
         else:
             cause = "None of its tags names a learning rate"
-        raise CheckpointError(f"{path}: {cause}. Give one of its tags, as in --log '{path}#TAG'.")
+        raise CheckpointError(f"{cause}.", f"Give one of its tags, as in --log '{path}#TAG'.", path=path)
     log = Log.of_rows(first)
     log.counts_samples = not by_steps
     return log
@@ -72,8 +72,9 @@ def _read_scalars(path: Path) -> Iterator[tuple[str, int, float]]:
         from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
     except ImportError:
         raise LrshimError(
-            f"{path}: Event files need the tensorboard package. Run `pip install tensorboard`, or export the "
-            "learning rate as a CSV."
+            "Event files need the tensorboard package.",
+            "Run `pip install tensorboard`, or export the learning rate as a CSV.",
+            path=path,
         ) from None
 
     with files.opened_as_it_is(path) as file:
@@ -93,7 +94,9 @@ def _read_scalars(path: Path) -> Iterator[tuple[str, int, float]]:
             return
         length, checksum = _HEADER.unpack(header)
         if checksum != masked_crc32c(header[:8]) or done + length + _FRAME_BYTES <= size:
-            raise CheckpointError(f"It is damaged after {done} bytes. Copy it again, or give the other event files.")
+            raise CheckpointError(
+                f"The log is damaged after {done} bytes.", "Copy it again, or give the other event files."
+            )
 
 
 def _scalar_value(value: Any) -> float | None:

@@ -19,8 +19,10 @@ def read(path: Path) -> Log:
     log = events.read(path) if events.has_event_files(path) else _read_text_log(path)
     if not log:
         raise CheckpointError(
-            f"{path}: It has no learning rates. Give the framework's own log or state file, TensorBoard's events, "
-            "or a CSV with a step and a learning rate column."
+            "The log has no learning rates.",
+            "Give the framework's own log or state file, TensorBoard's events, or a CSV with a step and a learning "
+            "rate column.",
+            path=path,
         )
     return log
 

@@ -34,7 +34,7 @@ def rows(text: str) -> Iterator[LogRow]:
                     yield from _parse_rows(complete, step_column, lr_columns, first_line=start + 2)
                     return
     except csv.Error as error:
-        raise CheckpointError(f"It is not a readable CSV ({error}). Export it again.") from None
+        raise CheckpointError(f"The file is not a readable CSV ({error}).", "Export it again.") from None
 
 
 def _drop_truncated_row(rows: list[list[str]], text: str, lr_columns: list[int]) -> list[list[str]]:
@@ -106,5 +106,5 @@ def _parse_row(line: int, step: str, rates: set[str], decimal_comma: bool) -> Lo
             "whole number, and the learning rate a number."
         )
     if not math.isclose(min(values), max(values), rel_tol=1e-6):
-        raise CheckpointError(f"Line {line} has several different learning rates. Export only one run.")
+        raise CheckpointError(f"Line {line} has several different learning rates.", "Export only one run.")
     return count, min(rates)

@@ -24,15 +24,16 @@ def require_all_state_read(optimizer: OptimizerState) -> None:
     if optimizer.unread:
         others = f" and {len(optimizer.unread) - 1} more" if len(optimizer.unread) > 1 else ""
         raise CheckpointError(
-            f"{optimizer.label}: The optimizer's state has {optimizer.unread[0]:.200}{others}, which lrshim cannot "
-            "give to any parameter and would lose."
+            f"The optimizer's state has {optimizer.unread[0]:.200}{others}, which lrshim cannot give to any parameter "
+            "and would lose.",
+            path=optimizer.label,
         )
 
 
 def require_distinct_names(optimizer: OptimizerState) -> None:
     for key, count in Counter(parameter.key for parameter in optimizer.parameters).items():
         if count > 1:
-            raise CheckpointError(f"{optimizer.label}: The optimizer has {count} parameters named {key}.")
+            raise CheckpointError(f"The optimizer has {count} parameters named {key}.", path=optimizer.label)
 
 
 def require_state_for_each_weight(optimizer: OptimizerState, weights: Weights, buffers: Collection[str]) -> None:
@@ -44,9 +45,10 @@ def require_state_for_each_weight(optimizer: OptimizerState, weights: Weights, b
     if absent := [key for key in matching.distinct_weights(optimizer, weights) if key not in known]:
         others = f" and {len(absent) - 1} more weights" if len(absent) > 1 else ""
         raise CheckpointError(
-            f"{optimizer.label}: There is no optimizer state for {absent[0]}{others}, and this layout does not record "
-            "which parameters are frozen. If the run froze them, give --names with a file that lists the trained "
-            "parameters, one a line."
+            f"There is no optimizer state for {absent[0]}{others}, and this layout does not record which parameters "
+            "are frozen.",
+            "If the run froze them, give --names with a file that lists the trained parameters, one a line.",
+            path=optimizer.label,
         )
 
 
@@ -59,11 +61,14 @@ def require_usable_values(optimizer: OptimizerState) -> None:
             low, high = _find_bounds(tensor)
             is_second_moment = slot in optimizer.kind.second_moments
             if fault := _describe_fault(low, high, may_be_negative=not is_second_moment):
-                raise CheckpointError(f"{optimizer.label}: The {slot} of {parameter.name} has {fault}. {_USE_EARLIER}")
+                raise CheckpointError(
+                    f"The {slot} of {parameter.name} has {fault}.", _USE_EARLIER, path=optimizer.label
+                )
             if is_second_moment and high > 0 and not parameter.step:
                 raise CheckpointError(
-                    f"{optimizer.label}: {parameter.name} has moments and a step count of 0, so the next optimizer "
-                    "step's bias correction would be wrong."
+                    f"{parameter.name} has moments and a step count of 0, so the next optimizer step's bias correction "
+                    "would be wrong.",
+                    path=optimizer.label,
                 )
 
 
@@ -74,7 +79,7 @@ def require_finite_weight(weights: Weights, name: str) -> None:
     """
     tensor = matching.by_key(weights).get(parameter_key(name))
     if tensor and (fault := _describe_fault(*_find_bounds(tensor))):
-        raise CheckpointError(f"{weights.label}: The weight {name} has {fault}. {_USE_EARLIER}")
+        raise CheckpointError(f"The weight {name} has {fault}.", _USE_EARLIER, path=weights.label)
 
 
 def have_equal_totals(one: OptimizerState, other: OptimizerState) -> bool:
@@ -133,8 +138,9 @@ def with_tied_copies(matched: MatchedState, source: Weights, target: Weights, mo
             tied_to = _find_equal_master(tensor, masters, index)
             if tied_to and key in source_keys:
                 raise CheckpointError(
-                    f"{target.label}: {name} has the values of {tied_to}, and nothing shows whether the two are tied "
-                    "or one is frozen. Put the model's config.json beside the weights, or give them in float32."
+                    f"{name} has the values of {tied_to}, and nothing shows whether the two are tied or one is frozen.",
+                    "Put the model's config.json beside the weights, or give them in float32.",
+                    path=target.label,
                 )
         if tied_to in matched.rounded:
             rounded[name] = matched.rounded[tied_to]
@@ -171,6 +177,7 @@ def require_each_trainable(optimizer: OptimizerState, source: Weights, target: W
     for key in map(parameter_key, model.shapes):
         if key not in trained and key not in saved:
             raise CheckpointError(
-                f"{target.label}: The model has the parameter {key}, which the source neither trains nor has frozen. "
-                "Give the source's own model, with the same weights tied."
+                f"The model has the parameter {key}, which the source neither trains nor has frozen.",
+                "Give the source's own model, with the same weights tied.",
+                path=target.label,
             )

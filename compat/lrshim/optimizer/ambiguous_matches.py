@@ -12,9 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from lrshim.formats.tensors import Values
-from lrshim.optimizer.lines import Slicing, SourceRows
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.row_matching import AMBIGUOUS, RowMatch
+from lrshim.optimizer.rows import Slicing, SourceRows
 
 #: A row's width, the dtype in which it is compared, and its hash.
 _RowValues = tuple[int, str, int]

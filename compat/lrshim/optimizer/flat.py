@@ -22,7 +22,7 @@ PartKey = TypeVar("PartKey", bound=tuple[str, Hashable])
 _PREFIX_LENGTH = 4
 
 
-def found_in(
+def split_buffers(
     buffers: Iterable[ParameterState], parts: Mapping[PartKey, Tensor], alignment: int, is_padded_with_zeros: bool
 ) -> dict[PartKey, ParameterState]:
     """Return the optimizer's state for each part of a weight whose values are in one of the buffers.
@@ -37,9 +37,10 @@ def found_in(
                 state = replace(buffer.part(start, parts[key].shape), name=_weight_name(key))
                 if len(keys) > 1 and key in found and not _have_equal_tensors(found[key], state):
                     raise CheckpointError(
-                        f"{buffer.name}: {_weight_name(keys[0])} has the same values as another weight, so lrshim "
-                        "cannot tell which optimizer state belongs to which. Convert a later checkpoint, or a "
-                        "checkpoint that saves the state by name."
+                        f"{_weight_name(keys[0])} has the same values as another weight, so lrshim cannot tell which "
+                        "optimizer state belongs to which.",
+                        "Convert a later checkpoint, or a checkpoint that saves the state by name.",
+                        path=buffer.name,
                     )
                 found.setdefault(key, state)
     return found
@@ -101,8 +102,9 @@ def _require_zeros(buffer: ParameterState, start: int, stop: int) -> None:
         raise only_remainders(buffer.name)
     if any(tensor.read(start, stop).any() for tensor in buffer.all_tensors()):
         raise IncompleteError(
-            f"{buffer.name}: The master weights from index {start} on match no weight of the model. "
-            "Copy the checkpoint again."
+            f"The master weights from index {start} on match no weight of the model.",
+            "Copy the checkpoint again.",
+            path=buffer.name,
         )
 
 

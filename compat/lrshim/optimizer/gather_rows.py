@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lrshim.formats import rearranged, tensors
 from lrshim.formats.tensors import Tensor, Values
-from lrshim.optimizer.lines import Slicing
+from lrshim.optimizer.rows import Slicing
 
 
 @dataclass(frozen=True, eq=False)

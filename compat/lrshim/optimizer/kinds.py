@@ -67,7 +67,7 @@ _BY_GROUP = {
 }
 
 
-class Holding(NamedTuple):
+class OptimizerSummary(NamedTuple):
     """A summary of a saved optimizer, which is made without reading any tensor."""
 
     #: The optimizer's name, as `kind_of` gives it.
@@ -88,7 +88,9 @@ def as_incomplete() -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        raise IncompleteError(str(error)) from None
+        incomplete = IncompleteError(error.cause, error.fix)
+        incomplete.inputs = error.inputs
+        raise incomplete from None
 
 
 def slots_of(entries: Iterable[Any]) -> frozenset[Any]:
@@ -150,12 +152,13 @@ def require_adam(state_keys: Collection[Any], group: Mapping[str, Any], label: s
 
 def not_adam(kind: str, label: object) -> CheckpointError:
     """Return the error for an optimizer whose state lrshim does not move."""
-    return CheckpointError(f"{label}: Its optimizer is {kind}. lrshim moves only the state of Adam and AdamW.")
+    return CheckpointError(f"The optimizer is {kind}. lrshim moves only the state of Adam and AdamW.", path=label)
 
 
 def only_remainders(label: object) -> CheckpointError:
     """Return the error for a checkpoint that has only the low bits of its master weights."""
     return CheckpointError(
-        f"{label}: The precision-aware optimizer saved only the low 16 bits of each master weight "
-        "(store_param_remainders). lrshim moves only whole master weights."
+        "The precision-aware optimizer saved only the low 16 bits of each master weight (store_param_remainders). "
+        "lrshim moves only whole master weights.",
+        path=label,
     )

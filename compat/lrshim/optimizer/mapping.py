@@ -18,12 +18,12 @@ from lrshim.formats.weights import Weights
 from lrshim.optimizer import matching, row_matching
 from lrshim.optimizer.ambiguous_matches import resolve_ambiguous_rows
 from lrshim.optimizer.gather_rows import GatherRows
-from lrshim.optimizer.lines import ELEMENTS, Slicing, SourceRows, detect_precisions
 from lrshim.optimizer.matching import MatchedState, OtherWeightsError
 from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.naming import Model
 from lrshim.optimizer.parameter_map import ParameterMap, SavedWeight
 from lrshim.optimizer.row_matching import AMBIGUOUS, PADDING, UNMATCHED, RowMatch, module_of
+from lrshim.optimizer.rows import ELEMENTS, Slicing, SourceRows, detect_precisions
 from lrshim.optimizer.state import OptimizerState
 
 
@@ -212,9 +212,10 @@ class _MapInference:
         if len({use.source for use in uses}) > 1 or (np.diff(rows) == 0).any():
             users = " and ".join(list(dict.fromkeys(use.target.name for use in uses))[:2])
             raise CheckpointError(
-                f"{self._target.label}: The target has the source's {key} more than once, in {users}. "
-                "A converter has untied or repeated that weight, so the copies would drift apart in training. Give a "
-                "model that is tied as the source is."
+                f"The target has the source's {key} more than once, in {users}. A converter has untied or repeated "
+                "that weight, so the copies would drift apart in training.",
+                "Give a model that is tied as the source is.",
+                path=self._target.label,
             )
 
     def _explain_unresolved(self, unresolved: Sequence[RowMatch]) -> CheckpointError | None:
@@ -223,17 +224,19 @@ class _MapInference:
             return OtherWeightsError(self._optimizer, self._target, unmatched.name)
         if ambiguous := next((match for match in unresolved if AMBIGUOUS in match.row_ids), None):
             return CheckpointError(
-                f"{self._target.label}: The weight {ambiguous.name} has the same values as several parts of the "
-                "source, so lrshim cannot tell which part's optimizer state belongs to it. Convert a later "
-                "checkpoint, or convert the weights in float32."
+                f"The weight {ambiguous.name} has the same values as several parts of the source, so lrshim cannot "
+                "tell which part's optimizer state belongs to it.",
+                "Convert a later checkpoint, or convert the weights in float32.",
+                path=self._target.label,
             )
         return None
 
     def _explain_missing(self, key: str) -> CheckpointError:
         return CheckpointError(
-            f"{self._target.label}: The target lacks the source's {key}, or a part of that weight. A converter has "
-            "folded or tied the weight, or the target is another model. Give the weights of a converter that only "
-            "moves values."
+            f"The target lacks the source's {key}, or a part of that weight. A converter has folded or tied the "
+            "weight, or the target is another model.",
+            "Give the weights of a converter that only moves values.",
+            path=self._target.label,
         )
 
     def _verify_values(self, operation: GatherRows, precision: str) -> None:
@@ -251,14 +254,18 @@ class _MapInference:
         }
         if len(treatments) > 1:
             raise CheckpointError(
-                f"{self._target.label}: The weight {operation.name} joins {operation.sources[0]} with parts that the "
-                "source trains in another group, less often or not at all. Give a target that keeps the parts apart."
+                f"The weight {operation.name} joins {operation.sources[0]} with parts that the source trains in "
+                "another group, less often or not at all.",
+                "Give a target that keeps the parts apart.",
+                path=self._target.label,
             )
 
     def _require_no_decay_if_shifted(self, operation: GatherRows) -> None:
         group = self._optimizer.groups[self._group_index[operation.sources[0]]]
         if group.hyperparameters.weight_decay and any(slicing.shift for slicing in operation.slicings):
             raise CheckpointError(
-                f"{self._target.label}: The weight {operation.name} differs from the source's by 1, so weight decay "
-                "would pull it towards another value. Give a target that stores its norm weights as the source does."
+                f"The weight {operation.name} differs from the source's by 1, so weight decay would pull it towards "
+                "another value.",
+                "Give a target that stores its norm weights as the source does.",
+                path=self._target.label,
             )

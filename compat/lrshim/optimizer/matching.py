@@ -26,9 +26,10 @@ class OtherWeightsError(CheckpointError):
 
     def __init__(self, optimizer: OptimizerState, target: Weights, name: str, is_trained: bool = True) -> None:
         super().__init__(
-            f"{target.label}: The weight {name} is not the source's. The weights are from another optimizer step, or a "
-            "converter has scaled or folded them. Give --into the converted weights of the checkpoint that has "
-            f"{optimizer.label}."
+            f"The weight {name} is not the source's. The weights are from another optimizer step, or a converter has "
+            "scaled or folded them.",
+            f"Give --into the converted weights of the checkpoint that has {optimizer.label}.",
+            path=target.label,
         )
         self.name, self.is_trained = name, is_trained
 
@@ -99,7 +100,7 @@ def first_difference(one: Weights, other: Weights) -> str | None:
     return next((key for key in ours if key in theirs and not are_same_weight(ours[key], theirs[key])), None)
 
 
-def with_masters(optimizer: OptimizerState, weights: Weights) -> OptimizerState:
+def add_master_weights(optimizer: OptimizerState, weights: Weights) -> OptimizerState:
     """Return the optimizer with master weights for every parameter, and with every tensor in its weight's shape.
 
     Where the optimizer keeps no copy of its own, the weights that were saved beside it are the master weights.
@@ -111,16 +112,19 @@ def with_masters(optimizer: OptimizerState, weights: Weights) -> OptimizerState:
         master = parameter.master or weight
         if not master:
             raise CheckpointError(
-                f"{weights.label}: The model's file has no weight named {parameter.name}, so lrshim cannot check that "
-                "the target's weights are of the same optimizer step. Give the folder that has the model's file "
-                "beside the optimizer's."
+                f"The model's file has no weight named {parameter.name}, so lrshim cannot check that the target's "
+                "weights are of the same optimizer step.",
+                "Give the folder that has the model's file beside the optimizer's.",
+                path=weights.label,
             )
         expected = weight or master
         for slot, tensor in {**parameter.slots, "master weight": master}.items():
             if tensor.size != expected.size or not (parameter.is_flat or tensor.shape == expected.shape):
                 raise CheckpointError(
-                    f"{optimizer.label}: The {slot} of {parameter.name} has the shape {tensor.shape}, and the weight "
-                    f"has {expected.shape}. Give the optimizer's state and the weights of one run."
+                    f"The {slot} of {parameter.name} has the shape {tensor.shape}, and the weight has "
+                    f"{expected.shape}.",
+                    "Give the optimizer's state and the weights of one run.",
+                    path=optimizer.label,
                 )
         return replace(parameter, master=master).reshape(expected.shape)
 

@@ -40,7 +40,7 @@ class NameList:
                     )
                 lines[name] = number
         if not lines:
-            raise CheckpointError(f"{path}: The file has no names. {_PRINT_AGAIN}")
+            raise CheckpointError(f"The file has no names. {_PRINT_AGAIN}", path=path)
         return cls(path, lines)
 
     @property

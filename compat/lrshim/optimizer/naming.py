@@ -69,13 +69,13 @@ class Model:
         return keys >= set(map(parameter_key, self.shapes))
 
 
-def having(keys: Iterable[str], models: Iterable[Model]) -> Model | None:
+def first_with(keys: Iterable[str], models: Iterable[Model]) -> Model | None:
     """Return the first model that has a parameter for each of the keys, or None."""
     wanted = set(keys)
     return next((model for model in models if wanted <= set(map(parameter_key, model.all_shapes))), None)
 
 
-def as_in(optimizer: OptimizerState, models: Iterable[Model]) -> OptimizerState:
+def with_live_names(optimizer: OptimizerState, models: Iterable[Model]) -> OptimizerState:
     """Return the optimizer with the parameter names that the model has while it trains.
 
     Those names differ only for LoRA, because an adapter's file leaves the adapter's name out of each weight's name.
@@ -83,14 +83,14 @@ def as_in(optimizer: OptimizerState, models: Iterable[Model]) -> OptimizerState:
     if not any("lora_" in p.key and p.name == p.key for p in optimizer.parameters):
         return optimizer
     with_adapter_names = (model for model in models if any(name != parameter_key(name) for name in model.shapes))
-    model = having((parameter.key for parameter in optimizer.parameters), with_adapter_names)
+    model = first_with((parameter.key for parameter in optimizer.parameters), with_adapter_names)
     if model is None:
-        raise OrderError(f"{optimizer.label}: The target loads by name, and an adapter's file has other names.")
+        raise OrderError("The target loads by name, and an adapter's file has other names.", path=optimizer.label)
     names = {parameter_key(name): name for name in model.all_shapes}
     return optimizer.with_parameters(replace(p, name=names[p.key]) for p in optimizer.parameters)
 
 
-def cut_up(optimizer: OptimizerState, weights: Weights) -> OptimizerState:
+def split_flat_buffers(optimizer: OptimizerState, weights: Weights) -> OptimizerState:
     """Return the optimizer with each group's one flat buffer split into named parameters.
 
     A buffer holds whole parameters in the model's order. Its master weights show which parameters those are.
@@ -104,7 +104,9 @@ def cut_up(optimizer: OptimizerState, weights: Weights) -> OptimizerState:
         holders = [index for index, buffer in enumerate(buffers) if _has_weight_at(buffer, starts[index], weight)]
         if len(holders) > 1:
             raise CheckpointError(
-                f"{optimizer.label}: The values of {name} are in two of the optimizer's groups. Use a later checkpoint."
+                f"The values of {name} are in two of the optimizer's groups.",
+                "Use a later checkpoint.",
+                path=optimizer.label,
             )
         if holders:
             index = holders[0]
@@ -112,7 +114,7 @@ def cut_up(optimizer: OptimizerState, weights: Weights) -> OptimizerState:
             starts[index] += weight.size
     if not all(buffer.master and buffer.master.size == end for buffer, end in zip(buffers, starts, strict=True)):
         raise CheckpointError(
-            f"{optimizer.label}: The optimizer's master weights are not the model's weights, in the model's order."
+            "The optimizer's master weights are not the model's weights, in the model's order.", path=optimizer.label
         )
     pairs = zip(optimizer.groups, members, strict=True)
     return replace(optimizer, groups=tuple(replace(group, parameters=tuple(named)) for group, named in pairs))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lrshim.formats.tensors import Tensor, Values
-from lrshim.optimizer.lines import ELEMENTS, SEARCH_STAGES, HashIndex, Slicing, SourceRows, list_slicings
+from lrshim.optimizer.rows import ELEMENTS, SEARCH_STAGES, HashIndex, Slicing, SourceRows, list_slicings
 
 #: These stand in place of a source row's id, for a target's row that equals no source row, that equals several, or
 #: that a converter has added at the end of the weight.

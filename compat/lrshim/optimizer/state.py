@@ -169,8 +169,9 @@ class OptimizerState:
         step = self.step
         if behind := next((p for p in self.parameters if p.has_state and p.step != step), None):
             raise CheckpointError(
-                f"{self.label}: {behind.name} has had {behind.step} of its {step} updates, and the target keeps "
-                "one count for all. Choose another target."
+                f"{behind.name} has had {behind.step} of its {step} steps, and the target keeps one count for all.",
+                "Choose another target.",
+                path=self.label,
             )
 
     def with_parameters(self, parameters: Iterable[ParameterState]) -> OptimizerState:
@@ -221,12 +222,12 @@ def _require_same_parameters(
 ) -> None:
     if lost := [key for key, parameter in source.items() if parameter.has_state and key not in target_keys]:
         raise CheckpointError(
-            f"The source trains {lost[0]}, and the target's optimizer does not. Train the same parameters on both "
-            "sides."
+            f"The source trains {lost[0]}, and the target's optimizer does not.",
+            "Train the same parameters on both sides.",
         )
     if added := target_keys - source.keys() - stateless.keys():
         raise CheckpointError(
-            f"The target trains {min(added)}, and the source does not. Train the same parameters on both sides."
+            f"The target trains {min(added)}, and the source does not.", "Train the same parameters on both sides."
         )
 
 
@@ -239,5 +240,6 @@ def _require_same_hyperparameters(group_index: int, examples: Mapping[Hyperparam
     differences = ", ".join(f"{name} {x:g} and {y:g}" for name, x, y in values if x != y)
     raise CheckpointError(
         f"The target's group {group_index} has both {one_key} and {other_key}, which the source trains with "
-        f"{differences}. Give a target whose optimizer has the source's groups."
+        f"{differences}.",
+        "Give a target whose optimizer has the source's groups.",
     )

@@ -56,7 +56,7 @@ def _read_hyperparameters(group: Mapping[str, Any], label: str) -> Hyperparamete
     betas = group.get("betas")
     values = (*betas, group.get("eps"), group.get("weight_decay", 0.0)) if isinstance(betas, (list, tuple)) else ()
     if len(values) != 4 or not all(map(is_number, values)):
-        raise CheckpointError(f"{label}: A group lacks Adam's betas or epsilon. Use a whole state_dict().")
+        raise CheckpointError("A group lacks Adam's betas or epsilon.", "Use a whole state_dict().", path=label)
     return Hyperparameters(*map(float, values))  # type: ignore[arg-type]
 
 
@@ -64,7 +64,7 @@ def groups_in(file: StateFile, node: Any) -> list[dict[str, Any]]:
     """Return the `param_groups` of a state dict. `node` is the state dict, or the list of groups itself."""
     groups = file.plain(node if isinstance(node, list) else view(node).get("param_groups"))
     if not (isinstance(groups, list) and groups and all(isinstance(group, dict) for group in groups)):
-        raise CheckpointError(f"{file.label}: The file has no list of groups. Use a whole state_dict().")
+        raise CheckpointError("The file has no list of groups.", "Use a whole state_dict().", path=file.label)
     return groups
 
 
@@ -72,7 +72,7 @@ def members(group: Mapping[str, Any], label: str) -> list[Any]:
     """Return the keys of a group's parameters in `state`: indexes, or names."""
     listed = group.get("params")
     if not (isinstance(listed, list) and all(isinstance(item, (int, str)) for item in listed)):
-        raise CheckpointError(f"{label}: A group does not list its parameters. Use a whole state_dict().")
+        raise CheckpointError("A group does not list its parameters.", "Use a whole state_dict().", path=label)
     return listed
 
 
@@ -146,7 +146,7 @@ def _read_parameter(
     lacking = next((slot for slot in ADAM_KIND.slots if slot not in saved), None)
     if lacking or step is None:
         raise IncompleteError(
-            f"{label}: Parameter {member} has no {lacking or STEP}. Use another copy of the checkpoint."
+            f"Parameter {member} has no {lacking or STEP}.", "Use another copy of the checkpoint.", path=label
         )
     _require_whole_tensors(saved, master_key, label, member)
     return ParameterState(None, {slot: saved[slot] for slot in ADAM_KIND.slots}, saved.get(master_key), step)
@@ -157,9 +157,10 @@ def _require_whole_tensors(saved: Mapping[str, Any], master_key: str, label: str
     for slot, value in saved.items():
         if not isinstance(value, Tensor):
             raise CheckpointError(
-                f"{label}: The {slot} of parameter {member} is saved as {kinds.class_name_of(value)}, which is not a "
-                "whole tensor of floats. If the file is one rank's shard, save the full state dict or a distributed "
-                "checkpoint."
+                f"The {slot} of parameter {member} is saved as {kinds.class_name_of(value)}, which is not a whole "
+                "tensor of floats.",
+                "If the file is one rank's shard, save the full state dict or a distributed checkpoint.",
+                path=label,
             )
         if slot == master_key and value.dtype == "int16":
             raise kinds.only_remainders(label)
@@ -167,7 +168,7 @@ def _require_whole_tensors(saved: Mapping[str, Any], master_key: str, label: str
             raise kinds.not_adam(kinds.QUANTISED, label)
     if len({tensor.size for tensor in saved.values()}) > 1:
         raise IncompleteError(
-            f"{label}: The tensors of parameter {member} differ in size. Use another copy of the checkpoint."
+            f"The tensors of parameter {member} differ in size.", "Use another copy of the checkpoint.", path=label
         )
 
 
@@ -183,8 +184,9 @@ def assembled(
     decoupled_flags = {group.get(_DECOUPLED) for group in decayed}
     if decoupled_flags == {True, False}:
         raise CheckpointError(
-            f"{label}: Some groups have AdamW's weight decay, and others add it to the gradient. lrshim moves only "
-            "an optimizer with one kind."
+            "Some groups have AdamW's weight decay, and others add it to the gradient. lrshim moves only an optimizer "
+            "with one kind.",
+            path=label,
         )
     is_decoupled = next((flag for flag in decoupled_flags if isinstance(flag, bool)), None)
     return OptimizerState(label, tuple(built), is_decoupled)

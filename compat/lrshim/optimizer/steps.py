@@ -26,8 +26,9 @@ def resolve_steps(parameters: Sequence[ParameterState], group_step: int | None, 
     second_moments = (p.slots[EXP_AVG_SQ] for p in resolved if not p.step and EXP_AVG_SQ in p.slots)
     if any(block.any() for moment in second_moments for block in islice(moment.blocks(), 1)):
         raise CheckpointError(
-            f"{label}: The optimizer has moments at step 0, so it never advanced its bias correction, as "
-            "SkipStepAdamW does without step_increment_bugfix. No target's Adam would make the same updates."
+            "The optimizer has moments at step 0, so it never advanced its bias correction, as SkipStepAdamW does "
+            "without step_increment_bugfix. No target's Adam would make the same updates.",
+            path=label,
         )
     return resolved
 
@@ -46,8 +47,9 @@ def _find_shared_step(trained: Sequence[ParameterState], group_step: int, label:
     dtypes = {slot.dtype for parameter in trained if (slot := parameter.first_slot)}
     if len(advanced) != len(dtypes) or len({parameter.step for parameter in advanced}) > 1:
         raise CheckpointError(
-            f"{label}: FusedAdam miscounted the steps of a group, which happens if the group mixes dtypes or its last "
-            "parameter sometimes has no gradient. No target's Adam would use the same bias correction."
+            "FusedAdam miscounted the steps of a group, which happens if the group mixes dtypes or its last parameter "
+            "sometimes has no gradient. No target's Adam would use the same bias correction.",
+            path=label,
         )
     return advanced[0].step
 
@@ -58,7 +60,9 @@ def require_one(parameters: Sequence[ParameterState], label: str) -> int:
     step = max((parameter.step for parameter in trained), default=0)
     if behind := next((parameter for parameter in trained if parameter.step != step), None):
         raise CheckpointError(
-            f"{label}: {behind.name} has had {behind.step} of its group's {step} optimizer steps, and the target's "
-            "fused Adam keeps one count for a group. Give a target that uses torch's AdamW."
+            f"{behind.name} has had {behind.step} of its group's {step} optimizer steps, and the target's fused Adam "
+            "keeps one count for a group.",
+            "Give a target that uses torch's AdamW.",
+            path=label,
         )
     return step

@@ -11,7 +11,7 @@ from lrshim.reading.ledger import GIVEN, contradiction, same
 from lrshim.run.config import TrainingConfig
 from lrshim.run.facts import Fact
 from lrshim.run.overrides import Overrides
-from lrshim.schedule.regroup import regrouped, with_weight_decay
+from lrshim.schedule.regroup import regroup_schedule, with_weight_decay
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap, plain
 from lrshim.scheduler import Scheduler, lookup
@@ -31,7 +31,7 @@ def confirm(state: State, overrides: Overrides, config: TrainingConfig) -> State
     if overrides.batch_ramp is not None:
         _confirm_ramp(state, own, overrides.batch_ramp)
     if launched and not launched.keys() & state.settings.keys():
-        state = state.noting("The source is a whole curve, so the config's settings were not used.")
+        state = state.with_notes("The source is a whole curve, so the config's settings were not used.")
     return with_counts(state, overrides)
 
 
@@ -65,8 +65,8 @@ def _confirm_ramp(state: State, own: Scheduler | None, ramp: object) -> None:
 
 def _unusable(name: str) -> ContradictionError:
     return ContradictionError(
-        f"{name} was given, but the source is a whole curve that does not have it. Leave it out; to change the "
-        "schedule, re-plan it."
+        f"{name} was given, but the source is a whole curve that does not have it.",
+        "Leave it out; to change the schedule, re-plan it.",
     )
 
 
@@ -76,7 +76,7 @@ def with_counts(state: State, overrides: Overrides) -> State:
         raise contradiction("step", Fact(overrides.step, GIVEN), Fact(state.step, _SOURCE))
     if overrides.batch_size and state.clock.unit == "sample":
         if state.clock.per_update is None:
-            state = state.rebatched(overrides.batch_size)
+            state = state.with_batch_size(overrides.batch_size)
         if overrides.batch_size != state.clock.size:
             raise contradiction("batch_size", Fact(overrides.batch_size, GIVEN), Fact(state.clock.size, _SOURCE))
     names = ("batch_size", "processes", "steps_per_epoch", "until", "from_version")
@@ -88,12 +88,12 @@ def from_here_on(state: State, overrides: Overrides) -> State:
     if overrides.to_batch_size and (
         overrides.to_batch_size != state.batch_size or state.clock.ramps_after(state.position)
     ):
-        state = replace(state, until=None if overrides.until else state.until).rebatched(overrides.to_batch_size)
+        state = replace(state, until=None if overrides.until else state.until).with_batch_size(overrides.to_batch_size)
     if overrides.until is not None and overrides.until < state.step:
         raise SettingsError(
-            f"until is {overrides.until}, but the run is at update {state.step}. Count it from the start."
+            f"until is {overrides.until}, but the run is at step {state.step}.", "Count it from the start."
         )
-    if overrides.until and state.known_until is not None and overrides.until > state.update_at(state.known_until) + 1:
+    if overrides.until and state.known_until is not None and overrides.until > state.step_at(state.known_until) + 1:
         raise state.past_its_end(overrides.until - 1)
     if overrides.weight_decay is not None:
         state = with_weight_decay(state, overrides.weight_decay)
@@ -105,4 +105,4 @@ def from_here_on(state: State, overrides: Overrides) -> State:
     )
     if isinstance(overrides.groups, Sequence):
         state = replace(state, sources=FrozenMap({**state.sources, "groups": GIVEN}))
-    return state if overrides.groups is None else regrouped(state, overrides.groups)
+    return state if overrides.groups is None else regroup_schedule(state, overrides.groups)

@@ -16,12 +16,12 @@ from lrshim.reading.identify import METADATA
 from lrshim.reading.ledger import GIVEN, Ledger
 from lrshim.reading.needs import Needs
 from lrshim.reading.run_facts import count
-from lrshim.reading.saved_rates import Reading, compared, optimizer_rates
+from lrshim.reading.saved_lrs import Reading, compared, optimizer_lrs
 from lrshim.run.config import TrainingConfig
 from lrshim.run.facts import Fact
 from lrshim.run.overrides import Overrides
 from lrshim.run.saved_run import LiveSettings, SavedRun
-from lrshim.schedule.clock import NO_LEAD, Clock
+from lrshim.schedule.clock import NONE_SKIPPED, Clock
 from lrshim.schedule.epochs import by_updates
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap, is_number
@@ -127,7 +127,7 @@ class AsScheduler:
         else:
             step, notes = position.step_at(clock, counter, saved.progress, overrides.step)
         if is_by_one:
-            notes.append("The counters show that the scheduler was stepped by 1 an update, not by samples.")
+            notes.append("The counters show that the scheduler was stepped by 1 per optimizer step, not by samples.")
         if epochs or (self.formula.often_stepped_by_epoch and counter):
             notes += stepping.assumptions(saved, epochs, overrides)
         return _Position(clock, counter, step, epochs, notes)
@@ -195,20 +195,20 @@ class AsScheduler:
     def _reading(self, setup: Setup, place: _Position) -> Reading:
         saved, saved_lrs = self.saved, self.parsed.rates if self.parsed else []
         try:
-            setup, known_from = self.scheduler.saved.complete_setup(setup, saved_lrs or optimizer_rates(saved))
+            setup, known_from = self.scheduler.saved.complete_setup(setup, saved_lrs or optimizer_lrs(saved))
             self.formula.check_constraints(setup.settings)
             state = setup.state()
-            require(all(map(math.isfinite, (*state.next_rates, state.peak))), "The rate is not finite")
+            require(all(map(math.isfinite, (*state.next_rates, state.peak))), "The learning rate is not finite")
         except ArithmeticError as error:
             raise SettingsError(
-                f"These settings give {self.scheduler.name} no rate ({error}).", "Check them."
+                f"These settings give {self.scheduler.name} no learning rate ({error}).", "Check them."
             ) from None
         state = replace(self._with_run_facts(state, setup), known_from=known_from)
-        state = state.noting(*saved.notes, *place.notes, *(self.parsed.notes if self.parsed else ()))
-        state = replace(state, lead=NO_LEAD if place.epochs else position.lead_of(state, saved.progress))
+        state = state.with_notes(*saved.notes, *place.notes, *(self.parsed.notes if self.parsed else ()))
+        state = replace(state, skipped=NONE_SKIPPED if place.epochs else position.skipped_steps(state, saved.progress))
         if state.until and self.overrides.until is None:
             # The launch's length counts iterations, and the skipped iterations among them were no optimizer steps.
-            state = replace(state, until=max(1, state.until - state.lead.updates))
+            state = replace(state, until=max(1, state.until - state.skipped.steps))
         is_on_trust = self.origin == GIVEN or self.settings.claimed or (saved.live and not self.scheduler.live.modules)
         return compared(Reading(state, unconfirmed=bool(is_on_trust), setup=setup), saved_lrs, saved)
 

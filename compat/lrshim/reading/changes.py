@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from lrshim.errors import LrshimError
-from lrshim.reading import resolve, saved_rates
+from lrshim.reading import resolve, saved_lrs
 from lrshim.run import metadata
 from lrshim.run.config import NO_CONFIG
 from lrshim.run.overrides import Overrides
@@ -17,7 +17,7 @@ from lrshim.schedule.values import EXACT
 
 
 def _off_the_curve(now: State, saved: Sequence[float], restored: Sequence[float]) -> str:
-    return saved_rates.mismatch(now, saved, "The scheduler") or saved_rates.mismatch(now, restored, "The optimizer")
+    return saved_lrs.mismatch(now, saved, "The scheduler") or saved_lrs.mismatch(now, restored, "The optimizer")
 
 
 def carried_change(now: State, saved: Sequence[float], restored: Sequence[float]) -> str:
@@ -50,7 +50,7 @@ def curve_change(now: State, state: Mapping[str, Any], saved: Sequence[float], r
 
 
 def _differ(a: State, b: State) -> bool:
-    """Compares a spread of ticks one by one, so that loading a state does not import numpy."""
+    """True if two curves differ. Positions are compared one by one, so that loading a state does not import numpy."""
     reach = max(a.end or 0, b.end or 0, 2 * a.position, 1000) - a.position
     ticks = [a.position + reach * index / 64 for index in range(65)]
     count = max(len(a.groups), len(b.groups))

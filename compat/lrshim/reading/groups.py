@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lrshim.errors import MissingFactError, missing, require
 from lrshim.reading.ledger import contradiction, same
 from lrshim.reading.run_facts import RunFacts
-from lrshim.reading.saved_rates import Reading, optimizer_rates
+from lrshim.reading.saved_lrs import Reading, optimizer_lrs
 from lrshim.run.config import TrainingConfig
 from lrshim.run.facts import Fact
 from lrshim.run.saved_run import LiveSettings, SavedRun
@@ -69,12 +69,12 @@ def _with_base_lrs(groups: list[dict[str, Any]], scheduler: Scheduler, run: RunF
             _require_agreement(bases, [group["initial_lr"] for group in groups], run.lr, origin)
         return GroupOptions(groups)
     if bases:
-        require(1 in (len(groups), len(bases)) or len(groups) == len(bases), f"lr needs {len(groups)} rates")
+        require(1 in (len(groups), len(bases)) or len(groups) == len(bases), f"lr needs {len(groups)} learning rates")
         indexes = range(max(len(groups), len(bases)))
         return GroupOptions([{**groups[i % len(groups)], "initial_lr": bases[i % len(bases)]} for i in indexes], True)
     if not has_a_peak_setting:
         cause = str(run.lr.question or f"{scheduler.name} takes its peak from the optimizer")
-        raise missing("lr", cause, "the base rate, or one for each group") from run.lr.question
+        raise missing("lr", cause, "the base learning rate, or one for each group") from run.lr.question
     return GroupOptions(groups)
 
 
@@ -86,11 +86,13 @@ def _require_agreement(stated: list[float], saved: list[float], fact: Fact[Any],
 def confirm_base_lrs(reading: Reading, saved: SavedRun) -> None:
     """A script can give each group another learning rate than its launch's, so the saved values must confirm that."""
     assert reading.setup
-    held, expected = optimizer_rates(saved), reading.state.next_rates
+    held, expected = optimizer_lrs(saved), reading.state.next_rates
     cause = f"{reading.setup.scheduler.name} takes each group's peak from the optimizer, which does not save it"
     if len(held) > 1 and not any(expected):
-        raise missing("lr", cause, "the rate that each group was built with")
+        raise missing("lr", cause, "the learning rate that each group was built with")
     if reading.optimizer_mismatch and len(held) == len(expected) and all(held) and all(expected):
         rows = zip(reading.setup.base_lrs, held, expected, strict=True)
         implied = ",".join(f"{base * saved_lr / expected_lr:.6g}" for base, saved_lr, expected_lr in rows)
-        raise missing("lr", f"{cause}, and the saved rates do not fit the launch's lr", f"they would fit {implied}")
+        raise missing(
+            "lr", f"{cause}, and the saved learning rates do not fit the launch's lr", f"they would fit {implied}"
+        )

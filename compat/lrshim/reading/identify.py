@@ -53,16 +53,16 @@ def _by_keys(saved: SavedRun) -> list[Scheduler]:
     if not found:
         keys = ", ".join(map(str, list(saved.scheduler.state)[:8])) or "none"
         raise FormatError(
-            f"This is not the state of any scheduler that lrshim knows (its keys: {keys:.200}). Pass a "
-            "scheduler's state_dict(), or describe the run with scheduler, settings, step and lr."
+            f"This is not the state of any scheduler that lrshim knows (its keys: {keys:.200}).",
+            "Pass a scheduler's state_dict(), or describe the run with scheduler, settings, step and lr.",
         )
     return found
 
 
 def not_convertible(name: str) -> LrshimError:
     return OwnCodeError(
-        f"The schedule comes from {name}, which is the run's own code, so its state does not show the curve. Give the "
-        "live scheduler with until=N, or a CSV table of its rates."
+        f"The schedule comes from {name}, which is the run's own code, so its state does not show the curve.",
+        "Give the live scheduler with until=N, or a CSV table of its learning rates.",
     )
 
 
@@ -71,9 +71,9 @@ def ask(left: list[Scheduler], saved: SavedRun, agreeing: list[Scheduler]) -> Mi
     if saved.scheduler.state is not None:
         cause = "Several schedulers save these keys"
         if len({scheduler.formula.unit for scheduler in left}) > 1:
-            cause += ", some counting updates and some samples"
+            cause += ", some counting steps and some samples"
     if agreeing:
-        cause += f" (the saved rate agrees with {' and '.join(scheduler.name for scheduler in agreeing)})"
+        cause += f" (the saved learning rate agrees with {' and '.join(scheduler.name for scheduler in agreeing)})"
     names = [scheduler.short_name for scheduler in left]
     if saved.scheduler.state is None and len({scheduler.framework for scheduler in left}) > 3:
         return missing("scheduler", cause, f"FRAMEWORK.NAME, from {lookup.framework_names()}")

@@ -56,7 +56,7 @@ def read(outer: Any) -> SavedRun:
     if candidates:
         return saved._replace(live=candidates)
     if state is None and not (hasattr(live, "lr_schedule") or hasattr(live, "step")):
-        raise FormatError(f"{kind.__name__} is not a source. Pass a path, a state dict, a scheduler or a State.")
+        raise FormatError(f"{kind.__name__} is not a source.", "Pass a path, a state dict, a scheduler or a State.")
     function = live.lr_lambdas[0] if kind.__name__ == "LambdaLR" else None
     raise not_convertible(_name_of(getattr(function, "func", function) or kind))
 

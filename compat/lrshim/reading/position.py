@@ -9,7 +9,7 @@ from lrshim.reading.ledger import GIVEN, Ledger, contradiction
 from lrshim.reading.run_facts import RunFacts, count
 from lrshim.run.facts import Fact
 from lrshim.run.progress import Progress, likely_skips
-from lrshim.schedule.clock import NO_LEAD, Clock, Lead, epoch_clock
+from lrshim.schedule.clock import NONE_SKIPPED, Clock, Skipped, epoch_clock
 from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number, is_whole
 from lrshim.scheduler import Scheduler
@@ -39,32 +39,33 @@ def source_clock(scheduler: Scheduler, run: RunFacts) -> Clock:
 
 
 def behind_the_data(clock: Clock, counter: float, progress: Progress) -> Clock:
-    """A ramp follows the samples consumed, which skipped updates put ahead of the scheduler's count."""
+    """Return the clock with its batch ramp shifted: the ramp follows the samples consumed, skipped steps included."""
     return clock.delayed(-max(0, (progress.samples or 0) - counter))
 
 
-def lead_of(state: State, progress: Progress) -> Lead:
-    """A skipped update uses up data and one of the run's iterations, and does not move the scheduler."""
+def skipped_steps(state: State, progress: Progress) -> Skipped:
+    """Return the optimizer steps that were skipped. Each uses up data and an iteration, and moves no scheduler."""
     updates = (progress.iteration or 0) - state.step
     if state.clock.unit == "sample" and progress.samples is not None:
         samples = round(progress.samples - state.position)
-        return Lead(updates, samples) if min(updates, samples) > 0 else NO_LEAD
+        return Skipped(updates, samples) if min(updates, samples) > 0 else NONE_SKIPPED
     if updates <= 0 or state.clock.unit == "epoch" or not progress.skips_explain(state.step):
-        return NO_LEAD
-    return Lead(updates, state.batch_size and updates * state.batch_size)
+        return NONE_SKIPPED
+    return Skipped(updates, state.batch_size and updates * state.batch_size)
 
 
 def step_at(clock: Clock, counter: float, progress: Progress, given: int | None) -> tuple[int, list[str]]:
     """Return the index of the next optimizer step, and any notes on it. `given` is the user's --step."""
     if clock.per_update is None:
         return given or progress.iteration or 0, []
-    updates = clock.updates_between(0, counter)
+    updates = clock.steps_between(0, counter)
     if clock.unit == "sample":
         return _step_in_samples(clock, counter, updates, progress, given)
     if clock.unit == "step" and clock.size > 1 and is_whole(counter) and not is_whole(updates):
         raise ContradictionError(
-            f"The scheduler has taken {counter} ticks, which is no multiple of {clock.size} an update. "
-            "Check --processes."
+            f"The scheduler has taken {counter} scheduler steps, which is no multiple of {clock.size} an optimizer "
+            "step.",
+            "Check --processes.",
         )
     step = max(0, math.floor(updates) + progress.offset)
     if given is not None and given != step:
@@ -80,8 +81,8 @@ def _step_in_samples(
         if given is not None or is_whole(updates):
             return int(updates) if given is None else given, []
         note = (
-            f"{counter} samples are no whole number of batches, so updates are numbered as if the batch had never "
-            "changed. The rates do not depend on that; give --step to number them as the run did."
+            f"{counter} samples are no whole number of batches, so optimizer steps are numbered as if the batch had "
+            "never changed. The learning rates do not depend on that; give --step to number them as the run did."
         )
         return math.floor(updates), [note]
     if progress.samples is not None:
@@ -102,4 +103,4 @@ def starting_counter(scheduler: Scheduler, clock: Clock | None, step: int | None
     start = settings[name].value
     if start is not None and is_number(start) and start + lead >= 0:
         return start + lead  # type: ignore[no-any-return]
-    raise missing("step", "No scheduler state says where the run stands", "the number of updates done")
+    raise missing("step", "No scheduler state says where the run stands", "the number of optimizer steps done")

@@ -13,7 +13,7 @@ from lrshim.reading.adjust import with_counts
 from lrshim.reading.as_scheduler import AsScheduler
 from lrshim.reading.ledger import GIVEN, same
 from lrshim.reading.needs import USUAL_NEEDS, Needs
-from lrshim.reading.saved_rates import Reading, compared
+from lrshim.reading.saved_lrs import Reading, compared
 from lrshim.run import metadata
 from lrshim.run.config import NO_CONFIG, TrainingConfig
 from lrshim.run.facts import ABSENT
@@ -54,7 +54,7 @@ def accept(reading: Reading, label: str) -> State:
     cause = "a stock scheduler may have driven the run" if reading.setup is None else "`lrshim check` says more"
     note = f"{reading.mismatch}. lrshim follows the curve; {cause}."
     warn(f"{label}: {note}")
-    return reading.state.noting(note)
+    return reading.state.with_notes(note)
 
 
 def _carried(saved: SavedRun, overrides: Overrides) -> Reading:
@@ -72,7 +72,7 @@ def _carried(saved: SavedRun, overrides: Overrides) -> Reading:
         state = replace(state, processes=int(carried.clock.size))
     unused = ", ".join(name for name in ("scheduler", "settings", "lr", "batch_ramp") if getattr(overrides, name))
     notes = [f"The curve is carried, so these facts were not used: {unused}."] if unused else []
-    return compared(Reading(with_counts(state, overrides).noting(*saved.notes, *notes)), parsed.rates, saved)
+    return compared(Reading(with_counts(state, overrides).with_notes(*saved.notes, *notes)), parsed.rates, saved)
 
 
 def _require_known_keys(saved: SavedRun, overrides: Overrides, config: TrainingConfig) -> None:
@@ -129,7 +129,7 @@ class _Resolver:
         reading = self._read_as(likely[0], origin)
         if not (self.config.may_be_an_old_scheduler.is_set or self.saved.config.may_be_an_old_scheduler.is_set):
             note = f"{origin} is taken to be for today's {likely[0].name}; --scheduler names another."
-            return replace(reading, state=reading.state.noting(note))
+            return replace(reading, state=reading.state.with_notes(note))
         from lrshim.schedule import compare
 
         older = [self._read_as(scheduler, "").state for scheduler in likely[1:]]
@@ -138,7 +138,7 @@ class _Resolver:
         raise self._with_later_questions(identify.ask(likely, self.saved, []), likely)
 
     def _confirmed_by_the_saved_lr(self, likely: list[Scheduler], left: list[Scheduler]) -> Reading:
-        readings = {scheduler: self._read_as(scheduler, "the saved rate") for scheduler in likely}
+        readings = {scheduler: self._read_as(scheduler, "the saved learning rate") for scheduler in likely}
         agreeing = [scheduler for scheduler, reading in readings.items() if not reading.mismatch]
         if len(agreeing) == 1:
             state = readings[agreeing[0]].state
@@ -156,7 +156,7 @@ class _Resolver:
         agreeing = []
         for scheduler in candidates:
             with suppress(LrshimError):
-                if not self._read_as(scheduler, "the saved rate").mismatch:
+                if not self._read_as(scheduler, "the saved learning rate").mismatch:
                     agreeing.append(scheduler)
         return agreeing
 

@@ -46,10 +46,10 @@ def state_of(source: Any, overrides: Overrides) -> State:
     epochs = stepping.by_epochs(saved, count, overrides.steps_per_epoch, overrides.step)
     last = -(-overrides.until // epochs.steps_per_epoch) if epochs else overrides.until
     tables.require_a_length(count, last)
-    with _undisturbed():
-        first, columns = _by_functions(scheduler, count, last, each) or (
+    with _keeping_random_state():
+        first, columns = _sample_lambdas(scheduler, count, last, each) or (
             count,
-            _by_steps(scheduler, last - count, each),
+            _sample_by_stepping(scheduler, last - count, each),
         )
     state = tables.state_of(
         columns, first, count, saved.scheduler.groups, "a copy of the live scheduler", overrides.until
@@ -62,7 +62,8 @@ def _require_no_metric(scheduler: Any) -> None:
     needed = (p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
     if name := next(needed, None) or next((p.name for p in parameters if "metric" in p.name or "loss" in p.name), None):
         raise LrshimError(
-            f"Its step takes `{name}`. A rate that depends on a metric has no fixed curve, so keep running it as it is."
+            f"The scheduler's step takes `{name}`. A learning rate that depends on a metric has no fixed curve, so "
+            "keep running it as it is."
         )
 
 
@@ -72,13 +73,16 @@ def _counter(scheduler: Any, overrides: Overrides, each: int) -> int:
     if is_number(counter) and is_whole(counter) and counter >= 0:
         return int(counter)
     if overrides.step is None:
-        raise missing("step", "The scheduler has no `last_epoch` to say where it stands", "the number of updates done")
+        raise missing(
+            "step", "The scheduler has no `last_epoch` to say where it stands", "the number of optimizer steps done"
+        )
     return overrides.step * each
 
 
-def _by_chance() -> LrshimError:
+def _random_curve_error() -> LrshimError:
     return LrshimError(
-        "Its rate depends on chance, or on how often it is asked, so it has no fixed curve. Keep running it as it is."
+        "The scheduler's learning rate depends on chance, or on how often it is asked, so it has no fixed curve.",
+        "Keep running it as it is.",
     )
 
 
@@ -89,26 +93,28 @@ def _generators() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """The program's random numbers stay as they were, and a scheduler that draws any is refused."""
+def _keeping_random_state() -> Iterator[None]:
+    """Restore the program's random generators afterwards, and refuse a scheduler that draws from them."""
     before = [(read, write, read()) for read, write in _generators()]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
         if any(plain(read()) != plain(state) for read, _, state in before):
-            raise _by_chance()
+            raise _random_curve_error()
     except LrshimError:
         raise
     except Exception as error:
-        raise LrshimError(f"A copy of it stops with {error!r:.200}. Give an `until` that it can reach.") from error
+        raise LrshimError(
+            f"A copy of the scheduler stops with {error!r:.200}.", "Give an `until` that it can reach."
+        ) from error
     finally:
         for _, write, state in before:
             write(state)
 
 
-def _apart(function: Any) -> Any:
-    """A function that changes nothing of the user's if it counts its calls."""
+def _isolated_copy(function: Any) -> Any:
+    """Return a copy of a function with its own closure, so that calling the copy changes nothing of the user's."""
     if isinstance(function, partial) or not (isinstance(function, FunctionType) and function.__closure__):
         return function if inspect.ismethod(function) else copy.copy(function)
     held = (cell.cell_contents for cell in function.__closure__)
@@ -118,31 +124,31 @@ def _apart(function: Any) -> Any:
     return made
 
 
-def _by_functions(scheduler: Any, count: int, last: int, each: int) -> tuple[int, list[Columns]] | None:
-    """A LambdaLR's functions are asked directly, which is quicker and gives the past too."""
+def _sample_lambdas(scheduler: Any, count: int, last: int, each: int) -> tuple[int, list[Columns]] | None:
+    """Return a LambdaLR's values by calling its functions, which is quicker than stepping and gives the past too."""
     if type(scheduler).__name__ != "LambdaLR" or not type(scheduler).__module__.startswith("torch."):
         return None
     factors: dict[int, Floats] = {}
     for original in scheduler.lr_lambdas:
         if id(original) not in factors:
-            function = _apart(original)
-            factors[id(original)] = values = _until_it_stops(map(function, range(0, (last + 1) * each, each)), last)
+            function = _isolated_copy(original)
+            factors[id(original)] = values = _take_values(map(function, range(0, (last + 1) * each, each)), last)
             again = np.unique(np.linspace(0, len(values) - 1, _REPEATED).astype(int)).tolist()
             if any(float(function(index * each)) != values[index] for index in reversed(again)):
-                raise _by_chance()
+                raise _random_curve_error()
     pairs = zip(scheduler.lr_lambdas, plain(scheduler.base_lrs), strict=True)
     rates = [factors[id(function)] * base for function, base in pairs]
     for own, now in zip(rates, plain(scheduler.get_last_lr()), strict=True):
         if abs(own[count] - now) > 1e-6 * own.max():
             raise LrshimError(
-                f"Its function now gives {own[count]:g} where it gave {now:g}, so it depends on a metric, on chance or "
-                "on something else that changes. It has no fixed curve, so keep running it as it is."
+                f"The scheduler's function now gives {own[count]:g} where it gave {now:g}, so it depends on a metric, "
+                "on chance or on something else that changes. It has no fixed curve, so keep running it as it is."
             )
     return 0, [Columns(own) for own in rates]
 
 
-def _until_it_stops(values: Iterator[Any], needed: int) -> Floats:
-    """One more than is needed if it has that, since a loop steps its scheduler after the last update too."""
+def _take_values(values: Iterator[Any], needed: int) -> Floats:
+    """Return the needed values, and one more if there is one: a loop steps its scheduler after the last step too."""
     found = np.fromiter(map(float, values), float, needed)
     try:
         extra = float(next(values))
@@ -152,7 +158,7 @@ def _until_it_stops(values: Iterator[Any], needed: int) -> Floats:
 
 
 def _copy_of(scheduler: Any) -> tuple[Any, list[dict[str, Any]]]:
-    """It drives copies of the groups, and shares the parameters."""
+    """Return a copy of the scheduler, and the copies of the groups that it drives. The parameters are shared."""
     optimizer = scheduler.optimizer
     memo: dict[int, Any] = {id(p): p for group in optimizer.param_groups for p in group.get("params", ())}
     groups = copy.deepcopy(optimizer.param_groups, memo)
@@ -160,7 +166,11 @@ def _copy_of(scheduler: Any) -> tuple[Any, list[dict[str, Any]]]:
     memo[id(optimizer)] = SimpleNamespace(param_groups=groups, defaults=defaults, state={}, step=lambda: None)
     for member in (scheduler, *getattr(scheduler, "_schedulers", ())):
         for value in vars(member).values():
-            memo |= {id(f): _apart(f) for f in (value if isinstance(value, list) else [value]) if inspect.isfunction(f)}
+            memo |= {
+                id(f): _isolated_copy(f)
+                for f in (value if isinstance(value, list) else [value])
+                if inspect.isfunction(f)
+            }
     return copy.deepcopy(scheduler, memo), groups
 
 
@@ -176,12 +186,12 @@ def _rows(scheduler: Any, each: int) -> Iterator[list[Any]]:
             made.step()
 
 
-def _by_steps(scheduler: Any, count: int, each: int) -> list[Columns]:
+def _sample_by_stepping(scheduler: Any, count: int, each: int) -> list[Columns]:
     rows = _rows(scheduler, each)
     found = [row for _, row in zip(range(count), rows, strict=False)]
     if any(row != again for row, again in zip(found[:_REPEATED], _rows(scheduler, each), strict=False)):
-        raise _by_chance()
-    with suppress(Exception):  # a loop steps its scheduler after the last update too
+        raise _random_curve_error()
+    with suppress(Exception):  # a loop steps its scheduler after the last optimizer step too
         found.append(next(rows))
     columns = np.asarray(found).T
     moving = [column if (column != column[0]).any() or not index % 3 else None for index, column in enumerate(columns)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lrshim.checkpoint import assembly, contents
 from lrshim.checkpoint.reader import CheckpointReader, no_scheduler
 from lrshim.errors import CheckpointError, LrshimError, MissingFactError, OwnCodeError, about
-from lrshim.formats.plan import Place
+from lrshim.formats.plan import KeyPath
 from lrshim.questions import Questions, SeveralQuestionsError
 from lrshim.reading import adjust, live, resolve
 from lrshim.reading.needs import USUAL_NEEDS, Needs
@@ -142,7 +142,7 @@ def _from_checkpoint(checkpoint: CheckpointReader, overrides: Overrides, config:
 
 def _in_memory(state: Mapping[Any, Any], overrides: Overrides) -> SavedRun:
     document = contents.InMemory(label_of(state), state)
-    saved = assembly.from_file(contents.scan(document, Place(Path()), overrides.steps_per_epoch))
+    saved = assembly.from_file(contents.scan(document, KeyPath(Path()), overrides.steps_per_epoch))
     if saved.scheduler.state is None and saved.counter is None and _is_empty(saved):
         # A later stage refuses this as a scheduler's state, and says which keys it has.
         return saved._replace(scheduler=SchedulerEntry(state, metadata.metadata_of(state)))

@@ -1,4 +1,4 @@
-"""A State from a value for each update: of a sampled scheduler, or of a CSV file."""
+"""Makes a State from a table with one value for each optimizer step, sampled from a scheduler or read from CSV."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _KEPT = ("weight_decay", "beta1", "beta2", "eps")
 
 
 class Columns(NamedTuple):
-    """One group's values. The last two are None unless they move."""
+    """One group's value at each optimizer step. The weight decay and the momentum are None if they never change."""
 
     rate: Floats
     weight_decay: Floats | None = None
@@ -33,20 +33,21 @@ class Columns(NamedTuple):
 def require_a_length(step: int, until: int) -> None:
     if not step < until <= MOST_VALUES:
         raise SettingsError(
-            f"until is {until:,}. It must be past update {step:,}, where the run stands, and at most {MOST_VALUES:,}."
+            f"until is {until:,}. It must be past step {step:,}, where the run stands, and at most {MOST_VALUES:,}."
         )
 
 
 def state_of(
     columns: Sequence[Columns], first: int, step: int, options: Sequence[Mapping[str, Any]], origin: str, until: int
 ) -> State:
-    """Each column begins at update `first`."""
+    """Return the State for these columns, which begin at optimizer step `first`. The run stands at `step`."""
     known: list[tuple[Floats, Curve]] = []
 
     def curve(values: Floats) -> Curve:
         if not (is_valid := np.isfinite(values) & (values >= 0)).all():
             raise SettingsError(
-                f"At update {first + is_valid.argmin()} it gives {values[is_valid.argmin()]}. Make that 0 or more."
+                f"At step {first + is_valid.argmin()} the schedule gives {values[is_valid.argmin()]}.",
+                "Make that 0 or more.",
             )
         copies = (recognise.scaled_copy(done, its, values) for its, done in known)
         if not (found := next(filter(None, copies), None)):
@@ -67,9 +68,9 @@ def state_of(
     last = first + min(len(values) for values, _ in known) - 1
     is_table = any(recognise.is_table(found) for _, found in known)
     note = (
-        f"It is no shape that lrshim knows, so it is kept as a table that ends at update {last}."
+        f"The curve has no shape that lrshim knows, so it is kept as a table that ends at step {last}."
         if is_table
-        else f"Its values are a known shape up to update {last}, and that shape is followed."
+        else f"The values follow a known shape up to step {last}, and that shape is followed."
     )
     sources = FrozenMap({"curve": origin})
     end = min(until, last + 1)
@@ -91,21 +92,26 @@ def of_file(path: Path, overrides: Overrides) -> State:
     rates: dict[int, float] = {}
     for update, text in table.rows(files.read_text(path, most_mib=256)):
         if rates.setdefault(update, float(text)) != float(text):
-            raise CheckpointError(f"It has two rates for update {update}. Keep one row for each.")
+            raise CheckpointError(f"The table has two learning rates for step {update}.", "Keep one row for each.")
     if not rates:
-        raise CheckpointError("It has no rates. Give it a header such as `update,rate`, and a row for each update.")
+        raise CheckpointError(
+            "The table has no learning rates.", "Give it a header such as `update,rate`, and a row for each step."
+        )
     first, last = min(rates), max(rates)
     require_a_length(first, last + 1)
     if (gap := next((update for update in range(first, last) if update not in rates), None)) is not None:
         raise CheckpointError(
-            f"It has no row for update {gap}, and lrshim does not guess between rows. Give a row for each update, or "
-            "describe the run with --scheduler and --set and compare that with `check --log`."
+            f"The table has no row for step {gap}, and lrshim does not guess between rows.",
+            "Give a row for each optimizer step, or describe the run with --scheduler and --set and compare that with "
+            "`check --log`.",
         )
     if overrides.step is None:
-        raise missing("step", "A table does not say where the run stands", "the row whose rate the next update uses")
+        raise missing(
+            "step", "A table does not say where the run stands", "the row whose learning rate the next step uses"
+        )
     if not first <= overrides.step <= last:
         raise SettingsError(
-            f"step is {overrides.step}, and its rows are for updates {first} to {last}. Give one of those."
+            f"step is {overrides.step}, and its rows are for steps {first} to {last}.", "Give one of those."
         )
     values = np.fromiter(map(rates.__getitem__, range(first, last + 1)), float)
     return state_of([Columns(values)], first, overrides.step, (), path.name, last + 1)

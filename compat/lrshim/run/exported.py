@@ -20,7 +20,7 @@ class Conversion:
     """What `lrshim.convert` returns. The first four fields after `scheduler` are used in their order."""
 
     scheduler: str
-    #: Build the optimizer's groups with these rates.
+    #: Build the optimizer's groups with these learning rates.
     base_lrs: list[float]
     #: Build the stock scheduler with these keyword arguments.
     settings: dict[str, Any]

@@ -65,7 +65,7 @@ def metadata_of(state: object) -> Metadata:
         isinstance(stored.get(name, kind()), kind) for name, kind in _STORED_TYPES.items()
     )
     if not (is_intact and all(isinstance(group, dict) for group in stored.get("groups", []))):
-        raise CheckpointError("The state's lrshim metadata is damaged. Pass dict(state), and name the scheduler.")
+        raise CheckpointError("The state's lrshim metadata is damaged.", "Pass dict(state), and name the scheduler.")
     stored = check_version(stored, "lrshim.metadata", "The state's lrshim metadata")
     values = {name: stored[name] for name in _STORED_TYPES if name in stored}
     facts = values.pop("facts", {})

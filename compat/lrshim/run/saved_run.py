@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lrshim.errors import Problem
-from lrshim.formats.plan import Place
-from lrshim.optimizer.kinds import Holding
+from lrshim.formats.plan import KeyPath
+from lrshim.optimizer.kinds import OptimizerSummary
 from lrshim.run.config import NO_CONFIG, TrainingConfig
 from lrshim.run.metadata import NO_METADATA, Metadata
 from lrshim.run.progress import NO_PROGRESS, Progress
@@ -17,7 +17,7 @@ from lrshim.schedule.values import FrozenMap
 class SavedGroup(NamedTuple):
     """One of an optimizer's parameter groups in a file."""
 
-    place: Place
+    place: KeyPath
     options: FrozenMap
     #: True in a file that has a copy of the group for each parameter.
     per_parameter: bool = False
@@ -33,14 +33,14 @@ class SchedulerEntry(NamedTuple):
     origin: str = "the saved state"
     groups: tuple[FrozenMap, ...] = ()
     #: Each copy of the state, and the groups in each file or item that has any.
-    state_at: tuple[Place, ...] = ()
+    state_at: tuple[KeyPath, ...] = ()
     groups_at: tuple[tuple[SavedGroup, ...], ...] = ()
     #: True if the state's keys stand at the top of a file, beside other things.
     shares_its_file: bool = False
     #: Why it is not certain which optimizer the scheduler drives. "" if that is certain.
     doubt: str = ""
     #: A summary of the optimizer state that stands beside each list of groups.
-    optimizers: tuple[Holding, ...] = ()
+    optimizers: tuple[OptimizerSummary, ...] = ()
     #: The names of the checkpoint's optimizers that this scheduler does not drive.
     other_optimizers: tuple[str, ...] = ()
 

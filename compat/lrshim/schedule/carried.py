@@ -36,10 +36,10 @@ class Carried:
         state = self.state
         if self.clock.unit == state.clock.unit == "sample":
             return state.position + (counter - self.origin)
-        return max(0, state.clock.advance(state.position, self.clock.updates_between(self.origin, counter)))
+        return max(0, state.clock.advance(state.position, self.clock.steps_between(self.origin, counter)))
 
     def at(self, counter: float) -> State:
         """Return the source's State when the carrier's counter reads `counter`."""
         known = self.clock.per_update is not None
-        updates = round(self.clock.updates_between(self.origin, counter)) if known else 0
+        updates = round(self.clock.steps_between(self.origin, counter)) if known else 0
         return replace(self.state, position=self.tick(counter), step=max(0, self.state.step + updates))

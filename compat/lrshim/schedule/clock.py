@@ -25,15 +25,15 @@ class Leg(NamedTuple):
     size: float
 
 
-class Lead(NamedTuple):
-    """How far the training loop is ahead of its scheduler, because optimizer steps were skipped (as fp16 does)."""
+class Skipped(NamedTuple):
+    """The optimizer steps that a loss scaler skipped, by which the training loop is ahead of its scheduler."""
 
-    updates: int = 0
+    steps: int = 0
     #: The same distance in samples, or None if the batch size is not known.
     samples: int | None = None
 
 
-NO_LEAD = Lead()
+NONE_SKIPPED = Skipped()
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Clock:
             positions[cut:] = leg.position + (updates[cut:] - leg.update) * leg.size
         return positions
 
-    def updates_between(self, start: float, stop: float) -> float:
+    def steps_between(self, start: float, stop: float) -> float:
         """Return the number of optimizer steps between two positions; a fraction if no step lands on `stop`."""
         legs = self.legs(start)
         leg = next((leg for leg in reversed(legs) if leg.position <= stop), legs[0])

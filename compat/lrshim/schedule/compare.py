@@ -17,7 +17,7 @@ from lrshim.schedule.state import State
 from lrshim.schedule.values import EXACT
 
 #: A comparison of more optimizer steps than this checks only evenly spaced steps and those near phase boundaries.
-EVERY_UPDATE_LIMIT = 20_000_000
+EVERY_STEP_LIMIT = 20_000_000
 _CHUNK = 1 << 16
 
 
@@ -45,9 +45,9 @@ def remaining(state: State) -> int:
     if state.until is not None and state.until > state.step:
         return state.until - state.step
     if state.end is not None and state.end > state.position:
-        return math.floor(state.update_at(state.end)) - state.step + 1
+        return math.floor(state.step_at(state.end)) - state.step + 1
     boundaries = [s.start for curve in {group.rate for group in state.groups} for s in curve.stretches(state.position)]
-    return max(100_000, 10 * math.ceil(state.update_at(max(boundaries))))
+    return max(100_000, 10 * math.ceil(state.step_at(max(boundaries))))
 
 
 def values(state: State, curve: Curve, offsets: Floats) -> Floats:
@@ -61,7 +61,7 @@ def probes(states: Iterable[State], start: int, stop: int, spread: int = 200) ->
     for state in states:
         curves = {curve for group in state.groups for curve in group.curves if curve}
         positions = {stretch.start for curve in curves for stretch in curve.stretches(state.position)}
-        boundaries = np.floor([state.clock.updates_between(state.position, position) for position in positions])
+        boundaries = np.floor([state.clock.steps_between(state.position, position) for position in positions])
         picks += [boundaries - 1, boundaries, boundaries + 1]
     offsets = np.unique(np.concatenate(picks))
     return offsets[(offsets >= start) & (offsets < stop)]
@@ -96,7 +96,7 @@ def climb(state: State) -> int | None:
     """Return a future optimizer step, past the schedule's end, at which the learning rate rises; else None."""
     if state.end is None:
         return None
-    start = max(0, math.ceil(state.update_at(state.end)) - state.step)
+    start = max(0, math.ceil(state.step_at(state.end)) - state.step)
     offsets = probes([state], start, start + max(100, state.step + start))
     for (curve, _), (_, quantity, _) in _curve_pairs(state, state).items():
         if quantity != "rate":
@@ -108,7 +108,7 @@ def climb(state: State) -> int | None:
 
 
 def _offset_chunks(a: State, b: State, count: int) -> Iterator[Floats]:
-    stride = math.ceil(count / EVERY_UPDATE_LIMIT)
+    stride = math.ceil(count / EVERY_STEP_LIMIT)
     if stride > 1:
         yield probes((a, b), 0, count)
     for start in range(0, count, _CHUNK * stride):

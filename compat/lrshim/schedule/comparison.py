@@ -54,7 +54,7 @@ def _compare_by_samples(a: State, b: State) -> Comparison:
 
     def on_shared_clock(state: State, ahead: float) -> State:
         position = state.position + ahead
-        left = state.until and state.until > state.step and state.tick_at(state.until) - position
+        left = state.until and state.until > state.step and state.position_at(state.until) - position
         return replace(
             state, clock=clock, position=position, step=0, until=math.ceil(left / clock.size) if left else None
         )
@@ -69,7 +69,7 @@ def _compare_by_samples(a: State, b: State) -> Comparison:
             later, found = 0, replace(unaligned, notes=(note,))
 
     def step_of_a(offset: int) -> int:
-        return math.floor(a.update_at(a.position + later + offset * clock.size))
+        return math.floor(a.step_at(a.position + later + offset * clock.size))
 
     gap = found.gap
     if gap.update is not None:

@@ -48,23 +48,24 @@ def move_cooldown(
     `top` is the plateau's learning rate and `floor` the minimum learning rate. None keeps the curve's own value.
     """
     found = _find_cooldown(curve)
-    end = found and (state.tick_at(state.horizon) if found.end == math.inf and state.horizon else found.end)
+    end = found and (state.position_at(state.horizon) if found.end == math.inf and state.horizon else found.end)
     if not (found and end and found.start < end < math.inf):
         raise SettingsError(
-            "The curve has no plateau with a cool-down of known length. If the run has one, give its launch with "
-            "--config, and --until if it has no end. Otherwise give --decay linear, cosine or 1-sqrt."
+            "The curve has no plateau with a cool-down of known length.",
+            "If the run has one, give its launch with --config, and --until if it has no end. Otherwise give --decay "
+            "linear, cosine or 1-sqrt.",
         )
     if top is None and since > found.start:
         raise SettingsError(
-            f"The cool-down began at update {math.ceil(state.update_at(found.start))}. Re-plan a checkpoint from "
-            "before that, or give --rewarm N to climb back to the plateau."
+            f"The cool-down began at step {math.ceil(state.step_at(found.start))}.",
+            "Re-plan a checkpoint from before that, or give --rewarm N to climb back to the plateau.",
         )
     start = last - (end - found.start)
     if start < since:
-        least = math.ceil(state.update_at(since + end - found.start))
+        least = math.ceil(state.step_at(since + end - found.start))
         raise SettingsError(
-            f"The cool-down would have to start before the plateau is reached. Give an end of {least} or more, or "
-            "--decay linear, cosine or 1-sqrt for a shorter one from here."
+            "The cool-down would have to start before the plateau is reached.",
+            f"Give an end of {least} or more, or --decay linear, cosine or 1-sqrt for a shorter one from here.",
         )
     old_floor = curve.at(end) if found.end == math.inf else curve.phases[-1].offset
     top = found.plateau if top is None else top

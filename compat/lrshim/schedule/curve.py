@@ -34,8 +34,8 @@ def _checked_power(base: Any, exponent: Any) -> Any:
         return base**exponent
     except OverflowError:
         raise GrowthError(
-            "The learning rate grows until it overflows. Check the schedule's settings, or give an earlier end "
-            "with --until."
+            "The learning rate grows until it overflows.",
+            "Check the schedule's settings, or give an earlier end with --until.",
         ) from None
 
 

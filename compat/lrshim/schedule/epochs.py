@@ -43,7 +43,7 @@ def by_updates(state: State, steps_per_epoch: int, step: int) -> State:
     note = f"The scheduler is stepped once an epoch, so each learning rate holds for {steps_per_epoch} steps."
     if cut_short and not state.until:
         note += f" Its curve is followed for {reach} epochs; for a longer run, give --until."
-    return stepped.noting(note)
+    return stepped.with_notes(note)
 
 
 def _has_closed_form(phase: Phase, first: float) -> bool:

@@ -65,7 +65,7 @@ def loads(stored: Any, name: str, read: Callable[[Any], _T]) -> _T:
         finally:
             _TABLES.reset(token)
     except (ArithmeticError, AttributeError, IndexError, RecursionError, TypeError, ValueError) as error:
-        raise CheckpointError(f"The stored curve is damaged ({error}). Use an intact copy.") from None
+        raise CheckpointError(f"The stored curve is damaged ({error}).", "Use an intact copy.") from None
 
 
 def _read_table(text: str) -> Table:

@@ -11,7 +11,7 @@ from lrshim.schedule.curve import Curve
 
 def highest(curve: Curve, clock: Clock, first: float, last: float) -> float:
     """Return the curve's highest value over the optimizer steps from position `first` through position `last`."""
-    turns = {math.floor(clock.updates_between(first, position)) for position in _turning_points(curve, first, last)}
+    turns = {math.floor(clock.steps_between(first, position)) for position in _turning_points(curve, first, last)}
     positions = (clock.advance(first, turn + near) for turn in turns for near in (-1, 0, 1) if turn + near >= 0)
     return float(max(curve.at(position) for position in positions if position == first or position <= last))
 

@@ -11,7 +11,7 @@ from lrshim.schedule.state import Group, State
 from lrshim.schedule.values import DECOUPLED, FrozenMap
 
 
-def on_one_rate(state: State) -> State:
+def on_one_lr(state: State) -> State:
     """Return the State with the embeddings' own learning-rate curve replaced by the main curve."""
     return replace(
         state,
@@ -20,7 +20,7 @@ def on_one_rate(state: State) -> State:
     )
 
 
-def regrouped(state: State, groups: int | Sequence[int]) -> State:
+def regroup_schedule(state: State, groups: int | Sequence[int]) -> State:
     """Return the State for other parameter groups.
 
     `groups` is either their number or, for each of them, the index of the source group that it follows.
@@ -53,7 +53,7 @@ def with_weight_decay(state: State, value: float) -> State:
 def fitted(state: State, groups: Sequence[Mapping[str, Any]]) -> State:
     """Return the State with one group for each of an optimizer's `param_groups`."""
     decays = any(group.get("weight_decay") for group in groups)
-    pairs = zip(regrouped(state, len(groups)).groups, groups, strict=True)
+    pairs = zip(regroup_schedule(state, len(groups)).groups, groups, strict=True)
     return replace(state, groups=tuple(_adopt_wd_mult(source, target, decays) for source, target in pairs))
 
 

@@ -23,7 +23,7 @@ _DECAYS: dict[str, Callable[..., Phase]] = {
 DECAYS = (*_DECAYS, "wsd")
 
 
-def replanned(
+def apply_new_plan(
     state: State,
     end: int | None,
     decay: str | None,
@@ -69,22 +69,22 @@ def replanned(
     new = replace(state, groups=groups, end=last, until=int(end), settings=FrozenMap(), known_until=None)
     if all(highest(curve, state.clock, now, last) <= EXACT * state.peak for curve in curves.values()):
         raise SettingsError(
-            f"The learning rate is 0 at step {state.step}, and would stay 0 up to step {end}. Give --rewarm N "
-            "(in Python, rewarm=N) to climb back to the peak over N steps first."
+            f"The learning rate is 0 at step {state.step}, and would stay 0 up to step {end}.",
+            "Give --rewarm N (in Python, rewarm=N) to climb back to the peak over N steps first.",
         )
     notes = [f"Re-planned at step {state.step}, to reach the minimum learning rate at step {end}."]
     if not rewarm and not any(curve.moves_after(now) for curve in curves.values()):
         notes.append("The learning rate is at its minimum already, and stays there. --rewarm climbs back first.")
     elif decay is None and not rewarm and cooldown.is_ahead(state.main.rate, now):
         notes.append("The decay starts now. To keep the plateau and move its cool-down, give --decay wsd.")
-    return new.noting(*notes)
+    return new.with_notes(*notes)
 
 
 def _check_floor(bottom: float, top: float) -> None:
     if bottom > top and not math.isclose(bottom, top):
         raise SettingsError(
-            f"The minimum learning rate {bottom:g} is above the rate that the decay starts from, {top:g}. "
-            "Give a lower --floor, or climb first with --rewarm (in Python, floor=... and rewarm=...)."
+            f"The minimum learning rate {bottom:g} is above the learning rate that the decay starts from, {top:g}.",
+            "Give a lower --floor, or climb first with --rewarm (in Python, floor=... and rewarm=...).",
         )
 
 
@@ -94,16 +94,18 @@ def _check_arguments(
     for name, value in (("end", end), ("floor", floor), ("rewarm", rewarm), ("peak", peak)):
         counts = name in ("end", "rewarm")
         if value is not None and not (is_number(value) and value >= 0 and (is_whole(value) or not counts)):
-            raise SettingsError(f"{name} is {value!r}. Give a {'whole number' if counts else 'number'} of 0 or more.")
+            raise SettingsError(
+                f"{name} is {value!r}.", f"Give a {('whole number' if counts else 'number')} of 0 or more."
+            )
     if decay is not None and decay not in DECAYS:
-        raise SettingsError(f"decay is {decay!r}. Give one of {', '.join(DECAYS)}.")
+        raise SettingsError(f"decay is {decay!r}.", f"Give one of {', '.join(DECAYS)}.")
     if end <= state.step + rewarm:
         raise SettingsError(
-            f"end is {end}, but the decay cannot start before update {state.step + rewarm}. "
-            "Count end from the start of the run."
+            f"end is {end}, but the decay cannot start before step {state.step + rewarm}.",
+            "Count end from the start of the run.",
         )
     if peak is not None and not rewarm:
         raise SettingsError(
-            "A new peak would make the learning rate jump. Give --rewarm too (in Python, rewarm=...): the number "
-            "of steps to climb in."
+            "A new peak would make the learning rate jump.",
+            "Give --rewarm too (in Python, rewarm=...): the number of steps to climb in.",
         )

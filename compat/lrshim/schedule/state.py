@@ -10,7 +10,7 @@ from typing import Any
 
 from lrshim.errors import LrshimError, MissingFactError, missing
 from lrshim.schedule import json_form
-from lrshim.schedule.clock import NO_LEAD, Clock, Lead
+from lrshim.schedule.clock import NONE_SKIPPED, Clock, Skipped
 from lrshim.schedule.curve import Curve
 from lrshim.schedule.peaks import highest
 from lrshim.schedule.values import DECOUPLED, FrozenMap, rounding_of, snap
@@ -72,7 +72,7 @@ class State:
     sources: FrozenMap = field(default_factory=FrozenMap, compare=False)
     notes: tuple[str, ...] = field(default=(), compare=False)
     #: The next three fields only affect the launch that an export writes, and are not stored.
-    lead: Lead = field(default=NO_LEAD, compare=False)
+    skipped: Skipped = field(default=NONE_SKIPPED, compare=False)
     from_version: str | None = field(default=None, compare=False)
     to_version: str | None = field(default=None, compare=False)
     #: Before this optimizer step the run may have been on another curve.
@@ -89,7 +89,7 @@ class State:
         try:
             return self._group(group).rate.at(self._known_position(k))
         except OverflowError:
-            raise LrshimError(f"The learning rate at step {k} overflows. Check the schedule's settings.") from None
+            raise LrshimError(f"The learning rate at step {k} overflows.", "Check the schedule's settings.") from None
 
     def weight_decay(self, k: int, group: int = 0) -> float | None:
         """Return the weight decay that optimizer step k uses, or None if the schedule does not set it."""
@@ -104,7 +104,7 @@ class State:
         return curve.at(self._known_position(k)) if curve else None
 
     def _known_position(self, k: int) -> float:
-        position = self.tick_at(k)
+        position = self.position_at(k)
         if self.known_until is not None and position > self.known_until + rounding_of(position):
             raise self.past_its_end(k)
         return position
@@ -114,7 +114,8 @@ class State:
         assert self.known_until is not None
         return LrshimError(
             f"Step {k} is past the end of the table of learning rates, which stops at step "
-            f"{math.floor(self.update_at(self.known_until))}. Read the source again with a later `until`, or re-plan."
+            f"{math.floor(self.step_at(self.known_until))}.",
+            "Read the source again with a later `until`, or re-plan.",
         )
 
     def to_json(self) -> str:
@@ -132,7 +133,7 @@ class State:
             return self.groups[0]
         raise LrshimError(f"There is no group {index}: choose one from 0 to {len(self.groups) - 1}.")
 
-    def tick_at(self, k: int) -> float:
+    def position_at(self, k: int) -> float:
         """Return the scheduler's position at optimizer step k."""
         if k >= self.step:
             return self.clock.advance(self.position, k - self.step)
@@ -149,7 +150,7 @@ class State:
         """The earliest optimizer step whose learning rate is certain."""
         if not math.isclose(self.clock.advance(0, self.step), self.position, rel_tol=1e-12):
             return self.step
-        return min(self.step, math.ceil(self.clock.updates_between(0, self.known_from)))
+        return min(self.step, math.ceil(self.clock.steps_between(0, self.known_from)))
 
     @cached_property
     def peak(self) -> float:
@@ -163,15 +164,17 @@ class State:
         # If the positions of past steps are not known, take them to be evenly spaced.
         steady = math.isclose(self.clock.advance(0, self.step), self.position, rel_tol=1e-12)
         start = 0 if steady else self.position % self.clock.legs(0)[0].size
-        last = self.tick_at(max(self.step, self.until - 1)) if self.until else max(self.position, self.end or math.inf)
+        last = (
+            self.position_at(max(self.step, self.until - 1)) if self.until else max(self.position, self.end or math.inf)
+        )
         return max(highest(curve, self.clock, start, self.position), highest(curve, self.clock, self.position, last))
 
     @property
     def samples(self) -> int | None:
         """The number of samples that the run has consumed, or None if that is not known."""
         if self.clock.unit == "sample":
-            return round(self.position + (self.lead.samples or self.lead.updates * (self.batch_size or 0)))
-        return self.batch_size and (self.step + self.lead.updates) * self.batch_size
+            return round(self.position + (self.skipped.samples or self.skipped.steps * (self.batch_size or 0)))
+        return self.batch_size and (self.step + self.skipped.steps) * self.batch_size
 
     @property
     def next_rates(self) -> list[float]:
@@ -207,9 +210,9 @@ class State:
         """True if the scheduler sets some group's momentum."""
         return any(group.momentum for group in self.groups)
 
-    def update_at(self, position: float) -> float:
+    def step_at(self, position: float) -> float:
         """Return the index of the optimizer step at a scheduler position; a fraction if no step lands there."""
-        return self.step + self.clock.updates_between(self.position, position)
+        return self.step + self.clock.steps_between(self.position, position)
 
     @property
     def horizon(self) -> int | None:
@@ -217,14 +220,14 @@ class State:
         if self.until is not None and self.until > self.step:
             return self.until
         if self.end is not None and self.end > self.position:
-            return math.ceil(self.update_at(self.end))
+            return math.ceil(self.step_at(self.end))
         return None
 
     def at(self, k: int) -> State:
         """Return the same schedule, positioned just before optimizer step k."""
-        return replace(self, step=k, position=self.tick_at(k))
+        return replace(self, step=k, position=self.position_at(k))
 
-    def noting(self, *notes: str) -> State:
+    def with_notes(self, *notes: str) -> State:
         """Return the State with these notes added, without repeats."""
         return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
 
@@ -237,7 +240,7 @@ class State:
             )
         return self.batch_size
 
-    def rebatched(self, batch_size: int) -> State:
+    def with_batch_size(self, batch_size: int) -> State:
         """Return the State for a new batch size from now on, with the same learning rate after the same samples."""
         old = self.in_samples()
         clock = Clock("sample", batch_size)
@@ -247,7 +250,7 @@ class State:
         new = replace(old, clock=replace(clock, ramp=tuple(past)), batch_size=batch_size)
         if old.until is None or old.until <= old.step:
             return new
-        return replace(new, until=math.ceil(new.update_at(old.tick_at(old.until))))
+        return replace(new, until=math.ceil(new.step_at(old.position_at(old.until))))
 
     def in_samples(self) -> State:
         """Return the State with its scheduler counting samples."""

@@ -20,7 +20,7 @@ def check_version(stored: Mapping[str, Any], form: str, what: str) -> dict[str, 
     version = fields.pop("version", None)
     if version not in (FORMAT_VERSION, *MIGRATIONS):
         raise CheckpointError(
-            f"{what} has format version {version!r}, and this lrshim reads up to {FORMAT_VERSION}. Upgrade lrshim."
+            f"{what} has format version {version!r}, and this lrshim reads up to {FORMAT_VERSION}.", "Upgrade lrshim."
         )
     for earlier in range(int(version), FORMAT_VERSION):
         fields = MIGRATIONS[earlier](form, fields)

@@ -21,11 +21,11 @@ class Launcher:
     #: The releases, oldest first, that differ in what they do with a launch.
     releases: tuple[Release, ...] = ()
     #: True if every group is built with one learning rate, so that the embeddings cannot have their own.
-    has_one_rate = False
+    has_one_lr = False
     #: True if `--fresh` must give settings that the launcher's flags can express.
     starts_by_flags = False
     #: True if the first optimizer step after a load uses the saved learning rate, whatever the new curve is.
-    first_rate_is_saved = False
+    first_lr_is_saved = False
     #: True if settings that the scheduler refuses are known to stop the launch.
     checks_at_start = False
     #: True if the launcher loads only its own checkpoint format. For any other format, a script builds the scheduler.
@@ -54,7 +54,7 @@ class Launcher:
 
     def iteration(self, setup: AnySetup) -> int:
         """Return the iteration at which the launcher's training loop resumes."""
-        return int(setup.counter // setup.clock.size) + setup.lead.updates
+        return int(setup.counter // setup.clock.size) + setup.skipped.steps
 
     def moves_the_data(self, setup: AnySetup) -> bool:
         """True if this setup makes the training loop resume at another position in the data than the source's."""

@@ -36,8 +36,9 @@ def named(version: str, known: Sequence[Release]) -> Release:
     release = next((release for release in known if release >= (int(found[1]), int(found[2]))), None)
     if release is None:
         raise SettingsError(
-            f"lrshim does not know release {version}; its latest is {known[-1]}. Give {known[-1]} if your "
-            f"release behaves the same, or {known[0]} for a release from before that numbering."
+            f"lrshim does not know release {version}; its latest is {known[-1]}.",
+            f"Give {known[-1]} if your release behaves the same, or {known[0]} for a release from before that "
+            "numbering.",
         )
     return release
 

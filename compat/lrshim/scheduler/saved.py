@@ -67,15 +67,15 @@ def saved_value(state: Settings, *keys: str) -> Any:
     for key in keys:
         if key in state:
             return state[key]
-    raise FormatError(f"The scheduler state lacks the key {keys[-1]!r}. Use a complete state_dict().")
+    raise FormatError(f"The scheduler state lacks the key {keys[-1]!r}.", "Use a complete state_dict().")
 
 
 def require_number(value: Any, name: str, least: float = 0) -> Any:
     """Return a saved counter or learning rate. Raise SettingsError unless it is finite and at least `least`."""
     if not (is_number(value) and math.isfinite(value) and value >= least):
         raise SettingsError(
-            f"The saved {name} is {value!r:.60}, and must be a finite number of {least} or more. "
-            "Use an earlier checkpoint."
+            f"The saved {name} is {value!r:.60}, and must be a finite number of {least} or more.",
+            "Use an earlier checkpoint.",
         )
     return value
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from lrshim.schedule.clock import NO_LEAD, Clock, Lead
+from lrshim.schedule.clock import NONE_SKIPPED, Clock, Skipped
 from lrshim.schedule.values import FrozenMap
 from lrshim.scheduler.formula import Formula, Settings
 
@@ -40,7 +40,7 @@ class SetupOf(Generic[SchedulerT]):
     to_go: int | None = None
     #: True if the scheduler has just been built, and loads no state dict.
     fresh: bool = False
-    lead: Lead = NO_LEAD
+    skipped: Skipped = NONE_SKIPPED
     #: The framework's release, from among its launcher's `releases`. None if it is not known.
     release: Release | None = None
     #: If the framework's own loop resumes the run: the samples that it must skip and its batch size, each None if
@@ -56,7 +56,7 @@ class SetupOf(Generic[SchedulerT]):
     def iteration_for_the_data(self) -> int:
         """The iteration at which a loop that skips whole batches comes nearest to the run's position in the data."""
         samples, batch_size = self.data or (None, None)
-        return round(samples / batch_size) if samples is not None and batch_size else self.step + self.lead.updates
+        return round(samples / batch_size) if samples is not None and batch_size else self.step + self.skipped.steps
 
     @property
     def base_lrs(self) -> list[float]:

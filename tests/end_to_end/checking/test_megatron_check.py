@@ -110,7 +110,7 @@ def test_a_random_launch(release, seed, tmp_path):
     assert report["loads"] == loads, (changes, report)
     # Some findings leave the rate alone: a setting that is ignored, and a run that stops at the wrong place.
     harmful = [f for f in report["findings"] if f["code"] not in ON_THE_CURVE]
-    harmful = [f for f in harmful if "are ignored" not in f["cause"] and "The rate holds" not in f["cause"]]
+    harmful = [f for f in harmful if "are ignored" not in f["cause"] and "The learning rate holds" not in f["cause"]]
     assert bool(harmful) != holds, (changes, report)
 
 

@@ -121,7 +121,7 @@ def test_more_epochs_move_the_rate(saved, tmp_path):
     longer = {**arguments, "num_train_epochs": 15}
     (finding,) = as_json("check", checkpoint, *launch(longer, "a.yaml", tmp_path), status=1)["findings"]
     used = train(tmp_path / "again", checkpoint, **longer)
-    assert f"update 33 uses {used[1][0]:.6g}, not {rest[1][0]:.6g}" in finding["cause"]
+    assert f"step 33 uses {used[1][0]:.6g}, not {rest[1][0]:.6g}" in finding["cause"]
 
 
 def test_a_quiet_gate_prints_only_what_is_wrong(saved):

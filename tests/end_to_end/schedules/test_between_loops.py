@@ -61,7 +61,7 @@ class TestBmtrain:
     def test_as_a_source_and_as_a_target(self, dtype, ranks, tmp_path):
         folder, rest, run = bmtrain_run(dtype, ranks)
         assert (len(run) > len(run.rates())) == (dtype == "half")
-        assert "the saved rate agrees with bmtrain.Cosine" in refusal("inspect", folder)
+        assert "the saved learning rate agrees with bmtrain.Cosine" in refusal("inspect", folder)
         assert "is not what the run used" in refusal("inspect", folder, "--scheduler", "bmtrain.Noam")
         assert_same_rates(rates_of(lrshim.read(folder, scheduler="bmtrain.Cosine"), 10), rest)
 

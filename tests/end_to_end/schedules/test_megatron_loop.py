@@ -74,15 +74,19 @@ OWN_LAUNCHES = {
     "decoupled": (LATEST, DECOUPLED, ""),
     "decoupled, distributed": (LATEST, DECOUPLED, DISTRIBUTED),
     "decoupled, with experts": (LATEST, DECOUPLED, f"{DISTRIBUTED} --num-experts 2 --disable-bias-linear"),
-    "skipped updates": (LATEST, {}, f"{FP16} {PER_RANK}"),
+    "skipped steps": (LATEST, {}, f"{FP16} {PER_RANK}"),
     "a moving weight decay": (
         LATEST,
         {"--start-weight-decay": 0.01, "--end-weight-decay": 0.1, "--weight-decay-incr-style": "cosine"},
         PER_RANK,
     ),
-    "a rescaled rate, with checksums": (LATEST, {"--step-lr-rescale-schedule": "0:0.5,120:1.0"}, "--verify-integrity"),
+    "a rescaled learning rate, with checksums": (
+        LATEST,
+        {"--step-lr-rescale-schedule": "0:0.5,120:1.0"},
+        "--verify-integrity",
+    ),
     "a step schedule by iterations": (LATEST, {**STEPPED, **WSD}, PER_RANK),
-    "a step schedule after skipped updates": (LATEST, STEPPED, f"{FP16} {PER_RANK}"),
+    "a step schedule after skipped steps": (LATEST, STEPPED, f"{FP16} {PER_RANK}"),
     "a step schedule that is multiplied": (BETWEEN, {**STEPPED, **WSD}, PER_RANK),
     "a step schedule by samples": (BETWEEN, {**STEPPED, **BY_SAMPLES}, PER_RANK),
     "a ramp": (OLDEST, RAMPUP, PER_RANK),
@@ -195,7 +199,7 @@ FRESH = {
     "past the warm-up": (LATEST, {}, PER_RANK, 10),
     "in the warm-up": (OLDEST, {}, PER_RANK, 2),
     "a fractional warm-up": (LATEST, {"--lr-warmup-iters": None, "--lr-warmup-fraction": 0.13}, PER_RANK, 10),
-    "skipped updates": (LATEST, {}, f"{FP16} {PER_RANK}", 10),
+    "skipped steps": (LATEST, {}, f"{FP16} {PER_RANK}", 10),
     "decoupled": (LATEST, DECOUPLED, "", 10),
 }
 

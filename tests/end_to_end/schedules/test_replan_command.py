@@ -60,5 +60,5 @@ def test_a_table_is_drawn_only_as_far_as_it_goes(tmp_path):
     rows = (f"{k},{row[0] * (1 + k % 3)}\n" for k, row in enumerate(rates))
     (tmp_path / "rates.csv").write_text("update,rate\n" + "".join(rows))
     for flags in ([], ["--end", 60]):
-        assert "resumes at update 5" in lrshim_cli("plot", tmp_path / "rates.csv", "--step", 5, *flags).stdout
+        assert "resumes at step 5" in lrshim_cli("plot", tmp_path / "rates.csv", "--step", 5, *flags).stdout
     assert "by a table" in lrshim_cli("inspect", tmp_path / "rates.csv", "--step", 5).stdout

@@ -71,7 +71,7 @@ def test_wsd_moves_cpms_drop():
 def test_a_run_in_its_cool_down_climbs_back_to_the_plateau():
     name, settings = megatron_wsd("linear")
     run = lrshim.read(Run(name, settings(100), stock).after(90).scheduler, **CLOCKS)
-    with pytest.raises(lrshim.LrshimError, match=r"began at update 80.*--rewarm"):
+    with pytest.raises(lrshim.LrshimError, match=r"began at step 80.*--rewarm"):
         lrshim.replan(run, end=150, decay="wsd")
     with pytest.raises(lrshim.LrshimError, match="end of 115 or more"):
         lrshim.replan(run, end=110, decay="wsd", rewarm=5)
@@ -174,7 +174,7 @@ def test_plot_draws_no_history_that_a_conversion_made_up(target, tmp_path):
     train(tmp_path / "b", max_steps=20)
     train(tmp_path / "c", tmp_path / "b/checkpoint-10", max_steps=40)
     for folder, first in (("out", 10), ("a/checkpoint-20", 10), ("c/checkpoint-20", 11)):
-        assert f"before update {first}." in " ".join(lrshim_cli("plot", tmp_path / folder).stdout.split())
+        assert f"before step {first}." in " ".join(lrshim_cli("plot", tmp_path / folder).stdout.split())
     assert "before update" not in lrshim_cli("plot", tmp_path / "b/checkpoint-20").stdout
 
 

@@ -95,7 +95,7 @@ def test_a_scheduler_that_trainer_was_handed_and_whose_warm_up_looks_alike(peak,
 def test_the_callback_never_rewinds_a_carried_run(source, tmp_path):
     train(tmp_path / "a", callbacks=[CarryCallback(source)], max_steps=10)
     resume = {"resume": tmp_path / "a/checkpoint-10", "max_steps": 18}
-    with pytest.raises(lrshim.LrshimError, match="at update 20"):
+    with pytest.raises(lrshim.LrshimError, match="at step 20"):
         train(tmp_path / "b", callbacks=[CarryCallback(source, to_batch_size=4)], **resume)
     settings = megatron_settings(min_lr=1e-4, lr_warmup_steps=32, lr_decay_steps=192)
     expected = Run(MEGATRON, settings, stock, batch=4).after(40).take(8)
@@ -211,7 +211,7 @@ def test_the_position_is_the_schedulers_own(copy, global_step, codes):
 def test_two_ticks_an_update_are_named(copy):
     state = json.loads((copy / "trainer_state.json").read_text())
     (copy / "trainer_state.json").write_text(json.dumps({**state, "global_step": 5}))
-    assert "2 ticks an update" in as_json("check", copy, status=1)["findings"][0]["cause"]
+    assert "2 scheduler steps per optimizer step" in as_json("check", copy, status=1)["findings"][0]["cause"]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch")

@@ -249,7 +249,7 @@ def test_groups_are_matched_not_zipped():
 )
 def test_only_equal_base_rates_load_into_another_number_of_groups(name, settings):
     target = Run(name, settings, bases=(1.0, 1.0, 1.0))
-    with pytest.raises(lrshim.MissingFactError, match="2 groups with different rates, and the optimizer 3"):
+    with pytest.raises(lrshim.MissingFactError, match="2 groups with different learning rates, and the optimizer 3"):
         target.scheduler.load_state_dict(Run(name, settings, stock, (1e-3, 1e-4)).after(8).scheduler.state_dict())
     source = Run(name, settings, stock).after(8)
     target.scheduler.load_state_dict(source.scheduler.state_dict())

@@ -107,7 +107,7 @@ def test_resume_keeps_the_position_at_another_batch_size(name):
 
 def test_going_back_to_another_curve_is_told():
     run = resumed(fresh(HF_LINEAR)).after(9)
-    with pytest.warns(lrshim.LrshimWarning, match="to update 16, and goes back to the source's update 7"):
+    with pytest.warns(lrshim.LrshimWarning, match="to step 16, and goes back to the source's step 7"):
         lrshim.resume(run.scheduler, lrshim.replan(OLD, end=50))
 
 

@@ -95,7 +95,7 @@ def test_a_change_to_a_groups_rate_is_followed_and_saved(name):
                 again.scheduler.load_state_dict(saved_and_loaded(runs[1].scheduler.state_dict()))
             expected = runs[0].take(case.length)
             assert_same_rates(runs[1].take(case.length), expected, case.peak)
-            if again.scheduler._follows_the_groups():
+            if again.scheduler._continues_from_group_lrs():
                 assert_same_rates(again.take(case.length), expected, case.peak)
 
 

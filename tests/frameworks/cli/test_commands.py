@@ -137,7 +137,11 @@ def test_printed_flags_survive_a_shell():
         (lambda: megatron(400, IN_WSD), ["--batch-size", BATCH], ["wsd_decay_steps", "minus_sqrt"]),
         (lambda_lr, [], ["--scheduler", "transformers.cosine"]),
         (lambda_lr, ["--scheduler", "transformers.cosine"], ["num_warmup_steps", "num_training_steps"]),
-        (lambda_lr, ["--scheduler", "transformers.cosine", *sets(lengths(10, 200))], ["saved the rate 0.00075"]),
+        (
+            lambda_lr,
+            ["--scheduler", "transformers.cosine", *sets(lengths(10, 200))],
+            ["saved the learning rate 0.00075"],
+        ),
         ({"last_batch_iteration": 5}, ["--scheduler", "deepspeed.WarmupLR"], ["warmup_num_steps"]),
     ],
 )
@@ -184,7 +188,7 @@ def test_diff_finds_where_curves_part_and_their_largest_gap():
 def test_diff_takes_facts_for_each_side(save):
     facts = [save(BMTRAIN), save(BMTRAIN, "b.pt"), "--scheduler", "bmtrain.Cosine"]
     lrshim_cli("diff", *facts)
-    assert "part at update 40" in lrshim_cli("diff", *facts, "--b-scheduler", "bmtrain.Linear", status=1).stdout
+    assert "part at step 40" in lrshim_cli("diff", *facts, "--b-scheduler", "bmtrain.Linear", status=1).stdout
 
 
 def test_text_from_a_checkpoint_is_printed_as_text(save):

@@ -182,7 +182,7 @@ def test_exports_known_to_be_exact(source, settings, to, chosen, step):
 )
 def test_an_inexact_export_is_refused_and_reports_its_true_error(source, settings, to, good):
     live = Run(source, settings).after(400).scheduler
-    with pytest.raises(lrshim.InexactError, match=r"at update \d+.*lrshim\.resume.*--tolerance") as refusal:
+    with pytest.raises(lrshim.InexactError, match=r"at step \d+.*lrshim\.resume.*--tolerance") as refusal:
         lrshim.convert(live, to, batch_size=BATCH)
     with pytest.raises(lrshim.InexactError):
         lrshim.convert(live, to, tolerance=refusal.value.max_error / 2, batch_size=BATCH)

@@ -16,7 +16,7 @@ from unittest import mock
 import pytest
 
 import lrshim
-from support.commands import RECEIPT, as_json, fingerprint, lrshim_cli, refusal
+from support.commands import MANIFEST, as_json, fingerprint, lrshim_cli, refusal
 from support.megatron import FOUR_RANKS, saved
 from support.schedules import DATA
 
@@ -95,7 +95,7 @@ def test_force_refuses_a_checkpoint_that_only_looks_like_the_output(run, tmp_pat
         ("iter_0000020/model.pt", "iter_0000020"),
         ("iter_0000010/notes.txt", "iter_0000010/notes.txt"),
         ("latest_checkpointed_iteration.txt", "latest_checkpointed_iteration.txt (changed since)"),
-        (RECEIPT, "iter_0000010"),
+        (MANIFEST, "iter_0000010"),
     ],
 )
 def test_force_refuses_an_output_that_has_gained_anything(name, named, run, tmp_path):

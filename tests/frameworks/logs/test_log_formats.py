@@ -11,10 +11,10 @@ from support.commands import as_json, finding_codes, refusal
 from support.megatron import saved
 
 LOGS = {
-    "trainer, next rate": lambda rates: json.dumps(
+    "trainer, next learning rate": lambda rates: json.dumps(
         {"log_history": [{"step": k, "learning_rate": r} for k, r in enumerate(rates)]}
     ),
-    "trainer, used rate": lambda rates: json.dumps(
+    "trainer, used learning rate": lambda rates: json.dumps(
         {
             "log_history": [{"step": k + 1, "learning_rate": r} for k, r in enumerate(rates)]
             + [{"step": 3, "eval_loss": 1}]
@@ -55,14 +55,14 @@ LOGS = {
 def test_logs_as_evidence(kind, tmp_path):
     run, rates = save_megatron(tmp_path / "run"), [rates[0] for rates in source_rates(0)]
     (tmp_path / "log").write_text(LOGS[kind](rates))
-    assert "24 logged rates are on the curve" in as_json("check", run, "--log", tmp_path / "log")["notes"][-1]
+    assert "24 logged learning rates are on the curve" in as_json("check", run, "--log", tmp_path / "log")["notes"][-1]
     (tmp_path / "log").write_text(LOGS[kind]([*rates[:15], *(rate * 1.005 for rate in rates[15:])]))
     assert finding_codes(run, "--log", tmp_path / "log") == ["log-mismatch"]
 
 
 def test_a_gzipped_log(tmp_path):
     (tmp_path / "log.gz").write_bytes(gzip.compress(LOGS["megatron"]([r[0] for r in source_rates(0)]).encode()))
-    assert "24 logged rates" in as_json("check", saved().folder, "--log", tmp_path / "log.gz")["notes"][-1]
+    assert "24 logged learning rates" in as_json("check", saved().folder, "--log", tmp_path / "log.gz")["notes"][-1]
 
 
 def test_a_restarted_warm_up_is_not_taken_for_skipped_updates(tmp_path):

@@ -17,7 +17,7 @@ def test_the_events_that_trainer_writes(tmp_path):
         train(tmp_path / name, learning_rate=peak, warmup_steps=2, max_steps=20, report_to=["tensorboard"])
     checkpoint, (events,) = tmp_path / "run/checkpoint-10", (tmp_path / "run").rglob("*tfevents*")
     for log in (tmp_path / "run", events):
-        assert "20 logged rates are on the curve" in as_json("check", checkpoint, "--log", log)["notes"][-1]
+        assert "20 logged learning rates are on the curve" in as_json("check", checkpoint, "--log", log)["notes"][-1]
     assert finding_codes(checkpoint, "--log", tmp_path / "other") == ["log-mismatch"]
     assert "o logged" in lrshim_cli("plot", checkpoint, "--log", events).stdout
 
@@ -42,7 +42,7 @@ def written(folder, tags, **options):
 )
 def test_each_frameworks_tags(tags, options, tmp_path):
     notes = as_json("check", saved().folder, "--log", written(tmp_path, tags, **options))["notes"]
-    assert "24 logged rates are on the curve" in notes[-1]
+    assert "24 logged learning rates are on the curve" in notes[-1]
 
 
 def test_one_of_several_rates_is_picked_by_its_tag(tmp_path):
@@ -57,7 +57,7 @@ def test_events_that_are_torn_damaged_or_cannot_be_read(tmp_path):
     (events,) = written(tmp_path, {"lr": (1, 1)}).iterdir()
     whole, command = events.read_bytes(), ["check", saved().folder, "--log", events]
     events.write_bytes(whole[:-7])
-    assert "23 logged rates" in as_json(*command)["notes"][-1]
+    assert "23 logged learning rates" in as_json(*command)["notes"][-1]
     for place in range(500, 545):
         events.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
         assert "damaged" in refusal(*command)

@@ -183,7 +183,7 @@ def test_a_lone_optimizer_of_another_name_and_other_rates_is_not_rewritten(tmp_p
     held = {"optimizer_d": linear(4e-4).optimizer.state_dict(), "scheduler_g": linear().scheduler.state_dict()}
     torch.save(held, tmp_path / "gan.pt")
     command = ["convert", saved().folder, "--to", "transformers", "--into", tmp_path / "gan.pt"]
-    assert "Neither names nor rates" in refusal(*command, "-o", tmp_path / "out.pt")
+    assert "Neither names nor learning rates" in refusal(*command, "-o", tmp_path / "out.pt")
 
 
 def test_a_second_scheduler_under_any_name_can_be_chosen(tmp_path):

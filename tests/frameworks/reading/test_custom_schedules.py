@@ -200,4 +200,4 @@ def test_a_csv_table_that_is_rounded_or_has_gaps(tmp_path):
     assert rates_of(lrshim.read(tmp_path / "state.pt"), 96) == [[float(line.split(",")[1])] for line in lines[5:]]
     assert "past the end" in refusal("inspect", path, "--step", 4, "--until", 101)
     path.write_text("\n".join(lines[:20] + lines[21:]) + "\n")
-    assert "no row for update 19" in refusal("inspect", path, "--step", 4)
+    assert "no row for step 19" in refusal("inspect", path, "--step", 4)

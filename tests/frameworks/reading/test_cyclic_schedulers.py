@@ -30,7 +30,7 @@ MAKERS = {
     "three phases": lambda o: ls.OneCycleLR(
         o, 1e-3, TOTAL, pct_start=0.255, three_phase=True, anneal_strategy="linear", div_factor=7
     ),
-    "one cycle, rate alone": lambda o: ls.OneCycleLR(o, 1e-3, TOTAL, cycle_momentum=False, final_div_factor=3),
+    "one cycle, learning rate alone": lambda o: ls.OneCycleLR(o, 1e-3, TOTAL, cycle_momentum=False, final_div_factor=3),
     "colossalai": lambda o: colossalai.nn.lr_scheduler.OneCycleLR(o, TOTAL),
     "triangular": lambda o: ls.CyclicLR(o, [1e-4, 2e-4], 1e-3, 3, 8),
     "triangular2": lambda o: ls.CyclicLR(o, 1e-4, 1e-3, 11, mode="triangular2", cycle_momentum=False),

@@ -183,7 +183,7 @@ def test_what_is_left_out_stays_as_it_was():
     ("flags", "cause"),
     [
         (["--end", 5], "cannot start before"),
-        (["--floor", 1], "above the rate"),
+        (["--floor", 1], "above the learning rate"),
         (["--decay", "x"], "linear, cosine"),
         (["--peak", 1], "jump"),
         (["--floor", "nan"], "nan"),

@@ -17,13 +17,11 @@ def test_plot(tmp_path):
     command = ["plot", SAMPLE, "--log", tmp_path / "log.csv", "--to", "bmtrain"]
     lines = lrshim_cli(*command).stdout.splitlines()
     assert sum(line.count("o") for line in lines[:16]) == 2
-    assert "| resumes at update 70" in lines
+    assert "| resumes at step 70" in lines
     lrshim_cli(*command, "-o", tmp_path / "a.png")
     lrshim_cli(*command, "-o", tmp_path / "a.svg")
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    assert all(
-        label in (tmp_path / "a.svg").read_text() for label in ("resumes at update 70", "logged", "error / peak")
-    )
+    assert all(label in (tmp_path / "a.svg").read_text() for label in ("resumes at step 70", "logged", "error / peak"))
     assert ".png or .svg" in refusal(*command, "-o", tmp_path / "a.doc")
 
 

@@ -46,7 +46,7 @@ ORDERS = {"plain": list, "restarted": overwritten, "reversed": reversed, "each l
 def test_a_long_log(order, long_run, tmp_path):
     command, lines = long_run
     (log := tmp_path / "log").write_text("".join(ORDERS[order](lines)))
-    assert f"{LENGTH - 1} logged rates are on the curve" in as_json("check", *command, log)["notes"][-1]
+    assert f"{LENGTH - 1} logged learning rates are on the curve" in as_json("check", *command, log)["notes"][-1]
     log.write_text("".join([*ORDERS[order](lines), line(17_000, 1e-3)]))
     assert "At step 17000" in as_json("check", *command, log, status=1)["findings"][0]["cause"]
 
@@ -55,4 +55,4 @@ def test_a_long_log(order, long_run, tmp_path):
 def test_a_long_log_as_another_system_saved_it(encoding, long_run, tmp_path):
     command, lines = long_run
     (log := tmp_path / "log.gz").write_bytes(gzip.compress("".join(lines).replace("\n", "\r\n").encode(encoding), 1))
-    assert f"{LENGTH - 1} logged rates" in as_json("check", *command, log)["notes"][-1]
+    assert f"{LENGTH - 1} logged learning rates" in as_json("check", *command, log)["notes"][-1]

@@ -64,7 +64,7 @@ class Memory:
         """
         self._work += work
         if self._work > _MOST_WORK:
-            raise CheckpointError("It loops or grows past what lrshim follows. Cut it down to the launch.")
+            raise CheckpointError("The script loops or grows past what lrshim follows.", "Cut it down to the launch.")
 
     def __getitem__(self, key: str) -> Any:
         for layer in self.layers.maps:

@@ -41,7 +41,9 @@ def followed(text: str, path: Path | None, environment: Mapping[str, str]) -> Co
         with shell.flow.subshell():
             shell.run_text(text, f"line {LINE}" if path else "the command")
     except RecursionError:
-        raise CheckpointError("It nests more deeply than lrshim follows. Cut it down to the launch.") from None
+        raise CheckpointError(
+            "The script nests more deeply than lrshim follows.", "Cut it down to the launch."
+        ) from None
     return shell
 
 
@@ -119,8 +121,9 @@ class Script:
             error = next((child for child in node.children if child.is_error or child.is_missing), node)
             line = self.shell.memory.unknowns.shown(_text(error).partition("\n")[0])
             raise CheckpointError(
-                f"lrshim cannot follow {self._place(error.start_point.row)}, at `{line:.60}`. If bash can, give the "
-                "launch's own words to `lrshim check CHECKPOINT -- COMMAND`, or a copy without that line."
+                f"lrshim cannot follow {self._place(error.start_point.row)}, at `{line:.60}`.",
+                "If bash can, give the launch's own words to `lrshim check CHECKPOINT -- COMMAND`, or a copy without "
+                "that line.",
             ) from None
         self.shell.set_status(status)
         return status

@@ -62,7 +62,9 @@ class Unknowns:
     def _mark(self, unknown: Unknown) -> str:
         if unknown not in self._marks:
             if len(self._all) == _MOST:
-                raise CheckpointError(f"It has over {_MOST:,} values that are known only when it runs. Cut it down.")
+                raise CheckpointError(
+                    f"The script has over {_MOST:,} values that are known only when it runs.", "Cut it down."
+                )
             self._marks[unknown] = chr(_FIRST + len(self._all))
             self._all.append(unknown)
         return self._marks[unknown]

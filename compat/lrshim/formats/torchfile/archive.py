@@ -43,7 +43,7 @@ class Record(NamedTuple):
 
 
 def _damaged() -> CheckpointError:
-    return DamagedFileError("Its zip archive is truncated or damaged.", "Copy the file again.")
+    return DamagedFileError("The file's zip archive is truncated or damaged.", "Copy the file again.")
 
 
 class Archive:

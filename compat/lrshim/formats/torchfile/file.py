@@ -45,7 +45,7 @@ class TorchFile:
             size = file.seek(0, io.SEEK_END)
             self._length = size - start if length is None else length
             if not 0 <= start < start + self._length <= size:
-                raise DamagedFileError("It is shorter than its index says.", "Copy the file again.")
+                raise DamagedFileError("The file is shorter than its index says.", "Copy the file again.")
             file.seek(start)
             self._archive = Archive(file, start, self._length) if file.read(4) == archive.MAGIC else None
             self._pickle = self._load_zipped(self._archive) if self._archive else self._load_bare(file)
@@ -61,19 +61,21 @@ class TorchFile:
     def _load_zipped(self, zipped: Archive) -> unpickler.Pickle:
         record = zipped.find("data.pkl")
         if record is None:
-            raise CheckpointError("It is a zip archive, but not one of torch.save's. Unpack it first.")
+            raise CheckpointError("The file is a zip archive, but not one of torch.save's.", "Unpack it first.")
         if max(record.size, record.stored_size) > unpickler.MOST_BYTES:
             raise unpickler.too_large()
         self._data = zipped.read(record)
         if record.crc not in (0, zlib.crc32(self._data)):
-            raise CheckpointError("Its pickle does not match its checksum. Copy the file again.")
+            raise CheckpointError("The file's pickle does not match its checksum.", "Copy the file again.")
         return unpickler.load(self._data, skip_tensors=not self._with_tensors)
 
     def _load_bare(self, file: BinaryIO) -> unpickler.Pickle:
         stop = self._start + min(self._length, unpickler.MOST_BYTES)
         with mmap.mmap(file.fileno(), stop, access=mmap.ACCESS_READ) as data:
             if data[self._start] != pickle.PROTO[0]:
-                raise CheckpointError("It is neither a torch file nor JSON. Give a checkpoint or a scheduler's state.")
+                raise CheckpointError(
+                    "This is neither a torch file nor JSON.", "Give a checkpoint or a scheduler's state."
+                )
             found = unpickler.load(data, self._start) if self._length <= unpickler.MOST_BYTES else None
             self._storage_keys: Any = []
             self._storages_at = 0
@@ -104,7 +106,7 @@ class TorchFile:
             whole = tensors.stored(self.path, 0, found.dtype, (found.stored,))
             start, room = self._storage_span(found.key)
             if room < whole.size * whole.width:
-                raise CheckpointError("A tensor in it is truncated. Copy the file again.")
+                raise CheckpointError("A tensor in it is truncated.", "Copy the file again.")
         whole = tensors.stored(self.path, start, found.dtype, whole.shape)
         return tensors.strided(whole, found.offset, found.shape, found.strides)
 
@@ -119,7 +121,7 @@ class TorchFile:
             return start, self._start + self._length - start
         record = self._records.get(self._archive.prefix + f"data/{key}".encode(errors="replace"))
         if record is None or record.method:
-            raise CheckpointError("A tensor in it is missing or compressed. Load it with torch, and save it again.")
+            raise CheckpointError("A tensor in it is missing or compressed.", "Load it with torch, and save it again.")
         return self._start + self._archive.data_offset(record), record.stored_size
 
     def _read_scalar(self, scalar: values.Scalar) -> Any:
@@ -132,14 +134,14 @@ class TorchFile:
                 file.seek(min(self._legacy_offset(key) + index * size, self._start + self._length))
                 raw = file.read(size)
         if len(raw) != size:
-            raise CheckpointError("A tensor in it is truncated. Copy the file again.")
+            raise CheckpointError("A tensor in it is truncated.", "Copy the file again.")
         return struct.unpack(code, raw)[0]
 
     def _read_small_storage(self, key: str) -> tuple[Record, bytes]:
         assert self._archive
         record = self._archive.find(f"data/{key}")
         if record is None or max(record.size, record.stored_size) > _MOST_SCALAR_STORAGE:
-            raise CheckpointError("A learning rate or counter in it has no storage of its own. Save it as a number.")
+            raise CheckpointError("A learning rate or counter in it has no storage of its own.", "Save it as a number.")
         return record, self._archive.read(record)
 
     def _legacy_offset(self, wanted: str) -> int:
@@ -154,7 +156,7 @@ class TorchFile:
             if key == wanted:
                 return offset
             offset += 8 + sizes[key]
-        raise CheckpointError("Its tensors cannot be located. Save it again with a current torch.")
+        raise CheckpointError("The file's tensors cannot be located.", "Save it again with a current torch.")
 
     def assign(self, keys: Sequence[Any], value: Any) -> bool:
         """Set the entry at a key path, in the copy that `write` makes. Changing a list's item rewrites that list."""
@@ -163,7 +165,9 @@ class TorchFile:
             self.set(container, keys[-1], value)
             return True
         if len(keys) < 2:
-            raise CheckpointError(f"{self.label}: It is a list, which lrshim cannot rewrite. Save the state in a dict.")
+            raise CheckpointError(
+                "The file is a list, which lrshim cannot rewrite.", "Save the state in a dict.", path=self.label
+            )
         listed = self._lists.setdefault(id(container), self.plain(container))
         listed[keys[-1]] = value
         return self.assign(keys[:-1], listed)
@@ -177,13 +181,17 @@ class TorchFile:
         if any(tensors.find_tensors(value)):
             value = _replace_tensors_with_calls(value, entries.get(key), self._choose_storage_key)
         if id(entries) not in self._pickle.filled_at:
-            raise CheckpointError(f"{self.label}: {key} is in an object that lrshim cannot rewrite. Save it in a dict.")
+            raise CheckpointError(
+                f"{key} is in an object that lrshim cannot rewrite.", "Save it in a dict.", path=self.label
+            )
         self._changes.setdefault(self._pickle.filled_at[id(entries)], {})[key] = value
 
     def _choose_storage_key(self, tensor: Tensor, old: Any) -> str:
         """Return the storage key for a new tensor: the old tensor's key if possible, so that its bytes are dropped."""
         if not self._archive:
-            raise CheckpointError(f"{self.label}: It is in torch's legacy format. Save it again with a current torch.")
+            raise CheckpointError(
+                "The file is in torch's legacy format.", "Save it again with a current torch.", path=self.label
+            )
         held = storages.view_of(old)
         fits = held and held.is_whole and (held.dtype, held.stored) == (tensor.dtype, tensor.size)
         is_free = held and self._new_storages.get(held.key, tensor) is tensor
@@ -197,8 +205,9 @@ class TorchFile:
             data = pickler.splice(self._data, self._changes, self._pickle.frames)
         except TypeError:
             raise CheckpointError(
-                f"{self.label}: The scheduler's state is in a list with objects that lrshim cannot write. "
-                "Resume with lrshim's adapter and lrshim.resume instead."
+                "The scheduler's state is in a list with objects that lrshim cannot write.",
+                "Resume with lrshim's adapter and lrshim.resume instead.",
+                path=self.label,
             ) from None
         with self._opened() as file:
             zipped, stop = self._archive, self._start + self._length
@@ -225,7 +234,7 @@ class TorchFile:
                     number,
                 )
             except (struct.error, OverflowError):
-                raise CheckpointError(f"A tensor in it cannot hold {value}. Save it as a number.") from None
+                raise CheckpointError(f"A tensor in it cannot hold {value}.", "Save it as a number.") from None
         return {name: bytes(raw) for name, raw in changed.items()}
 
 

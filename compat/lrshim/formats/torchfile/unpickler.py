@@ -80,19 +80,20 @@ def load(data: Any, start: int = 0, skip_tensors: bool = False) -> Pickle:
                 return _Parser(data).parse(start, skip_tensors=True)
         return _Parser(data).parse(start, skip_tensors=False)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, struct.error):
-        raise DamagedFileError("Its pickle is truncated or damaged.", "Copy the file again.") from None
+        raise DamagedFileError("The file's pickle is truncated or damaged.", "Copy the file again.") from None
 
 
 def too_large() -> CheckpointError:
     return CheckpointError(
-        f"Its pickle is larger than the limit of {MOST_BYTES >> 20} MiB. Save the scheduler's state to a "
-        "file of its own."
+        f"The file's pickle is larger than the limit of {MOST_BYTES >> 20} MiB.",
+        "Save the scheduler's state to a file of its own.",
     )
 
 
 def _too_deep() -> CheckpointError:
     return CheckpointError(
-        f"Its pickle nests deeper than the limit of {MOST_DEPTH}. Save the scheduler's state to a file of its own."
+        f"The file's pickle nests deeper than the limit of {MOST_DEPTH}.",
+        "Save the scheduler's state to a file of its own.",
     )
 
 
@@ -265,8 +266,8 @@ class _Parser:
             stack.append(stack[-1])
         else:
             raise CheckpointError(
-                f"It is not a pickle of protocol 2 or later (byte {op:#04x} at offset {at - 1}). Check that the file "
-                "is whole and was written by torch.save."
+                f"The file is not a pickle of protocol 2 or later (byte {op:#04x} at offset {at - 1}).",
+                "Check that the file is whole and was written by torch.save.",
             )
         return at
 

@@ -49,8 +49,8 @@ def to_plain(root: Any, read_scalar: Callable[[Scalar], Any]) -> Any:
         budget -= 1
         if budget < 0 or depth > _MOST_DEPTH:
             raise CheckpointError(
-                f"Its scheduler state or arguments exceed {_MOST_VALUES:,} values or {_MOST_DEPTH} levels. "
-                "Save the scheduler's state to a file of its own."
+                f"The file's scheduler state or arguments exceed {_MOST_VALUES:,} values or {_MOST_DEPTH} levels.",
+                "Save the scheduler's state to a file of its own.",
             )
         if isinstance(node, dict) or (isinstance(node, Opaque) and (node.items or "Namespace" in node.name)):
             items = OrderedDict((key, convert(value, depth + 1)) for key, value in view(node).items())

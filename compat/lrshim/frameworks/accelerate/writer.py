@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lrshim.checkpoint.writer import CheckpointWriter, TargetRequirements
-from lrshim.formats.plan import Place, Plan, Replace
+from lrshim.formats.plan import KeyPath, Plan, Replace
 from lrshim.frameworks.torch import new_files
 from lrshim.optimizer import naming, state_dict
 from lrshim.optimizer.names import parameter_key
@@ -33,7 +33,7 @@ class AccelerateWriter(CheckpointWriter):
         if self.replaced:
             return run
         self.require_a_folder()
-        run = run.with_optimizer(naming.as_in(run.optimizer, run.models))
+        run = run.with_optimizer(naming.with_live_names(run.optimizer, run.models))
         if self._has_an_adapter:
             return self._with_the_base_weights(run)
         return run if new_files.is_loaded_as_it_is(run.weights, WEIGHTS) else self.with_weights_in(run, WEIGHTS[0])
@@ -57,7 +57,7 @@ class AccelerateWriter(CheckpointWriter):
             return super().plan(run, export)
         saved = state_dict.new(run.optimizer, new_files.group_lrs(export), None)
         edits = (
-            Replace(Place(self.root / "optimizer.bin"), saved, new_files.NEW),
+            Replace(KeyPath(self.root / "optimizer.bin"), saved, new_files.NEW),
             *new_files.scheduler_file(self.root / "scheduler.bin", export),
             *new_files.scaler_file(self.root, run.optimizer),
             *self.weight_edits(run),

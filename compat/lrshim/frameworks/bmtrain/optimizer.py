@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
-from lrshim.formats.plan import Assign, Edit, Place, Replace
+from lrshim.formats.plan import Assign, Edit, KeyPath, Replace
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
@@ -33,12 +33,12 @@ _LARGEST_FP16 = 65504.0
 
 
 class _Rank(NamedTuple):
-    place: Place
+    place: KeyPath
     optimizer: OptimizerState
     is_whole: bool
     groups: list[dict[str, Any]]
     #: Where the OptimManager's state is, and the scale that it saved, which is 1 with scaling off.
-    manager: Place
+    manager: KeyPath
     scale: float | None
 
 
@@ -54,14 +54,14 @@ class RankFiles(OptimizerFiles):
         return f"bmtrain's flat pieces, in {len(self.places)} files" if len(self.places) > 1 else "bmtrain's file"
 
     @property
-    def keeps_masters(self) -> bool:
+    def keeps_master_weights(self) -> bool:
         return any(_MASTER in held.state_keys or WHOLE in held.keys for held in self.entry.optimizers)
 
     @cached_property
     def _ranks(self) -> list[_Rank]:
         places = sorted(self.places, key=lambda place: [int(n) for n in re.findall(r"\d{1,9}", place.path.name)])
         if len({place.path for place in places}) < len(places):
-            raise CheckpointError(f"{places[0].path}: The file has several optimizers. lrshim moves only one.")
+            raise CheckpointError("The file has several optimizers. lrshim moves only one.", path=places[0].path)
         return [_rank(place) for place in places]
 
     @cached_property
@@ -77,12 +77,13 @@ class RankFiles(OptimizerFiles):
             sizes = [[len(group.parameters) for group in one.groups] for one in (optimizer, lead)]
             if sizes[0] != sizes[1] or optimizer.step not in (0, lead.step):
                 raise IncompleteError(
-                    f"{place.path}: It is not of the same update as {lead.label}. Copy the run again."
+                    f"The file is not of the same step as {lead.label}.", "Copy the run again.", path=place.path
                 )
         if self._scaled and not ranks[0].scale:
             raise CheckpointError(
-                f"{lead.label}: Its moments are multiplied by a loss scale, which it lacks. Save that beside the "
-                "optimizer's state, as `loss_scale` with `loss_scale_enabled`."
+                "The file's moments are multiplied by a loss scale, which it lacks.",
+                "Save that beside the optimizer's state, as `loss_scale` with `loss_scale_enabled`.",
+                path=lead.label,
             )
         whole = lead.with_parameters(
             map(self._joined, zip(*(rank.optimizer.parameters for rank in ranks), strict=True))
@@ -109,9 +110,10 @@ class RankFiles(OptimizerFiles):
         if sizes and any(p.first_slot and p.first_slot.size not in sizes for p in optimizer.parameters):
             following = re.sub(r"\d{1,9}(?=\D*$)", lambda number: str(int(number[0]) + 1), last.name)
             raise IncompleteError(
-                f"{last.with_name(following)}: The pieces up to {last.name} do not add up to the weights in "
-                f"{self.weights.label}, so this rank's file is missing, or the run had tensor or pipeline parallelism. "
-                "Copy the checkpoint again."
+                f"The pieces up to {last.name} do not add up to the weights in {self.weights.label}, so this rank's "
+                "file is missing, or the run had tensor or pipeline parallelism.",
+                "Copy the checkpoint again.",
+                path=last.with_name(following),
             )
 
     def replace_state(self, optimizer: OptimizerState) -> Iterator[Edit]:
@@ -125,11 +127,11 @@ class RankFiles(OptimizerFiles):
         scales = dict.fromkeys(self._scaled, scale or self._ranks[0].scale or 1)
         spans_by_rank, is_sharded = self._spans(optimizer)
         pieces = (piece for rank in self._ranks for piece in enumerate(rank.optimizer.parameters))
-        with_masters: Collection[int] = range(len(spans_by_rank[0]))
+        add_master_weights: Collection[int] = range(len(spans_by_rank[0]))
         if is_sharded:
-            with_masters = {index for index, piece in pieces if piece.master}
+            add_master_weights = {index for index, piece in pieces if piece.master}
         for rank, spans in zip(self._ranks, spans_by_rank, strict=True):
-            state = flat_state(optimizer, spans, scales, with_masters)
+            state = flat_state(optimizer, spans, scales, add_master_weights)
             yield Replace(rank.place.below("state"), state, torch_optimizer.MOVED)
             yield Assign(rank.place, {WHOLE: not is_sharded})
             yield Assign(rank.manager, {"loss_scale": scale} if scale else {})
@@ -145,7 +147,8 @@ class RankFiles(OptimizerFiles):
         if WHOLE not in self.summary.keys:
             raise CheckpointError(
                 "The file does not show which rank has which piece.",
-                "Give a checkpoint that the target saved after an update, with the source's weights in its model file.",
+                "Give a checkpoint that the target saved after an optimizer step, with the source's weights in its "
+                "model file.",
                 path=self._ranks[0].optimizer.label,
             )
         return [[(0, size) for size in wholes] for _ in self._ranks], False
@@ -212,15 +215,16 @@ def require_one_kind_of_decay(optimizer: OptimizerState, target: Weights) -> Non
         if dtype and (dtype != "float32") != optimizer.is_decoupled:
             ways = {False: "to the gradient (Adam, coupled)", True: "to the weights (AdamW, decoupled)"}
             raise CheckpointError(
-                f"{target.label}: {parameter.name} is in {dtype}, so bmtrain applies its weight decay "
-                f"{ways[dtype != 'float32']}, and the source applies it {ways[dtype == 'float32']}. Give a target that "
-                f"has this parameter in {'bf16 or fp16' if dtype == 'float32' else 'float32'}."
+                f"{parameter.name} is in {dtype}, so bmtrain applies its weight decay {ways[dtype != 'float32']}, and "
+                f"the source applies it {ways[dtype == 'float32']}.",
+                f"Give a target that has this parameter in {('bf16 or fp16' if dtype == 'float32' else 'float32')}.",
+                path=target.label,
             )
 
 
-def _rank(place: Place) -> _Rank:
+def _rank(place: KeyPath) -> _Rank:
     file = TorchFile(place.path, with_tensors=True)
-    manager = Place(place.path, keys=place.keys[:-2] if place.keys[-2:-1] == ("optimizers",) else ())
+    manager = KeyPath(place.path, keys=place.keys[:-2] if place.keys[-2:-1] == ("optimizers",) else ())
     node, saved = at(file.root, place.keys), view(at(file.root, manager.keys))
     scale = float(scale) if is_number(scale := file.plain(saved.get("loss_scale"))) else None
     loss_scale = LossScale(scale) if scale and saved.get("loss_scale_enabled") is True else None
@@ -232,7 +236,7 @@ def flat_state(
     optimizer: OptimizerState,
     spans: Sequence[tuple[int, int]],
     scales: Mapping[int, float],
-    with_masters: Collection[int],
+    add_master_weights: Collection[int],
 ) -> dict[int, Any]:
     """`scales` has the loss scale for each index whose moments are stored multiplied by it, with exp_avg in fp16."""
     state: dict[int, Any] = {}
@@ -245,6 +249,6 @@ def flat_state(
             "step": parameter.step,
             EXP_AVG: piece.slot_or_zeros(EXP_AVG).cast("float16" if index in scales else "float32", scale),
             EXP_AVG_SQ: piece.slot_or_zeros(EXP_AVG_SQ).cast("float32", scale),
-            **({_MASTER: piece.master_weights.cast("float32")} if index in with_masters else {}),
+            **({_MASTER: piece.master_weights.cast("float32")} if index in add_master_weights else {}),
         }
     return state

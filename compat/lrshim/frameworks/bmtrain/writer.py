@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from lrshim.checkpoint.writer import CheckpointWriter, TargetRequirements
-from lrshim.formats.plan import Edit, Place, Plan, Replace
+from lrshim.formats.plan import Edit, KeyPath, Plan, Replace
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.bmtrain.optimizer import WHOLE, flat_state, matrix_dtypes, require_one_kind_of_decay
 from lrshim.frameworks.torch import new_files
@@ -50,7 +50,7 @@ class BmtrainWriter(CheckpointWriter):
             "loss_scale": scale.scale if scale else 1,
             "loss_scale_enabled": bool(scale),
         }
-        edits: list[Edit] = [Replace(Place(root / _FILE), manager, new_files.NEW)]
+        edits: list[Edit] = [Replace(KeyPath(root / _FILE), manager, new_files.NEW)]
         if run.weights.home:
             edits += run.weights.replacing({}, "")
         return Plan(root, tuple(edits), tuple(_notes(optimizer, scale)))

@@ -13,7 +13,7 @@ from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.errors import CheckpointError
 from lrshim.formats import files, flat_safetensors, safetensors
 from lrshim.formats.flat_safetensors import FlatSafetensors
-from lrshim.formats.plan import Edit, Place, Replace, WriteText
+from lrshim.formats.plan import Edit, KeyPath, Replace, WriteText
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.torch import optimizer as torch_optimizer
@@ -49,14 +49,17 @@ class ShardFiles(OptimizerFiles):
     def _index_path(self) -> Path:
         if not self._index_paths:
             raise IncompleteError(
-                f"{self.places[0].path}: The index of the optimizer's shards is missing beside this file: "
-                "pytorch_optim.bin.index.json or optimizer.safetensors.index.json. Copy the folder again."
+                "The index of the optimizer's shards is missing beside this file: pytorch_optim.bin.index.json or "
+                "optimizer.safetensors.index.json.",
+                "Copy the folder again.",
+                path=self.places[0].path,
             )
         first, *others = self._index_paths
         if others:
             raise IncompleteError(
-                f"{first}: {others[0].name} lists the optimizer's shards too, and ColossalAI loads no folder with "
-                "both. Remove the index of the earlier save."
+                f"{others[0].name} lists the optimizer's shards too, and ColossalAI loads no folder with both.",
+                "Remove the index of the earlier save.",
+                path=first,
             )
         return first
 
@@ -83,7 +86,9 @@ class ShardFiles(OptimizerFiles):
         for member, path in self._shards.items():
             if member not in keys[path]:
                 raise IncompleteError(
-                    f"{path}: The index puts parameter {member} in this shard, which lacks it. Copy the folder again."
+                    f"The index puts parameter {member} in this shard, which lacks it.",
+                    "Copy the folder again.",
+                    path=path,
                 )
         return {key: entry for entries in by_shard.values() for key, entry in entries.items()}
 
@@ -101,7 +106,7 @@ class ShardFiles(OptimizerFiles):
             if path.suffix == safetensors.SUFFIX:
                 yield flat_safetensors.new_shard(path, own, torch_optimizer.MOVED)
             else:
-                yield Replace(Place(path), own, torch_optimizer.MOVED)
+                yield Replace(KeyPath(path), own, torch_optimizer.MOVED)
         index = {**files.read_json(self._index_path), "weight_map": {str(k): path.name for k, path in homes.items()}}
         yield WriteText(self._index_path, json.dumps(index, indent=4))
         yield from torch_optimizer.group_edits(self.entry.groups_at, self._groups, optimizer)
@@ -131,7 +136,7 @@ class SafetensorsFile(OptimizerFiles):
         first, *others = self.places
         if others:
             raise CheckpointError(
-                f"{first.path}: {others[0].path.name} has an optimizer too. Give a folder that has only one."
+                f"{others[0].path.name} has an optimizer too.", "Give a folder that has only one.", path=first.path
             )
         file = FlatSafetensors(first.path)
         return state_dict.read(file, file.root)

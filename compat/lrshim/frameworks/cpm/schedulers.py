@@ -32,7 +32,7 @@ _MIN_LR_FACTOR = 0.1
 class _ScriptLauncher(Launcher):
     """CPM's training script, which builds the scheduler from command-line flags."""
 
-    has_one_rate = True
+    has_one_lr = True
 
     def launch(self, setup: Setup) -> dict[str, Any] | None:
         settings = {**setup.settings, "step": setup.counter}

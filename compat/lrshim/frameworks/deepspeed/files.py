@@ -49,7 +49,9 @@ def _tags(folder: Path) -> dict[str, Path]:
             name = files.read_text(tracker, most_mib=1).strip()
             tags[tracker.name] = next((p for p in folder.iterdir() if p.name == name and is_tag(p)), None)
     if tags and not any(tags.values()):
-        raise CheckpointError(f"{folder / min(tags)}: It names no checkpoint that is there. Give a tag's folder.")
+        raise CheckpointError(
+            "The tracker names no checkpoint that is there.", "Give a tag's folder.", path=folder / min(tags)
+        )
     untracked = [] if tags else [path for path in folder.iterdir() if is_tag(path)]
     return {"": untracked[0]} if len(untracked) == 1 else {tracker: tag for tracker, tag in tags.items() if tag}
 
@@ -63,7 +65,7 @@ def latest_tags(folder: Path) -> tuple[dict[str, Path], tuple[str, ...]]:
     if len(set(steps.values())) == 1:
         return tags, ()
     later = max(steps, key=steps.__getitem__)
-    return {later: tags[later]}, (f"The two trackers name different updates. This is the later, from `{later}`.",)
+    return {later: tags[later]}, (f"The two trackers name different steps. This is the later, from `{later}`.",)
 
 
 def model_files(tag: Path) -> list[Path]:

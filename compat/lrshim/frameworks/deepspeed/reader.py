@@ -11,7 +11,7 @@ from lrshim.checkpoint import assembly, contents
 from lrshim.checkpoint.reader import CheckpointReader, no_scheduler
 from lrshim.errors import Problem
 from lrshim.formats import files
-from lrshim.formats.plan import Place
+from lrshim.formats.plan import KeyPath
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
@@ -87,7 +87,7 @@ class DeepSpeedReader(CheckpointReader):
 
 def _read_ranks(folder: Path, tags: Iterable[Path], first: TorchFile, overrides: Overrides) -> SavedRun:
     others = (path for tag in tags for path in files_in(tag) if path != first.path)
-    found = [contents.scan(first, Place(first.path), overrides.steps_per_epoch)]
+    found = [contents.scan(first, KeyPath(first.path), overrides.steps_per_epoch)]
     found += (contents.read(path, overrides.steps_per_epoch) for path in others)
     return assembly.from_files(str(folder), found)
 
@@ -117,6 +117,9 @@ def _launch_beside(folder: Path, overrides: Overrides) -> TrainingConfig:
 
 def _problems(entry: SchedulerEntry) -> Iterator[Problem]:
     if "last_batch_iteration" in (entry.state or {}) and not entry.groups:
-        cause = "There is no optimizer state, and DeepSpeed's schedulers do not set the rate when they load."
-        fix = "The first update would use the warm-up's first rate. Import the scheduler from lrshim.deepspeed."
+        cause = "There is no optimizer state, and DeepSpeed's schedulers do not set the learning rate when they load."
+        fix = (
+            "The first optimizer step would use the warm-up's first learning rate. Import the scheduler from "
+            "lrshim.deepspeed."
+        )
         yield Problem("first-rate", cause, fix)

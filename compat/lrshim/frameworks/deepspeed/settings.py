@@ -40,8 +40,9 @@ class SavedConfig(NamedTuple):
             raise kinds.not_adam("ZenFlow's selective Adam", label)
         if zero.get("stage") == 3 and view(zero.get("offload_optimizer")).get("device") == "nvme":
             raise CheckpointError(
-                f"{label}: The optimizer's state is in the swap files of NVMe offload. lrshim reads only state that "
-                "the engine kept on the GPU or the CPU."
+                "The optimizer's state is in the swap files of NVMe offload. lrshim reads only state that the engine "
+                "kept on the GPU or the CPU.",
+                path=label,
             )
 
     @property

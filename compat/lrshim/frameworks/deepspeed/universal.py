@@ -10,7 +10,7 @@ from typing import Any
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
-from lrshim.formats.plan import Edit, Place, Plan, Replace, WriteText
+from lrshim.formats.plan import Edit, KeyPath, Plan, Replace, WriteText
 from lrshim.formats.torchfile.nodes import Global, Instance, view
 from lrshim.formats.torchfile.storages import as_size
 from lrshim.formats.weights import Weights
@@ -50,7 +50,7 @@ def arrange(run: Run, replaced: OptimizerState | None) -> Run:
     if replaced:
         return run.with_optimizer(run.optimizer.regroup_like(replaced))
     groups = tuple(group for group in run.optimizer.groups if group.parameters)
-    return run.with_optimizer(naming.as_in(replace(run.optimizer, groups=groups), run.models))
+    return run.with_optimizer(naming.with_live_names(replace(run.optimizer, groups=groups), run.models))
 
 
 def loading_config(optimizer: OptimizerState, own: EngineFiles | None) -> dict[str, Any]:
@@ -100,8 +100,8 @@ def plan(root: Path, own: EngineFiles | None, run: Run, export: Export, step: in
     model_file = {**_client_state(own, step), "module": module, **_engine_state(optimizer, export, step, config)}
     edits = (
         *_parameter_files(tag / "zero", optimizer),
-        Replace(Place(tag / UNIVERSAL), {**_optimizer_file(optimizer, groups), **scaler}, "new, with the groups"),
-        *(Replace(Place(tag / name), model_file, "new, with the counters and the scheduler") for name in _STUBS),
+        Replace(KeyPath(tag / UNIVERSAL), {**_optimizer_file(optimizer, groups), **scaler}, "new, with the groups"),
+        *(Replace(KeyPath(tag / name), model_file, "new, with the counters and the scheduler") for name in _STUBS),
         WriteText(root / TRACKERS[1], tag.name, (tag.name,)),
     )
     return Plan(root, edits, (*_notes(frozen), _LATER), frozenset(engine_paths(root)))
@@ -114,7 +114,7 @@ def _engine_state(optimizer: OptimizerState, export: Export, step: int, config: 
         "param_shapes": shapes,
         "lr_scheduler": export.conversion.state_dict,
         "global_steps": step,
-        "skipped_steps": export.setup.lead.updates,
+        "skipped_steps": export.setup.skipped.steps,
         **({} if export.source.samples is None else {"global_samples": export.source.samples}),
         "dp_world_size": 1,
         "mp_world_size": 1,
@@ -139,7 +139,9 @@ def _client_state(own: EngineFiles | None, step: int) -> dict[str, Any]:
     if odd := next((key for key, value in kept.items() if not metadata.is_plain_data(value)), None):
         assert own
         raise CheckpointError(
-            f"{own.model.label}: Its {odd} is not plain data, and would be lost. Give --into a folder of its weights."
+            f"The file's {odd} is not plain data, and would be lost.",
+            "Give --into a folder of its weights.",
+            path=own.model.label,
         )
     return {**kept, **({"iteration": step} if "iteration" in kept else {})}
 
@@ -149,8 +151,8 @@ def _parameter_files(zero: Path, optimizer: OptimizerState) -> Iterator[Edit]:
     for parameter in optimizer.parameters:
         folder = zero / folder_name(str(parameter.name))
         for key, tensor in {**parameter.with_all_slots(optimizer.kind).slots, MASTER: parameter.master_weights}.items():
-            yield Replace(Place(folder / f"{key}.pt"), {"param": tensor.cast("float32")}, change)
-        yield Replace(Place(folder / "step.pt"), tensors.filled((), optimizer.step), change)
+            yield Replace(KeyPath(folder / f"{key}.pt"), {"param": tensor.cast("float32")}, change)
+        yield Replace(KeyPath(folder / "step.pt"), tensors.filled((), optimizer.step), change)
 
 
 def _optimizer_file(optimizer: OptimizerState, groups: list[dict[str, Any]]) -> dict[str, Any]:

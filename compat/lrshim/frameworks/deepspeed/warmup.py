@@ -40,7 +40,7 @@ _PER_GROUP = "a learning rate, or a list with one for each group"
 class _EngineLauncher(Launcher):
     """DeepSpeed's engine, which builds the scheduler from the `scheduler` section of its JSON config."""
 
-    has_one_rate = first_rate_is_saved = checks_at_start = True
+    has_one_lr = first_lr_is_saved = checks_at_start = True
 
     def launch(self, setup: Setup) -> dict[str, Any]:
         return {"scheduler": {"type": setup.scheduler.class_name, "params": _all_settings(setup)}}

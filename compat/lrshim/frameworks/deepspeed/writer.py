@@ -12,7 +12,7 @@ from lrshim.checkpoint.schedule_edits import schedule_edits
 from lrshim.checkpoint.writer import CheckpointWriter, Groups, TargetRequirements
 from lrshim.errors import CheckpointError
 from lrshim.formats import files
-from lrshim.formats.plan import Assign, DataPlace, Edit, Place, Plan, WriteText
+from lrshim.formats.plan import Assign, DataPosition, Edit, KeyPath, Plan, WriteText
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.deepspeed import universal
 from lrshim.frameworks.deepspeed.files import TRACKERS, UNIVERSAL, is_engine_file, is_tag, model_files
@@ -61,7 +61,7 @@ class DeepSpeedWriter(CheckpointWriter):
         plan = plan_schedule(self.template, export, step, engine_has_the_scheduler=True)
         # The engine leaves the data to the loop around it, and only Megatron's loop goes by what is saved here.
         consumed = launcher.saved_arguments(export.conversion.launch, export.setup).get("consumed_train_samples")
-        return plan if consumed is None else replace(plan, data_place=DataPlace(step, consumed))
+        return plan if consumed is None else replace(plan, data_position=DataPosition(step, consumed))
 
     def _plan_universal(self, run: Run, export: Export, step: int) -> Plan:
         own = self.replaced
@@ -85,7 +85,7 @@ def loading_launch(run: Run, export: Export, own: EngineFiles | None) -> dict[st
 def require_groups(engine: CheckpointReader) -> None:
     if not engine.saved.scheduler.groups:
         raise CheckpointError(
-            "The checkpoint has no optimizer state, which is where DeepSpeed takes the first rate from.",
+            "The checkpoint has no optimizer state, which is where DeepSpeed takes the first learning rate from.",
             "Save a checkpoint from the engine first, or call lrshim.resume on a scheduler from lrshim.deepspeed.",
             path=engine.root,
         )
@@ -98,10 +98,10 @@ def plan_schedule(engine: DeepSpeedReader, export: Export, step: int, engine_has
     for tag in engine.tags.values():
         for path in model_files(tag):
             if engine_has_the_scheduler and not entry.state:
-                edits.append(Assign(Place(path), {"lr_scheduler": export.conversion.state_dict}, add=True))
-            edits += _model_file_edits(engine, Place(path), export, step)
+                edits.append(Assign(KeyPath(path), {"lr_scheduler": export.conversion.state_dict}, add=True))
+            edits += _model_file_edits(engine, KeyPath(path), export, step)
         if files.is_there(tag / UNIVERSAL):  # stage 3 reads a copy of the first group
-            first_group = Place(tag / UNIVERSAL, keys=("optimizer_state_dict", "param_groups", 0))
+            first_group = KeyPath(tag / UNIVERSAL, keys=("optimizer_state_dict", "param_groups", 0))
             edits.append(Assign(first_group, export.conversion.param_groups[0], "group 0 "))
     if root in engine.tags.values():
         return Plan(root, tuple(edits))
@@ -116,11 +116,11 @@ def plan_schedule(engine: DeepSpeedReader, export: Export, step: int, engine_has
     return Plan(root, tuple(edits), (), frozenset(left_out), renamed)
 
 
-def _model_file_edits(engine: DeepSpeedReader, top: Place, export: Export, step: int) -> Iterator[Edit]:
+def _model_file_edits(engine: DeepSpeedReader, top: KeyPath, export: Export, step: int) -> Iterator[Edit]:
     conversion, setup = export.conversion, export.setup
     samples = step * engine.batch_size if export.source.samples is None else export.source.samples
     counters = {"global_steps": step, "iteration": step, "global_samples": samples}
-    yield Assign(top, {**counters, "skipped_steps": setup.lead.updates})
+    yield Assign(top, {**counters, "skipped_steps": setup.skipped.steps})
     yield Assign(top.below("ds_config", "optimizer", "params"), {"lr": conversion.base_lrs[0]}, "ds_config optimizer ")
     if "scheduler" in conversion.launch or engine.engine_config.get("scheduler"):
         yield Assign(top.below("ds_config"), {"scheduler": conversion.launch.get("scheduler")}, "ds_config ", add=True)

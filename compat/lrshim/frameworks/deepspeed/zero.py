@@ -48,7 +48,7 @@ class EngineFiles(OptimizerFiles):
 
     @cached_property
     def _paths(self) -> list[Path]:
-        """Of two forms of one update, the first."""
+        """The optimizer's files, by rank. If the step was saved in two forms, these are the first form's."""
         paths = list(dict.fromkeys(place.path for place in self.places))
         return _by_rank(path for path in paths if path.parent == paths[0].parent)
 
@@ -79,7 +79,7 @@ class EngineFiles(OptimizerFiles):
         return any(self.tag.glob(f"zero/*/{EXP_AVG}.pt")) if self._is_universal else super().has_moments
 
     @property
-    def keeps_masters(self) -> bool:
+    def keeps_master_weights(self) -> bool:
         return self._is_universal or self._is_sharded or INNER in self.places[0].keys
 
     @cached_property
@@ -96,13 +96,13 @@ class EngineFiles(OptimizerFiles):
 
     @cached_property
     def weights(self) -> Weights:
-        """At stage 3 the trained ones are empty, and show only the model's order."""
+        """The model file's weights. At stage 3 the trained weights are empty, and show only the model's order."""
         module = view(at(self.model.root, ["module"]))
         held = {str(name): tensor for name, node in module.items() if (tensor := self.model.tensor(node))}
         return Weights(self.model.label, {**held, **self._frozen()}, is_ordered=True)
 
     def _frozen(self) -> dict[str, Tensor]:
-        """Stage 3 keeps a share of each in every rank's model file."""
+        """Return the frozen weights of stage 3, of which every rank's model file has one slice."""
         shapes = view(at(self.model.root, ["frozen_param_shapes"]))
         if not (shapes and self.model.path.name.startswith("zero_pp")):
             return {}
@@ -120,8 +120,8 @@ class EngineFiles(OptimizerFiles):
         is_split = len({re.sub(r".*mp_rank_", "", path.name) for path in model_files(self.tag)}) > 1
         if is_split or any(self.tag.glob("layer_*")) or any(self.tag.glob("expp_rank_*")):
             raise CheckpointError(
-                f"{self.tag}: The model is split by tensor, pipeline or expert parallelism. lrshim joins only ZeRO's "
-                "shards."
+                "The model is split by tensor, pipeline or expert parallelism. lrshim joins only ZeRO's shards.",
+                path=self.tag,
             )
         self._saved_config.require_movable(self.tag)
         if self._is_universal:
@@ -147,7 +147,7 @@ class EngineFiles(OptimizerFiles):
         )
         if not shapes or any(None in part.values() for part in shapes):
             raise CheckpointError(
-                f"{self.model.label}: It does not list its parameters. Save it with a later DeepSpeed."
+                "The file does not list its parameters.", "Save it with a later DeepSpeed.", path=self.model.label
             )
         return shapes  # type: ignore[return-value]
 
@@ -156,7 +156,7 @@ class EngineFiles(OptimizerFiles):
     ) -> list[list[ParameterState]]:
         if sum(counts) != len(parts):
             raise IncompleteError(
-                f"{self.model.label}: It is not of the same run as {self._paths[0].name}. Copy both again."
+                f"The file is not of the same run as {self._paths[0].name}.", "Copy both again.", path=self.model.label
             )
         each = iter(parts)
         return [[parameter for _ in range(count) for parameter in next(each)] for count in counts]
@@ -168,13 +168,14 @@ class EngineFiles(OptimizerFiles):
             masters = [self.model.tensor(node) for nodes in listed for node in nodes]
             if len(masters) != len(list(optimizer.parameters)) or not all(masters):
                 raise IncompleteError(
-                    f"{self.model.label}: The master weights are not one for each parameter of the optimizer. Use "
-                    "another copy of the checkpoint."
+                    "The master weights are not one for each parameter of the optimizer.",
+                    "Use another copy of the checkpoint.",
+                    path=self.model.label,
                 )
             optimizer = optimizer.with_parameters(
                 replace(p, master=m) for p, m in zip(optimizer.parameters, masters, strict=True)
             )
-        optimizer = naming.cut_up(optimizer, self.weights) if "fp32_groups_flat" in outer else optimizer
+        optimizer = naming.split_flat_buffers(optimizer, self.weights) if "fp32_groups_flat" in outer else optimizer
         return self._with_settings(optimizer, self.model, outer)
 
     def _sharded(self) -> OptimizerState:
@@ -189,8 +190,9 @@ class EngineFiles(OptimizerFiles):
                 raise _mismatched(file)
             if optimizer.step and not all(flat.has_state for flat in optimizer.parameters):
                 raise IncompleteError(
-                    f"{file.label}: A slice of this shard has no moments, as partial offload saved it in earlier "
-                    "releases. Use a checkpoint that has all of the optimizer's state."
+                    "A slice of this shard has no moments, as partial offload saved it in earlier releases.",
+                    "Use a checkpoint that has all of the optimizer's state.",
+                    path=file.label,
                 )
         split = _interleaved if "fp32_flat_groups" in lead.top else _by_mappings
         parts = [list(split(shards, index, shapes)) for index, shapes in enumerate(self._shapes)]
@@ -228,7 +230,9 @@ def _by_rank(paths: Iterable[Path]) -> list[Path]:
 
 
 def _mismatched(file: TorchFile) -> IncompleteError:
-    return IncompleteError(f"{file.label}: This shard is not of the same run and update as the rest. Copy them again.")
+    return IncompleteError(
+        "This shard is not of the same run and step as the rest.", "Copy them again.", path=file.label
+    )
 
 
 def _shard(path: Path) -> _Shard:
@@ -265,10 +269,12 @@ def _joined(name: str, shape: Shape, pieces: Sequence[ParameterState], step: int
 
 
 def _by_mappings(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterator[ParameterState]:
-    """Stages 1 and 2. Padding makes sums of sizes wrong, so each rank's own record of its pieces counts."""
+    """Yield a group's parameters at stage 1 or 2, from each rank's record of its slices, which allows for padding."""
     records = [view(at(shard.top, ("param_slice_mappings", index))) for shard in shards]
     if not any(records):
-        raise CheckpointError(f"{shards[0].file.label}: It has no slice mappings. Save it with DeepSpeed 0.7 or later.")
+        raise CheckpointError(
+            "The file has no slice mappings.", "Save it with DeepSpeed 0.7 or later.", path=shards[0].file.label
+        )
     for name, shape in shapes.items():
         spans = [(shard, _span(record[name])) for shard, record in zip(shards, records, strict=True) if name in record]
         if sum(count for _, (_, count) in spans) != math.prod(shape):
@@ -284,7 +290,7 @@ def _span(address: Any) -> tuple[int, int]:
 
 
 def _interleaved(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterator[ParameterState]:
-    """Stage 3. Each rank has an equal share of every parameter."""
+    """Yield a group's parameters at stage 3, where each rank has an equal slice of every parameter."""
     counts = [-(-math.prod(shape) // len(shards)) for shape in shapes.values()]
     for shard in shards:
         if (master := shard.masters[index]) and master.size != sum(counts):

@@ -45,7 +45,7 @@ def _piecewise(settings: Settings) -> Curve:
         earlier = (phases.constant(levels[step]).before(step) for step in sorted(levels))
         return Curve.of(*earlier, phases.constant(float(last)))
     except ValueError:
-        raise SettingsError(f"step_rules is {settings['step_rules']!r:.60}. Give {_RULES}.") from None
+        raise SettingsError(f"step_rules is {settings['step_rules']!r:.60}.", f"Give {_RULES}.") from None
 
 
 def _propose_linear(outline: Outline) -> Proposals:

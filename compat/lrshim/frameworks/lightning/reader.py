@@ -10,7 +10,7 @@ from typing import Any
 from lrshim.checkpoint import assembly, contents
 from lrshim.checkpoint.reader import CheckpointReader, Loop
 from lrshim.formats import files
-from lrshim.formats.plan import Place
+from lrshim.formats.plan import KeyPath
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
@@ -39,7 +39,7 @@ class LightningReader(CheckpointReader):
         file = TorchFile(path)
         if "pytorch-lightning_version" not in view(file.root):
             return None
-        saved = assembly.from_file(contents.scan(file, Place(path), overrides.steps_per_epoch), choice)
+        saved = assembly.from_file(contents.scan(file, KeyPath(path), overrides.steps_per_epoch), choice)
         loop = view(file.plain(at(file.root, FIT_LOOP)))
         stepped, length = at(loop, ("epoch_loop.scheduler_progress", "total", "completed")), epoch_length(loop)
         global_step = as_count(at(file.root, ["global_step"])) or 0

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lrshim.checkpoint.writer import CheckpointWriter
 from lrshim.errors import CheckpointError
-from lrshim.formats.plan import Assign, Place, Plan
+from lrshim.formats.plan import Assign, KeyPath, Plan
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.frameworks.lightning.reader import FIT_LOOP, LightningReader, epoch_length, step_counter_keys
 from lrshim.run.exported import Export
@@ -23,20 +23,20 @@ class LightningWriter(CheckpointWriter):
         plan, template = super().plan(run, export), self.template
         length = epoch_length(template.fit_loop)
         steps_done = export.source.step if export.steps_done is None else export.steps_done
-        wanted = steps_done + export.source.lead.updates
+        wanted = steps_done + export.source.skipped.steps
         added = wanted - template.global_step
         epochs, rest = divmod(added, length) if length else (0, added)
         if rest and export.steps_done is not None:
             raise CheckpointError(
-                f"The checkpoint was saved after {template.global_step % (length or 1)} updates of an epoch, and the "
-                f"source after {wanted % (length or 1)}, so its scheduler would step at other updates.",
+                f"The checkpoint was saved after {template.global_step % (length or 1)} optimizer steps of an epoch, "
+                f"and the source after {wanted % (length or 1)}, so its scheduler would step at other updates.",
                 "Save one at the same place.",
             )
         notes = list(plan.notes)
         if rest:
             notes.append(
-                "The target's epochs do not line up with the source's updates, so end the run by max_steps, not by "
-                "max_epochs."
+                "The target's epochs do not line up with the source's optimizer steps, so end the run by max_steps, "
+                "not by max_epochs."
             )
         return replace(
             plan, edits=(*plan.edits, *self._counter_edits(added, 0 if rest else epochs)), notes=tuple(notes)
@@ -47,10 +47,10 @@ class LightningWriter(CheckpointWriter):
 
         def advance(keys: tuple[str, ...], by: int) -> Assign:
             counts = {key: value + by for key, value in view(at(template.fit_loop, keys)).items() if type(value) is int}
-            return Assign(Place(self.root, keys=(*FIT_LOOP, *keys)), counts, "the loop's ")
+            return Assign(KeyPath(self.root, keys=(*FIT_LOOP, *keys)), counts, "the loop's ")
 
         epoch = (template.saved.progress.epoch or 0) + epochs
-        yield Assign(Place(self.root), {"global_step": template.global_step + steps, "epoch": epoch})
+        yield Assign(KeyPath(self.root), {"global_step": template.global_step + steps, "epoch": epoch})
         yield advance((*step_counter_keys(template.fit_loop), "total"), steps)
         yield advance(("epoch_loop.state_dict",), steps)
         yield from (advance(("epoch_progress", part), epochs) for part in ("total", "current"))

@@ -31,7 +31,7 @@ def launch_notes(setup: Setup) -> Iterator[str]:
     )
     if setup.settings["init_lr"] < 0:
         yield "The negative --lr-warmup-init starts the warm-up at this checkpoint. Never use it without --load."
-    if flags.iteration(setup) != setup.step + setup.lead.updates:
+    if flags.iteration(setup) != setup.step + setup.skipped.steps:
         note = f"The train length is for a checkpoint at iteration {flags.iteration(setup)}, which --into writes."
         yield Aside(note) if setup.data else note
 

@@ -88,7 +88,7 @@ def rescale_entries(schedule: Any) -> Rescale:
         entries = ()
     rising = entries and entries[0][0] == 0 and all(earlier[0] < later[0] for earlier, later in pairwise(entries))
     if not (rising and all(0 < factor < math.inf for _, factor in entries)):
-        raise SettingsError(f"step_lr_rescale_schedule is {schedule!r:.60}. Give positive {RESCALE}.")
+        raise SettingsError(f"step_lr_rescale_schedule is {schedule!r:.60}.", f"Give positive {RESCALE}.")
     return entries
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from lrshim.checkpoint import assembly, contents
 from lrshim.checkpoint.contents import Contents
 from lrshim.formats import dcp, files
-from lrshim.formats.plan import Place
+from lrshim.formats.plan import KeyPath
 from lrshim.run.saved_run import SavedRun
 
 COMMON_FILE = "common.pt"
@@ -29,16 +29,16 @@ def is_megatrons(folder: Path) -> bool:
     return _COMMON_STATE in names or ("iteration" in names and "opt_param_scheduler.num_steps" in names)
 
 
-def read(folder: Path) -> tuple[SavedRun, Place]:
+def read(folder: Path) -> tuple[SavedRun, KeyPath]:
     """Return the saved run, and the place of its common state: `common.pt`, or else one item, or else all items."""
     has_file = files.is_there(folder / COMMON_FILE)
     index = dcp.Index(folder) if not has_file or files.is_there(folder / dcp.METADATA) else None
     if has_file or not index:
-        top, common = Place(folder / COMMON_FILE), contents.read(folder / COMMON_FILE)
+        top, common = KeyPath(folder / COMMON_FILE), contents.read(folder / COMMON_FILE)
     elif _COMMON_STATE in index.places:
-        top, common = Place(folder, _COMMON_STATE, (0,)), _sharded_object(index, _COMMON_STATE)
+        top, common = KeyPath(folder, _COMMON_STATE, (0,)), _sharded_object(index, _COMMON_STATE)
     else:
-        top, common = Place(folder), contents.scan(dcp.Flattened(index), Place(folder))
+        top, common = KeyPath(folder), contents.scan(dcp.Flattened(index), KeyPath(folder))
     saved = assembly.from_file(common)
     # With groups in the common state, any such items are left from before a conversion.
     for name in filter(_OPTIMIZER.fullmatch, index.places if index and not saved.scheduler.groups else ()):
@@ -58,4 +58,4 @@ def _sharded_object(index: dcp.Index, name: str) -> Contents:
     """A sharded object is saved as a list of one."""
     item = index.item(name)
     item.label = f"{index.folder}/{name.partition('/')[0]}"
-    return contents.scan(item, Place(index.folder, name, (0,)))
+    return contents.scan(item, KeyPath(index.folder, name, (0,)))

@@ -36,8 +36,8 @@ class Spelling(NamedTuple):
 
 def consumed(setup: Setup) -> int:
     """Return the samples that the loop has read. Skipped optimizer steps put this ahead of the scheduler's counter."""
-    lead = setup.lead
-    return round(setup.counter + (lead.updates * setup.clock.size if lead.samples is None else lead.samples))
+    skipped = setup.skipped
+    return round(setup.counter + (skipped.steps * setup.clock.size if skipped.samples is None else skipped.samples))
 
 
 def iteration(setup: Setup) -> int:
@@ -45,7 +45,7 @@ def iteration(setup: Setup) -> int:
 
     Megatron sizes its dataset by iterations, so the iterations done must cover the samples consumed.
     """
-    done = setup.step + setup.lead.updates
+    done = setup.step + setup.skipped.steps
     return done if setup.clock.ramps_after(setup.counter) else max(done, math.ceil(consumed(setup) / setup.clock.size))
 
 
@@ -180,8 +180,8 @@ def _length_flags(setup: Setup, clock: Clock) -> Iterator[Flags]:
             f"--train-{unit}": math.ceil(total),
         }
 
-    warm, end, last = (clock.updates_between(0, samples) for samples in (warmup, decay, total))
-    cooling = None if cool_down is None else end - clock.updates_between(0, decay - cool_down)
+    warm, end, last = (clock.steps_between(0, samples) for samples in (warmup, decay, total))
+    cooling = None if cool_down is None else end - clock.steps_between(0, decay - cool_down)
     by_iters = spelled("iters", warm, end, cooling, last)
     # A fraction is the plainest spelling only of a warm-up that is no whole number of samples.
     plainest = is_whole(end) and is_whole(last) and (is_whole(warm) or not is_whole(warmup))

@@ -11,7 +11,7 @@ RELEASES = tuple(Release(0, minor) for minor in (15, 17, 18, 19, 20, 21))
 
 #: The last that flags the embeddings' group with `is_decoupled_lr`.
 FLAGS_DECOUPLED = Release(0, 15)
-#: The last that multiplies a group's rate by its `lr_mult`.
+#: The last that multiplies a group's learning rate by its `lr_mult`.
 APPLIES_LR_MULT = Release(0, 15)
 #: The first with --step-batch-size-schedule, which ignores --rampup-batch-size.
 STEPS_THE_BATCH = Release(0, 18)

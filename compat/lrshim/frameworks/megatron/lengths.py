@@ -167,7 +167,7 @@ class Launch:
             return self._train_iters()
         clock, total = self.planned_clock(), self.total()
         ends_in_a_ramp = self.has("step_batch_size_schedule") or clock.ramps_after(total)
-        return (math.ceil if ends_in_a_ramp else math.floor)(clock.updates_between(0, total))
+        return (math.ceil if ends_in_a_ramp else math.floor)(clock.steps_between(0, total))
 
     def decay(self) -> Any:
         if told := self.args.overrides.settings.get("lr_decay_steps") or self.args.overrides.settings.get(

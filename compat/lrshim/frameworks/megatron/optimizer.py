@@ -13,7 +13,7 @@ from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.errors import CheckpointError
 from lrshim.formats import dcp
 from lrshim.formats.dcp_items import Items
-from lrshim.formats.plan import Place
+from lrshim.formats.plan import KeyPath
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
@@ -31,7 +31,7 @@ PADDING = (
 )
 
 
-def opened(place: Place) -> tuple[TorchFile, Any]:
+def opened(place: KeyPath) -> tuple[TorchFile, Any]:
     file = dcp.Index(place.path).item(place.item) if place.item else TorchFile(place.path)
     return file, at(file.root, place.keys)
 
@@ -41,7 +41,7 @@ class MegatronFiles(OptimizerFiles):
     # Telling which parameter each moment belongs to takes a pass over the values.
     is_quick_to_read = False
 
-    def __init__(self, saved: SavedRun, folder: Path, top: Place) -> None:
+    def __init__(self, saved: SavedRun, folder: Path, top: KeyPath) -> None:
         """`folder` is the iteration's folder, and `top` is the dict that has `args`."""
         super().__init__(saved.scheduler, folder)
         self._embedding_lr, self._top_place = saved.config.embedding_lr.value, top
@@ -58,7 +58,8 @@ class MegatronFiles(OptimizerFiles):
 
     @property
     def is_tied_to_its_ranks(self) -> bool:
-        return self._is_flat and not self._is_by_rank  # the torch format cannot be written anew in place
+        # The torch format cannot be written anew in place, and the new form has no group for the embeddings.
+        return self._is_flat and not self._is_by_rank and not self._embedding_lr
 
     @property
     def layout(self) -> str:
@@ -74,10 +75,10 @@ class MegatronFiles(OptimizerFiles):
         return torch_dist.has_moments(self._items)
 
     @property
-    def keeps_masters(self) -> bool:
+    def keeps_master_weights(self) -> bool:
         if self._is_by_rank:
             return self.places[0].keys.count("optimizer") > 1 or self._is_flat
-        return self._is_flat or (dcp.is_distributed(self.root) and torch_dist.has_masters(self._items))
+        return self._is_flat or (dcp.is_distributed(self.root) and torch_dist.has_master_weights(self._items))
 
     @property
     def buffers(self) -> frozenset[str]:
@@ -93,8 +94,9 @@ class MegatronFiles(OptimizerFiles):
         top = self._top_place
         if (top.path.is_dir() and not top.item) or not (self._is_by_rank or dcp.is_distributed(self.root)):
             raise CheckpointError(
-                f"{self.root}: lrshim reads Adam's state only from the torch and torch_dist formats. "
-                "Resume the run in Megatron, and save it with --ckpt-format torch_dist."
+                "lrshim reads Adam's state only from the torch and torch_dist formats.",
+                "Resume the run in Megatron, and save it with --ckpt-format torch_dist.",
+                path=self.root,
             )
         file, node = opened(top)
         return file, view(node)
@@ -105,7 +107,7 @@ class MegatronFiles(OptimizerFiles):
     @cached_property
     def _by_rank(self) -> rank_files.Joined:
         if (as_count(self._argument("expert_model_parallel_size")) or 1) > 1:
-            raise CheckpointError(f"{self.root}: Its experts are split over ranks. Save it as torch_dist.")
+            raise CheckpointError("The model's experts are split over ranks.", "Save it as torch_dist.", path=self.root)
         return rank_files.joined(self.root)
 
     @cached_property
@@ -157,7 +159,7 @@ class MegatronFiles(OptimizerFiles):
             saved = (state.get("common_step"), *(view(node).get("step") for node in nodes))
             if counts := [count for count in map(as_count, map(file.plain, saved)) if count is not None]:
                 return max(counts)
-        raise IncompleteError(f"{self.root}: The checkpoint lacks Adam's step. Use another one.")
+        raise IncompleteError("The checkpoint lacks Adam's step.", "Use another one.", path=self.root)
 
     def _loss_scale(self) -> LossScale | None:
         if is_number(constant := self._argument("loss_scale")) and constant and self._precision() != "fp32":
@@ -185,8 +187,9 @@ class MegatronFiles(OptimizerFiles):
             home = saved[homes.setdefault((group.get("wd_mult") == 0, bool(group.get(DECOUPLED))), index)]
             if home != group or not {"beta1", "beta2", "eps"} <= group.keys():
                 raise CheckpointError(
-                    f"{self.root}: The optimizer has groups of the script's own. The checkpoint does not "
-                    "say which parameters are in them."
+                    "The optimizer has groups of the script's own. The checkpoint does not say which parameters are in "
+                    "them.",
+                    path=self.root,
                 )
         members: list[list[ParameterState]] = [[] for _ in saved]
         decays_qk = stacks.decays_qk_norms(view(self._top[1].get("args")))

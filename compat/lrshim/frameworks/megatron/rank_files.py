@@ -1,4 +1,4 @@
-"""Adam's state in Megatron's `torch` format, joined over the ranks. The order of a tensor's rows is left to the map."""
+"""Reads Adam's state from Megatron's `torch` format, and joins the ranks' shards in rank order."""
 
 from __future__ import annotations
 
@@ -54,7 +54,9 @@ def joined(iteration: Path) -> Joined:
     for stage, own in stages.items():
         for rank in own:
             if (rank.weights.keys(), rank.parameters.keys()) != (own[0].weights.keys(), own[0].parameters.keys()):
-                raise IncompleteError(f"{rank.label}: It is not of the same run as {own[0].label}. Copy both again.")
+                raise IncompleteError(
+                    f"The file is not of the same run as {own[0].label}.", "Copy both again.", path=rank.label
+                )
         for name in own[0].weights:
             weight, parameter = _whole(name, own)
             # The last stage has a copy of a tied embedding.
@@ -99,7 +101,7 @@ def _rank(folder: Path) -> _Rank:
     }
     outer = at(file.root, ["optimizer"])
     if type(outer) is list and len(outer) > 1:
-        raise CheckpointError(f"{file.label}: It has several optimizers. Save it as torch_dist.")
+        raise CheckpointError("The file has several optimizers.", "Save it as torch_dist.", path=file.label)
     outer = outer[0] if type(outer) is list and outer else outer
     inner = view(outer).get("optimizer", outer)
     trainable = {name: tensor for name, tensor in weights.items() if not stacks.is_buffer(name)}
@@ -109,12 +111,12 @@ def _rank(folder: Path) -> _Rank:
     else:
         flats, unread = buffers_at(folder / FLAT)
         parts = {(name, 0): tensor for name, tensor in trainable.items()}
-        found = list(flat.found_in(flats, parts, ALIGNMENT, is_padded_with_zeros=True).values())
+        found = list(flat.split_buffers(flats, parts, ALIGNMENT, is_padded_with_zeros=True).values())
     return _Rank(file.label, weights, {str(parameter.name): parameter for parameter in found}, unread)
 
 
 def _tensors(file: TorchFile, node: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    """The legacy models nest their state."""
+    """Yield each tensor with its dotted name. Megatron's legacy models nest their state in dicts."""
     if tensor := file.tensor(node):
         yield name, tensor
     for key, inner in node.items() if isinstance(node, dict) and name.count(".") < 32 else ():
@@ -133,7 +135,9 @@ def _indexed(file: TorchFile, outer: Any, adam: OptimizerState, weights: dict[st
             weight = weights[str(parameter.name)]
             master = weight if weight.dtype == "float32" else file.tensor(next(masters, None))
             if not master or master.shape != weight.shape:
-                raise IncompleteError(f"{file.label}: It lacks the master of {parameter.name}. Copy it again.")
+                raise IncompleteError(
+                    f"The file lacks the master of {parameter.name}.", "Copy it again.", path=file.label
+                )
             yield replace(parameter, master=master)
 
 
@@ -152,12 +156,15 @@ def buffers_in(file: TorchFile, state: Any) -> Buffers:
         if not held:
             continue
         if lacking := next((slot for slot in slots if slot not in held), None):
-            raise IncompleteError(f"{file.label}: Buffer {index} has no {lacking}. Use another copy of the checkpoint.")
+            raise IncompleteError(
+                f"Buffer {index} has no {lacking}.", "Use another copy of the checkpoint.", path=file.label
+            )
         flats.append(ParameterState(file.label, {slot: held[slot] for slot in ADAM_KIND.slots}, held["param"]))
         unread += [f"{index}.{slot}" for slot in held if slot not in slots]
     if not flats:
         raise CheckpointError(
-            f"{file.label}: The file has several optimizers, or a tensor for each bucket as early releases saved them. "
-            "Resume the run in Megatron, and save it with --ckpt-format torch_dist."
+            "The file has several optimizers, or a tensor for each bucket as early releases saved them.",
+            "Resume the run in Megatron, and save it with --ckpt-format torch_dist.",
+            path=file.label,
         )
     return Buffers(flats, tuple(unread))

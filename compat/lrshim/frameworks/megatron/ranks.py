@@ -12,7 +12,7 @@ from lrshim.checkpoint import assembly, contents
 from lrshim.checkpoint.assembly import first_missing, missing_rank
 from lrshim.checkpoint.contents import Contents
 from lrshim.formats import files
-from lrshim.formats.plan import Place
+from lrshim.formats.plan import KeyPath
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
@@ -26,7 +26,7 @@ def folders(iteration: Path) -> list[Path]:
     return sorted(path for path in iteration.glob("mp_rank_*") if path.is_dir())
 
 
-def read(iteration: Path) -> tuple[SavedRun, tuple[Place, ...]]:
+def read(iteration: Path) -> tuple[SavedRun, tuple[KeyPath, ...]]:
     """Return the saved run, and the place of each copy of the loop's state."""
     ranks = folders(iteration)
     for rank in ranks:
@@ -37,11 +37,11 @@ def read(iteration: Path) -> tuple[SavedRun, tuple[Place, ...]]:
     def each() -> Iterator[Contents]:
         first = TorchFile(paths[0])
         _check_grid(ranks, view(at(first.root, ["args"])))
-        yield contents.scan(first, Place(paths[0]))
+        yield contents.scan(first, KeyPath(paths[0]))
         yield from map(contents.read, paths[1:])
         yield from (contents.read(path) for rank in ranks for path in _layer_wise_files(rank))
 
-    return assembly.from_files(str(iteration), each()), tuple(map(Place, paths))
+    return assembly.from_files(str(iteration), each()), tuple(map(KeyPath, paths))
 
 
 def _check_grid(ranks: list[Path], arguments: Mapping[Any, Any]) -> None:

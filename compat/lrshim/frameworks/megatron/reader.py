@@ -11,7 +11,7 @@ from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.checkpoint.reader import CheckpointReader, Loop, no_scheduler
 from lrshim.errors import CheckpointError, Problem
 from lrshim.formats import dcp, files
-from lrshim.formats.plan import Place
+from lrshim.formats.plan import KeyPath
 from lrshim.frameworks.megatron import distributed, ranks, sidecars
 from lrshim.frameworks.megatron.optimizer import MegatronFiles
 from lrshim.run.overrides import Overrides
@@ -30,7 +30,7 @@ SCHEDULER_SKIPPED = Problem(
 class MegatronReader(CheckpointReader):
     #: The iteration's folder, and each copy of the dict that has `iteration` and `args`.
     folder: Path
-    tops: tuple[Place, ...]
+    tops: tuple[KeyPath, ...]
 
     loop = Loop("Megatron", has_launcher=True, has_independent_counters=True)
 
@@ -64,7 +64,7 @@ class MegatronReader(CheckpointReader):
 
     def as_source(self, overrides: Overrides) -> SavedRun:
         if self.saved.scheduler.state is None and overrides.step is None:
-            raise no_scheduler(self.root, "To go by its arguments or by --config, give --step: the updates done.")
+            raise no_scheduler(self.root, "To go by its arguments or by --config, give --step: the steps done.")
         return super().as_source(overrides)
 
 
@@ -74,7 +74,7 @@ def _tracked(root: Path) -> Path | None:
         text = files.read_text(root / TRACKER, most_mib=1).strip()
         if not re.fullmatch(r"\d{1,18}|release", text, re.ASCII):
             raise CheckpointError(
-                f"{root / TRACKER}: It holds {text!r:.40}, not an iteration. Give an iteration's folder."
+                f"The tracker holds {text!r:.40}, not an iteration.", "Give an iteration's folder.", path=root / TRACKER
             )
         name = text if text == "release" else f"iter_{int(text):07d}"
     if name is None:
@@ -84,6 +84,6 @@ def _tracked(root: Path) -> Path | None:
         if not folder.exists() and any(root.glob("global_step_*")):
             return None  # other trainers use this tracker's name for folders of their own
         raise CheckpointError(
-            f"{folder}: The tracker names it, but it holds no checkpoint. Give an iteration's folder."
+            "The tracker names it, but it holds no checkpoint.", "Give an iteration's folder.", path=folder
         )
     return folder

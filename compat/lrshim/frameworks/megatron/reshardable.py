@@ -11,7 +11,7 @@ from lrshim.checkpoint.writer import TargetRequirements
 from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
 from lrshim.formats.dcp_items import Items
-from lrshim.formats.plan import Assign, Edit, Place, PutItems, Replace
+from lrshim.formats.plan import Assign, Edit, KeyPath, PutItems, Replace
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.megatron import flags, groups, stacks
@@ -30,19 +30,19 @@ GROUPS = tuple(FrozenMap({"wd_mult": share, "lr_mult": 1.0}) for share in (1.0, 
 _FLAGS = {"is_expert_parallel": False, "is_decoupled_lr": False, "default_config": True, "bias_correction": True}
 
 
-def lacks_common_state(top: Place) -> bool:
+def lacks_common_state(top: KeyPath) -> bool:
     """True for a converter's checkpoint that has nothing but the weights' items."""
     return top.path.is_dir() and not top.item
 
 
-def _saved(top: Place, key: str) -> Mapping[str, Any]:
+def _saved(top: KeyPath, key: str) -> Mapping[str, Any]:
     if lacks_common_state(top):
         return {}
     file, node = opened(top)
     return view(file.plain(view(node).get(key)))
 
 
-def group_parameters(run: Run, top: Place) -> OptimizerState:
+def group_parameters(run: Run, top: KeyPath) -> OptimizerState:
     """Return the optimizer's state in Megatron's two groups."""
     shapes = {name: t.shape for name, t in run.weights.tensors.items() if t.is_floating and not stacks.is_buffer(name)}
     decays_qk = stacks.decays_qk_norms(_saved(top, "args"))
@@ -103,7 +103,7 @@ def requirements(run: Run) -> TargetRequirements:
     )
 
 
-def edits(folder: Path, top: Place, run: Run, export: Export) -> Iterator[Edit]:
+def edits(folder: Path, top: KeyPath, run: Run, export: Export) -> Iterator[Edit]:
     yield PutItems(folder, dict(_stacked(Items(folder), run.optimizer)), "Adam's moments and the master weights")
     form = {
         "singleton_local_shards": False,
@@ -118,7 +118,7 @@ def edits(folder: Path, top: Place, run: Run, export: Export) -> Iterator[Edit]:
     }
     counter = {"iteration": flags.iteration(export.setup)}
     if lacks_common_state(top):
-        yield Replace(Place(top.path / COMMON_FILE), {**common, **counter, "checkpoint_version": 3.0}, "new")
+        yield Replace(KeyPath(top.path / COMMON_FILE), {**common, **counter, "checkpoint_version": 3.0}, "new")
         return
     yield from (Replace(top.below(key), value, f"{key}: new") for key, value in common.items())
     yield Assign(top, counter, add=True)

@@ -13,7 +13,7 @@ _COUNTERS = ("consumed_train_samples", "iteration")
 
 
 def after_launch(launched: dict[str, Any], setup: Setup) -> dict[str, Any]:
-    """The attributes that Megatron's `args` would hold after a launch with these flags."""
+    """Return the attributes that Megatron's `args` would hold after a launch with these flags."""
     cleared = ["lr_warmup_fraction", "step_lr_rescale_schedule", "max_steps"]
     cleared += [f"{name}_{unit}" for name in ("lr_decay", "lr_wsd_decay") for unit in ("iters", "samples")]
     values: dict[str, Any] = {
@@ -36,7 +36,7 @@ def after_launch(launched: dict[str, Any], setup: Setup) -> dict[str, Any]:
 
 
 def bridge_keys(launched: dict[str, Any], setup: Setup) -> dict[str, Any]:
-    """Bridge's recipes set most keys, so those that must be unset are listed too."""
+    """Return the flags as Bridge's keys. Its recipes set most keys, so those that must be unset are listed too."""
     values = {name: value for name, value in after_launch(launched, setup).items() if name not in _COUNTERS}
     values.pop("padded_vocab_size", None)
     if values.pop("no_load_rng", None):

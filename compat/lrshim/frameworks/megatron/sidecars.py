@@ -10,7 +10,7 @@ from typing import Any
 
 from lrshim.errors import CheckpointError, about
 from lrshim.formats import files
-from lrshim.formats.plan import Assign, Derive, Edit, Place, WriteText
+from lrshim.formats.plan import Assign, DeriveText, Edit, KeyPath, WriteText
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
@@ -55,7 +55,7 @@ def read(folder: Path, saved: SavedRun) -> SavedRun:
 def edits(root: Path, folder: Path, setup: Setup, arguments: dict[str, Any]) -> Iterator[Edit]:
     counters = {"step": arguments["iteration"], "consumed_train_samples": arguments["consumed_train_samples"]}
     for path in filter(files.is_there, (folder / _TRAIN_STATE, root / _LATEST)):
-        yield Assign(Place(path), {**counters, "release": False})
+        yield Assign(KeyPath(path), {**counters, "release": False})
     if files.is_there(path := folder / _RUN_CONFIG):
         from lrshim.formats import yaml_text
 
@@ -65,8 +65,8 @@ def edits(root: Path, folder: Path, setup: Setup, arguments: dict[str, Any]) -> 
     if files.is_there(path := folder / _INTEGRITY):
         manifest = files.read_json(path)
         if manifest.get("algorithm") != "sha256" or not isinstance(manifest.get("files"), dict):
-            raise CheckpointError(f"{path}: It does not list SHA-256 hashes. Work on a copy without it.")
-        yield Derive(path, partial(_rehashed, manifest, folder), "the hashes of the changed files")
+            raise CheckpointError("The file does not list SHA-256 hashes.", "Work on a copy without it.", path=path)
+        yield DeriveText(path, partial(_rehashed, manifest, folder), "the hashes of the changed files")
 
 
 def _rehashed(manifest: dict[str, Any], original: Path, copy: Path, written: set[str]) -> str:

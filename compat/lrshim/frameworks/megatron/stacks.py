@@ -1,4 +1,4 @@
-"""The weights of a torch_dist checkpoint, which stacks the layers, and what a parameter's name says of it."""
+"""Reads the weights of a torch_dist checkpoint, which stacks all layers in one tensor, and classifies their names."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def weight_names(items: Items) -> list[str]:
 
 
 def layer_names(name: str, shape: Shape) -> list[str]:
-    """Empty for a tensor that is no stack."""
+    """Return the name of each layer in a stacked tensor, or an empty list if the tensor is not stacked."""
     return (
         [_STACKED.sub(f"layers.{index}.", name, 1) for index in range(shape[0])]
         if _STACKED.search(name) and shape

@@ -25,7 +25,7 @@ _EXCLUSIVE = (
 
 
 def refusal(launch: Launch) -> str | None:
-    """Why the launch does not start, if that is certain."""
+    """Return why Megatron refuses this launch, or None if it starts or if that is not certain."""
     if launch.sectioned:
         return None
     for check in (_unknown_flags, _exclusive_flags, _schedule, _weight_decay, _batch):

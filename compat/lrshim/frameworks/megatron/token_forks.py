@@ -93,7 +93,7 @@ class _State(ParamState):
         by_samples = settings.get("warms_up_by_samples") or not is_deepspeed
         if settings["lr_decay_tokens"] is not None and settings["lr_warmup_tokens"] in not_recorded:
             # The forks record the warm-up's token count only if an optimizer step lands exactly on its last sample.
-            if setup.counter < warmup and is_whole(setup.clock.updates_between(setup.counter, warmup)):
+            if setup.counter < warmup and is_whole(setup.clock.steps_between(setup.counter, warmup)):
                 settings["lr_warmup_tokens"] = tokens + (warmup - setup.counter) * seq_length
                 by_samples = True
             problem = "The tokens at the warm-up's end are not recorded; a run with no optimizer step there fails"

@@ -38,7 +38,7 @@ def has_moments(items: Items) -> bool:
     return any(_GATHERED.fullmatch(name) for name in items.names) or bool(_state_tensors(items))
 
 
-def has_masters(items: Items) -> bool:
+def has_master_weights(items: Items) -> bool:
     return any(found[2].endswith("param") for found in map(_NAMED.fullmatch, items.names) if found)
 
 
@@ -52,7 +52,9 @@ def require_both_moments(items: Items) -> None:
         for slot in (EXP_AVG, EXP_AVG_SQ):
             needed = re.sub(rf"(?<=\.)({EXP_AVG}|{EXP_AVG_SQ}|param|fp32_param)(?![^.])", slot, name, count=1)
             if not items.is_tensor(needed):
-                raise IncompleteError(f"{items.index.folder}: The index lacks {needed}. Copy the checkpoint again.")
+                raise IncompleteError(
+                    f"The index lacks {needed}.", "Copy the checkpoint again.", path=items.index.folder
+                )
 
 
 def by_name(items: Items) -> State:
@@ -67,7 +69,7 @@ def by_name(items: Items) -> State:
     for name in filter(named.__contains__, stacks.weight_names(items)):
         own, weight = named.pop(name), items.tensor(name)
         if lacking := next((slot for slot in (EXP_AVG, EXP_AVG_SQ) if slot not in own), None):
-            raise IncompleteError(f"{items.index.folder}: {name} has no {lacking}. Copy the folder again.")
+            raise IncompleteError(f"{name} has no {lacking}.", "Copy the folder again.", path=items.index.folder)
         slots = {slot: _in_shape(items, own[slot], weight.shape) for slot in ADAM_KIND.slots}
         master = _in_shape(items, own.get("param", name), weight.shape)
         if _are_remainders(master, weight):
@@ -90,8 +92,9 @@ def _in_shape(items: Items, name: str, shape: Shape) -> Tensor:
     is_grid = len(grid) == len(shape) and all(n and length % n == 0 for length, n in zip(shape, grid, strict=True))
     if not is_grid or saved.size != math.prod(shape):
         raise IncompleteError(
-            f"{items.index.folder}: {name} has the shape {saved.shape}, and its weight has {shape}. Use another copy "
-            "of the checkpoint."
+            f"{name} has the shape {saved.shape}, and its weight has {shape}.",
+            "Use another copy of the checkpoint.",
+            path=items.index.folder,
         )
     block = tuple(length // n for length, n in zip(shape, grid, strict=True))
     corners = product(*(range(0, length, step) for length, step in zip(shape, block, strict=True)))
@@ -125,26 +128,34 @@ def in_buckets(items: Items) -> State:
     flats = [buffer for buffers in gathered for buffer in buffers.flats] or list(_buckets(items))
     chunks = {name: items.chunks(name) for name in stacks.weight_names(items) if not stacks.is_buffer(name)}
     parts = {(name, corner): tile for name, own in chunks.items() for corner, tile in own}
-    found = flat.found_in(flats, parts, rank_files.ALIGNMENT, is_padded_with_zeros=bool(gathered))
-    parameters: list[ParameterState] = []
-    for name, own in chunks.items():
-        pieces = {corner: found[name, corner] for corner, _ in own if (name, corner) in found}
-        if not pieces:
-            continue
-        if any(corner not in pieces for corner, _ in own):
-            raise IncompleteError(f"{items.index.folder}: A part of {name} has no moments. Copy the folder again.")
-        parameters += _by_layer(name, _join_tiles(items.tensor(name).shape, pieces))
+    found = flat.split_buffers(flats, parts, rank_files.ALIGNMENT, is_padded_with_zeros=bool(gathered))
+    parameters = list(_whole_parameters(items, chunks, found))
     others = (name for name in _state_tensors(items) if not _BUCKET.fullmatch(name))
     listed = sum(_total(items.value(name)) for name in items.names if _BUCKET_SIZES.fullmatch(name))
     is_whole = bool(gathered) or listed == sum(buffer.master_weights.size for buffer in flats)
     return State(parameters, (*others, *(name for buffers in gathered for name in buffers.unread)), is_whole)
 
 
+def _whole_parameters(
+    items: Items, chunks: Mapping[str, list[tuple[Shape, Tensor]]], found: Mapping[tuple[str, Shape], ParameterState]
+) -> Iterator[ParameterState]:
+    """Join the state that was found for each chunk of a weight. A weight with no state at all is skipped."""
+    for name, own in chunks.items():
+        pieces = {corner: found[name, corner] for corner, _ in own if (name, corner) in found}
+        if not pieces:
+            continue
+        if any(corner not in pieces for corner, _ in own):
+            raise IncompleteError(
+                f"A part of {name} has no moments.", "Copy the folder again.", path=items.index.folder
+            )
+        yield from _by_layer(name, _join_tiles(items.tensor(name).shape, pieces))
+
+
 def _buckets(items: Items) -> Iterator[ParameterState]:
     for bucket in dict.fromkeys(found[1] for found in map(_BUCKET.fullmatch, items.names) if found):
         names = [f"{bucket}.{slot}" for slot in (*ADAM_KIND.slots, "param")]
         if absent := next((name for name in names if not items.is_tensor(name)), None):
-            raise IncompleteError(f"{items.index.folder}: The index lacks {absent}. Copy the checkpoint again.")
+            raise IncompleteError(f"The index lacks {absent}.", "Copy the checkpoint again.", path=items.index.folder)
         slots = {slot: items.tensor(f"{bucket}.{slot}") for slot in ADAM_KIND.slots}
         master = items.tensor(f"{bucket}.param")
         if not master.is_floating:
@@ -155,7 +166,9 @@ def _buckets(items: Items) -> Iterator[ParameterState]:
 def _gathered(items: Items, name: str) -> rank_files.Buffers:
     file = TorchFile(*items.index.place(items.index.places.get(name)), with_tensors=True)
     if not view(state := at(file.root, [0])):
-        raise CheckpointError(f"{items.index.folder}: {name} holds no buffers. Use another copy of the checkpoint.")
+        raise CheckpointError(
+            f"{name} holds no buffers.", "Use another copy of the checkpoint.", path=items.index.folder
+        )
     return rank_files.buffers_in(file, state)
 
 

@@ -16,7 +16,7 @@ from lrshim.checkpoint.writer import CheckpointWriter, Groups, SkipsSchedulerErr
 from lrshim.errors import CheckpointError
 from lrshim.formats import dcp
 from lrshim.formats.dcp_items import Items
-from lrshim.formats.plan import Assign, DataPlace, Edit, Place, Plan, WriteText
+from lrshim.formats.plan import Assign, DataPosition, Edit, KeyPath, Plan, WriteText
 from lrshim.formats.scalars import as_count
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.megatron import flags, groups, reshardable, run_settings, saved_arguments, sidecars, stacks
@@ -59,7 +59,7 @@ class MegatronWriter(CheckpointWriter):
 
     @classmethod
     def beside_weights(cls, root: Path, layout: str) -> CheckpointWriter:
-        raise CheckpointError("It is not a checkpoint of Megatron's.", _GIVE_TORCH_DIST)
+        raise CheckpointError("The target is not a checkpoint of Megatron's.", _GIVE_TORCH_DIST)
 
     def read_weights(self) -> Weights:
         return stacks.weights_in(self.template.folder, Items(self.template.folder))
@@ -76,7 +76,7 @@ class MegatronWriter(CheckpointWriter):
             reshardable.require_a_release_that_loads_it(schedule.to_version)
         if schedule.batch_size is None and as_count(own.batch_size.value):
             schedule = replace(schedule, batch_size=own.batch_size.value)
-            schedule = schedule.noting(
+            schedule = schedule.with_notes(
                 f"The batch size, {schedule.batch_size}, is the target's; the source records none."
             )
         if SCHEDULER_SKIPPED in self.template.saved.problems:
@@ -128,10 +128,10 @@ class MegatronWriter(CheckpointWriter):
         edits += _argument_edits(tops, arguments)
         edits += sidecars.edits(self.root, template.folder, setup, arguments)
         iteration = flags.iteration(setup)
-        name, position = f"iter_{iteration:07d}", DataPlace(iteration, flags.consumed(setup))
+        name, position = f"iter_{iteration:07d}", DataPosition(iteration, flags.consumed(setup))
         notes = tuple(self._notes(run, export, name, iteration))
         if template.folder == self.root:
-            return Plan(self.root, tuple(edits), notes, data_place=position)
+            return Plan(self.root, tuple(edits), notes, data_position=position)
         renamed = () if template.folder.name == name else (f"{template.folder.name} -> {name}",)
         edits.append(WriteText(self.root / TRACKER, str(iteration), renamed))
         others = {path for path in self.root.iterdir() if _ITERATION.fullmatch(path.name)} - {template.folder}
@@ -148,7 +148,7 @@ class MegatronWriter(CheckpointWriter):
             yield "Leave --no-load-rng out again once the run has saved a checkpoint of its own."
 
 
-def _argument_edits(tops: Iterable[Place], arguments: Mapping[str, Any]) -> Iterator[Edit]:
+def _argument_edits(tops: Iterable[KeyPath], arguments: Mapping[str, Any]) -> Iterator[Edit]:
     # The saved arguments of a release that lacks one of these gain it only if it is set.
     stated = {name: value for name, value in arguments.items() if value and name != "iteration"}
     unset = {name: value for name, value in arguments.items() if name not in stated}

@@ -39,7 +39,7 @@ class _ConfigLauncher(Launcher):
             "warmup": warmup,
         }
         if setup.last:
-            config["train_iters"] = round(setup.last) + setup.lead.updates
+            config["train_iters"] = round(setup.last) + setup.skipped.steps
         if warmup * end != settings["warmup_iter"]:
             # The fraction misses the warm-up's length by rounding, which would fail NeoX's equality check on loading.
             config["use_checkpoint_lr_scheduler"] = True

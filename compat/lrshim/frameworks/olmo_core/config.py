@@ -29,10 +29,11 @@ def _named(args: Arguments) -> Scheduler:
     )
     callbacks = args.section("trainer.callbacks")
     if any("BatchSizeScheduler" in callbacks.text(f"{name}._CLASS_", "") for name in callbacks.written_keys()):
-        found, kind = None, "a callback that changes the batch size and the rate"
+        found, kind = None, "a callback that changes the batch size and the learning rate"
     if found is None or own.text("lr_field", "lr") != "lr" or (own.has("t_max") and "decay" in found.formula.defaults):
         raise OwnCodeError(
-            f"Its schedule comes from {kind:.200}, which lrshim does not read. Give a CSV table of its rates."
+            f"The config's schedule comes from {kind:.200}, which lrshim does not read.",
+            "Give a CSV table of its learning rates.",
         )
     return found
 
@@ -81,7 +82,7 @@ def read(args: Arguments, counters: Counters = _NO_COUNTERS) -> TrainingConfig:
 
     def rate() -> Any:
         if "'lr'" in repr(args.get("train_module.optim.group_overrides")):
-            raise MissingFactError("some groups have a rate of their own")
+            raise MissingFactError("some groups have a learning rate of their own")
         return args.number("train_module.optim.lr")
 
     def batch_size() -> Any:

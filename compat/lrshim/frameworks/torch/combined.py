@@ -56,8 +56,8 @@ def _parse_member(state: Any, owner: str) -> Parsed | None:
         return None
     if metadata.KEY in state:
         raise LrshimError(
-            "A member of this scheduler carries a curve, so the combined scheduler can be loaded but not read. "
-            "To read that member's curve, give the member's own state as the source."
+            "A member of this scheduler carries a curve, so the combined scheduler can be loaded but not read.",
+            "To read that member's curve, give the member's own state as the source.",
         )
     for member in _MEMBERS[owner]:
         if member.saved.matches(state):

@@ -239,8 +239,8 @@ class _CyclicState(LRSchedulerState):
         mode, length = saved_value(state, "mode"), require_number(saved_value(state, "total_size"), "total_size")
         if state.get("_scale_fn_custom") or (state.get("scale_mode") == "iterations") != (mode == "exp_range"):
             raise OwnCodeError(
-                "The scheduler is CyclicLR with a scale_fn of the run's own, whose curve is not in its state. Give the "
-                "live scheduler with until=N, or a CSV table of its learning rates."
+                "The scheduler is CyclicLR with a scale_fn of the run's own, whose curve is not in its state.",
+                "Give the live scheduler with until=N, or a CSV table of its learning rates.",
             )
         up = snap(length * require_number(state["step_ratio"], "step_ratio"))
         settings = {
@@ -324,8 +324,8 @@ class _WarmRestartsState(LRSchedulerState):
     def parse(self, state: Settings) -> Parsed:
         if not is_whole(require_number(state["T_cur"], "T_cur")):
             raise ContradictionError(
-                "The scheduler is stepped by fractions of an epoch, which its state does not describe. "
-                "Give a CSV table of its learning rates."
+                "The scheduler is stepped by fractions of an epoch, which its state does not describe.",
+                "Give a CSV table of its learning rates.",
             )
         return super().parse(state)
 

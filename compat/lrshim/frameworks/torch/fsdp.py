@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lrshim.checkpoint.writer import CheckpointWriter
 from lrshim.formats import dcp_items
-from lrshim.formats.plan import Edit, Place, Plan, Replace
+from lrshim.formats.plan import Edit, KeyPath, Plan, Replace
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import new_files
 from lrshim.frameworks.torch.file_names import (
@@ -27,15 +27,15 @@ from lrshim.run.run import Run
 def edits(root: Path, run: Run, export: Export, fused: bool | None) -> Iterator[Edit]:
     masters = {parameter_key(name): master for name, master in run.master_weights.items()}
     weights = {strip_wrappers(name): masters.get(parameter_key(name), t) for name, t in run.weights.tensors.items()}
-    model = naming.having((parameter.key for parameter in run.optimizer.parameters), run.models)
+    model = naming.first_with((parameter.key for parameter in run.optimizer.parameters), run.models)
     # A state dict has both names of a tied weight, and a file from the hub has only one.
     for alias, name in model.ties.items() if model else ():
         if tied := weights.get(name) or weights.get(alias):
             weights |= {alias: tied, name: tied}
-    named = naming.as_in(run.optimizer, run.models)
+    named = naming.with_live_names(run.optimizer, run.models)
     optimizer = state_dict.new(named, new_files.group_lrs(export), fused, by_name=True)
-    yield Replace(Place(root / FULL_OPTIMIZER), optimizer, new_files.NEW)
-    yield Replace(Place(root / FULL_WEIGHTS), weights, "the weights, for FULL_STATE_DICT")
+    yield Replace(KeyPath(root / FULL_OPTIMIZER), optimizer, new_files.NEW)
+    yield Replace(KeyPath(root / FULL_WEIGHTS), weights, "the weights, for FULL_STATE_DICT")
     yield from dcp_items.new_folder(root / SHARDED_OPTIMIZER, {"optimizer": optimizer}, new_files.NEW)
     yield from dcp_items.new_folder(root / SHARDED_WEIGHTS, {"model": weights}, "the weights, for SHARDED_STATE_DICT")
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from lrshim.formats.plan import Place, Replace
+from lrshim.formats.plan import KeyPath, Replace
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import scaler
 from lrshim.optimizer.names import strip_wrappers
@@ -47,7 +47,7 @@ def group_lrs(export: Export) -> list[dict[str, Any]]:
 
 def scheduler_file(path: Path, export: Export) -> list[Replace]:
     state = export.conversion.state_dict
-    return [Replace(Place(path), state, f"the state of {export.conversion.scheduler}")] if state else []
+    return [Replace(KeyPath(path), state, f"the state of {export.conversion.scheduler}")] if state else []
 
 
 def scaler_file(folder: Path, optimizer: OptimizerState) -> list[Replace]:

@@ -11,7 +11,7 @@ from typing import Any
 from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.errors import CheckpointError
 from lrshim.formats.dcp_items import Items
-from lrshim.formats.plan import Assign, Edit, Place, PutItems, Replace
+from lrshim.formats.plan import Assign, Edit, KeyPath, PutItems, Replace
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at
 from lrshim.frameworks.torch import scaler
@@ -46,12 +46,14 @@ def _settings(saved: Mapping[str, Any], group: ParameterGroup, label: str) -> di
 
 class _OfOneOptimizer(OptimizerFiles):
     @property
-    def place(self) -> Place:
+    def place(self) -> KeyPath:
         first, *others = self.places
         if others and {place.path.name for place in self.places} != {FULL_OPTIMIZER, SHARDED_OPTIMIZER}:
             raise CheckpointError(
-                f"{self.root}: It has the state of several optimizers or ranks, as in {first.path.name} and "
-                f"{others[0].path.name}. Save one whole state."
+                f"The checkpoint has the state of several optimizers or ranks, as in {first.path.name} and "
+                f"{others[0].path.name}.",
+                "Save one whole state.",
+                path=self.root,
             )
         return first
 
@@ -66,7 +68,7 @@ class StateDictFile(_OfOneOptimizer):
         return "a torch file"
 
     @property
-    def keeps_masters(self) -> bool:
+    def keeps_master_weights(self) -> bool:
         return MASTER in self.summary.state_keys
 
     @cached_property
@@ -135,7 +137,7 @@ class DistributedFiles(_OfOneOptimizer):
         return super().kind if by_state in kinds.ADAMS else by_state
 
     @property
-    def keeps_masters(self) -> bool:
+    def keeps_master_weights(self) -> bool:
         return len(self.places) == 1 and any(MASTER in slots for slots in self._state.values())
 
     @cached_property

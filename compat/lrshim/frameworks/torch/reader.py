@@ -11,7 +11,7 @@ from lrshim.checkpoint.contents import Contents, SavedScheduler
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.errors import CheckpointError
 from lrshim.formats import dcp, files, flat_safetensors
-from lrshim.formats.plan import Place
+from lrshim.formats.plan import KeyPath
 from lrshim.formats.torchfile import archive
 from lrshim.run.config import NO_CONFIG
 from lrshim.run.overrides import Overrides
@@ -33,7 +33,7 @@ class ScriptFileReader(CheckpointReader):
         if path.is_dir() and not dcp.is_distributed(path):
             return None
         if not path.is_dir() and files.is_json(path):
-            found = contents.scan(contents.InMemory(str(path), files.read_json(path)), Place(path))
+            found = contents.scan(contents.InMemory(str(path), files.read_json(path)), KeyPath(path))
         else:
             found = contents.read(path, overrides.steps_per_epoch)
         return cls(path, assembly.from_file(found, choice))
@@ -50,7 +50,7 @@ class ScriptFolderReader(CheckpointReader):
         if len({repr(scheduler.state) for scheduler in named.values()}) > 1:
             places = ", ".join(sorted(_spelled(folder, scheduler) for scheduler in named.values()))
             raise CheckpointError(
-                "It holds several schedulers.", f"Give one of them, or its folder: {places}.", path=folder
+                "The folder holds several schedulers.", f"Give one of them, or its folder: {places}.", path=folder
             )
         return cls(folder, assembly.from_file(found))
 
@@ -96,7 +96,9 @@ def _levels(folder: Path) -> Iterator[list[Path]]:
         distributed = [path for path in folders if dcp.is_distributed(path)]
         entries = sorted(path for one in folders for path in one.iterdir() if not path.name.startswith("."))
         if len(entries) > _MOST_ENTRIES:
-            raise CheckpointError(f"{folder}: It has over {_MOST_ENTRIES:,} entries. Give the checkpoint's own folder.")
+            raise CheckpointError(
+                f"The folder has over {_MOST_ENTRIES:,} entries.", "Give the checkpoint's own folder.", path=folder
+            )
         yield [*distributed, *filter(_may_matter, entries)]
         folders = [path for path in entries if path.is_dir()]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lrshim.formats import files
-from lrshim.formats.plan import Assign, Place, Replace
+from lrshim.formats.plan import Assign, KeyPath, Replace
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
@@ -15,7 +15,7 @@ from lrshim.schedule.values import is_number
 
 FILE = "scaler.pt"
 #: The loss scale, and where it is.
-Found = tuple[LossScale | None, Place | None]
+Found = tuple[LossScale | None, KeyPath | None]
 
 
 def saved(file: TorchFile) -> Found:
@@ -35,7 +35,7 @@ def _inside(file: TorchFile) -> Found:
         if scale is None or not is_number(scale):
             continue
         if growth == backoff == 1:
-            return LossScale(float(scale), is_dynamic=False), Place(file.path, keys=keys)
+            return LossScale(float(scale), is_dynamic=False), KeyPath(file.path, keys=keys)
         found = LossScale(
             float(scale),
             growth_interval=as_count(state.get("growth_interval")),
@@ -43,7 +43,7 @@ def _inside(file: TorchFile) -> Found:
             backoff_factor=backoff if is_number(backoff) else None,
             steps_since_overflow=as_count(state.get("_growth_tracker")) or 0,
         )
-        return found, Place(file.path, keys=keys)
+        return found, KeyPath(file.path, keys=keys)
     return None, None
 
 
@@ -62,7 +62,7 @@ def _state(source: LossScale, target: LossScale) -> dict[str, float]:
 
 def new(folder: Path, loss_scale: LossScale) -> Replace:
     state = _state(loss_scale, LossScale(loss_scale.scale))
-    return Replace(Place(folder / FILE), state, f"the source's loss scale, {loss_scale.scale:g}")
+    return Replace(KeyPath(folder / FILE), state, f"the source's loss scale, {loss_scale.scale:g}")
 
 
 def edits(found: Found, loss_scale: LossScale | None) -> Iterator[Assign]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from lrshim.checkpoint.writer import CheckpointWriter
 from lrshim.errors import CheckpointError
 from lrshim.formats import files, safetensors
-from lrshim.formats.plan import Assign, Edit, Place, Plan, Replace
+from lrshim.formats.plan import Assign, Edit, KeyPath, Plan, Replace
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.torch import new_files
@@ -35,7 +35,7 @@ class ScriptWriter(CheckpointWriter):
         # Fused Adams read a key that torch's own Adam ignores.
         groups = [{**group, "bias_correction": True} for group in new_files.group_lrs(export)]
         edits = (
-            Replace(Place(root / "optimizer.pt"), state_dict.new(run.optimizer, groups, None), new_files.NEW),
+            Replace(KeyPath(root / "optimizer.pt"), state_dict.new(run.optimizer, groups, None), new_files.NEW),
             *new_files.scheduler_file(root / "scheduler.pt", export),
             *new_files.scaler_file(root, run.optimizer),
             *self.weight_edits(run),
@@ -61,4 +61,4 @@ class ScriptWriter(CheckpointWriter):
             top = view(TorchFile(path).root)
             counts = {key: top[key] for key in _COUNTERS if type(top.get(key)) is int}
             moved = {key: count + new_step - old_step for key, count in counts.items() if old_step - count in (0, 1)}
-            yield Assign(Place(path), moved, "the script's ")
+            yield Assign(KeyPath(path), moved, "the script's ")

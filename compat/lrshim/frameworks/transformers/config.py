@@ -128,8 +128,8 @@ class TrainerLaunch:
         if counts and len(counts) == 1:
             return math.ceil(self.value("num_train_epochs") * counts[0])
         if self.args.is_resuming:
-            cause = "The launch counts epochs, and the checkpoint does not show how many updates one will have"
-            raise missing("steps_per_epoch", cause, "the updates in an epoch of the next launch")
+            cause = "The launch counts epochs, and the checkpoint does not show how many optimizer steps one will have"
+            raise missing("steps_per_epoch", cause, "the optimizer steps in an epoch of the next launch")
         raise MissingFactError("max_steps is not set, and the epochs give it only with --steps-per-epoch")
 
     def total(self) -> Any:
@@ -174,7 +174,7 @@ class TrainerLaunch:
         try:
             return Arguments(dict(json.loads(kwargs) if isinstance(kwargs, str) else kwargs))
         except (TypeError, ValueError, RecursionError):
-            raise SettingsError(f"lr_scheduler_kwargs is {kwargs!r:.60}. Write it as a JSON object.") from None
+            raise SettingsError(f"lr_scheduler_kwargs is {kwargs!r:.60}.", "Write it as a JSON object.") from None
 
     def peak_lr(self) -> Any:
         return self.args.number("learning_rate")

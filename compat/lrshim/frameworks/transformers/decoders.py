@@ -21,7 +21,7 @@ _NOT_DECAYED = re.compile(r".*(\.bias|norm\.weight)")
 
 
 def at(config_path: Path) -> Model | None:
-    """None unless the config names one of these architectures, and the weights beside it have exactly its keys."""
+    """Return the model if the config names a listed architecture and the weights beside it have exactly its keys."""
     config = files.read_json(config_path)
     layers = config.get("num_hidden_layers")
     if config.get("architectures") not in _ARCHITECTURES or "auto_map" in config or type(layers) is not int:

@@ -41,11 +41,11 @@ def trainers_groups(optimizer: OptimizerState, models: Iterable[Model], folder: 
 
 
 def _model_in_order(keys: Collection[str], models: Iterable[Model], folder: Path, needs_groups: bool) -> Model:
-    model = naming.having(keys, models)
+    model = naming.first_with(keys, models)
     if model is None or model.is_stated or (needs_groups and not model.groups):
         with suppress(CheckpointError):
             # A script may have added a module, such as a value head, that the config knows nothing of.
-            model = naming.having(keys, filter(None, [described_model.at(folder)])) or model
+            model = naming.first_with(keys, filter(None, [described_model.at(folder)])) or model
     if model is None:
         raise OrderError("Trainer's groups follow the model's order, which nothing here gives.", path=folder)
     if model.is_stated and len(model.shapes) > 2 and list(model.shapes) == sorted(model.shapes):

@@ -49,14 +49,14 @@ def complete(
     else:
         saved, lag = _recovered(saved, trainer_state, log, overrides)
     release = _release(saved)
-    # Since 4.51, Trainer logs the rate that a step used, not the next one's. The key came with 4.50.
-    logs_used_rate = release >= (4, 51) if release else "best_global_step" in trainer_state
-    skipped = lag - logs_used_rate
-    # A lag of 1 alone is no evidence of a skipped update: another tool may have rewritten a newer Trainer's file.
+    # Since 4.51, Trainer logs the learning rate that a step used, not the next one's. The key came with 4.50.
+    logs_used_lr = release >= (4, 51) if release else "best_global_step" in trainer_state
+    skipped = lag - logs_used_lr
+    # A lag of 1 alone is no evidence of a skipped step: another tool may have rewritten a newer Trainer's file.
     if skipped <= 0 or (lag == 1 and not saved.progress.loss_scaling):
         return saved
-    note = f"The log shows {skipped} skipped updates."
-    if logs_used_rate and not release:
+    note = f"The log shows {skipped} skipped steps."
+    if logs_used_lr and not release:
         note += " If the run was on transformers 4.50, it skipped one more; give --step for that."
     progress = saved.progress.with_counters(_LOG, skipped=skipped)
     return saved._replace(counter=max(0, step - skipped), progress=progress, notes=(*saved.notes, note))
@@ -73,14 +73,14 @@ def _release(saved: SavedRun) -> tuple[int, int] | None:
 def _confirmed_lag(state: State, log: Log) -> int:
     if not log:
         return 0
-    # The log keeps the rates of earlier launches, whose settings may have been others.
+    # The log keeps the learning rates of earlier launches, whose settings may have been others.
     latest, rates = log.whole().part(slice(-2, None)), behind(state.groups[0].rate, ticks=state.clock.size)
     found = match(log, [latest], rates, lambda point: 1 + likely_skips(int(point.steps[0])))
     if found.miss:
         raise ContradictionError(
-            f"At step {found.miss.step}, {_LOG} has the rate {found.miss.logged!r}, where {state.scheduler} with these "
-            f"settings has {found.miss.expected!r}. Correct the settings, or give that file alone to recover them "
-            "from it."
+            f"At step {found.miss.step}, {_LOG} has the learning rate {found.miss.logged!r}, where {state.scheduler} "
+            f"with these settings has {found.miss.expected!r}.",
+            "Correct the settings, or give that file alone to recover them from it.",
         )
     return found.lag
 
@@ -92,10 +92,12 @@ def _recovered(
 
     total = as_count(trainer_state.get("max_steps")) or overrides.until
     if not log:
-        raise missing("scheduler", "There is no scheduler state and no logged rate", "a name, with --set and --lr")
+        raise missing(
+            "scheduler", "There is no scheduler state and no logged learning rate", "a name, with --set and --lr"
+        )
     if not total:
         raise missing(
-            "until", "trainer_state.json has no max_steps to fit a schedule to", "the run's length in updates"
+            "until", "trainer_state.json has no max_steps to fit a schedule to", "the run's length in optimizer steps"
         )
     only = lookup.named(overrides.scheduler) if overrides.scheduler else None
     fit = recovery.recover(log, total, saved.progress.iteration or 0, only, overrides.settings)
@@ -105,5 +107,5 @@ def _recovered(
         saved.config, scheduler=fitted(fit.scheduler.name), lr=fitted(fit.peak), scheduler_args=scheduler_args
     )
     count = len(log.whole().steps)
-    note = f"The schedule was recovered from the log: it is the plainest that fits all {count} logged rates."
+    note = f"The schedule was recovered from the log: it is the plainest that fits all {count} logged learning rates."
     return saved._replace(config=config, notes=(*saved.notes, note)), fit.lag

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lrshim.formats.plan import Assign, Edit, Place, WriteText
+from lrshim.formats.plan import Assign, Edit, KeyPath, WriteText
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.nodes import Global, Opaque, view
 from lrshim.frameworks.transformers import records, run_settings
@@ -24,7 +24,9 @@ def is_built_by_trainer(export: Export) -> bool:
 
 def global_step(export: Export) -> int:
     setup = export.setup
-    return setup.scheduler.launcher.iteration(setup) if is_built_by_trainer(export) else setup.step + setup.lead.updates
+    return (
+        setup.scheduler.launcher.iteration(setup) if is_built_by_trainer(export) else setup.step + setup.skipped.steps
+    )
 
 
 def plan(trainer: TrainerReader, run: Run, export: Export) -> tuple[list[Edit], list[str]]:
@@ -39,7 +41,7 @@ def plan(trainer: TrainerReader, run: Run, export: Export) -> tuple[list[Edit], 
     counters = {"global_step": step, **({"max_steps": total} if total else {}), **_loop_settings(trainer, run, export)}
     edits: list[Edit] = [_progress(trainer, state, counters, _records(run, export, step))]
     if trainer.arguments:
-        edits.append(Assign(Place(trainer.root / ARGUMENTS), _arguments(trainer, conversion, total)))
+        edits.append(Assign(KeyPath(trainer.root / ARGUMENTS), _arguments(trainer, conversion, total)))
     notes = []
     if params:
         notes.append(
@@ -66,7 +68,7 @@ def _notes(trainer: TrainerReader, export: Export, has_a_save_interval: bool) ->
 def _records(run: Run, export: Export, step: int) -> dict[str, Any]:
     setup, curve = export.setup, (export.conversion.state_dict or {}).get(metadata.KEY)
     carrying = records.of_carrying(curve, step, setup.counter) if curve and is_built_by_trainer(export) else {}
-    offset = step - int(setup.counter) - setup.lead.updates
+    offset = step - int(setup.counter) - setup.skipped.steps
     return {**records.of_converting(step, offset, run.optimizer_step), **carrying}
 
 
@@ -99,7 +101,7 @@ def _progress(
     if isinstance(history, list) and any("learning_rate" in view(row) for row in history):
         # They would be taken to show what the new schedule has done.
         new["log_history"] = [{k: v for k, v in view(row).items() if k != "learning_rate"} for row in history]
-        changes.append("log_history: without the old schedule's rates")
+        changes.append("log_history: without the old schedule's learning rates")
     return WriteText(trainer.root / STATE, json.dumps(new, indent=2) + "\n", tuple(changes))
 
 

@@ -62,7 +62,7 @@ def _described(folder: Path, stamps: tuple[int, ...]) -> Model:
 
 
 def _base_weights(folder: Path, live_names: tuple[str, ...]) -> dict[str, Tensor]:
-    """An adapter's base weights, under their names in the adapted model; none unless all are on this machine."""
+    """Return an adapter's base weights under their names in the adapted model, if all are on this machine."""
     configs = _base_configs(folder, files.read_json(folder / ADAPTER_CONFIG))
     held: Mapping[str, Tensor] = {}
     for base in (path.parent for path in configs if path.parent != folder):
@@ -79,7 +79,7 @@ def _base_weights(folder: Path, live_names: tuple[str, ...]) -> dict[str, Tensor
 
 
 def class_in(path: Path) -> tuple[Any, Any]:
-    """The class that a config names, and the config as its object."""
+    """Return the model class that a config.json names, and the config as that class's config object."""
     config = files.read_json(path)
     architectures = config.get("architectures")
     try:
@@ -87,20 +87,22 @@ def class_in(path: Path) -> tuple[Any, Any]:
         import transformers
     except ImportError as error:
         raise CheckpointError(
-            f"{path.parent}: Building its model needs {error.name}. Run `pip install torch transformers`."
+            f"Building its model needs {error.name}.", "Run `pip install torch transformers`.", path=path.parent
         ) from None
     name = architectures[0] if isinstance(architectures, list) and architectures else None
     kind: Any = getattr(transformers, name, None) if isinstance(name, str) else None
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         raise CheckpointError(
-            f"{path}: Its architecture, {name}, is not part of transformers, and lrshim runs no code from a checkpoint."
+            f"The model's architecture, {name}, is not part of transformers, and lrshim runs no code from a "
+            "checkpoint.",
+            path=path,
         )
     # These two can name code to fetch.
     plain = {key: value for key, value in config.items() if "attn_impl" not in key and "experts_impl" not in key}
     try:
         return kind, getattr(transformers, str(name)).config_class.from_dict(plain)
     except Exception as error:
-        raise CheckpointError(f"{path}: transformers cannot build {name} from it ({error}).") from None
+        raise CheckpointError(f"transformers cannot build {name} from it ({error}).", path=path) from None
 
 
 def _built(path: Path) -> Any:
@@ -111,11 +113,11 @@ def _built(path: Path) -> Any:
         with torch.device("meta"):
             return kind(config)
     except Exception as error:
-        raise CheckpointError(f"{path}: transformers cannot build {kind.__name__} from it ({error}).") from None
+        raise CheckpointError(f"transformers cannot build {kind.__name__} from it ({error}).", path=path) from None
 
 
 def _loaded(folder: Path) -> Weights:
-    """transformers alone knows how a file's keys become parameters, as when it fuses experts."""
+    """Load the weights with transformers, which alone knows how it fuses a file's tensors into parameters."""
     kind, config = class_in(folder / MODEL_CONFIG)
     import torch
     import transformers
@@ -127,10 +129,12 @@ def _loaded(folder: Path) -> Weights:
         )
     except Exception as error:
         raise CheckpointError(
-            f"{folder}: transformers cannot load it ({error!s:.300}). Give whole safetensors files."
+            f"transformers cannot load it ({error!s:.300}).", "Give whole safetensors files.", path=folder
         ) from None
     if found["missing_keys"]:
-        raise CheckpointError(f"{folder}: It lacks {min(found['missing_keys'])}. Give all of the model's weights.")
+        raise CheckpointError(
+            f"The model lacks {min(found['missing_keys'])}.", "Give all of the model's weights.", path=folder
+        )
 
     def lazy(values: Any) -> Tensor:
         dtype = str(values.dtype).removeprefix("torch.")
@@ -147,7 +151,7 @@ def _with_adapter(folder: Path) -> Any:
     path = next(_base_configs(folder, settings), None)
     if path is None or settings.get("peft_type") != "LORA" or settings.get("megatron_config"):
         raise CheckpointError(
-            f"{folder}: To build a LoRA adapter's model, put its base model's {MODEL_CONFIG} in this folder."
+            f"To build a LoRA adapter's model, put its base model's {MODEL_CONFIG} in this folder.", path=folder
         )
     model = _built(path)
     try:
@@ -158,11 +162,11 @@ def _with_adapter(folder: Path) -> Any:
         with torch.device("meta"):
             return peft.get_peft_model(model, config)
     except Exception as error:
-        raise CheckpointError(f"{folder / ADAPTER_CONFIG}: peft cannot build it ({error}).") from None
+        raise CheckpointError(f"peft cannot build it ({error}).", path=folder / ADAPTER_CONFIG) from None
 
 
 def _base_configs(folder: Path, settings: Mapping[str, Any]) -> Iterator[Path]:
-    """The base model's config is beside the adapter's, in the folder that it names, or in the hub's local cache."""
+    """Yield the base model's config: beside the adapter's, in the folder that it names, or in the hub's cache."""
     base = str(settings.get("base_model_name_or_path") or folder)
     return (
         path for path in (folder / MODEL_CONFIG, Path(base, MODEL_CONFIG), _cached(base)) if path and path.is_file()

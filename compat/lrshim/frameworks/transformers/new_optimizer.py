@@ -33,7 +33,9 @@ def for_weights(folder: Path, state: State, arguments: Mapping[str, Any]) -> tup
 
     try:
         if (folder / ADAPTER_CONFIG).exists():
-            raise CheckpointError(f"{folder}: It holds a PEFT adapter, whose trainable weights depend on the script.")
+            raise CheckpointError(
+                "The folder holds a PEFT adapter, whose trainable weights depend on the script.", path=folder
+            )
         known_model = model.at(folder) or model.described(folder)
         decayed_names, others = (tuple(map(ParameterState, names)) for names in known_model.groups)
     except CheckpointError as error:
@@ -57,7 +59,7 @@ def for_weights(folder: Path, state: State, arguments: Mapping[str, Any]) -> tup
 def require_adamw(folder: Path, arguments: Mapping[str, Any]) -> None:
     if "adamw_torch" not in str(arguments.get("optim", "adamw_torch")):
         raise CheckpointError(
-            f"{folder}: The run uses {arguments['optim']}, and lrshim writes only AdamW's file. {_CALLBACK}"
+            f"The run uses {arguments['optim']}, and lrshim writes only AdamW's file.", _CALLBACK, path=folder
         )
 
 

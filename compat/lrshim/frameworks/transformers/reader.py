@@ -183,7 +183,7 @@ class TrainerReader(CheckpointReader):
         if saved.scheduler.state is not None or overrides.step is not None:
             return saved
         if iteration is None:
-            raise no_scheduler(saved.label, "It has no global_step either. Give a Trainer checkpoint.")
+            raise no_scheduler(saved.label, "The checkpoint has no global_step either. Give a Trainer checkpoint.")
         counter = max(0, iteration - saved.progress.offset)
         return saved.with_scheduler(origin=STATE)._replace(counter=counter, needs_its_log=True)
 

@@ -99,7 +99,8 @@ def batch_arguments(wanted: RunSettings, own: TrainingConfig) -> dict[str, int]:
         if wanted.processes:
             raise SettingsError(
                 f"A global batch of {wanted.batch_size} samples cannot be split evenly over {wanted.processes} "
-                "processes. Give another --to-processes, or --to-batch-size."
+                "processes.",
+                "Give another --to-processes, or --to-batch-size.",
             )
         return {}
     each = wanted.batch_size // share

@@ -9,7 +9,7 @@ from typing import Any
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.transformers.config import KEYS, optimizer_family
-from lrshim.frameworks.transformers.epochs import Batching, Epoch, updates_in_one
+from lrshim.frameworks.transformers.epochs import Batching, Epoch, steps_in_an_epoch
 from lrshim.frameworks.transformers.facts import TrainerFacts
 from lrshim.frameworks.transformers.file_names import ARGUMENTS, STATE
 from lrshim.launch import kinds, lr_keys
@@ -39,7 +39,7 @@ def read(
         own = replace(_with_assumed_schedule(own), unknown_keys=Fact(unknown, ARGUMENTS))
     length = fact_if(total, STATE)
     from_the_state = TrainingConfig(until=length, scheduler_args={"num_training_steps": length})
-    one_step = TrainingConfig(processes=Fact(1, "Trainer, which ticks once an update"))
+    one_step = TrainingConfig(processes=Fact(1, "Trainer, which steps once per optimizer step"))
     # The batch size comes first, since the one that Trainer tells DeepSpeed allows for no split or shared batches.
     batch = _batch(saved, arguments, state, engine)
     return from_the_state.completed_by(batch, saved.config, own, one_step, _environment(arguments, bool(engine)))
@@ -54,7 +54,7 @@ def _batch(
     if not batching.batch_size:
         return TrainingConfig()
     # A conversion has set the counters, and they no longer agree with `epoch`.
-    steps = None if saved.scheduler.metadata.exported else updates_in_one(arguments, state)
+    steps = None if saved.scheduler.metadata.exported else steps_in_an_epoch(arguments, state)
     epoch = Epoch(batching, steps, may_drop_remainder="warmup_ratio" in arguments) if steps else None
     own = TrainerFacts(
         devices_in_a_batch=Fact(devices, ARGUMENTS), batching=Fact(batching, ARGUMENTS), epoch=fact_if(epoch, ARGUMENTS)

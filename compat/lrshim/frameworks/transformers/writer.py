@@ -13,7 +13,7 @@ from lrshim.checkpoint.schedule_edits import schedule_edits
 from lrshim.checkpoint.writer import CheckpointWriter, Groups, TargetRequirements
 from lrshim.errors import CheckpointError
 from lrshim.formats import files
-from lrshim.formats.plan import DataPlace, Edit, Place, Plan, Replace, WriteText
+from lrshim.formats.plan import DataPosition, Edit, KeyPath, Plan, Replace, WriteText
 from lrshim.formats.torchfile.nodes import view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.deepspeed import universal
@@ -86,14 +86,14 @@ class TrainerWriter(CheckpointWriter):
 
     def fit_schedule(self, schedule: State, optimizer: OptimizerState | None) -> tuple[State, Groups]:
         if not self.root.is_dir():
-            raise CheckpointError("It has no weights.", "Give the checkpoint's folder.", path=self.root)
+            raise CheckpointError("The target has no weights.", "Give the checkpoint's folder.", path=self.root)
         schedule, trainer = replace(schedule, processes=1), self.template
         if trainer.engine:
             engine_writer.require_groups(trainer.engine)
         if optimizer or trainer.engine or trainer.has_optimizer:
             return schedule, self.group_options(optimizer)
         new, note = new_optimizer.for_weights(self.root, schedule, trainer.arguments)
-        return schedule.noting(note), new["param_groups"]
+        return schedule.with_notes(note), new["param_groups"]
 
     # What the launch needs
 
@@ -116,7 +116,7 @@ class TrainerWriter(CheckpointWriter):
         }
         # Trainer names a checkpoint after global_step, so a run that counts from further back reuses names.
         has_saved_so_far = settings.is_the_source_run and settings.loop == self.template.loop.name
-        goes_back = loop_files.global_step(export) < export.source.step + export.source.lead.updates
+        goes_back = loop_files.global_step(export) < export.source.step + export.source.skipped.steps
         if self.output and has_saved_so_far and goes_back:
             added["output_dir"] = run_settings.new_output_dir(self.output)
         return added
@@ -161,9 +161,9 @@ class TrainerWriter(CheckpointWriter):
         edits, notes = loop_files.plan(trainer, run, export)
         if files.is_there(self.root / SCHEDULER) or not is_in_the_engine:
             change = f"the state of {conversion.scheduler}"
-            edits.insert(0, Replace(Place(self.root / SCHEDULER), conversion.state_dict, change))
-        position = DataPlace(step, export.source.batch_size and step * export.source.batch_size)
-        return replace(plan, edits=(*plan.edits, *edits), notes=(*plan.notes, *notes), data_place=position)
+            edits.insert(0, Replace(KeyPath(self.root / SCHEDULER), conversion.state_dict, change))
+        position = DataPosition(step, export.source.batch_size and step * export.source.batch_size)
+        return replace(plan, edits=(*plan.edits, *edits), notes=(*plan.notes, *notes), data_position=position)
 
     def _schedule_in_the_optimizer(self, export: Export) -> Iterator[Edit]:
         if self.template.has_optimizer:
@@ -172,7 +172,7 @@ class TrainerWriter(CheckpointWriter):
         optimizer, _ = new_optimizer.for_weights(self.root, export.source, self.template.arguments)
         for group, update in zip(optimizer["param_groups"], export.conversion.param_groups, strict=True):
             group.update(update)
-        yield Replace(Place(self.root / "optimizer.pt"), optimizer, "new, with the model's groups and no moments")
+        yield Replace(KeyPath(self.root / "optimizer.pt"), optimizer, "new, with the model's groups and no moments")
 
     def _plan_moved_optimizer(self, run: Run, export: Export, step: int) -> Plan:
         root, optimizer, launch = self.root, run.optimizer, export.conversion.launch
@@ -191,7 +191,7 @@ class TrainerWriter(CheckpointWriter):
             edits += [*self.replaced.replace_state(optimizer), *self._schedule_in_the_optimizer(export)]
         else:
             saved = state_dict.new(optimizer, new_files.group_lrs(export), is_fused)
-            edits.append(Replace(Place(root / "optimizer.pt"), saved, new_files.NEW))
+            edits.append(Replace(KeyPath(root / "optimizer.pt"), saved, new_files.NEW))
         edits += [*new_files.scaler_file(root, optimizer), *self.weight_edits(run), *self._config_edits(run)]
         # Without fp16 Trainer has no scaler, and fails if it finds a file for one.
         stale = {root / scaler.FILE} if optimizer.precision in ("bf16", "fp32") else set()
