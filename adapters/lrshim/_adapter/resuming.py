@@ -53,7 +53,7 @@ def _advance_along_carried_curve(carried: Carried, counter: float, source: State
         return replace(source, position=held.position, step=held.step) if held.position > source.position else None
     if held.step > max(source.step, carried.state.step):
         warn(
-            f"{name} has carried another curve to step {held.step}, and goes back to the source's update "
+            f"{name} has carried another curve to step {held.step}, and goes back to the source's step "
             f"{source.step}. To change the plan from the current step, re-plan `lrshim.read(scheduler)` instead."
         )
     return None

@@ -46,7 +46,7 @@ def test_a_position_counted_twice(tmp_path):
 
 def test_a_lag_is_a_note_unless_skips_cannot_explain_it(tmp_path):
     run = saved(setup=f"{FP16} {PER_RANK}")
-    assert f"{24 - len(run.unbroken.rates())} steps behind" in as_json("check", run.folder)["notes"][0]
+    assert f"{24 - len(run.unbroken.rates())} optimizer steps behind" in as_json("check", run.folder)["notes"][0]
     saved().launch({**SCHEDULE, "--no-load-optim": True, "--save": tmp_path, "--save-interval": 12}, save_at=12)
     assert finding_codes(tmp_path) == ["position-behind"]
 

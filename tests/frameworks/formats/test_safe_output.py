@@ -107,7 +107,7 @@ def test_force_refuses_an_output_that_has_gained_anything(name, named, run, tmp_
     assert fingerprint(out) == before
 
 
-def test_a_stored_receipt_still_vouches_for_its_folder(run, tmp_path):
+def test_a_stored_manifest_still_vouches_for_its_folder(run, tmp_path):
     out = shutil.copytree(DATA / "stored/output-1", tmp_path / "out")
     for path in out.rglob("*"):
         os.utime(path, (1e9, 1e9))  # git keeps no times

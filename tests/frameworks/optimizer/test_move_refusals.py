@@ -63,7 +63,7 @@ def own_file(folder, optimizer=torch.optim.AdamW, frozen=(), layers=3, grouped=F
 )
 def test_another_optimizer_is_refused_by_name(optimizer, settings, name, tmp_path):
     file, weights, *_ = own_file(tmp_path, optimizer, **settings)
-    assert f"Its optimizer is {name}" in refused(file, weights, tmp_path, to="deepspeed")
+    assert f"The optimizer is {name}" in refused(file, weights, tmp_path, to="deepspeed")
     assert name in as_json("inspect", file)["optimizer"]["kind"]
     assert finding_codes(file) == []
 

@@ -157,7 +157,7 @@ def test_placeholders_in_a_folder_of_torch_files(source, tmp_path):
     command = ["convert", source, "--to", "transformers", "--into", folder, "-o", tmp_path / "out", "--force"]
     assert "weights.pt" in as_json(*command)["notes"][-1]
     (folder / "optimizer.pt").symlink_to("gone")
-    assert "optimizer.pt: It is a link" in refusal(*command)
+    assert "optimizer.pt: The file is a link" in refusal(*command)
     (folder / "optimizer.pt").unlink()
     (folder / "adam.pt").unlink()
     assert "weights.pt: It is a Git LFS pointer" in refusal(*command)  # it may hold the groups

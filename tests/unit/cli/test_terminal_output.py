@@ -64,4 +64,4 @@ def test_the_help_has_groups_and_examples_that_parse(name):
 def test_a_finished_run_is_drawn_to_its_end():
     settings = sets(lengths(2, 20))
     drawn = lrshim_cli("plot", "--scheduler", HF_COSINE, *settings, "--lr", 1e-3, "--step", 20, "--until", 20).stdout
-    assert re.search(r"^ +0 +update +20$", drawn, re.MULTILINE)
+    assert re.search(r"^ +0 +step +20$", drawn, re.MULTILINE)

@@ -9,7 +9,7 @@ import pytest
 from lrshim import CheckpointError
 from lrshim.formats import rearranged, tensors
 from lrshim.formats.weights import Weights
-from lrshim.optimizer import lines, mapping
+from lrshim.optimizer import mapping, rows
 from lrshim.optimizer.naming import Model
 from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
 
@@ -169,7 +169,7 @@ def test_a_converter_that_does_more_than_move(change, cause, source):
 
 
 def test_tensors_of_several_blocks(monkeypatch):
-    for module in (tensors, rearranged, lines):
+    for module in (tensors, rearranged, rows):
         monkeypatch.setattr(module, "BLOCK", 50)
     monkeypatch.setattr(rearranged, "_BAND", 70)
     source = model(np.random.default_rng(1))

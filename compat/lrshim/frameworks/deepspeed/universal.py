@@ -42,7 +42,7 @@ _OF_THE_ENGINE = (
     "checkpoint_parallel",
     "sparse_",
 )
-_LATER = "Take checkpoint.load_universal out of the config again once the run has saved a checkpoint of its own."
+_LATER = "Remove checkpoint.load_universal after the resumed run's first save."
 
 
 def arrange(run: Run, replaced: OptimizerState | None) -> Run:

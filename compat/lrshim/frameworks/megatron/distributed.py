@@ -1,14 +1,17 @@
-"""Where Megatron's distributed formats keep what is not a tensor."""
+"""Reads the common state of Megatron's distributed formats: the scheduler, the groups and the saved arguments."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import Any
 
 from lrshim.checkpoint import assembly, contents
 from lrshim.checkpoint.contents import Contents
 from lrshim.formats import dcp, files
 from lrshim.formats.plan import KeyPath
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import at
 from lrshim.run.saved_run import SavedRun
 
 COMMON_FILE = "common.pt"
@@ -52,6 +55,12 @@ def read(folder: Path) -> tuple[SavedRun, KeyPath]:
             optimizers=entry.optimizers + own.scheduler.optimizers,
         )._replace(progress=saved.progress.completed_by(own.progress))
     return saved, top
+
+
+def opened(place: KeyPath) -> tuple[TorchFile, Any]:
+    """Return the file or item that a key path is in, and the node that its keys lead to."""
+    file = dcp.Index(place.path).item(place.item) if place.item else TorchFile(place.path)
+    return file, at(file.root, place.keys)
 
 
 def _sharded_object(index: dcp.Index, name: str) -> Contents:

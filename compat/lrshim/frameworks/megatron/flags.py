@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lrshim.errors import MissingFactError
@@ -203,7 +202,11 @@ def _warmup_fraction_flag(warmup: float, decay: float) -> Flags:
 
 def _as_argument(value: float) -> float | str:
     """Return a number in a form that argparse accepts, which takes a value such as -5e-05 for a flag."""
-    return format(Decimal(repr(value)), "f") if -1e-4 < value < 0 else value
+    if not -1e-4 < value < 0:
+        return value
+    from decimal import Decimal
+
+    return format(Decimal(repr(value)), "f")
 
 
 def _lr_flags(setup: Setup) -> Flags:

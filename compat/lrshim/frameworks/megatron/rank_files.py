@@ -20,7 +20,7 @@ from lrshim.optimizer import flat, naming, state_dict
 from lrshim.optimizer.kinds import ADAM_KIND, IncompleteError, OptimizerKind, as_incomplete
 from lrshim.optimizer.state import OptimizerState, ParameterState, join_shards
 
-FLAT, ALIGNMENT = "distrib_optim.pt", 64
+ALIGNMENT = 64
 _ROW_PARALLEL = re.compile(r".*\.(linear_proj|linear_fc2|out_proj|dense|dense_4h_to_h)\.weight\d*")
 
 
@@ -109,7 +109,7 @@ def _rank(folder: Path) -> _Rank:
         adam = state_dict.read(file, inner)
         found, unread = list(_indexed(file, outer, adam, trainable)), adam.unread
     else:
-        flats, unread = buffers_at(folder / FLAT)
+        flats, unread = buffers_at(folder / ranks.FLAT)
         parts = {(name, 0): tensor for name, tensor in trainable.items()}
         found = list(flat.split_buffers(flats, parts, ALIGNMENT, is_padded_with_zeros=True).values())
     return _Rank(file.label, weights, {str(parameter.name): parameter for parameter in found}, unread)

@@ -18,6 +18,8 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.run.saved_run import SavedRun
 
+#: The file in a rank's folder that has the distributed optimizer's flat buffers.
+FLAT = "distrib_optim.pt"
 _FILES = ("model_optim_rng.pt", "model_rng.pt", "optim.pt")
 _LAYER_WISE = re.compile(r"layer_wise_optimizer_(\d{1,9})\.pt")
 

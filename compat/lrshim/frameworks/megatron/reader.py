@@ -13,7 +13,7 @@ from lrshim.errors import CheckpointError, Problem
 from lrshim.formats import dcp, files
 from lrshim.formats.plan import KeyPath
 from lrshim.frameworks.megatron import distributed, ranks, sidecars
-from lrshim.frameworks.megatron.optimizer import MegatronFiles
+from lrshim.frameworks.megatron.optimizer_files import MegatronFiles
 from lrshim.run.overrides import Overrides
 from lrshim.run.saved_run import SavedRun
 

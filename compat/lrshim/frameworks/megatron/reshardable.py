@@ -15,8 +15,7 @@ from lrshim.formats.plan import Assign, Edit, KeyPath, PutItems, Replace
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.megatron import flags, groups, stacks
-from lrshim.frameworks.megatron.distributed import COMMON_FILE
-from lrshim.frameworks.megatron.optimizer import opened
+from lrshim.frameworks.megatron.distributed import COMMON_FILE, opened
 from lrshim.optimizer import state_dict
 from lrshim.optimizer.state import LossScale, OptimizerState, join_shards
 from lrshim.run.exported import Export

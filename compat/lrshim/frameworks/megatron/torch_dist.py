@@ -1,9 +1,8 @@
-"""Adam's state in Megatron's `torch_dist` format: under the weights' names, or in flat buffers."""
+"""Reads Adam's state in Megatron's `torch_dist` format: under the weights' names, or in flat buffers."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
@@ -15,54 +14,25 @@ from lrshim.formats.tensors import Shape, Tensor
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.frameworks.megatron import rank_files, stacks
+from lrshim.frameworks.megatron.item_names import BUCKET, BUCKET_SIZES, GATHERED, NAMED, state_tensors
 from lrshim.optimizer import flat, kinds, matching
 from lrshim.optimizer.kinds import ADAM_KIND, EXP_AVG, EXP_AVG_SQ, IncompleteError
 from lrshim.optimizer.state import ParameterState, join_shards
 
-_OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.")
-_NAMED = re.compile(r"((?:chained_\d+\.)*)optimizer\.state\.(exp_avg|exp_avg_sq|param|fp32_param)\.(.+)")
-_BUCKET = re.compile(rf"(.*optimizer\.distributed\..*bucket_idx_\d+)\.({EXP_AVG}|{EXP_AVG_SQ}|param)")
-#: `dp_zero_gather_scatter` saves what the `torch` format has in distrib_optim.pt, as one object for each model rank.
-_GATHERED = re.compile(r".*optimizer\.distributed\.dp_group_idx_\d+\.param_state/.*")
-_BUCKET_SIZES = re.compile(r".*optimizer\.distributed\.dp_group_idx_\d+\.per_bucket_numel_unpadded/.*")
 
-
-class State(NamedTuple):
+class SavedState(NamedTuple):
     parameters: list[ParameterState]
     unread: tuple[str, ...]
     #: Whether the checkpoint shows that no trained parameter is left out.
     is_whole: bool
 
 
-def has_moments(items: Items) -> bool:
-    return any(_GATHERED.fullmatch(name) for name in items.names) or bool(_state_tensors(items))
-
-
-def has_master_weights(items: Items) -> bool:
-    return any(found[2].endswith("param") for found in map(_NAMED.fullmatch, items.names) if found)
-
-
-def _state_tensors(items: Items) -> list[str]:
-    return [name for name in items.names if _OPTIMIZER.match(name) and items.is_tensor(name)]
-
-
-def require_both_moments(items: Items) -> None:
-    moments = (name for name in _state_tensors(items) if _NAMED.fullmatch(name) or _BUCKET.fullmatch(name))
-    for name in moments:
-        for slot in (EXP_AVG, EXP_AVG_SQ):
-            needed = re.sub(rf"(?<=\.)({EXP_AVG}|{EXP_AVG_SQ}|param|fp32_param)(?![^.])", slot, name, count=1)
-            if not items.is_tensor(needed):
-                raise IncompleteError(
-                    f"The index lacks {needed}.", "Copy the checkpoint again.", path=items.index.folder
-                )
-
-
-def by_name(items: Items) -> State:
+def by_name(items: Items) -> SavedState:
     """Read `fully_reshardable`, `fully_sharded_model_space`, and the state of an optimizer that is not distributed."""
     named: dict[str, dict[str, str]] = {}
     # A conversion in place leaves the earlier items in the index. The new ones have no prefix, and call the master
     # weights `param`, so they come last in this order and replace the others.
-    found = sorted(filter(None, map(_NAMED.fullmatch, items.names)), key=lambda m: (not m[1], m[2] == "param"))
+    found = sorted(filter(None, map(NAMED.fullmatch, items.names)), key=lambda m: (not m[1], m[2] == "param"))
     for match in found:
         named.setdefault(match[3], {})[match[2].removeprefix("fp32_")] = match[0]
     parameters: list[ParameterState] = []
@@ -75,8 +45,8 @@ def by_name(items: Items) -> State:
         if _are_remainders(master, weight):
             raise kinds.only_remainders(items.index.folder)
         parameters += _by_layer(name, ParameterState(name, slots, master))
-    others = (name for name in _state_tensors(items) if not (_NAMED.fullmatch(name) or _BUCKET.fullmatch(name)))
-    return State(parameters, (*(item for own in named.values() for item in own.values()), *others), is_whole=False)
+    others = (name for name in state_tensors(items) if not (NAMED.fullmatch(name) or BUCKET.fullmatch(name)))
+    return SavedState(parameters, (*(item for own in named.values() for item in own.values()), *others), is_whole=False)
 
 
 def _in_shape(items: Items, name: str, shape: Shape) -> Tensor:
@@ -122,18 +92,18 @@ def _join_tiles(shape: Shape, tiles: Mapping[Shape, ParameterState]) -> Paramete
     return join_shards(list(tiles.values()), lambda parts: tensors.tiled(shape, list(zip(tiles, parts, strict=True))))
 
 
-def in_buckets(items: Items) -> State:
+def in_buckets(items: Items) -> SavedState:
     """Read the flat forms. The index has each rank's part of each weight, and a buffer has some of those in a row."""
-    gathered = [_gathered(items, name) for name in items.names if _GATHERED.fullmatch(name)]
+    gathered = [_gathered(items, name) for name in items.names if GATHERED.fullmatch(name)]
     flats = [buffer for buffers in gathered for buffer in buffers.flats] or list(_buckets(items))
     chunks = {name: items.chunks(name) for name in stacks.weight_names(items) if not stacks.is_buffer(name)}
     parts = {(name, corner): tile for name, own in chunks.items() for corner, tile in own}
     found = flat.split_buffers(flats, parts, rank_files.ALIGNMENT, is_padded_with_zeros=bool(gathered))
     parameters = list(_whole_parameters(items, chunks, found))
-    others = (name for name in _state_tensors(items) if not _BUCKET.fullmatch(name))
-    listed = sum(_total(items.value(name)) for name in items.names if _BUCKET_SIZES.fullmatch(name))
+    others = (name for name in state_tensors(items) if not BUCKET.fullmatch(name))
+    listed = sum(_total(items.value(name)) for name in items.names if BUCKET_SIZES.fullmatch(name))
     is_whole = bool(gathered) or listed == sum(buffer.master_weights.size for buffer in flats)
-    return State(parameters, (*others, *(name for buffers in gathered for name in buffers.unread)), is_whole)
+    return SavedState(parameters, (*others, *(name for buffers in gathered for name in buffers.unread)), is_whole)
 
 
 def _whole_parameters(
@@ -152,7 +122,7 @@ def _whole_parameters(
 
 
 def _buckets(items: Items) -> Iterator[ParameterState]:
-    for bucket in dict.fromkeys(found[1] for found in map(_BUCKET.fullmatch, items.names) if found):
+    for bucket in dict.fromkeys(found[1] for found in map(BUCKET.fullmatch, items.names) if found):
         names = [f"{bucket}.{slot}" for slot in (*ADAM_KIND.slots, "param")]
         if absent := next((name for name in names if not items.is_tensor(name)), None):
             raise IncompleteError(f"The index lacks {absent}.", "Copy the checkpoint again.", path=items.index.folder)

@@ -21,7 +21,7 @@ from lrshim.formats.scalars import as_count
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.megatron import flags, groups, reshardable, run_settings, saved_arguments, sidecars, stacks
 from lrshim.frameworks.megatron.facts import MegatronFacts
-from lrshim.frameworks.megatron.optimizer import PADDING
+from lrshim.frameworks.megatron.optimizer_files import PADDING
 from lrshim.frameworks.megatron.param_scheduler import PARAM_SCHEDULER
 from lrshim.frameworks.megatron.reader import CARRY, SCHEDULER_SKIPPED, TRACKER, MegatronReader
 from lrshim.optimizer.state import OptimizerState

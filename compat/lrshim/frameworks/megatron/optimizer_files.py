@@ -1,0 +1,146 @@
+"""The files that hold Megatron's optimizer, and what they show before any tensor is read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lrshim.checkpoint.optimizer_files import OptimizerFiles
+from lrshim.errors import CheckpointError
+from lrshim.formats import dcp
+from lrshim.formats.plan import KeyPath
+from lrshim.formats.scalars import as_count
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import view
+from lrshim.frameworks.megatron import ranks
+from lrshim.frameworks.megatron.distributed import opened
+from lrshim.optimizer import kinds
+from lrshim.run.saved_run import SavedRun
+
+if TYPE_CHECKING:
+    from lrshim.formats.dcp_items import Items
+    from lrshim.formats.weights import Weights
+    from lrshim.frameworks.megatron.rank_files import Joined
+    from lrshim.optimizer.state import OptimizerState
+
+PADDING = (
+    "Megatron's padded vocabulary rows take part in its softmax, so the loss differs from that of the other side. "
+    "To avoid that, run Megatron and its converter with --make-vocab-size-divisible-by 1."
+)
+
+
+class MegatronFiles(OptimizerFiles):
+    padding_effect = PADDING
+    # Telling which parameter each moment belongs to takes a pass over the values.
+    is_quick_to_read = False
+
+    def __init__(self, saved: SavedRun, folder: Path, top: KeyPath) -> None:
+        """`folder` is the iteration's folder, and `top` is the dict that has `args`."""
+        super().__init__(saved.scheduler, folder)
+        self._embedding_lr, self._top_place = saved.config.embedding_lr.value, top
+
+    @property
+    def _is_by_rank(self) -> bool:
+        return self._top_place.path.parent.name.startswith("mp_rank_")
+
+    @property
+    def _is_flat(self) -> bool:
+        return any("dp_group_idx" in place.item for place in self.places) or (
+            self._is_by_rank and not super().has_moments
+        )
+
+    @property
+    def is_tied_to_its_ranks(self) -> bool:
+        # The torch format cannot be written anew in place, and the new form has no group for the embeddings.
+        return self._is_flat and not self._is_by_rank and not self._embedding_lr
+
+    @property
+    def layout(self) -> str:
+        name = f"Megatron's {'torch' if self._is_by_rank else 'torch_dist'} format"
+        return f"{name}, flat" if self._is_flat else name
+
+    @property
+    def has_moments(self) -> bool:
+        if self._is_by_rank:
+            return super().has_moments or any(self.root.glob(f"*/{ranks.FLAT}"))
+        if not dcp.is_distributed(self.root):
+            return any(self.root.glob(f"*optimizer.state.{kinds.EXP_AVG}.*"))  # zarr has a folder a tensor
+        from lrshim.frameworks.megatron import item_names
+
+        return item_names.has_moments(self._items)
+
+    @property
+    def keeps_master_weights(self) -> bool:
+        if self._is_by_rank:
+            return self.places[0].keys.count("optimizer") > 1 or self._is_flat
+        from lrshim.frameworks.megatron import item_names
+
+        return self._is_flat or (dcp.is_distributed(self.root) and item_names.has_master_weights(self._items))
+
+    @property
+    def buffers(self) -> frozenset[str]:
+        """The tensors among the weights that Megatron is known not to train."""
+        from lrshim.frameworks.megatron import stacks
+
+        return frozenset(filter(stacks.is_buffer, self.weights.tensors))
+
+    @cached_property
+    def _items(self) -> Items:
+        from lrshim.formats.dcp_items import Items
+
+        return Items(self.root)
+
+    @cached_property
+    def _top(self) -> tuple[TorchFile, Mapping[Any, Any]]:
+        top = self._top_place
+        if (top.path.is_dir() and not top.item) or not (self._is_by_rank or dcp.is_distributed(self.root)):
+            raise CheckpointError(
+                "lrshim reads Adam's state only from the torch and torch_dist formats.",
+                "Resume the run in Megatron, and save it with --ckpt-format torch_dist.",
+                path=self.root,
+            )
+        file, node = opened(top)
+        return file, view(node)
+
+    def _argument(self, name: str) -> Any:
+        return self._top[0].plain(view(self._top[1].get("args")).get(name))
+
+    @cached_property
+    def _by_rank(self) -> Joined:
+        from lrshim.frameworks.megatron import rank_files
+
+        if (as_count(self._argument("expert_model_parallel_size")) or 1) > 1:
+            raise CheckpointError("The model's experts are split over ranks.", "Save it as torch_dist.", path=self.root)
+        return rank_files.joined(self.root)
+
+    @cached_property
+    def weights(self) -> Weights:
+        from lrshim.frameworks.megatron import stacks
+
+        return self._by_rank.weights if self._is_by_rank else stacks.weights_in(self.root, self._items)
+
+    def require_complete(self) -> None:
+        from lrshim.frameworks.megatron import item_names, rank_files
+
+        folder, top = self.root, self._top_place
+        if self._is_by_rank:
+            for rank in ranks.folders(folder) if self._is_flat else ():
+                rank_files.buffers_at(rank / ranks.FLAT)
+        elif dcp.is_distributed(folder) and (top.item or not top.path.is_dir()):
+            item_names.require_both_moments(self._items)
+
+    def read(self) -> OptimizerState:
+        from lrshim.frameworks.megatron import groups, optimizer, torch_dist
+
+        arguments = view(self._top[0].plain(self._top[1].get("args")))
+        if (kind := arguments.get("optimizer") or "adam") != "adam" or self.kind not in kinds.ADAMS:
+            raise kinds.not_adam(self.kind if kind == "adam" else str(kind), self.root)
+        if self._is_by_rank:
+            # Each rank's one file has every parameter that the rank trains.
+            state = torch_dist.SavedState(self._by_rank.parameters, self._by_rank.unread, is_whole=True)
+        else:
+            state = torch_dist.in_buckets(self._items) if self._is_flat else torch_dist.by_name(self._items)
+        saved_groups = groups.marked(self.entry.groups, self._embedding_lr)
+        return optimizer.assemble(self.root, state, saved_groups, self.places, arguments)
