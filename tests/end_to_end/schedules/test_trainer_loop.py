@@ -243,7 +243,7 @@ def test_another_generation_of_the_same_framework(source, tmp_path):
 def test_a_dangling_link_is_not_taken_for_a_file_that_was_never_saved(name, copy, source, tmp_path):
     (copy / name).unlink()
     (copy / name).symlink_to("gone")
-    assert f"{name}: It is a link" in refusal(
+    assert f"{name}: The file is a link" in refusal(
         "convert", source, "--to", "transformers", "--into", copy, "-o", tmp_path / "o"
     )
 

@@ -56,8 +56,8 @@ def assert_right(source, converted, dtype="float32"):
 def model(generator, width=8, layers=3):
     shapes = {"embed.weight": (21, width), "norm.weight": (width,)}
     for layer in range(layers):
-        for name, rows in (("q", 2 * width), ("k", width), ("v", width), ("out", 12)):
-            shapes |= {f"l.{layer}.{name}.weight": (rows, width), f"l.{layer}.{name}.bias": (rows,)}
+        for name, height in (("q", 2 * width), ("k", width), ("v", width), ("out", 12)):
+            shapes |= {f"l.{layer}.{name}.weight": (height, width), f"l.{layer}.{name}.bias": (height,)}
         shapes |= {f"l.{layer}.{name}.weight": (width,) for name in ("norm_a", "norm_b")}
     return {name: generator.standard_normal((3, *shape), "float32") for name, shape in shapes.items()}
 

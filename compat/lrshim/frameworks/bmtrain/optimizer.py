@@ -127,11 +127,11 @@ class RankFiles(OptimizerFiles):
         scales = dict.fromkeys(self._scaled, scale or self._ranks[0].scale or 1)
         spans_by_rank, is_sharded = self._spans(optimizer)
         pieces = (piece for rank in self._ranks for piece in enumerate(rank.optimizer.parameters))
-        add_master_weights: Collection[int] = range(len(spans_by_rank[0]))
+        with_master: Collection[int] = range(len(spans_by_rank[0]))
         if is_sharded:
-            add_master_weights = {index for index, piece in pieces if piece.master}
+            with_master = {index for index, piece in pieces if piece.master}
         for rank, spans in zip(self._ranks, spans_by_rank, strict=True):
-            state = flat_state(optimizer, spans, scales, add_master_weights)
+            state = flat_state(optimizer, spans, scales, with_master)
             yield Replace(rank.place.below("state"), state, torch_optimizer.MOVED)
             yield Assign(rank.place, {WHOLE: not is_sharded})
             yield Assign(rank.manager, {"loss_scale": scale} if scale else {})
@@ -236,7 +236,7 @@ def flat_state(
     optimizer: OptimizerState,
     spans: Sequence[tuple[int, int]],
     scales: Mapping[int, float],
-    add_master_weights: Collection[int],
+    with_master: Collection[int],
 ) -> dict[int, Any]:
     """`scales` has the loss scale for each index whose moments are stored multiplied by it, with exp_avg in fp16."""
     state: dict[int, Any] = {}
@@ -249,6 +249,6 @@ def flat_state(
             "step": parameter.step,
             EXP_AVG: piece.slot_or_zeros(EXP_AVG).cast("float16" if index in scales else "float32", scale),
             EXP_AVG_SQ: piece.slot_or_zeros(EXP_AVG_SQ).cast("float32", scale),
-            **({_MASTER: piece.master_weights.cast("float32")} if index in add_master_weights else {}),
+            **({_MASTER: piece.master_weights.cast("float32")} if index in with_master else {}),
         }
     return state
