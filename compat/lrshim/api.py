@@ -65,7 +65,7 @@ def release(adapter: Any) -> None:
 
 def convert(
     source: Any,
-    to: str,
+    to: str = "",
     tolerance: float | None = None,
     fresh: bool = False,
     *,
@@ -81,6 +81,9 @@ def convert(
     carry: bool = False,
     force: bool = False,
     link: bool = False,
+    model: PathLike | None = None,
+    attribute: str | None = None,
+    expert_parallel: int | None = None,
     **facts: Any,
 ) -> Conversion:
     """Find settings with which a stock scheduler follows the source's curve up to the horizon.
@@ -89,8 +92,8 @@ def convert(
     error, as a fraction of the peak, is within `tolerance`. With `fresh`, the target starts at its own
     step 0 and loads no state.
 
-    With `output` it also writes the scheduler's state, and with `into` a whole checkpoint. The other keywords are
-    the options of `lrshim convert`.
+    With `output` it also writes the whole run as the target's checkpoint. An output that ends in .pt, .pth, .bin or
+    .json gets only the scheduler's state. The other keywords are the options of `lrshim convert`.
     """
     from lrshim.commands import convert as converting
 
@@ -111,9 +114,13 @@ def convert(
         tolerance,
         force,
         link,
+        model=_path(model),
+        attribute=attribute,
+        expert_parallel=expert_parallel,
     )
     overrides = Overrides.from_keywords(facts)
-    if any((output, into, layout, optimizer, model_order, names, to_names, from_optimizer, intervals, carry)):
+    about_a_move = (layout, optimizer, model_order, names, to_names, from_optimizer, model, attribute, expert_parallel)
+    if any((not to, output, into, intervals, carry, *about_a_move)):
         return converting.convert(request, overrides).conversion
     state = converting.resolve_for(to, sources.open_source(source, overrides), overrides)
     with about(sources.label_of(source)):
@@ -136,12 +143,26 @@ def check(
     return health.check(Path(checkpoint), Overrides.from_keywords(facts), _path(log), words)
 
 
-def diff(a: Any, b: Any, **facts: Any) -> Difference:
-    """Say whether two runs go on along the same curve. Each fact goes to whichever of them lacks it."""
+def diff(
+    a: Any,
+    b: Any,
+    *,
+    tensors: bool = False,
+    model_order: bool = False,
+    names: PathLike | None = None,
+    b_names: PathLike | None = None,
+    model: PathLike | None = None,
+    **facts: Any,
+) -> Difference:
+    """Say whether two runs go on along the same curve. Each fact goes to whichever of them lacks it.
+
+    With `tensors`, their weights and their optimizers' state must be equal too.
+    """
     from lrshim.commands import diff as comparing
 
     overrides = Overrides.from_keywords(facts)
-    return comparing.diff(a, b, overrides, overrides)
+    options = comparing.TensorOptions(tensors, model_order, _path(names), _path(b_names), _path(model))
+    return comparing.diff(a, b, overrides, overrides, options)
 
 
 def replan_checkpoint(

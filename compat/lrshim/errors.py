@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -138,11 +139,16 @@ def missing_settings(cause: str, wanted: Mapping[str, str]) -> MissingFactError:
 
 @contextmanager
 def about(label: object) -> Iterator[None]:
-    """Make each error that is raised inside name this input, unless the error names a place in it already."""
+    """Make each error that is raised inside name this input, unless the error names a place in it already.
+
+    A checkpoint that is not written yet has its paths below the null device. Those are no input, and are not named.
+    """
     try:
         yield
     except LrshimError as error:
-        if not (error.inputs and _is_inside(error.inputs[0], str(label))):
+        if not str(label).startswith(os.devnull + os.sep) and not (
+            error.inputs and _is_inside(error.inputs[0], str(label))
+        ):
             error.inputs = (str(label), *error.inputs)
         raise
 

@@ -64,7 +64,7 @@ FRAMEWORKS = {
     "nemo": Framework(("decay_steps",)),
 }
 #: The commonest values of --to, for the help.
-COMMON_TARGETS = "megatron, transformers, deepspeed, colossalai, bmtrain, torch"
+COMMON_TARGETS = "megatron, transformers, deepspeed, accelerate, lightning, colossalai, bmtrain"
 
 
 class UnreadableScheduler(NamedTuple):
@@ -173,11 +173,14 @@ CHECKPOINT_FORMATS = (
 )
 
 #: What --layout takes.
-LAYOUTS = ("deepspeed", "fsdp", "accelerate")
-#: The writer of a new checkpoint beside some weights, by the framework of --to and by --layout. "*" is any other
+LAYOUTS = ("plain", "deepspeed", "fsdp", "accelerate")
+#: Other spellings of a layout, and the framework that a layout means when --to is left out.
+LAYOUT_ALIASES, FRAMEWORK_OF_LAYOUT = {"trainer": "plain"}, {"plain": "transformers"}
+#: The writer of a new checkpoint, by the framework of --to and by --layout or the loop of --to. "*" is any other
 #: framework, and None means that the framework's loop does not load the layout.
 NEW_CHECKPOINT_WRITERS: dict[tuple[str, str], str | None] = {
     ("transformers", ""): _TRAINER_WRITER,
+    ("transformers", "plain"): _TRAINER_WRITER,
     ("transformers", "fsdp"): _TRAINER_WRITER,
     ("transformers", "deepspeed"): _TRAINER_WRITER,
     ("deepspeed", ""): _DEEPSPEED_WRITER,
@@ -188,6 +191,8 @@ NEW_CHECKPOINT_WRITERS: dict[tuple[str, str], str | None] = {
     ("megatron", "accelerate"): None,
     ("bmtrain", ""): "bmtrain.writer:BmtrainWriter",
     ("*", ""): _SCRIPT_WRITER,
+    ("*", "plain"): None,
+    ("*", "lightning"): "lightning.writer:LightningWriter",
     ("*", "fsdp"): "torch.fsdp:FsdpWriter",
     ("*", "deepspeed"): _DEEPSPEED_WRITER,
     ("*", "accelerate"): "accelerate.writer:AccelerateWriter",
@@ -220,6 +225,10 @@ WEIGHT_FILES = ("torch.file_names:FSDP_WEIGHTS", "transformers.file_names:WEIGHT
 WEIGHT_FORMS = "torch.file_names:FSDP_WEIGHTS"
 #: Finds the model that a folder's config describes.
 MODEL_IN_FOLDER = "transformers.model:at"
+#: For a script's module, which has no settings of its own: the config from which it is usually built.
+MODEL_FOLDER, MODEL_FILES = "transformers.model_files:find_folder", "transformers.model_files:list_files"
+READ_DECLARED_MODEL, DECLARE_MODEL = "transformers.model_config:in_folder", "transformers.model_config:declare"
+ADAPTER_CONFIG = "transformers.file_names:ADAPTER_CONFIG"
 #: Tells how often a wrapper around a live scheduler steps that scheduler.
 STEPS_OF_WRAPPER = "accelerate.wrapper:scheduler_steps_per_call"
 

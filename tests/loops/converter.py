@@ -1,4 +1,4 @@
-"""A weight converter between Megatron and transformers, for one Llama and one GPT-2. lrshim has none."""
+"""A weight converter between Megatron and transformers, for one Llama and one GPT-2. It is not lrshim's."""
 
 import re
 from pathlib import Path

@@ -1,6 +1,7 @@
 """One job in each loop that Adam's state moves between. Each saves at `save_at`, or goes on from `load`."""
 
 import importlib
+import json
 import os
 import socket
 from argparse import Namespace
@@ -20,6 +21,7 @@ from accelerate.utils import fsdp_utils
 from colossalai.accelerator import get_accelerator
 from colossalai.checkpoint_io import GeneralCheckpointIO
 from colossalai.interface import OptimizerWrapper
+from safetensors.torch import load_file
 from torch.distributed.checkpoint import state_dict as named
 from torch.distributed.fsdp import fully_shard
 from transformers import LlamaForCausalLM, Trainer  # noqa: F401
@@ -86,6 +88,11 @@ def trainer(request, updates):
     fixed = {"per_device_train_batch_size": BATCH // request["ranks"], "disable_tqdm": True}
     saving = {"save_steps": request["save_at"]} if "save_at" in request else {"save_strategy": "no"}
     folder = request.get("save", request["store"] + ".out")
+    if "arguments_file" in request:
+        (parsed,) = transformers.HfArgumentParser(transformers.TrainingArguments).parse_json_file(
+            request["arguments_file"]
+        )
+        arguments = {name: getattr(parsed, name) for name in json.loads(Path(request["arguments_file"]).read_text())}
     args = transformers.TrainingArguments(folder, use_cpu=True, report_to=[], **{**fixed, **saving, **arguments})
 
     class InOrder(Trainer):
@@ -124,7 +131,11 @@ def own_file(request, updates):
     model = model_for(request)
     optimizer = optimizer_for(model, request)
     parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler_for(optimizer, request)}
-    if "load" in request:
+    if request.get("load") and Path(request["load"], "model.safetensors").exists():
+        model.load_state_dict(load_file(f"{request['load']}/model.safetensors"))
+        for name in ("optimizer", "scheduler"):
+            parts[name].load_state_dict(torch.load(f"{request['load']}/{name}.pt"))
+    elif "load" in request:
         for name, state in torch.load(f"{request['load']}/last.pt").items():
             parts[name].load_state_dict(state)
 
@@ -229,6 +240,7 @@ def engine(request, updates):
         **({} if "load" in request else own),
         **request.get("launch", {}),
     }
+    config = request.get("config_file", config)
     groups = [group for group in groups_of(model, request) if group["params"]]
     running, *_ = deepspeed.initialize(model=model, model_parameters=groups, config=config)
     if "load" in request:

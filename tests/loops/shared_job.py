@@ -31,7 +31,15 @@ def model_for(request):
     config = CONFIGS.get(kind, CONFIGS["llama"])()
     if "sizes" in request:
         config = transformers.LlamaConfig(**{**_COMMON, **request["sizes"]})
+    if "config" in request:
+        config = transformers.AutoConfig.for_model(**request["config"])
     model = transformers.AutoModelForCausalLM.from_config(config)
+    if request.get("pretrained"):
+        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+            request["pretrained"], output_loading_info=True
+        )
+        assert not (found["missing_keys"] or found["unexpected_keys"] or found["mismatched_keys"]), found
+        model.train()
     if request.get("weights"):
         model = type(model).from_pretrained(request["weights"], dtype=torch.float32).train()
     if kind == "frozen":
@@ -52,6 +60,24 @@ def _is_a_vector(parameter):
 def groups_of(model, request):
     named = [(name, p) for name, p in model.named_parameters() if p.requires_grad or request.get("with_frozen")]
     decay = request.get("decay", DECAY)
+    if "groups" in request:  # as a conversion has recorded them
+        by_name = dict(named)
+        return [
+            {
+                "params": [by_name[name] for name in group["parameters"]],
+                "lr": group["initial_lr"],
+                "weight_decay": group["weight_decay"],
+            }
+            for group in request["groups"]
+        ]
+    if "embedding_lr" in request:
+        apart = [(name, p) for name, p in named if "embed" in name or "lm_head" in name]
+        rest = [p for name, p in named if name not in dict(apart)]
+        return [
+            {"params": [p for p in rest if not _is_a_vector(p)], "weight_decay": decay},
+            {"params": [p for p in rest if _is_a_vector(p)], "weight_decay": 0.0},
+            {"params": [p for _, p in apart], "weight_decay": decay, "lr": request["embedding_lr"]},
+        ]
     if request.get("one_group"):
         return [{"params": [p for _, p in named], "weight_decay": decay}]
     exempt = [p for _, p in named if _is_a_vector(p)]

@@ -12,7 +12,7 @@ from support.commands import ROOT
 PACKAGE = ROOT / "compat/lrshim"
 #: Lowest first. A module may import from its own layer and those before it.
 LAYERS = [
-    *("errors", "questions", "registry", "schedule", "formats", "optimizer", "scheduler", "run", "launch"),
+    *("errors", "questions", "registry", "schedule", "formats", "optimizer", "models", "scheduler", "run", "launch"),
     *("checkpoint", "dialects", "logs", "frameworks", "reading", "export", "conversion", "checking", "commands"),
     *("api", "__init__", "cli", "__main__"),
 ]

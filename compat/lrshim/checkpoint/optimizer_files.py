@@ -66,6 +66,11 @@ class OptimizerFiles:
         return False
 
     @property
+    def needs_a_new_checkpoint(self) -> bool:
+        """True if the state is tied to its ranks, and only a checkpoint in another format can lift that limit."""
+        return False
+
+    @property
     def places(self) -> list[KeyPath]:
         """Each dict or file that has a list of the optimizer's groups."""
         places = (group.place for groups in self.entry.groups_at for group in groups)
@@ -83,6 +88,10 @@ class OptimizerFiles:
 
         own = weight_files.find(self.root)
         return own if own.tensors or self.root.is_dir() else weight_files.find(self.root.parent)
+
+    def whole_weights(self) -> Weights:
+        """Return `weights`, with the values of those that only the optimizer's shards have."""
+        return self.weights
 
     @cached_property
     def state(self) -> OptimizerState:

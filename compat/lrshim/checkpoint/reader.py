@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from lrshim import registry
 from lrshim.checkpoint import optimizer_files
 from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.errors import CheckpointError
@@ -22,6 +23,9 @@ from lrshim.run.saved_run import SavedRun
 from lrshim.schedule.state import State
 
 if TYPE_CHECKING:
+    from lrshim.formats.weights import Weights
+    from lrshim.models.layout import DeclaredModel
+    from lrshim.optimizer.parameter_map import ParameterMap
     from lrshim.optimizer.state import OptimizerState
 
 
@@ -55,6 +59,10 @@ class CheckpointReader:
     saved: SavedRun
 
     loop: ClassVar[Loop] = Loop()
+    #: True if the framework builds models of its own. Every other framework trains the module that a script gives it.
+    has_own_models: ClassVar[bool] = False
+    #: True if the saved module is usually a wrapper that has the model as an attribute.
+    wraps_its_model: ClassVar[bool] = False
 
     @classmethod
     def open_folder(cls, folder: Path, overrides: Overrides) -> CheckpointReader | None:
@@ -152,7 +160,40 @@ class CheckpointReader:
                 return path
         return None
 
+    # The model
+
+    @property
+    def has_weights(self) -> bool:
+        if self.optimizer_files and self.optimizer_files.has_moments:
+            return self.optimizer_files.keeps_master_weights or bool(self.optimizer_files.weights.tensors)
+        return bool(self.read_weights().tensors)
+
+    def read_weights(self) -> Weights:
+        """Return every weight with its values, also if only the optimizer's shards have those."""
+        from lrshim.checkpoint import weight_files
+
+        if self.optimizer_files and self.optimizer_files.has_moments:
+            return self.optimizer_files.whole_weights()
+        return weight_files.find(self.root)
+
+    def model_folders(self) -> Iterable[Path]:
+        """Return the folders that may have the model's config and tokenizer, the likeliest first."""
+        return (self.root, self.root / "model") if self.root.is_dir() else (self.root.parent,)
+
+    def declared_model(self, weights: Weights, folder: Path | None) -> DeclaredModel:
+        """Return the model with every setting, or refuse one that lrshim cannot move. `folder` has its config."""
+        model: DeclaredModel = registry.load(registry.READ_DECLARED_MODEL)(folder)
+        return model
+
+    def usual_names(self, weights: Weights) -> ParameterMap | None:
+        """Return the map to the names that the framework usually has, if this checkpoint may have others."""
+        return None
+
     # The files
+
+    def random_state_files(self) -> Iterable[Path]:
+        """Return the files with the random generators' state, which a move to the same loop keeps."""
+        return ()
 
     def loaded_files(self) -> Iterable[Path]:
         """Return what a resume opens besides the scheduler's and the optimizer's state. Some may be missing."""

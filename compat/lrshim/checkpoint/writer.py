@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from lrshim import registry
 from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.checkpoint.reader import CheckpointReader, no_scheduler
 from lrshim.checkpoint.schedule_edits import schedule_edits
 from lrshim.errors import CheckpointError
-from lrshim.formats.plan import Edit, Plan
+from lrshim.formats import files
+from lrshim.formats.plan import NOWHERE, Edit, MakeFile, Plan, WriteText
 from lrshim.formats.weights import Weights
+from lrshim.models.config import ModelConfig
+from lrshim.models.layout import DeclaredModel
 from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
@@ -48,6 +53,8 @@ class TargetRequirements(NamedTuple):
 class CheckpointWriter:
     """Plans a copy of a template, which is a checkpoint or a folder of weights, with a run put in.
 
+    A new checkpoint has an empty template, at NOWHERE.
+
     A conversion calls `arrange_tensors` if the run has an optimizer, and then `fit_schedule`, `requirements` and
     `plan`. This class by itself rewrites the scheduler and the optimizer's state in the files where they are.
     """
@@ -70,6 +77,14 @@ class CheckpointWriter:
     loads_by_name: ClassVar[bool] = False
     #: What happens to the loss if a move adds or drops rows of padding in the vocabulary.
     padding_effect: ClassVar[str] = ""
+    #: True if the framework builds models of its own. Every other framework trains the module that a script gives it.
+    has_own_models: ClassVar[bool] = False
+    #: True if the optimizer has fp32 master weights, so that the model's own weights can be in half precision.
+    keeps_master_weights: ClassVar[bool] = False
+    #: True if the loop loads its weights with `load_state_dict`, which needs every name of a tied weight.
+    needs_tied_names: ClassVar[bool] = False
+    #: True if a LoRA run goes on from an adapter's file, and False if it needs the base model's weights too.
+    loads_an_adapter_file: ClassVar[bool] = False
 
     @classmethod
     def in_place(cls, template: CheckpointReader, framework: str) -> CheckpointWriter | None:
@@ -80,6 +95,15 @@ class CheckpointWriter:
     def beside_weights(cls, root: Path, layout: str) -> CheckpointWriter:
         """Return a writer that makes a new checkpoint from some weights."""
         return cls(CheckpointReader(root, SavedRun(str(root))), layout=layout)
+
+    @classmethod
+    def new(cls, layout: str) -> CheckpointWriter:
+        """Return a writer that makes a checkpoint from nothing but a run."""
+        return cls.beside_weights(NOWHERE, layout)
+
+    @property
+    def is_new(self) -> bool:
+        return self.root == NOWHERE
 
     @property
     def root(self) -> Path:
@@ -106,6 +130,27 @@ class CheckpointWriter:
         from lrshim.checkpoint import weight_files
 
         return weight_files.equal_forms(weights) if self.replaced else []
+
+    def declare_model(self, config: ModelConfig, folder: Path | None) -> DeclaredModel:
+        """Return the target's form of a model. `folder` may have the config from which that model first came."""
+        model: DeclaredModel = registry.load(registry.DECLARE_MODEL)(config, folder)
+        return model
+
+    def has_an_adapter(self, run: Run) -> bool:
+        name = registry.load(registry.ADAPTER_CONFIG)
+        return name in run.model_files or (self.root / name).exists()
+
+    def weights_file(self, run: Run, is_an_adapter: bool) -> str:
+        """Return the name of a new checkpoint's file of weights, or of the index of its shards."""
+        return "adapter_model.safetensors" if is_an_adapter else "model.safetensors"
+
+    def launch_file(self, run: Run, export: Export) -> tuple[str, str] | None:
+        """Return the name and the text of the launch, in the form that the target reads."""
+        return None
+
+    def next_step(self, output: Path) -> str:
+        """Return the lines of Python or shell that go on from the output."""
+        return ""
 
     # The steps of a conversion
 
@@ -161,6 +206,18 @@ class CheckpointWriter:
             changed = {name: new[parameter_key(name)] for name in form.tensors if parameter_key(name) in new}
             yield from form.replacing(changed, "the source's master weights and buffers")
 
+    def model_file_edits(self, run: Run, subfolder: str = "") -> Iterator[Edit]:
+        change = "the model's config or tokenizer"
+        for name, content in run.model_files.items():
+            path = self.root / subfolder / name
+            if isinstance(content, str):
+                yield WriteText(path, content, (change,))
+            else:
+                with files.opened(content):  # refuses a dangling link or a Git LFS pointer
+                    yield MakeFile(
+                        path, partial(files.copy_file, content), content.stat().st_size, "copied from the source"
+                    )
+
     def with_weights_in(self, run: Run, name: str, with_tied_names: bool = False) -> Run:
         """Return the run with its weights under the bare model's names, to be written to a new file."""
         from lrshim.formats.weights import Weights
@@ -172,7 +229,7 @@ class CheckpointWriter:
         return replace(run, weights=Weights(run.weights.label, kept, run.weights.is_ordered, home=self.root / name))
 
     def require_a_folder(self) -> Path:
-        if not self.root.is_dir():
+        if not (self.is_new or self.root.is_dir()):
             fix = "Give --into a folder that has this file."
             raise CheckpointError("The new files go beside the weights.", fix, path=self.root)
         return self.root

@@ -37,6 +37,8 @@ def show(result: Result, verbose: bool) -> None:
         terminal.say(f"Changed in {where}:")
         for item in items:
             terminal.say(item, "  ")
+    if result.whole and result.written and result.whole.next_step:
+        terminal.block("Next:", result.whole.next_step.splitlines())
     if result.plan and not result.written:
         terminal.say()
         terminal.say("Nothing was written. These settings are for the copy that -o OUT writes.")
@@ -58,6 +60,8 @@ def _summary(result: Result, verbose: bool) -> dict[str, object]:
     if not result.whole:
         return rows | ({"Optimizer": f"the source's has {settings}"} if settings else {})
     choice, needed = result.whole.choice, _requirements(result.whole.record.requires.as_dict(), result.exported)
+    if result.whole.weights:
+        rows["Weights"] = result.whole.weights
     rows["Optimizer"] = f"moved, with {settings}" if choice.outcome == MOVED and settings else choice.words
     rows["Data"] = result.whole.data
     return rows | ({"Launch needs": needed} if needed else {})

@@ -24,16 +24,18 @@ if TYPE_CHECKING:
 
 _LONG_COPY = 256 << 20
 _EXAMPLES = """\
-lrshim convert run --to TARGET
+lrshim convert run --to TARGET -o resumed
 lrshim convert run --to TARGET --into weights -o resumed
 """
 
 
 @click.command(cls=Command, epilog=_EXAMPLES)
 @click.argument("source", type=options.PATH, required=False)
-@click.option("--to", required=True, metavar="TARGET", help=f"{registry.COMMON_TARGETS} and others, or one scheduler.")
-@click.option("--into", type=options.PATH, help="The target's checkpoint or weights, to copy with the run put in.")
-@click.option("-o", "--output", type=options.PATH, help="Write the state here; with --into, the whole checkpoint.")
+@click.option("--to", default="", metavar="TARGET", help=f"{registry.COMMON_TARGETS} and others, or one scheduler.")
+@click.option("--into", type=options.PATH, help="The target's own checkpoint or weights, to copy with the run put in.")
+@click.option(
+    "-o", "--output", type=options.PATH, help="Write the whole run here. A .pt file gets only the scheduler's state."
+)
 @click.option("--carry", is_flag=True, help="Write for the target's lrshim drop-in, which is always exact.")
 @click.option("--fresh", is_flag=True, help="Give settings for a target that starts at step 0 with no state.")
 @options.tolerance
@@ -41,13 +43,18 @@ lrshim convert run --to TARGET --into weights -o resumed
 @click.option(
     "--optimizer/--no-optimizer",
     default=None,
-    help="Insist on moving the optimizer's state, or leave it behind. With --into, it moves by default.",
+    help="Insist on moving the optimizer's state, or leave it behind. It moves by default.",
 )
 @click.option(
     "--layout",
-    type=click.Choice(registry.LAYOUTS, case_sensitive=False),
-    help="With --into some weights: the checkpoint to make.",
+    type=click.Choice([*registry.LAYOUTS, *registry.LAYOUT_ALIASES], case_sensitive=False),
+    help="The kind of checkpoint to make.",
 )
+@click.option(
+    "--model", type=options.PATH, help="The folder with the model's config and tokenizer, if SOURCE lacks them."
+)
+@click.option("--attribute", metavar="NAME", help="The attribute in which the wrapping module has the model.")
+@click.option("--expert-parallel", type=click.IntRange(1), metavar="N", help="The target's expert parallelism.")
 @click.option(
     "--model-order", is_flag=True, help="Each of your script's groups lists its parameters in the model's order."
 )
@@ -70,7 +77,9 @@ lrshim convert run --to TARGET --into weights -o resumed
 def convert(**given: Any) -> None:
     """Continue SOURCE's run in another framework.
 
-    Prints the settings to launch with. Leave SOURCE out for a run that saved no scheduler state.
+    Moves the weights, the optimizer's state and the schedule, and prints the settings to launch with. Without --to,
+    the run stays in its framework and loads on any number of GPUs. Leave SOURCE out for a run that saved no scheduler
+    state.
     """
     run(converting.convert, given)
 
@@ -104,7 +113,7 @@ def _progress(plan: Plan) -> Iterator[Advance]:
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress("Copying", *columns, console=Console(stderr=True), transient=True) as bar:
+    with progress.Progress("Writing", *columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=size)
         yield lambda done: bar.advance(task, done)
 

@@ -13,9 +13,14 @@ from lrshim.cli.inspect import name_of, place
 from lrshim.commands import diff as comparing
 
 
-@click.command(cls=Command, epilog="lrshim diff run resumed")
+@click.command(cls=Command, epilog="lrshim diff run resumed --tensors")
 @click.argument("a", type=options.PATH)
 @click.argument("b", type=options.PATH)
+@click.option("--tensors", is_flag=True, help="Also compare every weight and all of the optimizer's state.")
+@click.option("--model-order", is_flag=True, help="With --tensors: as for convert, for both A and B.")
+@click.option("--names", type=options.PATH, help="With --tensors: the parameter names of A's optimizer.")
+@click.option("--b-names", type=options.PATH, help="The same for B's optimizer.")
+@click.option("--model", type=options.PATH, help="With --tensors: the folder with the model's config.json.")
 @options.facts
 @click.option("--b-scheduler", metavar="NAME", help="As --scheduler, for B alone.")
 @click.option("--b-set", metavar="KEY=VALUE", multiple=True, help="As --set, for B alone.")
@@ -32,13 +37,14 @@ def diff(
     as_json: bool,
     **facts: Any,
 ) -> int:
-    """Say whether two checkpoints continue on the same curve.
+    """Say whether two checkpoints continue on the same curve, and with the same tensors.
 
     Each fact goes to whichever of them lacks it.
     """
+    for_tensors = comparing.TensorOptions(*map(facts.pop, comparing.TensorOptions._fields))
     own = {"scheduler": b_scheduler, "settings": b_set, "config": b_config}
     b_facts = options.to_facts({**facts, **own} if any(own.values()) else facts)
-    difference = comparing.diff(a, b, options.to_facts(facts), b_facts)
+    difference = comparing.diff(a, b, options.to_facts(facts), b_facts, for_tensors)
     first, second, found = difference.a, difference.b, difference.comparison
     gap, start, count, notes = found.gap, found.start, found.count, found.notes
     if as_json:
@@ -48,8 +54,9 @@ def diff(
             for name, s in (("a", first), ("b", second))
         }
         compared = {"compared": [start, start + count], "by": found.by}
-        terminal.print_json({"same": gap.exact, **where, **compared, **sides, "notes": notes})
-        return 0 if gap.exact else terminal.FINDING
+        tensors = {"tensors": difference.tensors._asdict()} if difference.tensors else {}
+        terminal.print_json({"same": difference.same, **where, **compared, **sides, **tensors, "notes": notes})
+        return 0 if difference.same else terminal.FINDING
     terminal.table({name: f"{name_of(s)}, at step {place(s)}" for name, s in (("A", first), ("B", second))})
     terminal.say()
     if gap.exact or gap.update is None:
@@ -63,5 +70,8 @@ def diff(
         terminal.say(
             f"The largest gap in the {gap.quantity} is {gap.error:.3g} of the peak, at step {gap.update}{values}."
         )
+    if difference.tensors:
+        count, _, cause = difference.tensors
+        terminal.say(cause or f"All {count:,} tensors of the weights and the optimizer's state are equal.")
     terminal.notes(notes)
-    return 0 if gap.exact else terminal.FINDING
+    return 0 if difference.same else terminal.FINDING

@@ -17,7 +17,7 @@ from lrshim.errors import SettingsError, about, require
 from lrshim.export.stock import carrying, export, targets
 from lrshim.export.target_counter import counter_for
 from lrshim.formats.files import Advance
-from lrshim.formats.plan import Plan
+from lrshim.formats.plan import NOWHERE, Plan
 from lrshim.questions import Questions
 from lrshim.reading import sources
 from lrshim.reading.needs import Needs
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 #: Takes a plan, and gives the function that is told of the bytes as they are written.
 Progress = Callable[[Plan], AbstractContextManager[Advance]]
 _NO_NEW_PLAN = NewPlan()
+#: An output with one of these suffixes gets the scheduler's state alone.
+_STATE_SUFFIXES = (".pt", ".pth", ".bin", ".json")
 
 
 def _silently(plan: Plan) -> AbstractContextManager[Advance]:
@@ -65,8 +67,17 @@ class Request:
     force: bool = False
     link: bool = False
     new_plan: NewPlan = field(default_factory=NewPlan)
+    model: Path | None = None
+    attribute: str | None = None
+    expert_parallel: int | None = None
 
     def __post_init__(self) -> None:
+        vars(self)["layout"] = registry.LAYOUT_ALIASES.get(str(self.layout), self.layout)
+        is_a_count = type(self.expert_parallel) is int and self.expert_parallel > 0
+        require(
+            self.expert_parallel is None or is_a_count,
+            f"expert_parallel is {self.expert_parallel!r:.40}. Give 1 or more",
+        )
         layouts = ", ".join(registry.LAYOUTS)
         require(self.layout in (None, *registry.LAYOUTS), f"The layout is {self.layout!r:.40}. Give one of {layouts}")
         require(
@@ -94,6 +105,9 @@ class Request:
             self.from_optimizer == "adamw" if self.from_optimizer else None,
             bool(self.new_plan or overrides.to_batch_size or self.carry),
             self.intervals,
+            self.model,
+            self.attribute,
+            self.expert_parallel,
         )
 
 
@@ -139,16 +153,47 @@ def convert(request: Request, overrides: Overrides, progress: Progress = _silent
         "--fresh gives launch settings and no state. Leave out -o, --into and --carry",
     )
     require(request.output or not request.into, "--into never changes its checkpoint. Give -o for the converted copy")
-    about_a_move = (request.optimizer, request.layout, request.names, request.to_names, request.from_optimizer)
-    require(
-        request.into or not any((*about_a_move, request.model_order, request.intervals)),
-        "--optimizer, --layout, --interval and the optimizer's other flags are for a whole checkpoint. Give --into",
-    )
+    require(not (request.into and request.model), "--into has the model already. Leave out --model")
     destination = _claimed(request, overrides)
     source = sources.open_source(request.source, overrides)
     if request.into:
+        require(request.to, "--into needs the framework that its checkpoint is for. Give --to")
         return _whole_checkpoint(request, source, None, overrides, destination, progress)
+    output, checkpoint = request.output, source.checkpoint
+    if output and output.suffix.lower() not in _STATE_SUFFIXES and checkpoint:
+        with about(source.label):
+            has_weights = checkpoint.has_weights
+        if has_weights:
+            return _whole_run(request, source, overrides, destination, progress)
+    about_a_move = (request.optimizer, request.layout, request.names, request.to_names, request.from_optimizer)
+    about_the_model = (request.model, request.attribute, request.expert_parallel)
+    require(
+        not any((*about_a_move, *about_the_model, request.model_order, request.intervals)),
+        "--optimizer, --layout, --interval and the flags for the model and its optimizer are for a whole checkpoint. "
+        "Give a source that has weights and a folder's name for -o, or give --into",
+    )
+    require(request.to, "Nothing says what to convert to. Give --to, or give -o a folder's name for a whole checkpoint")
     return _scheduler_state(request, resolve_for(request.to, source, overrides, request.new_plan), destination)
+
+
+def _whole_run(
+    request: Request, source: Source, overrides: Overrides, destination: Destination | None, progress: Progress
+) -> Result:
+    """Move the weights too. Without --to, the run stays in its framework."""
+    from lrshim.conversion.template import is_its_own_template
+
+    assert source.checkpoint
+    schedule, keeps_the_framework = None, not (request.to or request.layout)
+    request = replace(request, to=request.to or registry.FRAMEWORK_OF_LAYOUT.get(str(request.layout), ""))
+    if not request.to:
+        schedule = sources.resolve_schedule(source, overrides, request.new_plan.needs)
+        request = _for_its_own_framework(request, source, schedule, "Give --to.")
+    into = NOWHERE
+    if is_its_own_template(source.checkpoint, request.target(into, overrides), keeps_the_framework):
+        into, own = Path(request.source), source.checkpoint.optimizer_files
+        must_move = bool(own and own.is_tied_to_its_ranks) or request.expert_parallel is not None
+        request = replace(request, optimizer=must_move or None)
+    return _whole_checkpoint(replace(request, into=into), source, schedule, overrides, destination, progress)
 
 
 def resolve_for(to: str, source: Source, overrides: Overrides, new_plan: NewPlan = _NO_NEW_PLAN) -> State:
@@ -180,23 +225,26 @@ def replan(request: Request, overrides: Overrides, progress: Progress = _silentl
     destination = _claimed(request, overrides)
     source = sources.open_source(request.source, overrides)
     schedule = sources.resolve_schedule(source, overrides, request.new_plan.needs)
+    fix = "Give the same flags to `lrshim convert`, with --to for a framework that it writes."
+    request = replace(
+        _for_its_own_framework(request, source, schedule, fix), into=Path(request.source), optimizer=False
+    )
+    return _whole_checkpoint(request, source, schedule, overrides, destination, progress)
+
+
+def _for_its_own_framework(request: Request, source: Source, schedule: State, fix: str) -> Request:
     saved = source.content if isinstance(source.content, SavedRun) else None
     carried = metadata.carried_in(saved.scheduler.state if saved else None)
     own = carried.carrier.partition(".")[0] if carried else schedule.framework
     if not (own and saved and any(scheduler.target for scheduler in lookup.named(own))):
-        raise SettingsError(
-            "lrshim writes no checkpoint of its kind.",
-            "Give the same flags to `lrshim convert`, with --to and --into for a framework that it writes.",
-            path=request.source,
-        )
-    request = replace(request, to=own, into=Path(request.source), optimizer=False, carry=request.carry or bool(carried))
-    return _whole_checkpoint(request, source, schedule, overrides, destination, progress)
+        raise SettingsError("lrshim writes no checkpoint of its kind.", fix, path=request.source)
+    return replace(request, to=own, carry=request.carry or bool(carried))
 
 
 def _claimed(request: Request, overrides: Overrides) -> Destination | None:
     from lrshim.formats.destination import Destination
 
-    named = (request.source, request.into, overrides.config, request.names, request.to_names)
+    named = (request.source, request.into, overrides.config, request.names, request.to_names, request.model)
     inputs = [Path(path) for path in named if isinstance(path, (str, os.PathLike))]
     # A "#place" at the end of a path picks a scheduler inside the file.
     inputs = [path if os.path.exists(path) else Path(str(path).rpartition("#")[0] or path) for path in inputs]

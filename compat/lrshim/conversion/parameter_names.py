@@ -32,7 +32,15 @@ _RECORDS_THEM = (
 class ParameterNames:
     """The evidence for one move. `--names` is the source's list if the source needs one, and otherwise the target's."""
 
-    def __init__(self, source: CheckpointReader | None, writer: CheckpointWriter, request: TargetRequest) -> None:
+    def __init__(
+        self,
+        source: CheckpointReader | None,
+        writer: CheckpointWriter,
+        request: TargetRequest,
+        model_folder: Path | None = None,
+    ) -> None:
+        """`model_folder` has the model's config, for a target that has no folder yet."""
+        self._target_folder = model_folder or writer.root
         self._source, self._writer, self._request = source, writer, request
         self._listed = request.names and NameList.at(request.names)
         self._target_list = request.to_names and NameList.at(request.to_names)
@@ -56,7 +64,7 @@ class ParameterNames:
     def name_the_source(self, optimizer: OptimizerState, target: Weights) -> tuple[OptimizerState, bool]:
         """Return the source's optimizer with its names, and whether a list has said which parameters are trained."""
         assert self._source and self._source_side
-        evidence = self._evidence(self._source, self._source_side, Side(target, self._writer.root), is_source=True)
+        evidence = self._evidence(self._source, self._source_side, Side(target, self._target_folder), is_source=True)
         listed = self._listed
         if listed and not self._list_is_the_targets(optimizer, evidence):
             return self._by_the_list(optimizer, listed, evidence), True
@@ -100,7 +108,7 @@ class ParameterNames:
         """Return the template's own optimizer with its names."""
         own, listed = self._writer.template.optimizer, self._target_list
         evidence = self._evidence(
-            self._writer.template, Side(target, self._writer.root), self._source_side, is_source=False
+            self._writer.template, Side(target, self._target_folder), self._source_side, is_source=False
         )
         if owners.is_named(own):
             if listed:
@@ -123,7 +131,7 @@ class ParameterNames:
         listed = self._target_list or (None if self._source else self._listed)
         fallback = self._fallback.model if self._fallback else None
         return ModelEvidence(
-            Side(target, self._writer.root), self._source_side, listed.model if listed else None, fallback
+            Side(target, self._target_folder), self._source_side, listed.model if listed else None, fallback
         )
 
     def _evidence(self, checkpoint: CheckpointReader, own: Side, other: Side | None, is_source: bool) -> Evidence:
@@ -141,7 +149,7 @@ class ParameterNames:
                 "model.parameters(), give --model-order. Otherwise give"
             )
         elif error.lacks_a_model:
-            folders: list[Path] = [self._writer.root]
+            folders: list[Path] = [self._target_folder]
             folders += [self._source.root] if self._source else []
             cause = next(filter(None, map(why_not_built, folders)), "Put the model's config.json beside its weights.")
             way = f"{cause} Or give"

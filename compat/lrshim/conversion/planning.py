@@ -15,7 +15,7 @@ from lrshim.conversion import template as templates
 from lrshim.conversion.optimizer_choice import LEAVE_IT, Choice, choose
 from lrshim.conversion.request import TargetRequest
 from lrshim.errors import InexactError, LrshimError, SettingsError, about
-from lrshim.formats.plan import Plan, WriteText
+from lrshim.formats.plan import NOWHERE, Edit, Plan, WriteText
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.state import OptimizerState
 from lrshim.questions import Questions
@@ -51,6 +51,9 @@ class Converted(NamedTuple):
     data: str
     #: True if the target's script has to build the groups that the conversion chose.
     has_new_groups: bool
+    #: What became of the weights, and how to go on from the output. Either may be empty.
+    weights: str = ""
+    next_step: str = ""
 
 
 def prepare(
@@ -83,17 +86,22 @@ def plan(schedule: State, source: CheckpointReader | None, target: Target, overr
         _require_one_set_of_weights(target)
         run = replace(run, optimizer_step=_own_optimizer_step(template))
         return _write(run, templates.schedule_writer(request, template), source, target, overrides)
-    from lrshim.conversion import tensors
+    from lrshim.conversion import new_checkpoint, tensors
 
-    with _offering_to_leave_it() if run.optimizers else nullcontext():
+    is_new = template.root == NOWHERE
+    with _offering_to_leave_it() if run.optimizers and not is_new else nullcontext():
         with about(request.path):
             writer, stale = templates.optimizer_writer(request, template)
-        if source and run.optimizers:
+        if source and is_new:
+            arranged = new_checkpoint.arrange(run, source, writer, request, overrides)
+        elif source and run.optimizers:
             arranged = tensors.move_optimizer(run, source, writer, request, overrides)
         else:
             arranged = tensors.new_optimizer(run, writer, request)
         run = replace(arranged.run, schedule=fitting.follow_the_parameters(arranged.run, arranged.source_groups))
         converted = _write(run, writer, source, target, overrides, arranged.notes)
+    if is_new:
+        return converted
     left_out = (
         converted.plan.left_out
         | (stale - arranged.proved.files)
@@ -123,11 +131,33 @@ def _write(
     data = _data_note(counted, planned, run.settings, source, writer, choice)
     record = _record(run, exported, needed.recorded, planned, choice)
     planned = replace(planned, notes=(*_batch_notes(run, writer), *notes, *planned.notes, *_asides(choice, data)))
-    if planned.root.is_dir():  # a converted file has no folder to hold the record
-        written = WriteText(planned.root / launch_record.NAME, record.to_json(), ("what the next launch must have",))
-        planned = replace(planned, edits=(*planned.edits, written))
+    if planned.writes_a_folder:  # a converted file has no folder to hold the record
+        planned = _with_files_for_the_launch(planned, record, writer.launch_file(run, exported))
+        planned = replace(planned, edits=(*writer.model_file_edits(run), *planned.edits))
     keeps_its_groups = writer.replaced or writer.template.loop.has_launcher or writer.loads_by_name
-    return Converted(exported, planned, choice, record, data, bool(run.optimizers) and not keeps_its_groups)
+    has_new_groups = bool(run.optimizers) and not keeps_its_groups and planned.writes_a_folder
+    next_step = (
+        writer.next_step(request.output)
+        if request.output and (run.optimizers or writer.template.loop.has_launcher)
+        else ""
+    )
+    return Converted(exported, planned, choice, record, data, has_new_groups, _weights_note(run, writer), next_step)
+
+
+def _with_files_for_the_launch(planned: Plan, record: LaunchRecord, launch: tuple[str, str] | None) -> Plan:
+    root = planned.root
+    edits: list[Edit] = [WriteText(root / launch_record.NAME, record.to_json(), ("what the next launch must have",))]
+    if launch:
+        edits.append(WriteText(root / launch[0], launch[1], ("the next launch",)))
+    earlier = {path for pattern in launch_record.LAUNCH_FILES for path in root.glob(pattern)}
+    return replace(planned, edits=(*planned.edits, *edits), left_out=planned.left_out | earlier)
+
+
+def _weights_note(run: Run, writer: CheckpointWriter) -> str:
+    if not writer.is_new:
+        return ""
+    count = sum(tensor.size for tensor in set(run.weights.tensors.values()))
+    return f"moved: {count:,} values" + (f", as {run.model.name}" if run.model else "")
 
 
 @contextmanager
@@ -152,6 +182,8 @@ def _settings(schedule: State, source: CheckpointReader | None, target: Target, 
         loop_state=own.loop_state if own else {},
         is_the_source_run=is_the_source,
         processes=overrides.to_processes,
+        expert_parallel=target.request.expert_parallel,
+        attribute=target.request.attribute,
     )
 
 

@@ -10,7 +10,7 @@ from lrshim.schedule.values import FrozenMap
 
 
 class TargetRequest(NamedTuple):
-    #: The template: the checkpoint or the weights that are copied with the run put in.
+    #: The template: the checkpoint or the weights that are copied with the run put in. Or NOWHERE.
     path: Path
     #: A framework, or one of its schedulers.
     to: str
@@ -29,3 +29,7 @@ class TargetRequest(NamedTuple):
     #: Whether the user asks for another plan or batch size than the source has.
     changes_the_run: bool = False
     intervals: Mapping[str, int] = FrozenMap()
+    #: The folder with the model's config and tokenizer, if the source does not have them.
+    model: Path | None = None
+    attribute: str | None = None
+    expert_parallel: int | None = None

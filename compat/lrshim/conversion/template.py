@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lrshim import registry
 from lrshim.checkpoint import formats, weight_files
 from lrshim.checkpoint.finding import NoCheckpointError, open_checkpoint
 from lrshim.checkpoint.reader import CheckpointReader
@@ -14,6 +13,7 @@ from lrshim.checkpoint.writer import CheckpointWriter
 from lrshim.conversion.request import TargetRequest
 from lrshim.errors import CheckpointError, about
 from lrshim.export.stock import targets
+from lrshim.formats.plan import NOWHERE
 from lrshim.run.overrides import NO_OVERRIDES
 from lrshim.run.saved_run import SavedRun
 from lrshim.scheduler import Scheduler, lookup
@@ -21,6 +21,8 @@ from lrshim.scheduler import Scheduler, lookup
 
 def open_template(path: Path) -> CheckpointReader:
     """A folder that has nothing but weights counts as an empty checkpoint."""
+    if path == NOWHERE:
+        return CheckpointReader(path, SavedRun("The new checkpoint"))
     with about(path):
         try:
             return open_checkpoint(path, NO_OVERRIDES)
@@ -33,14 +35,7 @@ def for_its_loop(request: TargetRequest, template: CheckpointReader) -> TargetRe
     loop = lookup.loop_named(request.to)
     if loop is None or request.layout or template.layout == loop:
         return request
-    if loop in registry.LAYOUTS:
-        return request._replace(layout=loop)
-    raise CheckpointError(
-        f"The target is not a checkpoint of {loop}, and lrshim does not make one from weights.",
-        "Let your module load the weights, make one optimizer step at a learning rate of 0, save, and give that file "
-        "itself to --into.",
-        path=request.path,
-    )
+    return request._replace(layout=loop)
 
 
 def keeps_its_layout(request: TargetRequest, template: CheckpointReader) -> bool:
@@ -52,6 +47,19 @@ def keeps_its_layout(request: TargetRequest, template: CheckpointReader) -> bool
         return bool(scheduler_choices(template, wanted))
     except CheckpointError:
         return False
+
+
+def is_its_own_template(source: CheckpointReader, request: TargetRequest, keeps_the_framework: bool) -> bool:
+    """Without --into: True if the output is a changed copy of the source, and False if it is a new checkpoint."""
+    request, own = for_its_loop(request, source), source.optimizer_files
+    if request.model or (own and own.needs_a_new_checkpoint) or not keeps_its_layout(request, source):
+        return False
+    if request.optimizer is False or not (own and own.has_moments):
+        return False
+    framework = targets(request.to, superseded=True)[0].framework
+    return keeps_the_framework or formats.writer_of(source) is formats.writer_of_a_new_checkpoint(
+        framework, request.layout
+    )
 
 
 def scheduler_choices(template: CheckpointReader, wanted: list[Scheduler]) -> list[list[Scheduler]]:
@@ -87,10 +95,13 @@ def schedule_writer(request: TargetRequest, template: CheckpointReader) -> Check
 def optimizer_writer(request: TargetRequest, template: CheckpointReader) -> tuple[CheckpointWriter, frozenset[Path]]:
     """Return the writer that puts an optimizer into the output, and the files of another layout that must go."""
     framework = targets(request.to, superseded=True)[0].framework
+    if template.root == NOWHERE:
+        writer = formats.writer_of_a_new_checkpoint(framework, request.layout).new(request.layout)
+        return replace(writer, output=request.output), frozenset()
     if keeps_its_layout(request, template):
-        writer = formats.writer_of(template, replaces_the_optimizer=True).in_place(template, framework)
-        if writer:
-            return replace(writer, output=request.output), frozenset()
+        own = formats.writer_of(template, replaces_the_optimizer=True).in_place(template, framework)
+        if own:
+            return replace(own, output=request.output), frozenset()
     # In a run's folder, the weights are those of its latest checkpoint.
     has_weights = weight_files.find(request.path).tensors or not template.root.is_dir()
     try:

@@ -63,8 +63,9 @@ def move_optimizer(
 ) -> Arranged:
     """Return the run with the source's optimizer state on the target's weights."""
     target, names = _read_target_weights(writer, request), ParameterNames(source, writer, request)
-    _require_movable(run, source, writer, target, overrides)
-    run = _with_source_weights(run, source, names, target)
+    require_movable(run, source, writer, target, overrides)
+    optimizer, weights = with_names_and_masters(run.optimizer, source, names, target)
+    run = replace(run.with_optimizer(optimizer), weights=weights)
     target, matched = weights_match.match(run, target, writer)
     if matched.padding and PADDED not in overrides.ignore:
         assert source.optimizer_files
@@ -84,8 +85,8 @@ def move_optimizer(
         buffers=matched.restored,
         models=names.target_models(target),
     )
-    arranged = _arrange(run, writer, replaced, names)
-    return Arranged(arranged, len(optimizer.groups), target, (*matched.padding, *_notes(arranged, writer)))
+    arranged = arrange(run, writer, replaced, names)
+    return Arranged(arranged, len(optimizer.groups), target, (*matched.padding, *notes(arranged, writer)))
 
 
 def new_optimizer(run: Run, writer: CheckpointWriter, request: TargetRequest) -> Arranged:
@@ -94,11 +95,15 @@ def new_optimizer(run: Run, writer: CheckpointWriter, request: TargetRequest) ->
     weights_match.require_one_set(target)
     models = list(names.target_models(target))
     weights = weights_match.as_parameters(target, model_in(writer.root))
-    optimizer = _before_the_first_step(run.schedule, weights, models)
+    optimizer = before_the_first_step(run.schedule, weights, models)
     run = replace(run.with_optimizer(optimizer), weights=weights, models=models)
-    run = _arrange(run, writer, None, names)
-    listed = ", ".join(f"{name} {value:g}" for name, value in run.optimizer.main_hyperparameters._asdict().items())
-    return Arranged(run, len(optimizer.groups), weights, (f"Adam's moments restart, with {listed}.",))
+    run = arrange(run, writer, None, names)
+    return Arranged(run, len(optimizer.groups), weights, (restart_note(run.optimizer),))
+
+
+def restart_note(optimizer: OptimizerState) -> str:
+    listed = ", ".join(f"{name} {value:g}" for name, value in optimizer.main_hyperparameters._asdict().items())
+    return f"Adam's moments restart, with {listed}."
 
 
 def _read_target_weights(writer: CheckpointWriter, request: TargetRequest) -> Weights:
@@ -110,14 +115,14 @@ def _read_target_weights(writer: CheckpointWriter, request: TargetRequest) -> We
     return weights
 
 
-def _arrange(run: Run, writer: CheckpointWriter, replaced: OptimizerState | None, names: ParameterNames) -> Run:
+def arrange(run: Run, writer: CheckpointWriter, replaced: OptimizerState | None, names: ParameterNames) -> Run:
     try:
         return writer.arrange_tensors(run, replaced)
     except OrderError as error:
         raise names.question_for_the_target(error) from None
 
 
-def _require_movable(
+def require_movable(
     run: Run, source: CheckpointReader, writer: CheckpointWriter, target: Weights, overrides: Overrides
 ) -> None:
     optimizer, *others = run.optimizers
@@ -146,17 +151,19 @@ def _require_movable(
         )
 
 
-def _with_source_weights(run: Run, source: CheckpointReader, names: ParameterNames, target: Weights) -> Run:
-    """Return the run with the source's own weights, and with a name and master weights for each parameter."""
+def with_names_and_masters(
+    optimizer: OptimizerState, source: CheckpointReader, names: ParameterNames, target: Weights | None = None
+) -> tuple[OptimizerState, Weights]:
+    """Return the source's optimizer with a name and master weights for each parameter, and the source's weights."""
     assert source.optimizer_files
-    optimizer, is_listed = names.name_the_source(run.optimizer, target)
+    optimizer, is_listed = names.name_the_source(optimizer, target or source.optimizer_files.weights)
     accounting.require_distinct_names(optimizer)
     weights = weights_match.source_weights(optimizer, source)
     optimizer = matching.add_master_weights(replace(optimizer, precision=_precision(optimizer, weights)), weights)
     if not (optimizer.lists_members or is_listed):
         accounting.require_state_for_each_weight(optimizer, weights, source.optimizer_files.buffers)
     accounting.require_usable_values(optimizer)
-    return replace(run.with_optimizer(optimizer), weights=weights)
+    return optimizer, weights
 
 
 def _precision(optimizer: OptimizerState, weights: Weights) -> str | None:
@@ -171,18 +178,25 @@ def _precision(optimizer: OptimizerState, weights: Weights) -> str | None:
     return optimizer.precision
 
 
-def _before_the_first_step(schedule: State, weights: Weights, models: Sequence[Model]) -> OptimizerState:
+def before_the_first_step(schedule: State, weights: Weights, models: Sequence[Model]) -> OptimizerState:
     decayed = Hyperparameters(**{**_TORCH_DEFAULTS, **optimizer_settings(schedule)})
     model = next((model for model in models if model.groups), models[0] if models else Model.of(weights))
     trained = set(map(parameter_key, next((listed for listed in models if listed.is_stated), model).shapes))
+    members = model.groups or [list(model.shapes)]
+    if not model.groups and decayed.weight_decay and any(g.options.get("weight_decay") == 0 for g in schedule.groups):
+        # A group with no weight decay usually has the vectors.
+        members = [
+            [n for n, shape in model.shapes.items() if (len(shape or ()) > 1) == is_matrix]
+            for is_matrix in (True, False)
+        ]
     groups = []
-    for index, names in enumerate(model.groups or [list(model.shapes)]):
+    for index, names in enumerate(members):
         parameters = tuple(ParameterState(name) for name in names if parameter_key(name) in trained)
         groups.append(ParameterGroup(decayed._replace(weight_decay=0.0) if index else decayed, parameters))
     return matching.add_master_weights(OptimizerState(weights.label, tuple(groups), is_decoupled=True), weights)
 
 
-def _notes(run: Run, writer: CheckpointWriter) -> Iterator[str]:
+def notes(run: Run, writer: CheckpointWriter) -> Iterator[str]:
     optimizer = run.optimizer
     if idle := [parameter.key for parameter in optimizer.parameters if not parameter.has_state]:
         yield (

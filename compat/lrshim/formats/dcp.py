@@ -87,9 +87,9 @@ class Index:
         write_new(out, value)
         self._replaced[name] = out.getvalue()
 
-    def unused_path(self, kind: str = "") -> Path:
+    def unused_path(self, kind: str = "", skipped: int = 0) -> Path:
         names = (self.folder / f"__lrshim_{kind}{number}.distcp" for number in count())
-        return next(path for path in names if not is_there(path))
+        return next(islice((path for path in names if not is_there(path)), skipped, None))
 
     def add(self, entries: Mapping[str, Mapping[Any, Any]]) -> None:
         """Add entries to the index's tables, by table name. A new entry overrides an old entry for the same item."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from lrshim.formats.torchfile.storages import as_size, size_of
 
 Keys = tuple[Any, ...]
 _PACKAGE = "torch.distributed.checkpoint."
+_CHUNK_BYTES = 64 << 20
 
 
 class Items:
@@ -115,36 +116,60 @@ def _flatten(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
 
 
 class NewItems:
-    """New items for a distributed checkpoint: one new file's contents, and the index entries that describe them."""
+    """New items for a distributed checkpoint: the files that hold them, and the index entries that describe them."""
 
-    def __init__(self, items: Mapping[Keys, Any], file_name: str) -> None:
-        self._values = list(items.values())
-        self.size = 0
+    def __init__(self, items: Mapping[Keys, Any], file_name: Callable[[int], str]) -> None:
         self.entries: dict[str, dict[Any, Any]] = {"state_dict_metadata": {}, "planner_data": {}, "storage_data": {}}
+        pieces: list[tuple[dict[str, Any], Any]] = []
         for keys, value in items.items():
-            name, length = ".".join(map(str, keys)), length_of(value)
-            corner = {"offset": as_size((0,) * len(value.shape))} if isinstance(value, Tensor) else {}
-            place = {"relative_path": file_name, "offset": self.size, "length": length}
-            self.entries["state_dict_metadata"][name] = _storage_metadata(value)
+            name = ".".join(map(str, keys))
+            chunks = list(_in_chunks(value)) if isinstance(value, Tensor) else []
+            self.entries["state_dict_metadata"][name] = _storage_metadata(value, chunks)
             self.entries["planner_data"][name] = keys
-            index = _dcp_object("metadata", "MetadataIndex", {"fqn": name, "index": None, **corner})
-            self.entries["storage_data"][index] = _dcp_object("filesystem", "_StorageInfo", place)
-            self.size += length
+            index = {"fqn": name, "index": None}
+            pieces += [({**index, "offset": as_size(corner)}, chunk) for corner, chunk in chunks] or [(index, value)]
+        lengths = {position: length_of(value) for position, (_, value) in enumerate(pieces)}
+        #: The function that writes each file, and the file's size, by its name.
+        self.files: dict[str, tuple[files.Writer, int]] = {}
+        for number, positions in enumerate(files.split_by_size(lengths)):
+            offset = 0
+            for position in positions:
+                place = {"relative_path": file_name(number), "offset": offset, "length": lengths[position]}
+                key = _dcp_object("metadata", "MetadataIndex", pieces[position][0])
+                self.entries["storage_data"][key] = _dcp_object("filesystem", "_StorageInfo", place)
+                offset += lengths[position]
+            self.files[file_name(number)] = (
+                partial(_write_each, [pieces[position][1] for position in positions]),
+                offset,
+            )
 
-    def write(self, out: BinaryIO, advance: files.Advance) -> None:
-        for value in self._values:
-            write_new(out, value, advance)
+
+def _in_chunks(tensor: Tensor, corner: Shape = ()) -> Iterator[tuple[Shape, Tensor]]:
+    """Yield each chunk with its offsets. A rank loads a whole chunk to use any part, so chunks are kept small."""
+    axis, size = len(corner), tensor.size * tensor.width
+    if size <= _CHUNK_BYTES:
+        yield (*corner, *(0,) * (len(tensor.shape) - axis)), tensor
+        return
+    length = tensor.shape[axis]
+    step = max(1, _CHUNK_BYTES // (size // length))
+    for start in range(0, length, step):
+        shape = (*tensor.shape[:axis], min(step, length - start), *tensor.shape[axis + 1 :])
+        yield from _in_chunks(tensor.part(start * (tensor.size // length), shape), (*corner, start))
+
+
+def _write_each(values: Iterable[Any], out: BinaryIO, advance: files.Advance) -> None:
+    for value in values:
+        write_new(out, value, advance)
 
 
 def new_folder(folder: Path, state: Mapping[str, Any], change: str) -> list[MakeFile]:
-    """Return the edits that write a state dict as a new distributed checkpoint with a single data file."""
-    data = folder / "__0_0.distcp"
-    added = NewItems(dict(_flatten(state)), data.name)
+    """Return the edits that write a state dict as a new distributed checkpoint."""
+    added = NewItems(dict(_flatten(state)), "__0_{}.distcp".format)
     index = pickler.dumps(
         _dcp_object("metadata", "Metadata", {**added.entries, "storage_meta": None, "version": "1.0.0"})
     )
     return [
-        MakeFile(data, added.write, added.size, change),
+        *(MakeFile(folder / name, write, size, change) for name, (write, size) in added.files.items()),
         MakeFile(folder / dcp.METADATA, partial(files.write_bytes, index), len(index), change),
     ]
 
@@ -153,7 +178,7 @@ def _dcp_object(module: str, name: str, state: Any) -> Instance:
     return Instance(Global(_PACKAGE + module, name), state)
 
 
-def _storage_metadata(value: Any) -> Instance:
+def _storage_metadata(value: Any, chunks: Sequence[tuple[Shape, Tensor]]) -> Instance:
     """Return the entry of `state_dict_metadata` that describes a value."""
     if not isinstance(value, Tensor):
         return _dcp_object("metadata", "BytesStorageMetadata", {})
@@ -162,7 +187,7 @@ def _storage_metadata(value: Any) -> Instance:
     properties = _dcp_object(
         "metadata", "TensorProperties", (Global("torch", value.dtype), layout, False, contiguous, False)
     )
-    whole = {"offsets": as_size((0,) * len(value.shape)), "sizes": as_size(value.shape)}
-    chunks = [_dcp_object("metadata", "ChunkStorageMetadata", whole)]
-    state = {"properties": properties, "size": as_size(value.shape), "chunks": chunks}
+    extents = ({"offsets": as_size(corner), "sizes": as_size(chunk.shape)} for corner, chunk in chunks)
+    listed = [_dcp_object("metadata", "ChunkStorageMetadata", extent) for extent in extents]
+    state = {"properties": properties, "size": as_size(value.shape), "chunks": listed}
     return _dcp_object("metadata", "TensorStorageMetadata", state)

@@ -81,10 +81,9 @@ def _distributed_writers(
         path, data = changed
         found[path] = partial(files.write_bytes, data)
     if items:
-        path = index.unused_path("tensors_")
-        added = dcp_items.NewItems(items, path.name)
+        added = dcp_items.NewItems(items, lambda number: index.unused_path("tensors_", number).name)
         index.add(added.entries)
-        found[path] = added.write
+        found |= {folder / name: write for name, (write, _) in added.files.items()}
     if found:
         found[index.file.path] = index.file.write
     return found

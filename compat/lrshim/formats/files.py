@@ -7,10 +7,10 @@ import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from lrshim.errors import CheckpointError, DamagedFileError, about
 
@@ -23,6 +23,9 @@ _LFS_POINTER = b"version https://git-lfs"
 _MOST_POINTER_BYTES = 1024
 _CHUNK, _PIECE = 16 << 20, 1 << 20
 _NO_FAST_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EBADF, errno.EPERM)
+#: The size of a new shard, which is also that of the shards on model hubs.
+SHARD_BYTES = 5 * 10**9
+_Key = TypeVar("_Key")
 
 
 def is_there(path: Path) -> bool:
@@ -169,6 +172,24 @@ def copy_range(source: BinaryIO, out: BinaryIO, offset: int, size: int, advance:
             )
         offset += done
         advance(done)
+
+
+def split_by_size(sizes: Mapping[_Key, int]) -> list[list[_Key]]:
+    """Return the keys in runs that each fit in a file of `SHARD_BYTES`. A larger item has a file to itself."""
+    shards: list[list[_Key]] = [[]]
+    used = 0
+    for key, size in sizes.items():
+        if shards[-1] and used + size > SHARD_BYTES:
+            shards.append([])
+            used = 0
+        shards[-1].append(key)
+        used += size
+    return shards
+
+
+def copy_file(path: Path, out: BinaryIO, advance: Advance) -> None:
+    with opened(path) as source:
+        copy_range(source, out, 0, path.stat().st_size, advance)
 
 
 def write_bytes(data: bytes, out: BinaryIO, advance: Advance) -> None:

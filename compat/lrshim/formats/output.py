@@ -15,7 +15,7 @@ from lrshim.errors import LrshimError
 from lrshim.formats import edits, files, manifest
 from lrshim.formats.destination import Destination
 from lrshim.formats.files import Writer
-from lrshim.formats.plan import DeriveText, MakeFile, Plan, Replace
+from lrshim.formats.plan import NOWHERE, DeriveText, MakeFile, Plan, Replace
 
 #: Linux's ioctl that makes a reflink (a copy-on-write clone) of a file.
 _FICLONE = 0x40049409
@@ -65,6 +65,8 @@ def _paths_to_copy(plan: Plan) -> list[Path]:
             if path.is_dir():
                 yield from walk(path, above | {folder.resolve(), path.resolve()})
 
+    if plan.root == NOWHERE:
+        return []
     with files.reading(plan.root):
         return [plan.root, *(walk(plan.root, set()) if plan.root.is_dir() else ())]
 

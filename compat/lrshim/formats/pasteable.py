@@ -15,15 +15,16 @@ _ITEM = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^,])+,?""")
 
 def shell(flags: Mapping[str, Any]) -> list[str]:
     """Return command-line flags as wrapped lines of shell, joined by backslashes."""
+    return " \\\n".join(_wrap(shlex.join(words(flag, value)) for flag, value in flags.items())).splitlines()
 
-    def words(value: Any) -> list[str]:
-        if isinstance(value, dict):
-            return [json.dumps(value) if len(json.dumps(value)) < 50 else "\n".join(config(value))]
-        if value is True:
-            return []
-        return [str(item) for item in value] if isinstance(value, list) else [str(value)]
 
-    return " \\\n".join(_wrap(shlex.join([flag, *words(value)]) for flag, value in flags.items())).splitlines()
+def words(flag: str, value: Any) -> list[str]:
+    """Return a flag and its value as the words of a command line."""
+    if isinstance(value, dict):
+        return [flag, json.dumps(value) if len(json.dumps(value)) < 50 else "\n".join(config(value))]
+    if value is True:
+        return [flag]
+    return [flag, *map(str, value if isinstance(value, list) else [value])]
 
 
 def keywords(values: Mapping[str, Any], indent: str = "") -> list[str]:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lrshim.formats.files import Writer
+
+#: The root of a plan that copies nothing, because its checkpoint is new. No file can be below this path.
+NOWHERE = Path(os.devnull, "checkpoint")
 
 
 class KeyPath(NamedTuple):
@@ -105,6 +109,12 @@ class Plan:
     renamed: Mapping[str, str] = field(default_factory=dict)
     #: The data that the loader skips when it resumes from the copy. None if the copy's counters do not decide that.
     data_position: DataPosition | None = None
+
+    @property
+    def writes_a_folder(self) -> bool:
+        if self.root != NOWHERE:
+            return self.root.is_dir()
+        return not any(isinstance(edit, Replace) and edit.place.path == NOWHERE for edit in self.edits)
 
     def placed(self, path: Path) -> Path:
         """Return where a path of the input goes, relative to the output's root."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 
 from lrshim.errors import CheckpointError, DamagedFileError
 from lrshim.formats import dcp_items, files, safetensors, tensors
-from lrshim.formats.plan import Edit, KeyPath, MakeFile, PutItems, Replace
+from lrshim.formats.plan import Edit, KeyPath, MakeFile, PutItems, Replace, WriteText
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile import storages
 from lrshim.formats.torchfile.file import TorchFile
@@ -47,7 +48,9 @@ class Weights:
         if self.home:
             whole = {**self.tensors, **new}
             change = "the weights, under the names and in the file that a resume loads"
-            if self.home.suffix == safetensors.SUFFIX:
+            if self.home.suffix == ".json":
+                yield from _new_shards(self.home, whole, change)
+            elif self.home.suffix == safetensors.SUFFIX:
                 yield MakeFile(self.home, partial(safetensors.write, whole, None), tensors.bytes_in(whole), change)
             else:
                 yield Replace(KeyPath(self.home), whole, change)
@@ -67,6 +70,18 @@ class Weights:
 
 
 NO_WEIGHTS = Weights("", {})
+
+
+def _new_shards(index: Path, held: Mapping[str, Tensor], change: str) -> Iterator[Edit]:
+    shards = files.split_by_size({name: tensors.bytes_in(tensor) for name, tensor in held.items()})
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        path = index.with_name(f"model-{number:05d}-of-{len(shards):05d}{safetensors.SUFFIX}")
+        own = {name: held[name] for name in names}
+        weight_map |= dict.fromkeys(names, path.name)
+        yield MakeFile(path, partial(safetensors.write, own, None), tensors.bytes_in(own), change)
+    listed = {"metadata": {"total_size": tensors.bytes_in(dict(held))}, "weight_map": weight_map}
+    yield WriteText(index, json.dumps(listed, indent=2) + "\n")
 
 
 def read(path: Path) -> Weights:

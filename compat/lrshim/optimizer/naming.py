@@ -15,6 +15,10 @@ from lrshim.optimizer.state import OptimizerState, ParameterState
 
 #: The endings of names that are known to be buffers, and so are never trained.
 _BUFFER_SUFFIXES = (".running_mean", ".running_var", ".inv_freq")
+WITHOUT_THE_BASE = (
+    "The adapter's base weights are not on this machine, so the output has only the adapter's. Build the model on its "
+    "base, and load with strict=False."
+)
 
 
 class OrderError(CheckpointError):
@@ -46,7 +50,7 @@ class Model:
         first_names: dict[Any, str] = {}
         ties: dict[str, str] = {}
         for name, tensor in weights.tensors.items():
-            storage = (tensor.origin, tensor.shape) if tensor.origin and tensor.size else name
+            storage = (tensor.origin, tensor.shape) if tensor.origin and tensor.size else tensor
             first_name = first_names.setdefault(storage, name)
             if first_name != name:
                 ties[strip_wrappers(name)] = strip_wrappers(first_name)
@@ -88,6 +92,20 @@ def with_live_names(optimizer: OptimizerState, models: Iterable[Model]) -> Optim
         raise OrderError("The target loads by name, and an adapter's file has other names.", path=optimizer.label)
     names = {parameter_key(name): name for name in model.all_shapes}
     return optimizer.with_parameters(replace(p, name=names[p.key]) for p in optimizer.parameters)
+
+
+def with_base_weights(adapter: Weights, optimizer: OptimizerState, models: Iterable[Model]) -> Weights:
+    """Return the adapted model's whole state. An adapter's file has neither the base's weights nor the live names."""
+    live = {parameter.key: str(parameter.name) for parameter in optimizer.parameters}
+    own = {live.get(parameter_key(name), name): tensor for name, tensor in adapter.tensors.items()}
+    if not lacks_the_base(adapter):
+        return replace(adapter, tensors=own)
+    load_base = next((model.load_base for model in models if model.load_base), dict)
+    return replace(adapter, tensors={**load_base(), **own})
+
+
+def lacks_the_base(weights: Weights) -> bool:
+    return not any(".base_layer." in name for name in weights.tensors)
 
 
 def split_flat_buffers(optimizer: OptimizerState, weights: Weights) -> OptimizerState:

@@ -1,7 +1,7 @@
 """Says how each of a target model's parameters is made from a source model's.
 
 A map is plain data that can be pickled. It knows nothing of any optimizer, so the same map moves the master weights
-and every slot. A map is inferred from two sets of weights, either by the parameters' names or by the weights' values.
+and every slot. A map is declared for an architecture, or is inferred from two sets of weights by their names or values.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
+from lrshim.errors import CheckpointError
 from lrshim.formats.tensors import Tensor
 from lrshim.optimizer.state import OptimizerState, ParameterState
 from lrshim.schedule.values import FrozenMap
@@ -81,6 +82,20 @@ class ParameterMap(NamedTuple):
             members[group_index].append(ParameterState(operation.name, slots, master, first.step))
         pairs = zip(optimizer.groups, members, strict=True)
         return replace(optimizer, groups=tuple(replace(group, parameters=tuple(moved)) for group, moved in pairs))
+
+    def for_the_parameters_of(self, optimizer: OptimizerState) -> ParameterMap:
+        """Return a declared map without the frozen weights. Raise if it fuses parameters that are trained apart."""
+        training = {p.key: (index, p.step) for index, group in enumerate(optimizer.groups) for p in group.parameters}
+        for operation in self.operations:
+            first, *others = operation.sources
+            if other := next((key for key in others if training.get(key) != training.get(first)), None):
+                raise CheckpointError(
+                    f"The target has {first} and {other} in one parameter, {operation.name}. The source has them in "
+                    "different groups, at different step counts, or with one frozen.",
+                    "The updates would differ, so choose another target.",
+                    path=optimizer.label,
+                )
+        return self._replace(operations=tuple(own for own in self.operations if own.sources[0] in training))
 
     def find_rounded_weights(self, moved: OptimizerState) -> dict[str, Tensor]:
         """Return the master weights of each saved weight that is only a rounding of them, by the weight's name.

@@ -241,5 +241,6 @@ def _require_same_hyperparameters(group_index: int, examples: Mapping[Hyperparam
     raise CheckpointError(
         f"The target's group {group_index} has both {one_key} and {other_key}, which the source trains with "
         f"{differences}.",
-        "Give a target whose optimizer has the source's groups.",
+        "Give a target whose optimizer has the source's groups. For your own script, leave out --into: lrshim then "
+        "prints the code that builds them.",
     )

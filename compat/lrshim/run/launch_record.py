@@ -16,11 +16,14 @@ from lrshim.schedule.values import FrozenMap
 from lrshim.schedule.versions import FIRST_VERSION, check_version
 
 NAME, _FORMAT = "lrshim-launch.json", "lrshim.launch"
+#: Matches the files that have the launch in the form that each framework reads.
+LAUNCH_FILES = ("lrshim-*-args.json", "lrshim-*-config.json", "lrshim-*-flags.txt")
 #: What a conversion did with the optimizer's state.
 MOVED, KEPT, RESTARTED = "moved", "kept", "restarted"
 #: The value of `clipping` if the conversion's source did not record its gradient clipping.
 NOT_RECORDED = "not recorded"
-_DATA_PREFIX = "data."
+#: The fields of Requirements that are stored with a prefix on each of their keys.
+_PREFIXES = {"data_order": "data.", "model": "model."}
 
 
 class Requirements(NamedTuple):
@@ -42,13 +45,15 @@ class Requirements(NamedTuple):
     expert_parallel: int | None = None
     #: The arguments of a loss scaler that the script builds itself.
     loss_scaler: Mapping[str, Any] = FrozenMap()
+    #: The launch's settings that build the model and its groups. False stands for a setting that must be left out.
+    model: Mapping[str, Any] = FrozenMap()
 
     def as_dict(self) -> dict[str, Any]:
         """Return the stored form, which is flat."""
         stored: dict[str, Any] = {}
         for name, value in self._asdict().items():
-            if name == "data_order":
-                stored |= {_DATA_PREFIX + key: setting for key, setting in value.items()}
+            if name in _PREFIXES:
+                stored |= {_PREFIXES[name] + key: setting for key, setting in value.items()}
             elif name == "loss_scaler":
                 stored |= value
             elif value is not None:
@@ -57,10 +62,10 @@ class Requirements(NamedTuple):
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Requirements:
-        fields: dict[str, Any] = {"data_order": {}, "loss_scaler": {}}
+        fields: dict[str, Any] = {"data_order": {}, "loss_scaler": {}, "model": {}}
         for name, value in stored.items():
-            if name.startswith(_DATA_PREFIX):
-                fields["data_order"][name.removeprefix(_DATA_PREFIX)] = value
+            if field := next((field for field, prefix in _PREFIXES.items() if name.startswith(prefix)), None):
+                fields[field][name.removeprefix(_PREFIXES[field])] = value
             elif name in cls._fields and name not in fields:
                 fields[name] = value
             else:

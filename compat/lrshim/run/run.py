@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.weights import NO_WEIGHTS, Weights
+from lrshim.models.layout import DeclaredModel
 from lrshim.optimizer.naming import Model
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.config import TrainingConfig
@@ -38,6 +40,9 @@ class RunSettings(NamedTuple):
     is_the_source_run: bool = False
     #: The number of processes of the next launch, if the user has given it.
     processes: int | None = None
+    #: The expert parallelism of the next launch, and the attribute in which a wrapper has the model, likewise.
+    expert_parallel: int | None = None
+    attribute: str | None = None
 
     @classmethod
     def from_config(cls, config: TrainingConfig) -> RunSettings:
@@ -68,6 +73,10 @@ class Run:
     buffers: Mapping[str, Tensor] = FrozenMap()
     #: What shows the model's parameters and their order, the best evidence first. It can be iterated repeatedly.
     models: Iterable[Model] = ()
+    #: The target's model, if the source's was translated to it.
+    model: DeclaredModel | None = None
+    #: For a new checkpoint: the files that go beside the weights, by name. Each is a file to copy or a new text.
+    model_files: Mapping[str, Path | str] = FrozenMap()
 
     @property
     def optimizer(self) -> OptimizerState:

@@ -113,9 +113,7 @@ class TestDeepSpeed:
         folder, report = done
         with pytest.raises(lrshim.MissingFactError, match=r"--lr.*0\.0005,0\.0001"):
             lrshim.read(folder / "own-rates")
-        assert_same_rates(
-            rates_of(lrshim.read(folder / "own-rates", lr=[5e-4, 1e-4]), 14), report["own rates"][6:]
-        )
+        assert_same_rates(rates_of(lrshim.read(folder / "own-rates", lr=[5e-4, 1e-4]), 14), report["own rates"][6:])
 
     def test_its_config_wins_over_trainers_arguments(self, done):
         folder, report = done

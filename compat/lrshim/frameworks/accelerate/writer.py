@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 
 from lrshim.checkpoint.writer import CheckpointWriter, TargetRequirements
 from lrshim.formats.plan import KeyPath, Plan, Replace
 from lrshim.frameworks.torch import new_files
 from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.names import parameter_key
-from lrshim.optimizer.naming import Model
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
 from lrshim.run.launch_record import Requirements
@@ -17,16 +16,11 @@ from lrshim.run.run import Run
 
 #: load_state opens one of these, and needs every key of the model in it.
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_WITHOUT_THE_BASE = (
-    "The adapter's base weights are not on this machine, so the output has only the adapter's. Build the model on its "
-    "base, and load with accelerator.load_state(folder, strict=False)."
-)
 
 
 class AccelerateWriter(CheckpointWriter):
-    @property
-    def _has_an_adapter(self) -> bool:
-        return (self.root / "adapter_config.json").exists()
+    def next_step(self, output: Path) -> str:
+        return f"accelerator.load_state({str(output)!r})"
 
     def arrange_tensors(self, run: Run, replaced: OptimizerState | None) -> Run:
         run = super().arrange_tensors(run, replaced)
@@ -34,17 +28,10 @@ class AccelerateWriter(CheckpointWriter):
             return run
         self.require_a_folder()
         run = run.with_optimizer(naming.with_live_names(run.optimizer, run.models))
-        if self._has_an_adapter:
-            return self._with_the_base_weights(run)
+        if self.has_an_adapter(run) and not self.is_new:
+            weights = self.with_weights_in(run, WEIGHTS[0]).weights
+            return replace(run, weights=naming.with_base_weights(weights, run.optimizer, run.models))
         return run if new_files.is_loaded_as_it_is(run.weights, WEIGHTS) else self.with_weights_in(run, WEIGHTS[0])
-
-    def _with_the_base_weights(self, run: Run) -> Run:
-        """An adapter's file has neither the base model's weights nor the names that the live model has."""
-        live = {parameter.key: str(parameter.name) for parameter in run.optimizer.parameters}
-        load_base = next((model.load_base for model in run.models if model.load_base), dict)
-        own = {live.get(parameter_key(name), name): tensor for name, tensor in run.weights.tensors.items()}
-        weights = self.with_weights_in(run, WEIGHTS[0]).weights
-        return replace(run, weights=replace(weights, tensors={**load_base(), **own}))
 
     def requirements(self, run: Run, export: Export) -> TargetRequirements:
         if self.replaced or not run.optimizers or not export.setup.scheduler.formula.stepped_per_process:
@@ -63,6 +50,6 @@ class AccelerateWriter(CheckpointWriter):
             *self.weight_edits(run),
         )
         notes = [f"{new_files.how_to_build(run.optimizer)} Then call accelerator.load_state."]
-        if self._has_an_adapter and len(Model.of(run.weights).shapes) <= len(list(run.optimizer.parameters)):
-            notes.append(_WITHOUT_THE_BASE)
+        if self.has_an_adapter(run) and not self.is_new and naming.lacks_the_base(run.weights):
+            notes.append(naming.WITHOUT_THE_BASE)
         return Plan(self.root, edits, tuple(notes))

@@ -57,6 +57,10 @@ class RankFiles(OptimizerFiles):
     def keeps_master_weights(self) -> bool:
         return any(_MASTER in held.state_keys or WHOLE in held.keys for held in self.entry.optimizers)
 
+    @property
+    def needs_a_new_checkpoint(self) -> bool:
+        return WHOLE not in self.summary.keys
+
     @cached_property
     def _ranks(self) -> list[_Rank]:
         places = sorted(self.places, key=lambda place: [int(n) for n in re.findall(r"\d{1,9}", place.path.name)])
@@ -191,8 +195,9 @@ def _is_decoupled(optimizer: OptimizerState, weights: Weights) -> bool | None:
         kinds = {dtype != "float32" for parameter in decayed for dtype in _possible_dtypes(parameter, floating)}
         if len(kinds) > 1:
             raise CheckpointError(
-                f"{weights.label}: bmtrain adds weight decay to the gradient of the fp32 parameters, and applies "
-                "AdamW's to the others. lrshim moves only an optimizer with one kind."
+                "bmtrain adds weight decay to the gradient of the fp32 parameters, and applies "
+                "AdamW's to the others. lrshim moves only an optimizer with one kind.",
+                path=weights.label,
             )
     return next(iter(kinds)) if len(kinds) == 1 else None
 

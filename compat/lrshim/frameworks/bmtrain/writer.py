@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from lrshim.checkpoint.writer import CheckpointWriter, TargetRequirements
 from lrshim.formats.plan import Edit, KeyPath, Plan, Replace
@@ -21,6 +22,15 @@ _FIRST_SCALE = 65536.0
 
 
 class BmtrainWriter(CheckpointWriter):
+    keeps_master_weights = needs_tied_names = True
+
+    def weights_file(self, run: Run, is_an_adapter: bool) -> str:
+        return _WEIGHTS
+
+    def next_step(self, output: Path) -> str:
+        load = f"optim_manager.load_state_dict(torch.load({str(output / _FILE)!r}))"
+        return f"bmt.load(model, {str(output / _WEIGHTS)!r})\n{load}" if self.is_new else load
+
     def is_decoupled(self, weights: Weights) -> bool | None:
         kinds = {dtype != "float32" for dtype in matrix_dtypes(weights)}
         return next(iter(kinds)) if len(kinds) == 1 else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lrshim.checkpoint import assembly, contents
 from lrshim.checkpoint.reader import CheckpointReader, no_scheduler
@@ -29,6 +29,9 @@ from lrshim.run.config import NO_CONFIG, TrainingConfig
 from lrshim.run.facts import Fact, fact_if
 from lrshim.run.overrides import Overrides
 from lrshim.run.saved_run import SavedRun, SchedulerEntry
+
+if TYPE_CHECKING:
+    from lrshim.formats.weights import Weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,6 +77,16 @@ class DeepSpeedReader(CheckpointReader):
     def loaded_files(self) -> list[Path]:
         """Return the files of a pipeline's layers and of experts. The ranks' own files have been opened already."""
         return [path for tag in self.tags.values() for path in sorted(tag.glob("layer_*model_states.pt"))]
+
+    def read_weights(self) -> Weights:
+        if self.optimizer_files:
+            return self.optimizer_files.whole_weights()
+        from lrshim.formats import weights
+
+        return weights.read(model_files(self.own_folder)[0])
+
+    def model_folders(self) -> tuple[Path, ...]:
+        return self.root, self.own_folder, self.own_folder.parent
 
     def training_files(self) -> list[Path]:
         return engine_paths(self.root)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from lrshim.checkpoint.reader import CheckpointReader
@@ -25,13 +27,25 @@ from lrshim.run.launch_record import Requirements
 from lrshim.run.run import Run
 from lrshim.schedule.state import State
 
+_LAUNCH = "lrshim-ds-config.json"
+
 
 class DeepSpeedWriter(CheckpointWriter):
     """For a script's own loop around the engine."""
 
     replaced: EngineFiles | None
 
-    loads_by_name = True
+    loads_by_name = loads_an_adapter_file = True
+
+    def launch_file(self, run: Run, export: Export) -> tuple[str, str] | None:
+        return config_file(run, export, self.template if isinstance(self.template, DeepSpeedReader) else None)
+
+    def next_step(self, output: Path) -> str:
+        config = f"    config={str(output / _LAUNCH)!r})"
+        return (
+            "engine, *_ = deepspeed.initialize(model=model, "
+            f"model_parameters=groups,\n{config}\nengine.load_checkpoint({str(output)!r})"
+        )
 
     def read_weights(self) -> Weights:
         return universal.weights_of(self.replaced) if self.replaced else super().read_weights()
@@ -69,12 +83,26 @@ class DeepSpeedWriter(CheckpointWriter):
         config |= {key: value for key, value in export.conversion.launch.items() if isinstance(value, dict)}
         plan = universal.plan(self.require_a_folder(), own, run, export, step, config)
         if own is None:
-            how = new_files.how_to_build(run.optimizer, "the engine's optimizer", by_name=True)
-            return replace(plan, notes=(how, *plan.notes))
+            how = new_files.how_to_build(run.optimizer, "the engine's optimizer", order="")
+            weights = tuple(self.weight_edits(run)) if self.is_new else ()
+            return replace(plan, edits=(*plan.edits, *weights), notes=(how, *plan.notes))
         # The loop around the engine may keep the scheduler in a file of its own.
         beside = tuple(place for place in self.entry.state_at if not is_engine_file(place.path))
         edits = schedule_edits(self.entry._replace(state_at=beside, groups_at=()), export)
         return replace(plan, edits=(*plan.edits, *edits))
+
+
+def config_file(run: Run, export: Export, own: DeepSpeedReader | None) -> tuple[str, str]:
+    """Return the name and the text of a whole config. `own` is the template's engine."""
+    config: dict[str, Any] = dict(own.engine_config) if own else {"zero_optimization": {"stage": 2}}
+    launch = export.conversion.launch
+    if batch_size := run.settings.batch_size:
+        # The engine works out the accumulation from the number of processes.
+        config = {key: value for key, value in config.items() if key != "gradient_accumulation_steps"}
+        config["train_batch_size"] = batch_size
+    config.pop("scheduler", None)
+    config |= {key: value for key, value in launch.items() if key == "scheduler" or key in export.loading}
+    return _LAUNCH, json.dumps(config, indent=2, default=str) + "\n"
 
 
 def loading_launch(run: Run, export: Export, own: EngineFiles | None) -> dict[str, Any]:

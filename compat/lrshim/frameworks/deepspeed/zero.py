@@ -23,7 +23,7 @@ from lrshim.frameworks.deepspeed.files import UNIVERSAL, is_engine_file, model_f
 from lrshim.frameworks.deepspeed.settings import SavedConfig
 from lrshim.optimizer import naming, state_dict
 from lrshim.optimizer.kinds import ADAM_KIND, EXP_AVG, IncompleteError, as_incomplete
-from lrshim.optimizer.names import strip_wrappers
+from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.state import OptimizerState, ParameterState, join_shards
 from lrshim.run.saved_run import SchedulerEntry
 
@@ -100,6 +100,30 @@ class EngineFiles(OptimizerFiles):
         module = view(at(self.model.root, ["module"]))
         held = {str(name): tensor for name, node in module.items() if (tensor := self.model.tensor(node))}
         return Weights(self.model.label, {**held, **self._frozen()}, is_ordered=True)
+
+    def whole_weights(self) -> Weights:
+        """Stage 3 and a universal checkpoint have a trained weight only as its master weights."""
+        from lrshim.checkpoint import weight_files
+
+        held, ties = dict(self.weights.tensors), view(self.model.plain(at(self.model.root, ["shared_params"])))
+        if self._is_universal and not held.keys() >= {name for shapes in self._shapes for name in shapes}:
+            held = {**weight_files.find(self.tag.parent).tensors, **held}  # the frozen weights are beside it
+        elif all(tensor.size for tensor in held.values()):
+            return self.weights
+        dtype = {"bf16": "bfloat16", "fp16": "float16"}.get(str(self.state.precision), "float32")
+        saved = {parameter_key(name): name for name in held}
+        for parameter in (parameter for parameter in self.state.parameters if parameter.master):
+            name = saved.get(parameter.key, str(parameter.name))
+            if name not in held or not held[name].size:
+                held[name] = parameter.master_weights.cast(dtype)
+        for alias, name in ties.items():
+            # Either name of the two may be the one that the optimizer has.
+            if tied := next((held[own] for own in (name, alias) if own in held and held[own].size), None):
+                held |= {alias: tied, name: tied}
+        if empty := next((name for name, tensor in held.items() if tensor.is_floating and not tensor.size), None):
+            cause = f"No shard has the values of {empty}."
+            raise CheckpointError(cause, "Save the run without exclude_frozen_parameters.", path=self.tag)
+        return Weights(self.model.label, held, is_ordered=held.keys() == self.weights.tensors.keys())
 
     def _frozen(self) -> dict[str, Tensor]:
         """Return the frozen weights of stage 3, of which every rank's model file has one slice."""

@@ -31,6 +31,7 @@ class LightningReader(CheckpointReader):
     global_step: int
 
     loop = Loop(has_independent_counters=True)
+    wraps_its_model = True
 
     @classmethod
     def open_file(cls, path: Path, choice: str, overrides: Overrides) -> CheckpointReader | None:

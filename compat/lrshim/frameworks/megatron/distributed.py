@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from lrshim.checkpoint.contents import Contents
 from lrshim.formats import dcp, files
 from lrshim.formats.plan import KeyPath
 from lrshim.formats.torchfile.file import TorchFile
-from lrshim.formats.torchfile.nodes import at
+from lrshim.formats.torchfile.nodes import at, view
 from lrshim.run.saved_run import SavedRun
 
 COMMON_FILE = "common.pt"
@@ -61,6 +62,19 @@ def opened(place: KeyPath) -> tuple[TorchFile, Any]:
     """Return the file or item that a key path is in, and the node that its keys lead to."""
     file = dcp.Index(place.path).item(place.item) if place.item else TorchFile(place.path)
     return file, at(file.root, place.keys)
+
+
+def lacks_common_state(top: KeyPath) -> bool:
+    """True for a converter's checkpoint that has nothing but the weights' items."""
+    return top.path.is_dir() and not top.item
+
+
+def saved(top: KeyPath, key: str) -> Mapping[str, Any]:
+    """Return one dict or object of the common state, such as "args", as plain data."""
+    if lacks_common_state(top):
+        return {}
+    file, node = opened(top)
+    return view(file.plain(view(node).get(key)))
 
 
 def _sharded_object(index: dcp.Index, name: str) -> Contents:

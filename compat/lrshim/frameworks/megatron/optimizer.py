@@ -15,6 +15,7 @@ from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.frameworks.megatron import stacks
 from lrshim.frameworks.megatron.distributed import opened
+from lrshim.frameworks.megatron.moved_groups import NORM_DECAY
 from lrshim.frameworks.megatron.torch_dist import SavedState
 from lrshim.optimizer.kinds import IncompleteError
 from lrshim.optimizer.state import Hyperparameters, LossScale, OptimizerState, ParameterGroup, ParameterState
@@ -81,10 +82,12 @@ def _group_parameters(
     folder: Path, parameters: Iterable[ParameterState], saved: Sequence[Values], arguments: Values
 ) -> tuple[ParameterGroup, ...]:
     """Put each parameter in its group by Megatron's own rule, since few of its formats record the members."""
-    homes: dict[tuple[bool, bool], int] = {}
+    homes: dict[tuple[float, bool], int] = {}
+    norm_decay = arguments.get(NORM_DECAY)
     for index, group in enumerate(saved):
-        home = saved[homes.setdefault((group.get("wd_mult") == 0, bool(group.get(DECOUPLED))), index)]
-        if home != group or not {"beta1", "beta2", "eps"} <= group.keys():
+        share = group.get("wd_mult", 1.0)
+        kind = (share if share in (0, norm_decay) else 1.0, bool(group.get(DECOUPLED)))
+        if saved[homes.setdefault(kind, index)] != group or not {"beta1", "beta2", "eps"} <= group.keys():
             raise CheckpointError(
                 "The optimizer has groups of the script's own. The checkpoint does not say which parameters are in "
                 "them.",
@@ -93,8 +96,10 @@ def _group_parameters(
     members: list[list[ParameterState]] = [[] for _ in saved]
     decays_qk = stacks.decays_qk_norms(arguments)
     for parameter in parameters:
-        is_exempt = stacks.is_exempt_from_decay(parameter.key, parameter.master_weights.shape, decays_qk)
-        wanted = ((is_exempt, stacks.is_embedding(parameter.key)), (is_exempt, False), (False, False))
+        share = 0.0 if stacks.is_exempt_from_decay(parameter.key, parameter.master_weights.shape, decays_qk) else 1.0
+        if norm_decay is not None and stacks.is_rms_norm(parameter.key, arguments):
+            share = norm_decay
+        wanted = ((share, stacks.is_embedding(parameter.key)), (share, False), (1.0, False))
         members[next((homes[kind] for kind in wanted if kind in homes), 0)].append(parameter)
     settings = (Hyperparameters(g["beta1"], g["beta2"], g["eps"], g.get("weight_decay", 0.0)) for g in saved)
     return tuple(ParameterGroup(own, tuple(held)) for own, held in zip(settings, members, strict=True))

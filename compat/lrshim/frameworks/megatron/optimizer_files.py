@@ -53,8 +53,11 @@ class MegatronFiles(OptimizerFiles):
 
     @property
     def is_tied_to_its_ranks(self) -> bool:
-        # The torch format cannot be written anew in place, and the new form has no group for the embeddings.
-        return self._is_flat and not self._is_by_rank and not self._embedding_lr
+        return self._is_flat and not self._is_by_rank
+
+    @property
+    def needs_a_new_checkpoint(self) -> bool:
+        return self._is_by_rank
 
     @property
     def layout(self) -> str:

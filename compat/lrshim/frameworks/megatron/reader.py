@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.checkpoint.reader import CheckpointReader, Loop, no_scheduler
 from lrshim.errors import CheckpointError, Problem
 from lrshim.formats import dcp, files
 from lrshim.formats.plan import KeyPath
+from lrshim.formats.torchfile.file import TorchFile
+from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.megatron import distributed, ranks, sidecars
 from lrshim.frameworks.megatron.optimizer_files import MegatronFiles
+from lrshim.run.metadata import is_plain_data
 from lrshim.run.overrides import Overrides
 from lrshim.run.saved_run import SavedRun
 
+if TYPE_CHECKING:
+    from lrshim.formats.weights import Weights
+    from lrshim.models.layout import DeclaredModel
+    from lrshim.optimizer.parameter_map import ParameterMap
+
+#: The subfolder in which a new checkpoint keeps the config and the tokenizer that the model came with.
+MODEL_FILES = "huggingface"
 TRACKER = "latest_checkpointed_iteration.txt"
 CARRY = "lrshim.resume(opt_param_scheduler, SOURCE), with OptimizerParamScheduler imported from lrshim.megatron"
 SCHEDULER_SKIPPED = Problem(
@@ -33,6 +45,7 @@ class MegatronReader(CheckpointReader):
     tops: tuple[KeyPath, ...]
 
     loop = Loop("Megatron", has_launcher=True, has_independent_counters=True)
+    has_own_models = True
 
     @classmethod
     def open_folder(cls, folder: Path, overrides: Overrides) -> CheckpointReader | None:
@@ -56,6 +69,40 @@ class MegatronReader(CheckpointReader):
     @cached_property
     def optimizer_files(self) -> OptimizerFiles | None:
         return MegatronFiles(self.saved, self.folder, self.tops[0]) if self.saved.scheduler.groups_at else None
+
+    @cached_property
+    def loop_state(self) -> Mapping[str, Any]:
+        """The saved arguments that are plain data."""
+        return (
+            {name: value for name, value in distributed.saved(self.tops[0], "args").items() if is_plain_data(value)}
+            if self.tops
+            else {}
+        )
+
+    @property
+    def has_weights(self) -> bool:
+        if ranks.folders(self.folder):
+            file = TorchFile(self.tops[0].path)
+            return any(view(node) for key, node in view(file.root).items() if str(key).startswith("model"))
+        return dcp.is_distributed(self.folder) and bool(self.read_weights().tensors)
+
+    def read_weights(self) -> Weights:
+        return MegatronFiles(self.saved, self.folder, self.tops[0]).weights
+
+    def model_folders(self) -> tuple[Path, ...]:
+        return self.root / MODEL_FILES, self.folder / MODEL_FILES, self.folder.parent / MODEL_FILES
+
+    def declared_model(self, weights: Weights, folder: Path | None) -> DeclaredModel:
+        from lrshim.frameworks.megatron import gpt_model
+
+        return gpt_model.read(distributed.saved(self.tops[0], "args"), weights)
+
+    def usual_names(self, weights: Weights) -> ParameterMap:
+        from lrshim.frameworks.megatron import parameter_names
+
+        if ranks.folders(self.folder):
+            return parameter_names.of_rank_files(weights, self.loop_state)
+        return parameter_names.of_distributed(weights)
 
     def loaded_files(self) -> list[Path]:
         if ranks.folders(self.folder):

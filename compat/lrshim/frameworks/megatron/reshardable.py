@@ -2,68 +2,27 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from lrshim.checkpoint.writer import TargetRequirements
-from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
 from lrshim.formats.dcp_items import Items
 from lrshim.formats.plan import Assign, Edit, KeyPath, PutItems, Replace
-from lrshim.formats.tensors import Tensor
-from lrshim.formats.torchfile.nodes import view
-from lrshim.frameworks.megatron import flags, groups, stacks
-from lrshim.frameworks.megatron.distributed import COMMON_FILE, opened
+from lrshim.formats.scalars import as_count
+from lrshim.formats.tensors import Shape, Tensor
+from lrshim.frameworks.megatron import distributed, flags, groups, model_flags, moved_groups, stacks
+from lrshim.frameworks.megatron.distributed import COMMON_FILE, lacks_common_state
 from lrshim.optimizer import state_dict
 from lrshim.optimizer.state import LossScale, OptimizerState, join_shards
 from lrshim.run.exported import Export
 from lrshim.run.launch_record import Requirements
 from lrshim.run.run import Run
-from lrshim.schedule.values import FrozenMap
+from lrshim.schedule.values import DECOUPLED
 
-_FORM, _FIRST_TO_LOAD_IT = "fully_reshardable", (0, 15)
-#: The groups with and without weight decay. A load finds each group by these keys and by its bounds.
-GROUPS = tuple(FrozenMap({"wd_mult": share, "lr_mult": 1.0}) for share in (1.0, 0.0))
+_FORM = "fully_reshardable"
 _FLAGS = {"is_expert_parallel": False, "is_decoupled_lr": False, "default_config": True, "bias_correction": True}
-
-
-def lacks_common_state(top: KeyPath) -> bool:
-    """True for a converter's checkpoint that has nothing but the weights' items."""
-    return top.path.is_dir() and not top.item
-
-
-def _saved(top: KeyPath, key: str) -> Mapping[str, Any]:
-    if lacks_common_state(top):
-        return {}
-    file, node = opened(top)
-    return view(file.plain(view(node).get(key)))
-
-
-def group_parameters(run: Run, top: KeyPath) -> OptimizerState:
-    """Return the optimizer's state in Megatron's two groups."""
-    shapes = {name: t.shape for name, t in run.weights.tensors.items() if t.is_floating and not stacks.is_buffer(name)}
-    decays_qk = stacks.decays_qk_norms(_saved(top, "args"))
-    is_exempt = {name: stacks.is_exempt_from_decay(name, shape, decays_qk) for name, shape in shapes.items()}
-    decayed, exempt = [name for name in shapes if not is_exempt[name]], [name for name in shapes if is_exempt[name]]
-    optimizer = run.optimizer.regroup([decayed, exempt])
-    if optimizer.groups[1].hyperparameters.weight_decay and exempt:
-        raise CheckpointError(
-            f"The source decays {exempt[0]}, and Megatron decays no bias and no vector.",
-            "The updates would differ, so choose another target.",
-            path=optimizer.label,
-        )
-    optimizer.require_one_step()
-    return optimizer
-
-
-def require_a_release_that_loads_it(version: str | None) -> None:
-    if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < _FIRST_TO_LOAD_IT:
-        raise CheckpointError(
-            f"megatron-core {version} cannot load the reshardable optimizer state that lrshim writes.",
-            "Resume on 0.15 or later, and give that release as --to-version.",
-        )
 
 
 def _precision(run: Run) -> str:
@@ -78,14 +37,24 @@ def _loss_scale(run: Run) -> LossScale | None:
     return run.optimizer.loss_scale if _precision(run) == "fp16" else None
 
 
+def expert_parallel(run: Run) -> int | None:
+    """Return the expert parallelism to write for. Above 1 the experts have a second optimizer, with its own groups."""
+    if not any(".experts." in name for name in run.weights.tensors):
+        return None
+    return run.settings.expert_parallel or as_count(run.settings.loop_state.get("expert_model_parallel_size")) or 1
+
+
 def requirements(run: Run) -> TargetRequirements:
     precision, scale, weights = _precision(run), _loss_scale(run), run.weights.tensors
     # Unless it is told, Megatron pads the vocabulary anew for each parallelism, and loads the added rows as zeros.
     rows = next((tensor.shape[0] for name, tensor in weights.items() if name.endswith("word_embeddings.weight")), None)
-    # At any other size the experts have a second optimizer, whose groups this checkpoint lacks.
-    expert_parallel = 1 if any(".experts." in name for name in weights) else None
+    model = model_flags.settings_of(run.model.settings) if run.model else {}
+    if share := moved_groups.norm_decay(run.optimizer):
+        model[moved_groups.NORM_DECAY] = share
     loading = {
-        "--expert-model-parallel-size": expert_parallel,
+        **model_flags.flags_of(model),
+        **({"--vocab-size": rows, "--make-vocab-size-divisible-by": 1} if run.model else {}),
+        "--expert-model-parallel-size": expert_parallel(run),
         "--use-distributed-optimizer": True,
         "--ckpt-format": "torch_dist",
         "--no-load-rng": True,
@@ -98,23 +67,18 @@ def requirements(run: Run) -> TargetRequirements:
     }
     return TargetRequirements(
         loading={flag: value for flag, value in loading.items() if value is not None},
-        recorded=Requirements(moved=True, precision=precision, vocabulary=rows, expert_parallel=expert_parallel),
+        recorded=Requirements(
+            moved=True, precision=precision, vocabulary=rows, expert_parallel=expert_parallel(run), model=model
+        ),
     )
 
 
 def edits(folder: Path, top: KeyPath, run: Run, export: Export) -> Iterator[Edit]:
-    yield PutItems(folder, dict(_stacked(Items(folder), run.optimizer)), "Adam's moments and the master weights")
-    form = {
-        "singleton_local_shards": False,
-        **_saved(top, "content_metadata"),
-        "chained_optim_avoid_prefix": True,
-        "distrib_optim_sharding_type": _FORM,
-    }
-    common = {
-        "optimizer": _common_optimizer_state(run, export),
-        "opt_param_scheduler": export.conversion.state_dict,
-        "content_metadata": form,
-    }
+    items = Items(folder)
+    shapes = {name: items.tensor(name).shape for name in stacks.weight_names(items, with_copies=True)}
+    state = {(name,): tensor for name, tensor in stacked_state(shapes, run.optimizer)}
+    yield PutItems(folder, state, "Adam's moments and the master weights")
+    common = common_state(run, export, distributed.saved(top, "content_metadata"))
     counter = {"iteration": flags.iteration(export.setup)}
     if lacks_common_state(top):
         yield Replace(KeyPath(top.path / COMMON_FILE), {**common, **counter, "checkpoint_version": 3.0}, "new")
@@ -123,28 +87,43 @@ def edits(folder: Path, top: KeyPath, run: Run, export: Export) -> Iterator[Edit
     yield Assign(top, counter, add=True)
 
 
-def _stacked(items: Items, optimizer: OptimizerState) -> Iterator[tuple[tuple[str], Tensor]]:
-    """Yield each slot and the master weights with all layers in one tensor, as the checkpoint has its weights."""
+def stacked_state(shapes: Mapping[str, Shape], optimizer: OptimizerState) -> Iterator[tuple[str, Tensor]]:
+    """Yield each slot and the master weights with all layers in one tensor. `shapes` has the stacked weights'."""
     by_key = {parameter.key: parameter.with_all_slots(optimizer.kind) for parameter in optimizer.parameters}
-    for name in stacks.weight_names(items):
-        shape = items.tensor(name).shape
-        layers = [by_key[own] for own in stacks.layer_names(name, shape) or [name] if own in by_key]
+    first_names = {second: name for name, second in stacks.SECOND_NAMES.items() if name in shapes}
+    for name, shape in shapes.items():
+        layers = [
+            by_key[own] for own in stacks.layer_names(first_names.get(name, name), shape) or [name] if own in by_key
+        ]
         if not layers:
             continue
         stacked = join_shards(layers, tensors.joined).reshape(shape)
         for key, tensor in {**stacked.slots, "param": stacked.master_weights}.items():
-            yield (f"optimizer.state.{key}.{name}",), tensor.cast("float32")
+            yield f"optimizer.state.{key}.{name}", tensor.cast("float32")
 
 
-def _common_optimizer_state(run: Run, export: Export) -> dict[str, Any]:
+def common_state(run: Run, export: Export, content_metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries that are not sharded. `content_metadata` is what the template says of its own items."""
+    form = {"singleton_local_shards": False, **content_metadata}
+    form |= {"chained_optim_avoid_prefix": True, "distrib_optim_sharding_type": _FORM}
+    optimizer: dict[Any, Any] = _optimizer_state(run, export, is_expert_parallel=False)
+    if (expert_parallel(run) or 1) > 1:
+        optimizer = {0: optimizer, 1: _optimizer_state(run, export, is_expert_parallel=True)}
+    return {"optimizer": optimizer, "opt_param_scheduler": export.conversion.state_dict, "content_metadata": form}
+
+
+def _optimizer_state(run: Run, export: Export, is_expert_parallel: bool) -> dict[str, Any]:
     setup, built = export.setup, []
-    for group, own, update in zip(GROUPS, run.optimizer.groups, export.conversion.param_groups, strict=True):
+    pairs = zip(moved_groups.options(run.optimizer), run.optimizer.groups, export.conversion.param_groups, strict=True)
+    for group, own, update in pairs:
         bounds = dict(zip(groups.BOUNDS, groups.bounds(update, setup.settings), strict=True))
         options = {
             **state_dict.options(own.hyperparameters),
             **setup.scheduler.require_target().group_changes(setup, update, group),
         }
-        built.append({**_FLAGS, **group, **bounds, **options, "step": run.optimizer.step})
+        marks = {**_FLAGS, "is_expert_parallel": is_expert_parallel, "default_config": DECOUPLED not in group}
+        saved = {**marks, **group, **bounds, **options, "step": run.optimizer.step}
+        built.append({key: value for key, value in saved.items() if key != DECOUPLED})
     state: dict[str, Any] = {"optimizer": {"param_groups": built}, "param_state_sharding_type": _FORM}
     if (scale := _loss_scale(run)) and scale.is_dynamic:
         state["grad_scaler"] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lrshim.errors import Problem
+from lrshim.frameworks.megatron import model_flags
 from lrshim.frameworks.megatron.facts import MegatronFacts
 from lrshim.frameworks.megatron.lengths import Launch
 from lrshim.launch import changes, saving
@@ -73,7 +74,7 @@ def _loading(launch: Launch) -> Problem | None:
     lacking = []
     if not launch.flag("use_distributed_optimizer") and not launch.sectioned:
         lacking.append("--use-distributed-optimizer")
-    if needed.expert_parallel and launch.count("expert_model_parallel_size", 1) != needed.expert_parallel:
+    if needed.expert_parallel and (launch.count("expert_model_parallel_size", 1) > 1) != (needed.expert_parallel > 1):
         lacking.append(f"--expert-model-parallel-size {needed.expert_parallel}")
     if launch.args.is_on("use_precision_aware_optimizer"):
         cause = "The moved optimizer has float32 state, which the precision-aware optimizer does not load."
@@ -85,7 +86,14 @@ def _loading(launch: Launch) -> Problem | None:
     if rows != needed.vocabulary:
         cause = f"The embedding has {needed.vocabulary} rows. Megatron pads it anew, and added rows change the loss."
         return Problem("model-changed", cause, f"Launch with --padded-vocab-size {needed.vocabulary}.")
-    return None
+    ranks = launch.count("tensor_model_parallel_size", 1)
+    if rows and rows % ranks:
+        cause = (
+            f"The embedding has {rows} rows, which {ranks} tensor-parallel ranks cannot share. Megatron would need "
+            "rows of padding, and those take part in the softmax and change the loss."
+        )
+        return Problem("model-changed", cause, f"Launch with a --tensor-model-parallel-size that divides {rows}.")
+    return None if launch.sectioned else model_flags.find_change(launch, needed.model)
 
 
 def _random_state(launch: Launch) -> Problem | None:

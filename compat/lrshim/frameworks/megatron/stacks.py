@@ -14,10 +14,23 @@ from lrshim.formats.weights import Weights
 _STACKED = re.compile(r"(?<![^.])layers\.(?!\d)")
 _NOT_OF_THE_MODEL = re.compile(r"(chained_\d+\.)*optimizer\.|rng_state|rerun_state|.*_extra_state")
 _BUFFERS = re.compile(r".*(expert_bias|tokens_per_expert|inv_freq)")
+#: The norm before a layer of experts, as the local layers and as Transformer Engine's name it. A new checkpoint has
+#: both.
+SECOND_NAMES = {
+    f"decoder.layers.mlp.linear_fc1.layer_norm_{kind}": f"decoder.layers.pre_mlp_layernorm.{kind}"
+    for kind in ("weight", "bias")
+}
 
 
-def weight_names(items: Items) -> list[str]:
-    return [name for name in items.names if items.is_tensor(name) and not _NOT_OF_THE_MODEL.match(name)]
+def weight_names(items: Items, with_copies: bool = False) -> list[str]:
+    left_out = set() if with_copies else copies(items)
+    names = (name for name in items.names if items.is_tensor(name) and not _NOT_OF_THE_MODEL.match(name))
+    return [name for name in names if name not in left_out]
+
+
+def copies(items: Items) -> set[str]:
+    """Return the items that are only a weight's copy under a second name."""
+    return {second for name, second in SECOND_NAMES.items() if items.is_tensor(name) and items.is_tensor(second)}
 
 
 def layer_names(name: str, shape: Shape) -> list[str]:
@@ -56,6 +69,10 @@ def is_exempt_from_decay(name: str, shape: Shape, decays_qk_norms: bool) -> bool
     if decays_qk_norms and re.search(r"[qk]_layernorm\.", name) and not name.endswith(".bias"):
         return False
     return name.endswith("bias") or len(shape) - (".experts.experts." in name) <= 1
+
+
+def is_rms_norm(name: str, arguments: Mapping[str, Any]) -> bool:
+    return arguments.get("normalization") == "RMSNorm" and name.endswith(("layernorm.weight", "layer_norm_weight"))
 
 
 def is_embedding(name: str) -> bool:

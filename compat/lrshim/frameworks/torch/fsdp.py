@@ -18,20 +18,13 @@ from lrshim.frameworks.torch.file_names import (
     SHARDED_WEIGHTS,
 )
 from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
 from lrshim.run.run import Run
 
 
 def edits(root: Path, run: Run, export: Export, fused: bool | None) -> Iterator[Edit]:
-    masters = {parameter_key(name): master for name, master in run.master_weights.items()}
-    weights = {strip_wrappers(name): masters.get(parameter_key(name), t) for name, t in run.weights.tensors.items()}
-    model = naming.first_with((parameter.key for parameter in run.optimizer.parameters), run.models)
-    # A state dict has both names of a tied weight, and a file from the hub has only one.
-    for alias, name in model.ties.items() if model else ():
-        if tied := weights.get(name) or weights.get(alias):
-            weights |= {alias: tied, name: tied}
+    weights = new_files.model_state(run)
     named = naming.with_live_names(run.optimizer, run.models)
     optimizer = state_dict.new(named, new_files.group_lrs(export), fused, by_name=True)
     yield Replace(KeyPath(root / FULL_OPTIMIZER), optimizer, new_files.NEW)
@@ -51,7 +44,7 @@ def has_its_weights(weights: Weights) -> bool:
 class FsdpWriter(CheckpointWriter):
     """Makes a checkpoint for a script's own loop around FSDP."""
 
-    loads_by_name = True
+    loads_by_name = loads_an_adapter_file = True
 
     def arrange_tensors(self, run: Run, replaced: OptimizerState | None) -> Run:
         return run
@@ -61,4 +54,4 @@ class FsdpWriter(CheckpointWriter):
         new = [*edits(root, run, export, None), *new_files.scheduler_file(root / "scheduler.pt", export)]
         if not has_its_weights(run.weights):
             new += self.weight_edits(run)
-        return Plan(root, tuple(new), (new_files.how_to_build(run.optimizer, by_name=True),), paths(root))
+        return Plan(root, tuple(new), (new_files.how_to_build(run.optimizer, order=""),), paths(root))

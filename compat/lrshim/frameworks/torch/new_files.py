@@ -7,17 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from lrshim.formats.plan import KeyPath, Replace
+from lrshim.formats.tensors import Tensor
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import scaler
-from lrshim.optimizer.names import strip_wrappers
+from lrshim.optimizer import naming
+from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.state import OptimizerState, ParameterGroup
 from lrshim.run import launch_record
 from lrshim.run.exported import Export
+from lrshim.run.run import Run
 
 NEW = "new, with Adam's state"
+_AS_RECORDED = f", each in the order that {launch_record.NAME} lists"
 
 
-def how_to_build(optimizer: OptimizerState, kind: str = "", by_name: bool = False) -> str:
+def how_to_build(optimizer: OptimizerState, kind: str = "", order: str = _AS_RECORDED) -> str:
     """Tell a script which groups to give its optimizer, since a load matches groups by their positions."""
     kind = kind or ("Adam" if optimizer.is_decoupled is False and optimizer.has_weight_decay else "AdamW")
     described = (
@@ -26,7 +30,6 @@ def how_to_build(optimizer: OptimizerState, kind: str = "", by_name: bool = Fals
         else "an empty one"
         for group in optimizer.groups
     )
-    order = "" if by_name else f", each in the order that {launch_record.NAME} lists"
     return f"Build {kind} with these groups{order}: {'; '.join(described):.600}."
 
 
@@ -53,6 +56,18 @@ def scheduler_file(path: Path, export: Export) -> list[Replace]:
 def scaler_file(folder: Path, optimizer: OptimizerState) -> list[Replace]:
     is_scaled = optimizer.precision == "fp16"
     return [scaler.new(folder, optimizer.loss_scale)] if optimizer.loss_scale and is_scaled else []
+
+
+def model_state(run: Run) -> dict[str, Tensor]:
+    """Return the bare model's state dict, with the master weights in place of their roundings."""
+    masters = {parameter_key(name): master for name, master in run.master_weights.items()}
+    weights = {strip_wrappers(name): masters.get(parameter_key(name), t) for name, t in run.weights.tensors.items()}
+    model = naming.first_with((parameter.key for parameter in run.optimizer.parameters), run.models)
+    # A state dict has both names of a tied weight, and a file from the hub has only one.
+    for alias, name in model.ties.items() if model else ():
+        if tied := weights.get(name) or weights.get(alias):
+            weights |= {alias: tied, name: tied}
+    return weights
 
 
 def is_loaded_as_it_is(weights: Weights, file_names: Collection[str]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from lrshim.checkpoint.writer import CheckpointWriter
 from lrshim.errors import CheckpointError
@@ -21,6 +22,17 @@ _COUNTERS = ("step", "steps", "global_step", "global_steps", "completed_steps", 
 
 
 class ScriptWriter(CheckpointWriter):
+    needs_tied_names = True
+
+    def next_step(self, output: Path) -> str:
+        if not self.is_new:
+            return ""
+        weights = f"model.load_state_dict(safetensors.torch.load_file({str(output / 'model.safetensors')!r}))"
+        others = (
+            f"{name}.load_state_dict(torch.load({str(output / f'{name}.pt')!r}))" for name in ("optimizer", "scheduler")
+        )
+        return "\n".join((weights, *others))
+
     def plan(self, run: Run, export: Export) -> Plan:
         if run.optimizers and not self.replaced:
             return self._new_files(run, export)

@@ -2,8 +2,9 @@
 
 STATE, ARGUMENTS, SCHEDULER = "trainer_state.json", "training_args.bin", "scheduler.pt"
 MODEL_CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 #: In the order that a resume prefers them.
 WEIGHTS = (
     *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
-    *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
+    *(WEIGHTS_INDEX, "pytorch_model.bin.index.json"),
 )

@@ -15,7 +15,7 @@ from lrshim.errors import CheckpointError
 from lrshim.formats import files
 from lrshim.formats.tensors import CODES, Tensor, in_memory
 from lrshim.formats.weights import Weights
-from lrshim.frameworks.transformers import decoders
+from lrshim.frameworks.transformers import declared
 from lrshim.frameworks.transformers.file_names import ADAPTER_CONFIG, MODEL_CONFIG
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model
@@ -27,7 +27,7 @@ def at(folder: Path, build: bool = True) -> Model | None:
     if not (has_adapter or (folder / MODEL_CONFIG).is_file()):
         return None
     with suppress(CheckpointError):
-        if known := None if has_adapter else decoders.at(folder / MODEL_CONFIG):
+        if known := None if has_adapter else declared.at(folder / MODEL_CONFIG):
             return known
     return described(folder) if build else None
 

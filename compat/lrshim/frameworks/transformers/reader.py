@@ -106,8 +106,11 @@ class TrainerReader(CheckpointReader):
     def training_files(self) -> list[Path]:
         return [self.root / "scaler.pt", *(self.engine.training_files() if self.engine else ())]
 
+    def random_state_files(self) -> list[Path]:
+        return sorted(self.root.glob("rng_state*.pth"))
+
     def loop_files(self) -> list[Path]:
-        return [self.root / STATE, self.root / ARGUMENTS, *self.root.glob("rng_state*.pth")]
+        return [self.root / STATE, self.root / ARGUMENTS, *self.random_state_files()]
 
     def loaded_files(self) -> list[Path]:
         if not self.root.is_dir():
@@ -116,7 +119,7 @@ class TrainerReader(CheckpointReader):
         if not (weights or self.engine):  # an engine has the weights in its own files
             has_an_adapter = files.is_there(self.root / ADAPTER_CONFIG)
             needed.append(self.root / ("adapter_model.safetensors" if has_an_adapter else "model.safetensors"))
-        random = sorted(self.root.glob("rng_state*.pth"))
+        random = self.random_state_files()
         if any(path.name != "rng_state.pth" for path in random) and not self.record:
             ranks = min(self.config.ranks.value or 0, 1 << 16)
             random += [self.root / f"rng_state_{rank}.pth" for rank in range(ranks)]

@@ -12,8 +12,8 @@ from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.checkpoint.schedule_edits import schedule_edits
 from lrshim.checkpoint.writer import CheckpointWriter, Groups, TargetRequirements
 from lrshim.errors import CheckpointError
-from lrshim.formats import files
-from lrshim.formats.plan import DataPosition, Edit, KeyPath, Plan, Replace, WriteText
+from lrshim.formats import files, tensors
+from lrshim.formats.plan import NOWHERE, DataPosition, Edit, KeyPath, Plan, Replace, WriteText
 from lrshim.formats.torchfile.nodes import view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.deepspeed import universal
@@ -21,7 +21,7 @@ from lrshim.frameworks.deepspeed import writer as engine_writer
 from lrshim.frameworks.deepspeed.zero import EngineFiles
 from lrshim.frameworks.torch import fsdp, new_files, scaler
 from lrshim.frameworks.transformers import loop_files, new_optimizer, run_settings
-from lrshim.frameworks.transformers.file_names import ADAPTER_CONFIG, MODEL_CONFIG, SCHEDULER, WEIGHTS
+from lrshim.frameworks.transformers.file_names import MODEL_CONFIG, SCHEDULER, WEIGHTS, WEIGHTS_INDEX
 from lrshim.frameworks.transformers.groups import trainers_groups
 from lrshim.frameworks.transformers.reader import TrainerReader
 from lrshim.optimizer import state_dict
@@ -31,10 +31,10 @@ from lrshim.run.exported import Export
 from lrshim.run.launch_record import Requirements
 from lrshim.run.overrides import NO_OVERRIDES
 from lrshim.run.run import Run
-from lrshim.run.saved_run import SchedulerEntry
+from lrshim.run.saved_run import SavedRun, SchedulerEntry
 from lrshim.schedule.state import State
 
-_AUTO = "auto"
+_AUTO, _LAUNCH = "auto", "lrshim-trainer-args.json"
 _SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _NOW_FLOAT32 = "The weights are now the source's masters. Build the model in float32, or they are rounded again."
 
@@ -42,7 +42,7 @@ _NOW_FLOAT32 = "The weights are now the source's masters. Build the model in flo
 class TrainerWriter(CheckpointWriter):
     template: TrainerReader
 
-    keeps_intervals = True
+    keeps_intervals = loads_an_adapter_file = True
 
     @classmethod
     def in_place(cls, template: CheckpointReader, framework: str) -> CheckpointWriter | None:
@@ -55,6 +55,28 @@ class TrainerWriter(CheckpointWriter):
         found = TrainerReader.read_any_folder(root, NO_OVERRIDES)
         blank = replace(found, saved=found.saved._replace(scheduler=SchedulerEntry()), engine=None, has_optimizer=False)
         return cls(blank, layout=layout)
+
+    @classmethod
+    def new(cls, layout: str) -> CheckpointWriter:
+        return cls(TrainerReader(NOWHERE, SavedRun(str(NOWHERE)), {}, {}), layout=layout)
+
+    def weights_file(self, run: Run, is_an_adapter: bool) -> str:
+        is_large = tensors.bytes_in(dict(run.weights.tensors)) > files.SHARD_BYTES
+        return (
+            WEIGHTS_INDEX if not is_an_adapter and (is_large or run.model) else super().weights_file(run, is_an_adapter)
+        )
+
+    def launch_file(self, run: Run, export: Export) -> tuple[str, str] | None:
+        if not loop_files.is_built_by_trainer(export):
+            return engine_writer.config_file(run, export, self.template.engine)
+        return _LAUNCH, json.dumps(export.conversion.launch, indent=2) + "\n"
+
+    def next_step(self, output: Path) -> str:
+        resume = f"trainer.train(resume_from_checkpoint={str(output)!r})"
+        if self.template.engine and self.template.engine.saved.scheduler.state:
+            return resume
+        parse = f"(args,) = HfArgumentParser(TrainingArguments).parse_json_file(\n    {str(output / _LAUNCH)!r})"
+        return f"{parse}\n{resume}"
 
     @property
     def _engine_files(self) -> EngineFiles | None:
@@ -78,14 +100,13 @@ class TrainerWriter(CheckpointWriter):
         # Trainer opens only its own file names, and skips in silence any key that is not a parameter's name.
         if self.layout == "fsdp" or new_files.is_loaded_as_it_is(run.weights, WEIGHTS):
             return run
-        has_an_adapter = (self.root / ADAPTER_CONFIG).exists()
-        return self.with_weights_in(run, "adapter_model.safetensors" if has_an_adapter else "model.safetensors")
+        return self.with_weights_in(run, self.weights_file(run, self.has_an_adapter(run)))
 
     def _in_trainers_groups(self, run: Run, models: Iterable[Model]) -> Run:
         return run.with_optimizer(run.optimizer.regroup(trainers_groups(run.optimizer, models, self.root)))
 
     def fit_schedule(self, schedule: State, optimizer: OptimizerState | None) -> tuple[State, Groups]:
-        if not self.root.is_dir():
+        if not (self.is_new or self.root.is_dir()):
             raise CheckpointError("The target has no weights.", "Give the checkpoint's folder.", path=self.root)
         schedule, trainer = replace(schedule, processes=1), self.template
         if trainer.engine:
@@ -179,7 +200,12 @@ class TrainerWriter(CheckpointWriter):
         if self.layout == "deepspeed":
             own = self._engine_files
             config = launch.get("deepspeed") or {**(own.config if own else {}), **launch}
-            return universal.plan(root, own, run, export, step, config)
+            plan = universal.plan(root, own, run, export, step, config)
+            return (
+                replace(plan, edits=(*plan.edits, *self.weight_edits(run), *self._config_edits(run)))
+                if self.is_new
+                else plan
+            )
         is_fused, notes = new_optimizer.is_fused(self.template.arguments), (_NOW_FLOAT32,) if run.master_weights else ()
         edits: list[Edit] = []
         if self.layout == "fsdp":
@@ -200,7 +226,11 @@ class TrainerWriter(CheckpointWriter):
     def _config_edits(self, run: Run) -> Iterator[Edit]:
         """`from_pretrained` would round the master weights to the dtype that the config names."""
         path = self.root / MODEL_CONFIG
-        config = files.read_json(path) if run.master_weights and path.is_file() else {}
+        content = run.model_files.get(MODEL_CONFIG, path) if run.master_weights else "{}"
+        if isinstance(content, Path):
+            config = files.read_json(content) if content.is_file() else {}
+        else:
+            config = json.loads(content)
         if narrow := [key for key in ("dtype", "torch_dtype") if config.get(key) in ("bfloat16", "float16")]:
             text = json.dumps({**config, **dict.fromkeys(narrow, "float32")}, indent=2) + "\n"
             yield WriteText(path, text, (f"{narrow[0]}: {config[narrow[0]]} -> float32",))

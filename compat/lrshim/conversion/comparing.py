@@ -1,0 +1,112 @@
+"""Compares two runs' weights and optimizer state, whatever their formats are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from lrshim.checkpoint.reader import CheckpointReader
+from lrshim.checkpoint.writer import CheckpointWriter
+from lrshim.conversion import source_model, tensors, translation
+from lrshim.conversion.parameter_names import ParameterNames
+from lrshim.conversion.request import TargetRequest
+from lrshim.conversion.source_model import Tensors
+from lrshim.formats.plan import NOWHERE
+from lrshim.formats.tensors import Tensor, decoded
+from lrshim.optimizer.names import parameter_key
+from lrshim.optimizer.state import Hyperparameters, ParameterState
+
+
+class Side(NamedTuple):
+    checkpoint: CheckpointReader
+    #: The values of --names, --model-order and --model.
+    names: Path | None = None
+    model_order: bool = False
+    model: Path | None = None
+
+
+class TensorComparison(NamedTuple):
+    #: How many tensors were found equal.
+    equal: int
+    #: The first tensor that differs, by its name in A, and a sentence on how. Both are None if none does.
+    first: str | None = None
+    cause: str | None = None
+
+
+def compare(a: Side, b: Side) -> TensorComparison:
+    """Values must be exactly equal. Master weights stand for their weight, so a wider dtype is no difference."""
+    ours, theirs = _read(a), _read(b)
+    if a.checkpoint.has_own_models != b.checkpoint.has_own_models:
+        canonical, _ = translation.to_canonical(theirs, b.checkpoint, _folder(b) or _folder(a))
+        _, model = translation.to_canonical(ours, a.checkpoint, _folder(a) or _folder(b))
+        if canonical.weights.tensors.keys() != model.config.shapes().keys() or any(
+            canonical.weights.tensors[name].shape != shape for name, shape in model.config.shapes().items()
+        ):
+            return TensorComparison(0, "the model", "The two models have different parameters.")
+        ours = ours.mapped(model.to_canonical()).mapped(model.from_canonical())
+        theirs = canonical.mapped(model.from_canonical())
+    count = 0
+    for name, cause in _differences(_by_key(ours), _by_key(theirs)):
+        if cause:
+            return TensorComparison(count, name, cause)
+        count += 1
+    return TensorComparison(count)
+
+
+def _folder(side: Side) -> Path | None:
+    return source_model.model_folder(side.checkpoint, side.model)
+
+
+def _read(side: Side) -> Tensors:
+    source, optimizer = side.checkpoint, None
+    if source.optimizer_files and source.optimizer_files.has_moments:
+        request = TargetRequest(NOWHERE, "", names=side.names, model_order=side.model_order)
+        names = ParameterNames(source, CheckpointWriter.new(""), request, _folder(side))
+        optimizer = tensors.with_names_and_masters(source.optimizer, source, names)[0]
+    return source_model.read(source, optimizer, _folder(side), None)
+
+
+#: A weight, with its optimizer's state and settings if it is trained.
+_Entry = tuple[Tensor, ParameterState | None, Hyperparameters | None]
+
+
+def _by_key(found: Tensors) -> dict[str, _Entry]:
+    entries: dict[str, _Entry] = {parameter_key(name): (t, None, None) for name, t in found.weights.tensors.items()}
+    for group in found.optimizer.groups if found.optimizer else ():
+        entries |= {p.key: (p.master_weights, p, group.hyperparameters) for p in group.parameters if p.has_state}
+    return {parameter_key(alias): entries[parameter_key(name)] for alias, name in found.ties.items()} | entries
+
+
+def _differences(ours: dict[str, _Entry], theirs: dict[str, _Entry]) -> Iterator[tuple[str, str | None]]:
+    """Yield each tensor's name, and how the tensor differs or None."""
+    for key in dict.fromkeys([*ours, *theirs]):
+        if key not in ours or key not in theirs:
+            yield key, f"Only {'A' if key in ours else 'B'} has {key}."
+            return
+        (weight, state, settings), (other_weight, other_state, other_settings) = ours[key], theirs[key]
+        yield key, _value_difference(key, weight, other_weight)
+        if bool(state) != bool(other_state):
+            yield key, f"Only {'A' if state else 'B'} has optimizer state for {key}."
+        if not (state and other_state and settings and other_settings):
+            continue
+        for slot, tensor in state.slots.items():
+            yield f"{key}.{slot}", _value_difference(f"The {slot} of {key}", tensor, other_state.slot_or_zeros(slot))
+        values = zip(
+            ("step", *settings._fields), (state.step, *settings), (other_state.step, *other_settings), strict=True
+        )
+        yield from ((f"{key}.{n}", f"The {n} of {key} is {x:g} in A and {y:g} in B.") for n, x, y in values if x != y)
+
+
+def _value_difference(name: str, one: Tensor, other: Tensor) -> str | None:
+    import numpy as np
+
+    if one.shape != other.shape:
+        return f"{name} has the shape {one.shape} in A and {other.shape} in B."
+    differing, largest = 0, 0.0
+    for ours, theirs in zip(one.blocks(), other.blocks(), strict=True):
+        a, b = decoded(ours, one.dtype), decoded(theirs, other.dtype)
+        if not np.array_equal(a, b, equal_nan=True):
+            differing += int(np.count_nonzero(a != b))
+            largest = max(largest, float(np.nanmax(np.abs(a.astype("<f8") - b), initial=0)))
+    return f"{name} differs in {differing:,} of its {one.size:,} values, by up to {largest:.3g}." if differing else None
