@@ -58,10 +58,11 @@ def model_provider(pre_process=True, post_process=True, config=None, **others):
     args = get_args()
     return GPTModel(
         config or arguments.core_transformer_config_from_args(args),
-        get_gpt_layer_local_spec(args.num_experts, normalization=args.normalization),
+        get_gpt_layer_local_spec(args.num_experts, qk_layernorm=args.qk_layernorm, normalization=args.normalization),
         args.padded_vocab_size,
         args.max_position_embeddings,
         position_embedding_type=args.position_embedding_type,
+        rotary_base=args.rotary_base,
         pre_process=pre_process,
         post_process=post_process,
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,

@@ -93,6 +93,7 @@ def trainer(request, updates):
             request["arguments_file"]
         )
         arguments = {name: getattr(parsed, name) for name in json.loads(Path(request["arguments_file"]).read_text())}
+        arguments |= request.get("launch", {})
     args = transformers.TrainingArguments(folder, use_cpu=True, report_to=[], **{**fixed, **saving, **arguments})
 
     class InOrder(Trainer):
@@ -168,7 +169,7 @@ def booster(request, updates):
 
 def _sharded(request):
     model = model_for(request)
-    for module in (*model.model.layers, model):
+    for module in (*model.base_model.layers, model):
         fully_shard(module)
     optimizer = optimizer_for(model, request)
     return model, optimizer, scheduler_for(optimizer, request)

@@ -32,7 +32,7 @@ CONFIGS = {
         **_SIZES,
         **_EXPERTS,
         "num_experts": 4,
-        "moe_intermediate_size": 10,
+        "moe_intermediate_size": 12,
         "head_dim": 6,
     },
     "gpt2": {
@@ -69,7 +69,7 @@ FLAGS = {
     "qwen2": f"{_GROUPED} {_UNTIED} --add-qkv-bias --window-size 3,0",
     "qwen3": f"{_GROUPED} --qk-layernorm --kv-channels 6",
     "mixtral": _ROUTED,
-    "qwen3_moe": f"{_ROUTED} --qk-layernorm --kv-channels 6 --moe-ffn-hidden-size 10 --moe-router-pre-softmax",
+    "qwen3_moe": f"{_ROUTED} --qk-layernorm --kv-channels 6 --moe-ffn-hidden-size 12 --moe-router-pre-softmax",
     "gpt2": "",
 }
 

@@ -61,8 +61,6 @@ class CheckpointReader:
     loop: ClassVar[Loop] = Loop()
     #: True if the framework builds models of its own. Every other framework trains the module that a script gives it.
     has_own_models: ClassVar[bool] = False
-    #: True if the saved module is usually a wrapper that has the model as an attribute.
-    wraps_its_model: ClassVar[bool] = False
 
     @classmethod
     def open_folder(cls, folder: Path, overrides: Overrides) -> CheckpointReader | None:
@@ -161,6 +159,11 @@ class CheckpointReader:
         return None
 
     # The model
+
+    @property
+    def wraps_its_model(self) -> bool:
+        """True if the saved module is usually a wrapper that has the model as an attribute."""
+        return False
 
     @property
     def has_weights(self) -> bool:

@@ -79,6 +79,8 @@ class CheckpointWriter:
     padding_effect: ClassVar[str] = ""
     #: True if the framework builds models of its own. Every other framework trains the module that a script gives it.
     has_own_models: ClassVar[bool] = False
+    #: True if the loop's module has the model as an attribute.
+    wraps_its_model: ClassVar[bool] = False
     #: True if the optimizer has fp32 master weights, so that the model's own weights can be in half precision.
     keeps_master_weights: ClassVar[bool] = False
     #: True if the loop loads its weights with `load_state_dict`, which needs every name of a tied weight.

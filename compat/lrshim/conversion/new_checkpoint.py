@@ -33,7 +33,8 @@ def arrange(
     folder = source_model.model_folder(source, request.model)
     names = ParameterNames(source, writer, request, folder)
     optimizer = tensors.with_names_and_masters(run.optimizer, source, names)[0] if run.optimizers else None
-    found = source_model.read(source, optimizer, folder, request.attribute)
+    attribute = None if writer.wraps_its_model else request.attribute
+    found = source_model.read(source, optimizer, folder, attribute)
     if found.optimizer:
         source_model.require_masters_match(found)
     declared = None

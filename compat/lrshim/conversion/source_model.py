@@ -57,6 +57,9 @@ def read(
     described = model_in(folder, build=False) if folder and not source.has_own_models else None
     if not optimizer or not matching.are_all_named_in(weights, optimizer.parameters):
         weights = _as_parameters(source, weights, optimizer)
+    first_words = {strip_wrappers(name).partition(".")[0] for name in weights.tensors}
+    if folder and not described and len(first_words) == 1 and not source.has_own_models and folder != source.root:
+        described = model_in(folder)  # only the built model shows whether that word is a wrapper's
     found = _without_wrappers(Tensors(weights, optimizer, {}), _prefix(source, weights, described, attribute))
     found = _with_ties_apart(found, described)
     if described and described.shapes.keys() & found.weights.tensors.keys():
@@ -78,13 +81,13 @@ def _as_parameters(source: CheckpointReader, weights: Weights, optimizer: Optimi
 def _prefix(source: CheckpointReader, weights: Weights, described: Model | None, attribute: str | None) -> str:
     """Return what a wrapper puts before the name of every weight."""
     names = [strip_wrappers(name) for name in weights.tensors]
-    if source.wraps_its_model and attribute is not None:
+    if attribute is not None:
         prefix = f"{attribute}." if attribute else ""
         if outside := next((name for name in names if not name.startswith(prefix)), None):
             fix = 'Give the attribute that has the whole model, or --attribute "" to keep every name as it is.'
             raise CheckpointError(f"The weight {outside} is not in {attribute}.", fix, path=weights.label)
         return prefix
-    last = list(described.shapes)[1] if described else None
+    last = list(described.shapes)[:2][-1] if described else None  # the first weight may be tied, and so not saved
     candidates = [name.removesuffix(last) for name in names if last and f".{name}".endswith(f".{last}")]
     if source.wraps_its_model and not candidates:
         candidates = [names[0].partition(".")[0] + "."]
@@ -111,8 +114,8 @@ def _with_ties_apart(found: Tensors, described: Model | None) -> Tensors:
     ties = {**Model.of(found.weights).ties, **(described.ties if described else {})}
     trained = {parameter.key for parameter in optimizer.parameters} if optimizer else set()
     for key, name in matching.weights_names(optimizer, found.weights).items() if optimizer else ():
-        if key != parameter_key(name):
-            ties.setdefault(name, key)
+        if key != parameter_key(name) and name not in ties:
+            held[key] = held.pop(name)  # the file has this parameter under another name
     ties = {alias: name for alias, name in ties.items() if alias in held or name in held}
     for alias, name in ties.items():
         copy = held.pop(alias, None)

@@ -1,11 +1,12 @@
 """Splits an optimizer's flat buffers into parameters, by finding the model's weights among the master weights.
 
-Nothing in such a checkpoint records the order of the parameters in a buffer.
+Nothing in such a checkpoint records the order of the parameters in a buffer. Where weights have equal values, as norms
+do early in a bf16 run, their neighbours in the buffer tell them apart.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Generic, TypeVar
 
@@ -18,21 +19,30 @@ from lrshim.optimizer.state import ParameterState
 
 #: A weight's name, and which part of the weight is meant, since a weight may be saved in several parts.
 PartKey = TypeVar("PartKey", bound=tuple[str, Hashable])
+#: Sorts parts in the order that a buffer has them.
+Position = tuple[int, ...]
 #: How many of a part's first values are looked up.
 _PREFIX_LENGTH = 4
 
 
 def split_buffers(
-    buffers: Iterable[ParameterState], parts: Mapping[PartKey, Tensor], alignment: int, is_padded_with_zeros: bool
+    buffers: Iterable[ParameterState],
+    parts: Mapping[PartKey, Tensor],
+    alignment: int,
+    is_padded_with_zeros: bool,
+    position: Callable[[PartKey], Position | None],
 ) -> dict[PartKey, ParameterState]:
     """Return the optimizer's state for each part of a weight whose values are in one of the buffers.
 
     A weight starts at a multiple of `alignment`, and its parts follow each other. A part may be in several buffers.
+    `position` gives the order of some parts, which every buffer keeps.
     """
     finder = _PartFinder(parts, alignment, is_padded_with_zeros)
     found: dict[PartKey, ParameterState] = {}
-    for buffer in buffers:
-        for start, keys in finder.scan(buffer):
+    scanned = [(buffer, list(finder.scan(buffer))) for buffer in buffers]
+    positions = {key: own for key in parts if (own := position(key)) is not None}
+    for (buffer, _), slots in zip(scanned, _told_apart([slots for _, slots in scanned], positions), strict=True):
+        for start, keys in slots:
             for key in keys:
                 state = replace(buffer.part(start, parts[key].shape), name=_weight_name(key))
                 if len(keys) > 1 and key in found and not _have_equal_tensors(found[key], state):
@@ -44,6 +54,39 @@ def split_buffers(
                     )
                 found.setdefault(key, state)
     return found
+
+
+#: Each index of a buffer at which a part starts, with the parts that have the values there.
+_Slots = list[tuple[int, list[PartKey]]]
+
+
+def _told_apart(buffers: list[_Slots[PartKey]], positions: Mapping[PartKey, Position]) -> list[_Slots[PartKey]]:
+    """Return the slots with one part each if the known order decides them all, and otherwise as they are."""
+    order = sorted(set(positions.values()))
+    narrowed = [_in_order(slots, positions, order) for slots in buffers]
+    placed = {keys[0] for slots in narrowed for _, keys in slots if len(keys) == 1}
+    # A buffer with no other landmark gets what the others have left.
+    narrowed = [
+        [(start, [key for key in keys if key not in placed] or keys) for start, keys in slots] for slots in narrowed
+    ]
+    # A part that is left over is frozen, and a gap in the order could have shifted its neighbours.
+    wanted, given = ({key for slots in own for _, keys in slots for key in keys} for own in (buffers, narrowed))
+    return narrowed if wanted == given else buffers
+
+
+def _in_order(
+    slots: _Slots[PartKey], positions: Mapping[PartKey, Position], order: Sequence[Position]
+) -> _Slots[PartKey]:
+    ordered = [(start, keys) for start, keys in slots if all(key in positions for key in keys)]
+    landmarks = (order.index(positions[keys[0]]) - index for index, (_, keys) in enumerate(ordered) if len(keys) == 1)
+    first = next(landmarks, -1)
+    if first < 0 or first + len(ordered) > len(order):
+        return slots
+    chosen = {
+        start: [key for key in keys if positions[key] == own]
+        for (start, keys), own in zip(ordered, order[first:], strict=False)
+    }
+    return [(start, chosen.get(start, keys)) for start, keys in slots] if all(chosen.values()) else slots
 
 
 def _weight_name(key: tuple[str, Hashable]) -> str:

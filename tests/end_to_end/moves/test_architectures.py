@@ -80,6 +80,16 @@ def test_from_any_of_megatrons_layouts(name, flags, ranks, tmp_path):
     source.assert_goes_on(resume_in_megatron(tmp_path / "same", " ".join(own)))
 
 
+@pytest.mark.parametrize(
+    ("flags", "ranks"), [("", 1), (f"{TP} {PP}", 4), (TORCH, 1), ("--overlap-grad-reduce --ddp-bucket-size 500", 2)]
+)
+def test_equal_norm_weights_in_flat_buffers_get_their_own_moments(flags, ranks):
+    early = f"--bf16 {FLAT} --lr 1e-5 {flags.replace(TORCH, '')}"
+    flat = architectures.in_megatron("qwen3", f"{early} {flags}", ranks, at=2)
+    named = architectures.in_megatron("qwen3", f"{early} --dist-ckpt-optim-fully-reshardable", ranks, at=2)
+    assert_same_tensors(flat.folder, named.folder)
+
+
 def test_an_early_bf16_run_whose_norm_weights_are_all_one(tmp_path):
     source = architectures.in_megatron("qwen3", f"--bf16 {FLAT} --lr 1e-5", at=2)
     convert(source.folder, "transformers", tmp_path / "there")
@@ -145,9 +155,9 @@ def test_the_routers_loss_has_to_be_accepted(tmp_path):
 
 
 class TestCheck:
-    @pytest.fixture(scope="class")
-    def out(self, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("check") / "out"
+    @pytest.fixture
+    def out(self, tmp_path):
+        folder = tmp_path / "out"
         convert(architectures.in_trainer("llama3").folder, "megatron", folder)
         return folder
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import lrshim
-from loops.shared_job import model_for
+from loops.shared_job import groups_of, model_for
 from support import loops, moves
 from support.architectures import convert, resume_in_trainer
 
@@ -17,6 +17,14 @@ def moved(source, to, out, *flags):
     has_a_config = (source.folder / "config.json").exists()
     model = [] if has_a_config or to is None else ["--model", source.weights]
     return convert(source.folder, to, out, "--model-order", *model, *source.facts, *flags)
+
+
+def trained_names(model, folder):
+    """Nothing in an indexed optimizer shows which of two equal layers is frozen."""
+    built = model_for({"model": model})
+    names = {parameter: name for name, parameter in built.named_parameters()}
+    (folder / "names.txt").write_text("\n".join(names[p] for group in groups_of(built, {}) for p in group["params"]))
+    return ["--names", folder / "names.txt"]
 
 
 def groups_in(folder):
@@ -46,7 +54,7 @@ def test_to_trainer(name, model, tmp_path):
 @pytest.mark.parametrize(("to", "loop"), [("accelerate", "accelerated"), ("lightning", "lit"), ("torch", "own_file")])
 def test_from_trainer_to_a_script(to, loop, model, tmp_path):
     source, out = moves.saved("trainer", model=model), tmp_path / "out"
-    conversion = moved(source, to, out)
+    conversion = moved(source, to, out, *(trained_names(model, tmp_path) if model == "frozen" else []))
     loaded = out / "last.ckpt" if to == "lightning" else out
     options = {"model": model, "groups": groups_in(out), "attribute": "model"}
     source.assert_goes_on(moves.resumed(loop, loaded, conversion, **options))
@@ -84,7 +92,7 @@ def test_without_a_target_zeros_shards_load_on_other_ranks(tmp_path):
     source = SOURCES["ZeRO-3"](model="tied")
     conversion = moved(source, None, tmp_path / "out")
     source.assert_goes_on(moves.resumed("engine", tmp_path / "out", conversion, 3, stage=2, model="tied"))
-    assert lrshim.diff(source.folder, tmp_path / "out", tensors=True).same
+    assert lrshim.diff(source.folder, tmp_path / "out", tensors=True).tensors.cause is None
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -104,7 +104,7 @@ def plan(root: Path, own: EngineFiles | None, run: Run, export: Export, step: in
         *(Replace(KeyPath(tag / name), model_file, "new, with the counters and the scheduler") for name in _STUBS),
         WriteText(root / TRACKERS[1], tag.name, (tag.name,)),
     )
-    return Plan(root, edits, (*_notes(frozen), _LATER), frozenset(engine_paths(root)))
+    return Plan(root, edits, (*_notes(frozen), _LATER), frozenset(engine_paths(root) if root.is_dir() else ()))
 
 
 def _engine_state(optimizer: OptimizerState, export: Export, step: int, config: Mapping[str, Any]) -> dict[str, Any]:

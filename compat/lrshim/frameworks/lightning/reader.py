@@ -31,7 +31,6 @@ class LightningReader(CheckpointReader):
     global_step: int
 
     loop = Loop(has_independent_counters=True)
-    wraps_its_model = True
 
     @classmethod
     def open_file(cls, path: Path, choice: str, overrides: Overrides) -> CheckpointReader | None:
@@ -49,18 +48,38 @@ class LightningReader(CheckpointReader):
         return cls(path, saved, loop, global_step)
 
     @property
+    def wraps_its_model(self) -> bool:
+        return True
+
+    @property
     def layout(self) -> str:
         return "lightning"
 
 
-def step_counter_keys(loop: Mapping[str, Any]) -> tuple[str, ...]:
-    return _MANUAL_STEPS if at(loop, (*_MANUAL_STEPS, "total", "completed")) else _STEPS
+def step_counters(loop: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    """Return the keys of the counters of optimizer steps that are in use. A converted checkpoint has both kinds."""
+    return [keys for keys in (_MANUAL_STEPS, _STEPS) if at(loop, (*keys, "total", "completed"))] or [_STEPS]
+
+
+def new_fit_loop(steps: int) -> dict[str, Any]:
+    """Return the state of a loop that has made these steps, with automatic optimization or with manual."""
+
+    def progress(*counters: str) -> dict[str, Any]:
+        return {"total": dict.fromkeys(counters, steps), "current": dict.fromkeys(counters, 0)}
+
+    zero_grad = progress("ready", "started", "completed")
+    return {
+        "state_dict": {},
+        "epoch_loop.state_dict": {"_batches_that_stepped": steps},
+        _STEPS[0]: {"optimizer": {"step": progress("ready", "completed"), "zero_grad": zero_grad}},
+        _MANUAL_STEPS[0]: progress("ready", "completed"),
+    }
 
 
 def epoch_length(loop: Mapping[str, Any]) -> int | None:
     """Return the optimizer steps in an epoch, if one epoch is finished and all epochs have had the same length."""
     total, current = (
-        as_count(at(loop, (*step_counter_keys(loop), part, "completed"))) or 0 for part in ("total", "current")
+        as_count(at(loop, (*step_counters(loop)[0], part, "completed"))) or 0 for part in ("total", "current")
     )
     begun = as_count(at(loop, ("epoch_progress", "total", "ready"))) or 0
     updates, epochs = (total, begun) if at(loop, (_BATCHES, "is_last_batch")) is True else (total - current, begun - 1)

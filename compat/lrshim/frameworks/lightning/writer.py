@@ -11,7 +11,7 @@ from lrshim.checkpoint.writer import CheckpointWriter
 from lrshim.errors import CheckpointError
 from lrshim.formats.plan import Assign, KeyPath, Plan, Replace
 from lrshim.formats.torchfile.nodes import at, view
-from lrshim.frameworks.lightning.reader import FIT_LOOP, LightningReader, epoch_length, step_counter_keys
+from lrshim.frameworks.lightning.reader import FIT_LOOP, LightningReader, epoch_length, new_fit_loop, step_counters
 from lrshim.frameworks.torch import new_files
 from lrshim.optimizer import state_dict
 from lrshim.optimizer.names import strip_wrappers
@@ -24,7 +24,7 @@ _VERSION = "2.0.0"
 
 
 class LightningWriter(CheckpointWriter):
-    counts_its_epochs = needs_tied_names = True
+    counts_its_epochs = needs_tied_names = wraps_its_model = True
 
     @property
     def _is_one_file(self) -> bool:
@@ -43,7 +43,7 @@ class LightningWriter(CheckpointWriter):
             "global_step": step,
             "pytorch-lightning_version": _VERSION,
             "state_dict": {prefix + name: tensor for name, tensor in new_files.model_state(run).items()},
-            "loops": {"fit_loop": {"state_dict": {}, "epoch_loop.state_dict": {"_batches_that_stepped": step}}},
+            "loops": {"fit_loop": new_fit_loop(step)},
             "optimizer_states": [optimizer],
             "lr_schedulers": [export.conversion.state_dict],
         }
@@ -96,7 +96,7 @@ class LightningWriter(CheckpointWriter):
 
         epoch = (template.saved.progress.epoch or 0) + epochs
         yield Assign(KeyPath(self.root), {"global_step": template.global_step + steps, "epoch": epoch})
-        yield advance((*step_counter_keys(template.fit_loop), "total"), steps)
+        yield from (advance((*keys, "total"), steps) for keys in step_counters(template.fit_loop))
         yield advance(("epoch_loop.state_dict",), steps)
         yield from (advance(("epoch_progress", part), epochs) for part in ("total", "current"))
         is_by_epochs = template.saved.config.steps_per_epoch.is_set

@@ -111,7 +111,8 @@ def _rank(folder: Path) -> _Rank:
     else:
         flats, unread = buffers_at(folder / ranks.FLAT)
         parts = {(name, 0): tensor for name, tensor in trainable.items()}
-        found = list(flat.split_buffers(flats, parts, ALIGNMENT, is_padded_with_zeros=True).values())
+        split = flat.split_buffers(flats, parts, ALIGNMENT, True, lambda part: stacks.position_in_a_buffer(*part))
+        found = list(split.values())
     return _Rank(file.label, weights, {str(parameter.name): parameter for parameter in found}, unread)
 
 

@@ -13,6 +13,14 @@ from lrshim.formats.weights import Weights
 
 _STACKED = re.compile(r"(?<![^.])layers\.(?!\d)")
 _NOT_OF_THE_MODEL = re.compile(r"(chained_\d+\.)*optimizer\.|rng_state|rerun_state|.*_extra_state")
+_IN_A_LAYER = (
+    ("input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"),
+    ("self_attention.linear_qkv.weight",),
+    ("self_attention.q_layernorm.weight",),
+    ("self_attention.k_layernorm.weight",),
+    ("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight"),
+    ("mlp.linear_fc2.weight", "mlp.router.weight"),
+)
 _BUFFERS = re.compile(r".*(expert_bias|tokens_per_expert|inv_freq)")
 #: The norm before a layer of experts, as the local layers and as Transformer Engine's name it. A new checkpoint has
 #: both.
@@ -53,6 +61,18 @@ def weights_in(folder: Path, items: Items) -> Weights:
     return Weights(
         str(folder), {own: layer for name in weight_names(items) for own, layer in layers(name, items.tensor(name))}
     )
+
+
+def position_in_a_buffer(name: str, layer: int) -> tuple[int, int] | None:
+    """Return where a norm's weight or a matrix next to one is in a gradient buffer, which runs from last to first.
+
+    `layer` is the index in a stacked tensor. The order is the same with the local layers and with Transformer Engine's.
+    """
+    if name == "decoder.final_layernorm.weight":
+        return -(1 << 30), 0
+    found = re.fullmatch(r"decoder\.layers\.(?:(\d+)\.)?(.+)", name)
+    index = next((index for index, names in enumerate(_IN_A_LAYER) if found and found[2] in names), None)
+    return None if index is None or not found else (-int(found[1] or layer), -index)
 
 
 def is_buffer(name: str) -> bool:

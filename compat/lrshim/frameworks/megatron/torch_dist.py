@@ -98,7 +98,13 @@ def in_buckets(items: Items) -> SavedState:
     flats = [buffer for buffers in gathered for buffer in buffers.flats] or list(_buckets(items))
     chunks = {name: items.chunks(name) for name in stacks.weight_names(items) if not stacks.is_buffer(name)}
     parts = {(name, corner): tile for name, own in chunks.items() for corner, tile in own}
-    found = flat.split_buffers(flats, parts, rank_files.ALIGNMENT, is_padded_with_zeros=bool(gathered))
+    found = flat.split_buffers(
+        flats,
+        parts,
+        rank_files.ALIGNMENT,
+        bool(gathered),
+        lambda part: stacks.position_in_a_buffer(part[0], part[1][0]),
+    )
     parameters = list(_whole_parameters(items, chunks, found))
     others = (name for name in state_tensors(items) if not BUCKET.fullmatch(name))
     listed = sum(_total(items.value(name)) for name in items.names if BUCKET_SIZES.fullmatch(name))

@@ -40,6 +40,13 @@ class ScriptFileReader(CheckpointReader):
 
 
 class ScriptFolderReader(CheckpointReader):
+    @property
+    def wraps_its_model(self) -> bool:
+        return any(
+            place.keys[:1] == ("lr_schedulers",) and place.path.suffix == ".ckpt"
+            for place in self.saved.scheduler.state_at
+        )
+
     @classmethod
     def open_folder(cls, folder: Path, overrides: Overrides) -> CheckpointReader | None:
         parts = _parts(folder, overrides)

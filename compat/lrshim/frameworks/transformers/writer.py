@@ -224,16 +224,25 @@ class TrainerWriter(CheckpointWriter):
         return Plan(root, tuple(edits), notes, frozenset(stale))
 
     def _config_edits(self, run: Run) -> Iterator[Edit]:
-        """`from_pretrained` would round the master weights to the dtype that the config names."""
         path = self.root / MODEL_CONFIG
-        content = run.model_files.get(MODEL_CONFIG, path) if run.master_weights else "{}"
+        content = run.model_files.get(MODEL_CONFIG, path)
         if isinstance(content, Path):
-            config = files.read_json(content) if content.is_file() else {}
+            config = files.read_json(content) if content.is_file() and (run.master_weights or self.is_new) else {}
         else:
             config = json.loads(content)
-        if narrow := [key for key in ("dtype", "torch_dtype") if config.get(key) in ("bfloat16", "float16")]:
-            text = json.dumps({**config, **dict.fromkeys(narrow, "float32")}, indent=2) + "\n"
-            yield WriteText(path, text, (f"{narrow[0]}: {config[narrow[0]]} -> float32",))
+        # `from_pretrained` would round the master weights to the dtype that the config names.
+        narrow = [key for key in ("dtype", "torch_dtype") if config.get(key) in ("bfloat16", "float16")]
+        changed: dict[str, Any] = dict.fromkeys(narrow if run.master_weights else (), "float32")
+        if self.is_new and view(config.get("rope_scaling")) and config.get("rope_theta"):
+            # A resume in transformers 5 fails on a config with both keys. With null here, transformers 4 fails to
+            # build the model, where it would otherwise take a default base.
+            changed |= {
+                "rope_scaling": {"rope_theta": config["rope_theta"], **config["rope_scaling"]},
+                "rope_theta": None,
+            }
+        if changed:
+            listed = tuple(f"{key}: {config[key]} -> {value}" for key, value in changed.items())
+            yield WriteText(path, json.dumps({**config, **changed}, indent=2) + "\n", listed)
 
 
 def _engine_requirements(run: Run, export: Export) -> Requirements:
