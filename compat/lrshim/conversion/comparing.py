@@ -47,7 +47,7 @@ def compare(a: Side, b: Side) -> TensorComparison:
         ours = ours.mapped(model.to_canonical()).mapped(model.from_canonical())
         theirs = canonical.mapped(model.from_canonical())
     count = 0
-    for name, cause in _differences(_by_key(ours), _by_key(theirs)):
+    for name, cause in _differences(_by_key(ours, theirs), _by_key(theirs, ours)):
         if cause:
             return TensorComparison(count, name, cause)
         count += 1
@@ -71,11 +71,13 @@ def _read(side: Side) -> Tensors:
 _Entry = tuple[Tensor, ParameterState | None, Hyperparameters | None]
 
 
-def _by_key(found: Tensors) -> dict[str, _Entry]:
+def _by_key(found: Tensors, other: Tensors) -> dict[str, _Entry]:
     entries: dict[str, _Entry] = {parameter_key(name): (t, None, None) for name, t in found.weights.tensors.items()}
     for group in found.optimizer.groups if found.optimizer else ():
         entries |= {p.key: (p.master_weights, p, group.hyperparameters) for p in group.parameters if p.has_state}
-    return {parameter_key(alias): entries[parameter_key(name)] for alias, name in found.ties.items()} | entries
+    # A tied weight's second name counts only where the other side has a weight of its own under that name.
+    ties = {alias: name for alias, name in found.ties.items() if alias in other.weights.tensors}
+    return entries | {parameter_key(alias): entries[parameter_key(name)] for alias, name in ties.items()}
 
 
 def _differences(ours: dict[str, _Entry], theirs: dict[str, _Entry]) -> Iterator[tuple[str, str | None]]:

@@ -59,7 +59,7 @@ class RankFiles(OptimizerFiles):
 
     @property
     def needs_a_new_checkpoint(self) -> bool:
-        return WHOLE not in self.summary.keys
+        return not self._ranks[0].is_whole
 
     @cached_property
     def _ranks(self) -> list[_Rank]:
@@ -148,7 +148,7 @@ class RankFiles(OptimizerFiles):
         if [sum(column) for column in zip(*sizes, strict=True)] == wholes and not self._ranks[0].is_whole:
             starts = zip(*([0, *accumulate(column)] for column in zip(*sizes, strict=True)), strict=True)
             return [list(zip(firsts, counts, strict=True)) for firsts, counts in zip(starts, sizes, strict=False)], True
-        if WHOLE not in self.summary.keys:
+        if not self._ranks[0].is_whole:
             raise CheckpointError(
                 "The file does not show which rank has which piece.",
                 "Give a checkpoint that the target saved after an optimizer step, with the source's weights in its "

@@ -97,7 +97,14 @@ def plan(root: Path, own: EngineFiles | None, run: Run, export: Export, step: in
             path=root,
         )
     module = {name: tensor for name, tensor in frozen.items() if own or tensor.size <= _LARGEST_BUFFER}
-    model_file = {**_client_state(own, step), "module": module, **_engine_state(optimizer, export, step, config)}
+    ties = view(own.model.plain(view(own.model.root).get("shared_params"))) if own else {}
+    ties = {**ties, **naming.Model.of(run.weights).ties}
+    model_file = {
+        **_client_state(own, step),
+        "module": module,
+        "shared_params": ties,
+        **_engine_state(optimizer, export, step, config),
+    }
     edits = (
         *_parameter_files(tag / "zero", optimizer),
         Replace(KeyPath(tag / UNIVERSAL), {**_optimizer_file(optimizer, groups), **scaler}, "new, with the groups"),

@@ -35,7 +35,7 @@ class DeepSpeedWriter(CheckpointWriter):
 
     replaced: EngineFiles | None
 
-    loads_by_name = loads_an_adapter_file = True
+    loads_by_name = loads_an_adapter_file = needs_tied_names = True
 
     def launch_file(self, run: Run, export: Export) -> tuple[str, str] | None:
         return config_file(run, export, self.template if isinstance(self.template, DeepSpeedReader) else None)
