@@ -53,12 +53,15 @@ def main():
             run, weights, out = (Path(name, part) for part in ("run", "run.weights", "out"))
             loops.whole_run("engine", 2, stage=2, sizes=sizes, save=run, save_at=4, until=5)
             moving = [*LRSHIM, "convert", run, "--optimizer", "--ignore", "padded-vocabulary", "-o", out, "--to"]
+            whole = [*LRSHIM, "convert", run, "--model", weights, "--batch-size", "12", "-o", out, "--to"]
             moves = {
                 "To universal": [*moving, "deepspeed", "--into", run],
                 "To Trainer": [*moving, "transformers", "--into", weights],
+                "To Trainer, with no `--into`": [*whole, "transformers"],
+                "To Megatron, with no `--into`": [*whole, "megatron"],
                 "To a fused layout": [*moving, "deepspeed", "--into", fused(weights, Path(name, "fused"))],
             }
-            moves = dict(list(moves.items())[:: 2 if "one tensor" in label else 1])
+            moves = {move: words for move, words in moves.items() if "one tensor" not in label or "Trainer" not in move}
             cp, *ours = in_turn([copying(run, out), *moves.values()], 1 if "one tensor" in label else 2, out)
             folders = ["--input_folder", run / "global_step4", "--output_folder", out / "global_step4"]
             theirs = once(

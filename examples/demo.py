@@ -29,7 +29,7 @@ SAMPLES = TEXT[STARTS[:, None] + torch.arange(LENGTH)]
 
 
 def unbroken(folder):
-    """Each update's rate and loss. On the way it saves its checkpoint, and the weights as a converter would."""
+    """Yield each step's learning rate and loss. On the way, save a checkpoint with the model's config."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128, **sizes))
@@ -46,9 +46,7 @@ def unbroken(folder):
         for update, tokens in enumerate(SAMPLES.split(BATCH)):
             if update == MOVE_AT:
                 engine.save_checkpoint(folder / "deepspeed-run")
-                model.save_pretrained(
-                    folder / "weights", state_dict={k: v.clone() for k, v in model.state_dict().items()}
-                )
+                model.config.save_pretrained(folder / "deepspeed-run")
             loss = engine(tokens, labels=tokens).loss
             yield optimizer.param_groups[0]["lr"], loss.item()
             engine.backward(loss)
@@ -79,7 +77,7 @@ def in_trainer(folder, samples, arguments, resume=None):
 
     fixed = {"per_device_train_batch_size": BATCH, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
     args = transformers.TrainingArguments(folder / "next", **fixed, **arguments)
-    model = transformers.LlamaForCausalLM.from_pretrained(folder / "weights")
+    model = transformers.LlamaForCausalLM.from_pretrained(folder / "resumed")
     trainer = InOrder(model, args, train_dataset=[{"input_ids": tokens} for tokens in samples])
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train(resume_from_checkpoint=resume and str(resume))
@@ -87,7 +85,7 @@ def in_trainer(folder, samples, arguments, resume=None):
 
 
 def converted(folder):
-    command = f"convert deepspeed-run --to transformers --into weights --until {UPDATES} -o resumed"
+    command = f"convert deepspeed-run --to transformers --until {UPDATES} -o resumed"
     print(f"\n$ lrshim {command}", flush=True)
     words = [sys.executable, "-m", "lrshim", *command.split(), "--force"]
     subprocess.run(words, cwd=folder, check=True)
@@ -104,7 +102,7 @@ def draw(whole, moves, path):
             panel.plot(range(MOVE_AT, UPDATES), values, color=colour, linewidth=1.2, label=f"to Trainer, {name}")
     for panel, title in ((rates, "Learning rate"), (losses, "Loss"), (gaps, "Loss, less the unbroken run's")):
         panel.axvline(MOVE_AT, color="dimgray", linestyle=":", linewidth=1)
-        panel.set(xlabel="update", title=title, xlim=(0, UPDATES))
+        panel.set(xlabel="step", title=title, xlim=(0, UPDATES))
         panel.spines[["top", "right"]].set_visible(False)
     losses.set_ylim(top=whole[WARMUP:, 1].max())
     figure.legend(*rates.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
@@ -116,19 +114,19 @@ def main(picture):
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        print(f"Training for {UPDATES} updates in DeepSpeed, with a checkpoint after {MOVE_AT}.", flush=True)
+        print(f"Training for {UPDATES} steps in DeepSpeed, with a checkpoint after {MOVE_AT}.", flush=True)
         print("The first time, DeepSpeed compiles an extension, which takes some minutes.", flush=True)
         whole = np.array(list(unbroken(folder)))
         launch = converted(folder)
-        # Even with all the right settings and the right data, the weights alone start the rate and Adam over.
+        # Even with all the right settings and the right data, the weights alone start the schedule and Adam over.
         moves = {
             "weights alone": in_trainer(folder, SAMPLES[MOVE_AT * BATCH :], launch),
             "with lrshim": in_trainer(folder, SAMPLES, launch, folder / "resumed"),
         }
-    print(f"\nThe largest gap to the unbroken run, over its last {UPDATES - MOVE_AT} updates:")
+    print(f"\nThe largest gap to the unbroken run, over its last {UPDATES - MOVE_AT} steps:")
     for name, run in moves.items():
         rate, loss = np.abs(run - whole[MOVE_AT:]).max(axis=0)
-        print(f"  {name:<14} loss {loss:.1e}   rate {rate / PEAK:.1e} of the peak")
+        print(f"  {name:<14} loss {loss:.1e}   learning rate {rate / PEAK:.1e} of the peak")
     draw(whole, moves, picture)
     print(f"Wrote {picture}")
 

@@ -49,8 +49,6 @@ def _adam_fp16(master, weight, grad, mean, square, beta1, beta2, eps, lr, scale,
 def install(store, rank, ranks):
     dist.init_process_group("gloo", store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
     no_gpu.install()
-    # Here the backward pass of the CPU's flash attention reads memory that it has not set, and can give NaN.
-    torch.backends.cuda.enable_flash_sdp(False)
     plain_tensor = torch.tensor
     # A function mode is off inside backward(), where bmtrain makes tensors on "cuda".
     torch.tensor = lambda *args, device=None, **kwargs: plain_tensor(*args, **kwargs)

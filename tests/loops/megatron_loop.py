@@ -39,11 +39,15 @@ class Tokens(torch.utils.data.Dataset):
     """Each sample is an arithmetic sequence of its own, so the loss shows the place in the data."""
 
     modulus = 97
+    #: If this is set, every sample has these tokens.
+    text = None
 
     def __len__(self):
         return 100_000
 
     def __getitem__(self, index):
+        if self.text:
+            return torch.tensor(self.text)
         return (7 * index + (1 + index % 5) * torch.arange(get_args().seq_length + 1)) % self.modulus
 
 
@@ -128,6 +132,7 @@ def run(request, updates):
             save_checkpoint(iteration, *others, **named)
 
     training.train_step, Tokens.modulus = recorded_step, request["tokens"]
+    Tokens.text = request.get("text")
     if request["save_at"]:
         training.save_checkpoint = save_once
     if request["drop_in"]:

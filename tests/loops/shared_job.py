@@ -41,7 +41,8 @@ def model_for(request):
         assert not (found["missing_keys"] or found["unexpected_keys"] or found["mismatched_keys"]), found
         model.train()
     if request.get("weights"):
-        model = type(model).from_pretrained(request["weights"], dtype=torch.float32).train()
+        # Only the state: under bmtrain's patches, a loaded model's rotary buffer is never set.
+        model.load_state_dict(type(model).from_pretrained(request["weights"], dtype=torch.float32).state_dict())
     if kind == "frozen":
         model.model.layers[0].requires_grad_(False)
     if kind == "lora":

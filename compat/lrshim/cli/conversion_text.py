@@ -37,8 +37,8 @@ def show(result: Result, verbose: bool) -> None:
         terminal.say(f"Changed in {where}:")
         for item in items:
             terminal.say(item, "  ")
-    if result.whole and result.written and result.whole.next_step:
-        terminal.block("Next:", result.whole.next_step.splitlines())
+    if result.next_step:
+        terminal.block("Next:", result.next_step.splitlines())
     if result.plan and not result.written:
         terminal.say()
         terminal.say("Nothing was written. These settings are for the copy that -o OUT writes.")

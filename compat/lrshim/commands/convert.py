@@ -120,6 +120,8 @@ class Result:
     #: For a whole checkpoint.
     whole: Converted | None = None
     written: Written | None = None
+    #: The lines of Python or shell that go on from a whole run's output.
+    next_step: str = ""
 
     @property
     def plan(self) -> Plan | None:
@@ -193,7 +195,8 @@ def _whole_run(
         into, own = Path(request.source), source.checkpoint.optimizer_files
         must_move = bool(own and own.is_tied_to_its_ranks) or request.expert_parallel is not None
         request = replace(request, optimizer=must_move or None)
-    return _whole_checkpoint(replace(request, into=into), source, schedule, overrides, destination, progress)
+    result = _whole_checkpoint(replace(request, into=into), source, schedule, overrides, destination, progress)
+    return replace(result, next_step=result.whole.next_step if result.whole else "")
 
 
 def resolve_for(to: str, source: Source, overrides: Overrides, new_plan: NewPlan = _NO_NEW_PLAN) -> State:

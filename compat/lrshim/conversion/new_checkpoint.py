@@ -48,6 +48,8 @@ def arrange(
     else:
         optimizer = tensors.before_the_first_step(run.schedule, found.weights, list(models))
         notes = (*found.notes, tensors.restart_note(optimizer))
+    if not (folder or source.has_own_models):
+        notes += ("The source has no config.json, so the output has none. To add one, give --model its folder.",)
     model_files = registry.load(registry.MODEL_FILES)(folder, None if writer.has_own_models else declared)
     if source.loop.name == writer.template.loop.name:
         model_files |= {path.name: path for path in source.random_state_files()}

@@ -4,6 +4,7 @@ import io
 import lzma
 import math
 import pickle
+import re
 
 import pytest
 import torch
@@ -34,7 +35,10 @@ def expected(key="lr"):
 
 def test_the_public_surface_is_what_is_pinned():
     pinned, now = set(pin.PINNED.read_text().splitlines()), set(pin.surface())
-    assert pinned - now == set(), "this breaks programs written against a release"
+    # A required parameter may gain a default.
+    assert pinned - now - {re.sub(r"=.*\)$", ")", line) for line in now} == set(), (
+        "this breaks programs written against a release"
+    )
     assert now - pinned == set(), "if this is meant to be public, run tests/tools/pin.py"
 
 

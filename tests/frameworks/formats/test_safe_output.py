@@ -140,7 +140,7 @@ def meanwhile(function, action):
 @pytest.mark.parametrize(("exists", "force"), [(False, []), (False, ["--force"]), (True, ["--force"])])
 @pytest.mark.parametrize("moment", ["fsync", "the rename"])
 def test_of_two_converts_to_one_place_the_slower_is_refused(whole, exists, force, moment, run, tmp_path):
-    out = tmp_path / "out"
+    out = tmp_path / ("out" if whole else "out.pt")
     words = command(run, out) if whole else ["convert", run, "--to", "megatron", "--end", 50, "-o", out]
     if exists:
         lrshim_cli(*words, "--end", 30)
@@ -148,7 +148,7 @@ def test_of_two_converts_to_one_place_the_slower_is_refused(whole, exists, force
     with meanwhile(function, lambda: started([*words, "--end", 40, *force]).communicate()):
         assert "Something else wrote it" in refusal(*words, *force)
     assert lrshim.read(out).horizon == 40
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "run"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [out.name, "run"]
 
 
 @pytest.mark.parametrize("moment", ["fsync", "rename"])
@@ -292,6 +292,6 @@ def test_a_long_copy_shows_progress_on_a_terminal(run, tmp_path):
     program = "import lrshim.cli.convert; lrshim.cli.convert._LONG_COPY = 0; lrshim.cli.main()"
     arguments = [sys.executable, "-c", program, *map(str, command(run, tmp_path / "out"))]
     subprocess.run(arguments, stdout=subprocess.DEVNULL, stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
-    assert b"Copying" in os.read(ours, 4096)
+    assert b"Writing" in os.read(ours, 4096)
     for descriptor in (ours, theirs):
         os.close(descriptor)

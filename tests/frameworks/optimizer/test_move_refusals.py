@@ -266,6 +266,8 @@ def test_without_torch_the_order_comes_from_a_list(tmp_path, monkeypatch):
     as_json(*move, "-o", tmp_path / "built")
     order = [name for group in described_model.described(source.weights).groups for name in group]
     weights = shutil.copytree(source.weights, tmp_path / "weights")
+    config = (weights / "config.json").read_text()
+    (weights / "config.json").write_text(config.replace("GPT2LMHeadModel", "GPT2DoubleHeadsModel"))  # not declared
     monkeypatch.setitem(sys.modules, "torch", None)
 
     assert "pip install torch transformers" in refused(tmp_path / "universal", weights, tmp_path)

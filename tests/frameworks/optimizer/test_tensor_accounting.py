@@ -331,7 +331,8 @@ def test_a_loop_that_is_named_gets_its_own_checkpoint(tmp_path):
     out = as_json(*words, "accelerate", "--to-processes", 2, "-o", tmp_path / "out")
     source.assert_goes_on(resumed("accelerated", tmp_path / "out", out, 2))
     assert finding_codes(tmp_path / "out") == [] and as_json("inspect", tmp_path / "out")["processes"] == 2
-    assert "not a checkpoint of lightning" in refusal(*words, "lightning", "-o", tmp_path / "no")
+    out = as_json(*words, "lightning", "--attribute", "net", "-o", tmp_path / "lit")
+    source.assert_goes_on(resumed("lit", tmp_path / "lit/last.ckpt", out))
 
 
 def test_a_stub_gets_the_sources_buffers_and_counters(tmp_path):

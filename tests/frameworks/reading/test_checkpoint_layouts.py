@@ -160,4 +160,4 @@ def test_placeholders_in_a_folder_of_torch_files(source, tmp_path):
     assert "optimizer.pt: The file is a link" in refusal(*command)
     (folder / "optimizer.pt").unlink()
     (folder / "adam.pt").unlink()
-    assert "weights.pt: It is a Git LFS pointer" in refusal(*command)  # it may hold the groups
+    assert "weights.pt: This is a Git LFS pointer" in refusal(*command)  # it may hold the groups

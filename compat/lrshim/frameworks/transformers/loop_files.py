@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lrshim.formats.plan import Assign, Edit, KeyPath, WriteText
+from lrshim.formats.plan import NOWHERE, Assign, Edit, KeyPath, WriteText
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.nodes import Global, Opaque, view
 from lrshim.frameworks.transformers import records, run_settings
@@ -59,6 +59,11 @@ def _notes(trainer: TrainerReader, export: Export, has_a_save_interval: bool) ->
         yield (
             f"Trainer will save every {run_settings.DEFAULT_INTERVAL} steps, whatever its arguments say, since the "
             "source records no interval. For another, convert with --interval save=N; log=N and eval=N work alike."
+        )
+    if trainer.root == NOWHERE and "per_device_train_batch_size" not in export.conversion.launch:
+        yield (
+            "The arguments have no batch size. Add yours, or convert with --to-processes N, and lrshim splits the "
+            "batch."
         )
     if metadata.KEY in (export.conversion.state_dict or {}) and is_built_by_trainer(export):
         yield "Give Trainer callbacks=[lrshim.trainer.CarryCallback()], or it ignores the carried curve."
