@@ -10,7 +10,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from loops.shared_job import groups_of, model_for
 from lrshim.scheduler import lookup
@@ -43,8 +42,6 @@ def the_guides_checkpoints(folder):
     model = model_for({"model": "as megatron's llama"})
     train(folder / "hf-run", model=model, learning_rate=5e-4, warmup_steps=2, max_steps=20)
     megatron_moves.converted("llama", folder / "hf-run/checkpoint-10", folder / "megatron-weights")
-    (folder / "bmtrain-weights").mkdir()
-    torch.save(model.from_pretrained(folder / "hf-run/checkpoint-10").state_dict(), folder / "bmtrain-weights/model.pt")
     return llama.unbroken
 
 

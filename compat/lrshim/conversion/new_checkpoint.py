@@ -31,9 +31,10 @@ def arrange(
     run: Run, source: CheckpointReader, writer: CheckpointWriter, request: TargetRequest, overrides: Overrides
 ) -> Arranged:
     folder = source_model.model_folder(source, request.model)
+    attribute = None if writer.wraps_its_model else request.attribute
+    source_model.require_config_fits(source, folder, attribute)
     names = ParameterNames(source, writer, request, folder)
     optimizer = tensors.with_names_and_masters(run.optimizer, source, names)[0] if run.optimizers else None
-    attribute = None if writer.wraps_its_model else request.attribute
     found = source_model.read(source, optimizer, folder, attribute)
     if found.optimizer:
         source_model.require_masters_match(found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,9 @@ from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.naming import Model
 from lrshim.optimizer.parameter_map import ParameterMap
 from lrshim.optimizer.state import OptimizerState
+
+_LAYER = re.compile(r"\.\d+\.")
+_CORRECT_IT = "Correct the config, or give --model the folder with the config of these weights."
 
 
 class Tensors(NamedTuple):
@@ -46,6 +50,15 @@ def model_folder(source: CheckpointReader, stated: Path | None) -> Path | None:
         raise SettingsError("--model is not a folder.", "Give the folder that has config.json.", path=stated)
     found: Path | None = stated or registry.load(registry.MODEL_FOLDER)(source.model_folders())
     return found
+
+
+def require_config_fits(source: CheckpointReader, folder: Path | None, attribute: str | None) -> None:
+    """Raise if a declared architecture's config disagrees with the weights.
+
+    This comes first, since the optimizer's parameters are named by that config.
+    """
+    if folder and not source.has_own_models and registry.load(registry.MODEL_IN_FOLDER)(folder, False):
+        read(source, None, folder, attribute)
 
 
 def read(
@@ -139,9 +152,15 @@ def require_shapes(found: Tensors, shapes: Mapping[str, Shape | None], config: o
             actual = f"it tied to {found.ties[name]}"
         raise CheckpointError(
             f"By the model's config, {name} has the shape {shape}. {found.weights.label} has {actual}.",
-            "Correct the config, or give --model the folder with the config of these weights.",
+            _CORRECT_IT,
             path=config,
         )
+    in_any_layer = {_LAYER.sub(".", name) for name in shapes}
+    if extra := next(
+        (n for n in found.weights.tensors if n not in shapes and _LAYER.sub(".", n) in in_any_layer), None
+    ):
+        cause = f"{found.weights.label} has {extra}, and the model's config has fewer layers."
+        raise CheckpointError(cause, _CORRECT_IT, path=config)
 
 
 def require_masters_match(found: Tensors) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from lrshim.checkpoint import weight_files
-from lrshim.errors import CheckpointError
+from lrshim.errors import CheckpointError, about
 from lrshim.formats import files, tensors
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.weights import Weights
@@ -21,9 +21,10 @@ def at(config_path: Path) -> Model | None:
     """Return the model, or None if the config names no declared architecture."""
     config = files.read_json(config_path)
     architecture = model_config.architecture_of(config)
-    if architecture is None or config.get("quantization_config"):
+    if architecture is None or model_config.undeclared_key(architecture, config):
         return None
-    declared = model_config.read_sizes(architecture, config)
+    with about(config_path):
+        declared = model_config.read_sizes(architecture, config)
     load = partial(_with_stacked_experts, config_path.parent, declared, architecture.expert_names)
     return replace(declared.as_model(), load=load if architecture.expert_names else None)
 

@@ -26,9 +26,8 @@ def at(folder: Path, build: bool = True) -> Model | None:
     has_adapter = (folder / ADAPTER_CONFIG).is_file()
     if not (has_adapter or (folder / MODEL_CONFIG).is_file()):
         return None
-    with suppress(CheckpointError):
-        if known := None if has_adapter else declared.at(folder / MODEL_CONFIG):
-            return known
+    if known := None if has_adapter else declared.at(folder / MODEL_CONFIG):
+        return known
     return described(folder) if build else None
 
 

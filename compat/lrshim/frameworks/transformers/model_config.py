@@ -37,11 +37,14 @@ def architecture_of(config: Config) -> Architecture | None:
     return None if "auto_map" in config else next(found, None)
 
 
+def undeclared_key(architecture: Architecture, config: Config) -> str | None:
+    """Return a key whose value makes a variant of the architecture that its declaration does not cover."""
+    neutral = {**architecture.defaults_only, "quantization_config": None}
+    return next((key for key, value in neutral.items() if config.get(key) not in (None, value)), None)
+
+
 def read_sizes(architecture: Architecture, config: Config) -> DeclaredModel:
     """Return the model with the right parameters. Settings that do not change any parameter may be left out."""
-    for key, value in architecture.defaults_only.items():
-        if config.get(key) not in (None, value):
-            raise unsupported(key, config[key])
     fields = {
         field: config.get(_SYNONYMS.get(key, key), config.get(key, default))
         for field, (key, default) in architecture.keys.items()
@@ -62,12 +65,14 @@ def _rope(config: Config) -> Config:
 
 def read(architecture: Architecture, config: Config) -> DeclaredModel:
     """Return the model with every setting, or refuse a setting that ModelConfig cannot express."""
+    if undeclared := undeclared_key(architecture, config):
+        raise unsupported(undeclared, config[undeclared])
     declared = read_sizes(architecture, config)
     model, (key, default) = declared.config, architecture.keys["activation"]
     activation: Any = _ACTIVATIONS.get(str(config.get(key, default)))
     if activation is None or (activation == "swiglu") != (model.activation == "swiglu"):
         raise unsupported(key, config[key])
-    for key, neutral in (("quantization_config", None), ("is_causal", True), ("partial_rotary_factor", 1.0)):
+    for key, neutral in (("is_causal", True), ("partial_rotary_factor", 1.0)):
         if (value := _rope(config).get(key, config.get(key))) not in (None, neutral):
             raise unsupported(key, value)
     model = model._replace(
