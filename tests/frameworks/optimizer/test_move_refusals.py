@@ -268,6 +268,7 @@ def test_without_torch_the_order_comes_from_a_list(tmp_path, monkeypatch):
     weights = shutil.copytree(source.weights, tmp_path / "weights")
     config = (weights / "config.json").read_text()
     (weights / "config.json").write_text(config.replace("GPT2LMHeadModel", "GPT2DoubleHeadsModel"))  # not declared
+    (tmp_path / "universal/config.json").unlink()
     monkeypatch.setitem(sys.modules, "torch", None)
 
     assert "pip install torch transformers" in refused(tmp_path / "universal", weights, tmp_path)
