@@ -1,4 +1,4 @@
-"""A callback that makes transformers' Trainer follow any source's learning-rate curve exactly."""
+"""Makes transformers' Trainer follow any source's learning-rate curve, and draw that source's samples."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 
 import lrshim
 from lrshim._adapter.lambda_lr import LambdaSchedule
+from lrshim._adapter.trainer_samples import use_samples
 from lrshim.errors import LrshimError, warn
 from lrshim.export.target_counter import carry
 from lrshim.frameworks.transformers import records
@@ -18,7 +19,7 @@ from lrshim.reading.live import unwrapped
 from lrshim.run import metadata
 from lrshim.schedule.carried import Carried
 
-__all__ = ["CarryCallback"]
+__all__ = ["CarryCallback", "use_samples"]
 
 
 class CarryCallback(TrainerCallback):  # type: ignore[misc]

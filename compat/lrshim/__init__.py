@@ -25,13 +25,26 @@ __all__ = [
     "diff",
     "read",
     "release",
+    "remaining_samples",
     "replan",
     "replan_checkpoint",
     "resume",
 ]
 
 if TYPE_CHECKING:
-    from lrshim.api import Conversion, State, check, convert, diff, read, release, replan, replan_checkpoint, resume
+    from lrshim.api import (
+        Conversion,
+        State,
+        check,
+        convert,
+        diff,
+        read,
+        release,
+        remaining_samples,
+        replan,
+        replan_checkpoint,
+        resume,
+    )
 else:
 
     def __getattr__(name: str) -> Any:

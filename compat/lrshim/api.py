@@ -20,6 +20,7 @@ from lrshim.schedule.state import State
 if TYPE_CHECKING:
     from lrshim.checking.report import Report
     from lrshim.commands.diff import Difference
+    from lrshim.samples.remaining import RemainingSamples
 
 __all__ = [
     "Conversion",
@@ -29,6 +30,7 @@ __all__ = [
     "diff",
     "read",
     "release",
+    "remaining_samples",
     "replan",
     "replan_checkpoint",
     "resume",
@@ -163,6 +165,17 @@ def diff(
     overrides = Overrides.from_keywords(facts)
     options = comparing.TensorOptions(tensors, model_order, _path(names), _path(b_names), _path(model))
     return comparing.diff(a, b, overrides, overrides, options)
+
+
+def remaining_samples(source: Any, dataset_length: int, **facts: Any) -> RemainingSamples:
+    """Return the indexes that the unbroken run would draw from its next step to its end, in global-batch order.
+
+    The sequence is lazy. Its `batch_sampler` gives a DataLoader the same samples for each step on any number of ranks.
+    """
+    from lrshim.commands import samples
+
+    overrides = Overrides.from_keywords({**facts, "dataset_length": dataset_length})
+    return samples.remaining_samples(source, int(dataset_length), overrides)
 
 
 def replan_checkpoint(

@@ -232,6 +232,16 @@ ADAPTER_CONFIG = "transformers.file_names:ADAPTER_CONFIG"
 #: Tells how often a wrapper around a live scheduler steps that scheduler.
 STEPS_OF_WRAPPER = "accelerate.wrapper:scheduler_steps_per_call"
 
+#: What --data-order takes: each loader's fields of a SampleOrder.
+_BY_ACCELERATE = {"shuffle": "seeded", "padding": "to batches", "steps_span_epochs": False}
+DATA_ORDERS: dict[str, dict[str, Any]] = {
+    "sequential": {"shuffle": "sequential", "padding": "to ranks"},
+    "distributed": {"shuffle": "seeded", "padding": "to ranks"},
+    "trainer": _BY_ACCELERATE,
+    "accelerate": _BY_ACCELERATE,
+}
+PERMUTATION = "torch.permutation:permutation"
+
 #: Reads the lines that a training loop prints.
 PRINTED_LOG = "megatron.log:read_lines"
 #: The log files that a checkpoint's folder can have, the preferred one first, each with its reader.

@@ -38,12 +38,12 @@ arguments.add_megatron_arguments(argparse.ArgumentParser())
 class Tokens(torch.utils.data.Dataset):
     """Each sample is an arithmetic sequence of its own, so the loss shows the place in the data."""
 
-    modulus = 97
+    modulus, length = 97, 100_000
     #: If this is set, every sample has these tokens.
     text = None
 
     def __len__(self):
-        return 100_000
+        return self.length
 
     def __getitem__(self, index):
         if self.text:
@@ -132,7 +132,7 @@ def run(request, updates):
             save_checkpoint(iteration, *others, **named)
 
     training.train_step, Tokens.modulus = recorded_step, request["tokens"]
-    Tokens.text = request.get("text")
+    Tokens.text, Tokens.length = request.get("text"), request.get("length", Tokens.length)
     if request["save_at"]:
         training.save_checkpoint = save_once
     if request["drop_in"]:

@@ -26,7 +26,7 @@ from torch.distributed.checkpoint import state_dict as named
 from torch.distributed.fsdp import fully_shard
 from transformers import LlamaForCausalLM, Trainer  # noqa: F401
 
-from loops import bmtrain_patch, no_gpu, shared_job
+from loops import bmtrain_patch, no_gpu, samples_loop, shared_job
 from loops.shared_job import ADAM, BATCH, DECAY, PEAK, UPDATES, batch, groups_of, loss_of, model_for, record
 from support.runs import combined
 
@@ -385,4 +385,4 @@ def run(request, updates):
         bmtrain_patch.install(request["store"] + ".gloo", rank, ranks)
     else:
         dist.init_process_group("gloo", store=dist.FileStore(request["store"], ranks), rank=rank, world_size=ranks)
-    globals()[request["loop"]](request, updates)
+    {**vars(samples_loop), **globals()}[request["loop"]](request, updates)

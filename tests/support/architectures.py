@@ -78,12 +78,12 @@ def in_trainer(name, **changes):
     return moves.saved("trainer", config={**CONFIGS[name], **changes})
 
 
-def in_megatron(name, flags="", ranks=1, release=loops.LATEST, at=AT):
+def in_megatron(name, flags="", ranks=1, release=loops.LATEST, at=AT, **options):
     def train(folder):
         words = (LOOP, COMMON, RUN, FLAGS[name], flags, "--save", folder, f"--save-interval {at}")
-        return loops.megatron(*words, ranks=ranks, release=release, save_at=at, tokens=37)
+        return loops.megatron(*words, ranks=ranks, release=release, save_at=at, tokens=37, **options)
 
-    folder, unbroken = loops.once(train, "architectures", name, flags, ranks, release, at)
+    folder, unbroken = loops.once(train, "architectures", name, flags, ranks, release, at, options)
     return Saved(folder, folder, unbroken)
 
 

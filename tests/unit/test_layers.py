@@ -13,14 +13,25 @@ PACKAGE = ROOT / "compat/lrshim"
 #: Lowest first. A module may import from its own layer and those before it.
 LAYERS = [
     *("errors", "questions", "registry", "schedule", "formats", "optimizer", "models", "scheduler", "run", "launch"),
-    *("checkpoint", "dialects", "logs", "frameworks", "reading", "export", "conversion", "checking", "commands"),
+    *(
+        "checkpoint",
+        "samples",
+        "dialects",
+        "logs",
+        "frameworks",
+        "reading",
+        "export",
+        "conversion",
+        "checking",
+        "commands",
+    ),
     *("api", "__init__", "cli", "__main__"),
 ]
 FRAMEWORKS = {
     *("torch", "transformers", "diffusers", "deepspeed", "megatron", "bmtrain", "colossalai", "accelerate", "peft"),
 }
-#: Taking a model's groups from the real model is the one thing that cannot be done without them.
-MAY_IMPORT_FRAMEWORKS = {"model.py"}
+#: Taking a model's groups from the real model, and shuffling as torch does, cannot be done without them.
+MAY_IMPORT_FRAMEWORKS = {"model.py", "permutation.py"}
 
 
 def imports(path):

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lrshim.checking import length, loading, next_release, optimizer_state, relaunch, run_settings
+from lrshim.checking import length, loading, next_release, optimizer_state, relaunch, run_settings, samples
 from lrshim.checking import saved as saved_checks
 from lrshim.checking.next_launch import NextLaunch, Outcome
 from lrshim.checking.report import Report
@@ -168,7 +168,9 @@ class _Check:
             loading.examine_carrier(checkpoint, launch, self.report)
         # A launch that loads only the weights starts a run of its own.
         if not config.resume.skips_scheduler.is_known:
-            run_settings.examine(releases.settle(config, ()), checkpoint.config, ignored, self.report)
+            settled = releases.settle(config, ())
+            run_settings.examine(settled, checkpoint.config, ignored, self.report)
+            samples.examine(checkpoint, self.state, launch, settled, self.overrides, self.report)
 
 
 def _damaged_files(checkpoint: CheckpointReader) -> Iterator[Problem]:

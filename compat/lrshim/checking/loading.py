@@ -59,12 +59,17 @@ def _checkpoint_at(path: Path) -> Path | None:
         return None
 
 
+def script_has(launch: UserLaunch, pattern: str) -> bool:
+    """True if a Python file that the launch runs matches a regular expression, outside its comments."""
+    programs = {word for program in launch.programs for word in program.name.split() if word.endswith(".py")}
+    texts = (files.read_text(Path(name), files.MOST_CONFIG_MIB) for name in sorted(programs) if os.path.isfile(name))
+    return any(re.search(rf"(?m)^[^#\n]*{pattern}", text) for text in texts)
+
+
 def examine_carrier(checkpoint: CheckpointReader, launch: UserLaunch, report: Report) -> None:
     """Ask unless the script uses a drop-in or callback, since a stock scheduler ignores a carried curve."""
     pattern, words = checkpoint.loop.carrier_pattern, checkpoint.loop.carrier_name
-    programs = {word for program in launch.programs for word in program.name.split() if word.endswith(".py")}
-    texts = (files.read_text(Path(name), files.MOST_CONFIG_MIB) for name in sorted(programs) if os.path.isfile(name))
-    if not any(re.search(rf"(?m)^[^#\n]*{pattern}", text) for text in texts):
+    if not script_has(launch, pattern):
         question = (
             f"The checkpoint carries a curve, which the run follows only with {words}, and lrshim does not see that "
             f"in the launch's script. Add it. If the script has it, give --ignore {CARRY_LOST}."

@@ -19,6 +19,7 @@ from lrshim.run.config import TrainingConfig
 from lrshim.run.facts import Fact
 from lrshim.run.launch_record import LaunchRecord
 from lrshim.run.overrides import Overrides
+from lrshim.run.sample_order import SampleOrder, UnknownOrder
 from lrshim.run.saved_run import SavedRun
 from lrshim.schedule.state import State
 
@@ -45,6 +46,10 @@ class Loop(NamedTuple):
     #: A regular expression for the code with which a script follows a carried curve, and a description of that code.
     carrier_pattern: str = r"\b(from|import) lrshim\b"
     carrier_name: str = "lrshim's drop-in scheduler"
+    #: True if a step's loss is the mean over all of its tokens.
+    averages_over_tokens: bool = False
+    #: The code with which a script for this loop goes on with a run's samples. "" if its loader cannot be replaced.
+    samples_call: str = "lrshim.remaining_samples(OUT, len(dataset))"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,6 +106,10 @@ class CheckpointReader:
     @property
     def loop_state(self) -> Mapping[str, Any]:
         """What the loop saves besides its counters, which a move to the same loop keeps."""
+        return {}
+
+    def sample_order(self) -> SampleOrder | UnknownOrder | dict[str, Any]:
+        """Return how the run draws its samples, or those fields of a SampleOrder that the checkpoint shows."""
         return {}
 
     def as_source(self, overrides: Overrides) -> SavedRun:

@@ -47,6 +47,8 @@ class TargetRequirements(NamedTuple):
     loading: Mapping[str, Any] = FrozenMap()
     #: What `check` must find in that launch.
     recorded: Requirements = NO_REQUIREMENTS
+    #: True if, with this launch, the loop's own loader goes on with the run's samples.
+    keeps_the_samples: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -38,6 +38,8 @@ _FACT_FLAGS = {
     "--weight-decay": ("X", "The weight decay, if the target needs it and the source does not record it."),
     "--from-version": ("RELEASE", "The framework release that saved the source, such as 0.17.1."),
     "--to-version": ("RELEASE", "The framework release that the run goes on with."),
+    "--data-order": ("ORDER", "How the source's script draws samples, such as distributed,seed=0,ranks=8."),
+    "--dataset-length": ("N", "The samples in the training data."),
 }
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -149,7 +151,17 @@ def to_facts(options: dict[str, Any]) -> Overrides:
     settings = {
         name: parsed(text) for name, text in _pairs("--set", "KEY=VALUE", options.get("settings") or ()).items()
     }
-    texts = ("scheduler", "config", "batch_ramp", "from_version", "to_version", "settings", "env", "ignore")
+    texts = (
+        "scheduler",
+        "config",
+        "batch_ramp",
+        "from_version",
+        "to_version",
+        "settings",
+        "env",
+        "ignore",
+        "data_order",
+    )
     given = {name: value if name in texts else parsed(value) for name, value in options.items() if value is not None}
     if re.fullmatch(r"\d+,\d+", options.get("lr") or ""):
         raise SettingsError(

@@ -8,6 +8,11 @@ from lrshim.schedule.state import State
 BY_WHOLE_BATCHES = (
     "That counts whole batches. If the source's epochs ended in a short batch, it used up to one batch less in each."
 )
+STATE_IT = "To move the order, give --data-order."
+
+
+def with_a_call(call: str) -> str:
+    return f"The order is recorded. To go on with the same samples, use {call}; otherwise some are repeated or skipped."
 
 
 def note(source: State, reached: DataPosition | None, has_one_order: bool = False) -> str:
@@ -18,7 +23,7 @@ def note(source: State, reached: DataPosition | None, has_one_order: bool = Fals
     updates, samples = source.step + source.skipped.steps, source.samples
     used = f"{updates} steps of data" if samples is None else f"{samples} samples"
     if reached is None:
-        return f"Start your data loader after {used}: its place is not moved."
+        return f"Only the count of samples moves, not their order. Start your data loader after {used}."
     if samples is None or reached.samples is None:
         kept = reached.updates == updates
         there = f"{reached.updates} steps, at the source's batch size"

@@ -14,17 +14,19 @@ from lrshim.conversion import data_position, fitting
 from lrshim.conversion import template as templates
 from lrshim.conversion.optimizer_choice import LEAVE_IT, Choice, choose
 from lrshim.conversion.request import TargetRequest
-from lrshim.errors import InexactError, LrshimError, SettingsError, about
+from lrshim.errors import ContradictionError, InexactError, LrshimError, MissingFactError, SettingsError, about
 from lrshim.formats.plan import NOWHERE, Edit, Plan, WriteText
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.state import OptimizerState
 from lrshim.questions import Questions
+from lrshim.reading import sample_order
 from lrshim.run import launch_record
 from lrshim.run.config import NO_CONFIG
 from lrshim.run.exported import Aside, Export
 from lrshim.run.launch_record import KEPT, MOVED, NOT_RECORDED, RESTARTED, LaunchRecord, Requirements
 from lrshim.run.overrides import Overrides
 from lrshim.run.run import Run, RunSettings
+from lrshim.run.sample_order import SampleOrder, UnknownOrder
 from lrshim.schedule.state import State
 from lrshim.schedule.values import is_number
 
@@ -78,6 +80,8 @@ def prepare(
 def plan(schedule: State, source: CheckpointReader | None, target: Target, overrides: Overrides) -> Converted:
     request, template, choice = target.request, target.template, target.choice
     run = Run(schedule, _settings(schedule, source, target, overrides), optimizers=target.optimizers)
+    if choice.is_the_same_run:
+        run = replace(run, sample_order=_sample_order(source, schedule, overrides))
     has_only_weights = type(template) is CheckpointReader
     needs_a_new_optimizer = (
         choice.outcome == RESTARTED and choice.is_the_same_run and (request.layout or has_only_weights)
@@ -110,6 +114,16 @@ def plan(schedule: State, source: CheckpointReader | None, target: Target, overr
     return converted._replace(plan=replace(converted.plan, left_out=left_out))
 
 
+def _sample_order(source: CheckpointReader | None, schedule: State, overrides: Overrides) -> SampleOrder | UnknownOrder:
+    """A missing fact is asked for only if the user has begun to state the order."""
+    try:
+        return sample_order.resolve(source, schedule, overrides)
+    except (MissingFactError, ContradictionError) as error:
+        if overrides.data_order or overrides.dataset_length:
+            raise
+        return UnknownOrder(error.cause)
+
+
 def _write(
     run: Run,
     writer: CheckpointWriter,
@@ -128,7 +142,7 @@ def _write(
         planned = writer.plan(run, exported)
     is_counted_anew = fitted.by_one or fitted.steps_done is not None
     counted = run.schedule if run.schedule.batch_size or is_counted_anew else exported.source
-    data = _data_note(counted, planned, run.settings, source, writer, choice)
+    data = _data_note(counted, planned, run, source, writer, choice, needed.keeps_the_samples)
     record = _record(run, exported, needed.recorded, planned, choice)
     planned = replace(planned, notes=(*_batch_notes(run, writer), *notes, *planned.notes, *_asides(choice, data)))
     if planned.writes_a_folder:  # a converted file has no folder to hold the record
@@ -180,6 +194,7 @@ def _settings(schedule: State, source: CheckpointReader | None, target: Target, 
         batch_size=schedule.batch_size or (None if is_the_source else settings.batch_size),
         loop=own.loop.name if own else "",
         loop_state=own.loop_state if own else {},
+        averages_over_tokens=bool(own and own.loop.averages_over_tokens),
         is_the_source_run=is_the_source,
         processes=overrides.to_processes,
         expert_parallel=target.request.expert_parallel,
@@ -239,17 +254,27 @@ def _merge(base: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:
 def _data_note(
     schedule: State,
     planned: Plan,
-    settings: RunSettings,
+    run: Run,
     source: CheckpointReader | None,
     writer: CheckpointWriter,
     choice: Choice,
+    keeps_the_samples: bool,
 ) -> str:
-    has_one_loader = bool(source and source.loop.name and source.loop.name == writer.template.loop.name)
+    loop = writer.template.loop
+    if keeps_the_samples:
+        return data_position.note(schedule, planned.data_position, has_one_order=True)
+    if isinstance(run.sample_order, SampleOrder) and loop.samples_call:
+        return data_position.with_a_call(
+            loop.samples_call if planned.writes_a_folder else loop.samples_call.replace("OUT", "SOURCE")
+        )
+    has_one_loader = bool(source and source.loop.name and source.loop.name == loop.name)
     has_one_order = choice.is_the_same_run and (choice.outcome == KEPT or has_one_loader)
     saved = source.config if source else NO_CONFIG
-    if saved.may_have_short_batches.value and not (has_one_order and saved.batch_size.value == settings.batch_size):
-        return f"{data_position.note(schedule, planned.data_position)} {data_position.BY_WHOLE_BATCHES}"
-    return data_position.note(schedule, planned.data_position, has_one_order)
+    note = data_position.note(schedule, planned.data_position, has_one_order)
+    if saved.may_have_short_batches.value and not (has_one_order and saved.batch_size.value == run.settings.batch_size):
+        note = f"{data_position.note(schedule, planned.data_position)} {data_position.BY_WHOLE_BATCHES}"
+    can_be_stated = isinstance(run.sample_order, UnknownOrder) and run.sample_order.cause and loop.samples_call
+    return f"{note} {data_position.STATE_IT}" if can_be_stated and not has_one_order else note
 
 
 def _batch_notes(run: Run, writer: CheckpointWriter) -> Iterator[str]:
@@ -299,4 +324,12 @@ def _record(run: Run, exported: Export, needed: Requirements, planned: Plan, cho
         requires,
         groups,
         frozen,
+        _from_step(run.sample_order, iteration),
     )
+
+
+def _from_step(order: SampleOrder | UnknownOrder, iteration: int) -> SampleOrder | None:
+    """Return the order with its steps numbered as the target's loop counts them."""
+    if isinstance(order, UnknownOrder):
+        return None
+    return order._replace(first_step=iteration, until=order.until and order.until + iteration - order.first_step)

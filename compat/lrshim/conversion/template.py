@@ -52,7 +52,11 @@ def keeps_its_layout(request: TargetRequest, template: CheckpointReader) -> bool
 def is_its_own_template(source: CheckpointReader, request: TargetRequest, keeps_the_framework: bool) -> bool:
     """Without --into: True if the output is a changed copy of the source, and False if it is a new checkpoint."""
     request, own = for_its_loop(request, source), source.optimizer_files
-    if request.model or (own and own.needs_a_new_checkpoint) or not keeps_its_layout(request, source):
+    if (
+        (request.model and not source.has_own_models)
+        or (own and own.needs_a_new_checkpoint)
+        or not keeps_its_layout(request, source)
+    ):
         return False
     if request.optimizer is False or not (own and own.has_moments):
         return False

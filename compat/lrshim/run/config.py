@@ -10,6 +10,7 @@ from lrshim.errors import Problem
 from lrshim.run.facts import ABSENT, Fact, Facts, only_set
 
 if TYPE_CHECKING:
+    from lrshim.run.sample_order import SampleOrder
     from lrshim.schedule.clock import Clock
     from lrshim.scheduler.releases import Release
 
@@ -134,6 +135,8 @@ class TrainingConfig(Facts):
     checkpoints_kept: Fact[int] = ABSENT
     #: The settings that decide the order of the samples, by the loop's own names.
     data_order: Mapping[str, Fact[Any]] = field(default_factory=dict)
+    #: The order in which a launch's own loader would go on from the checkpoint.
+    sample_order: Fact[SampleOrder] = ABSENT
     #: True if the run has finished an epoch whose last batch may have been short.
     may_have_short_batches: Fact[bool] = ABSENT
 

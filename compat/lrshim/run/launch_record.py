@@ -12,6 +12,7 @@ from lrshim.errors import CheckpointError
 from lrshim.formats import files
 from lrshim.run.config import TrainingConfig
 from lrshim.run.facts import Fact, fact_if, first_known
+from lrshim.run.sample_order import SampleOrder
 from lrshim.schedule.values import FrozenMap
 from lrshim.schedule.versions import FIRST_VERSION, check_version
 
@@ -99,9 +100,11 @@ class LaunchRecord(NamedTuple):
     requires: Requirements = NO_REQUIREMENTS
     groups: Sequence[Mapping[str, Any]] = ()
     frozen: Sequence[str] = ()
+    sample_order: SampleOrder | None = None
 
     def to_json(self) -> str:
         stored = {"format": _FORMAT, "version": FIRST_VERSION, **self._asdict(), "requires": self.requires.as_dict()}
+        stored["sample_order"] = self.sample_order and self.sample_order._asdict()
         return json.dumps(stored, indent=1, default=str) + "\n"
 
     @classmethod
@@ -117,6 +120,8 @@ class LaunchRecord(NamedTuple):
             fix = "Convert the run again, or delete this file."
             raise CheckpointError(f"The record's {damaged[0]} is damaged.", fix, path=path)
         fields: dict[str, Any] = {name: stored.get(name) for name in _STORED_TYPES}
+        if stored.get("sample_order") is not None:
+            fields["sample_order"] = SampleOrder.from_stored(stored["sample_order"], path)
         return cls(**{**fields, "requires": Requirements.from_dict(stored["requires"])})
 
 

@@ -11,7 +11,16 @@ from lrshim.errors import SettingsError, require
 from lrshim.schedule.values import FrozenMap, is_number, is_whole, plain
 from lrshim.scheduler.releases import is_version
 
-_COUNTS = ("batch_size", "to_batch_size", "processes", "to_processes", "steps_per_epoch", "until", "step")
+_COUNTS = (
+    "batch_size",
+    "to_batch_size",
+    "processes",
+    "to_processes",
+    "steps_per_epoch",
+    "until",
+    "step",
+    "dataset_length",
+)
 _VARIABLE = re.compile(r"\w+|@", re.ASCII)
 _MOST_GROUPS = 100_000
 
@@ -37,6 +46,8 @@ class Overrides(NamedTuple):
     to_version: str | None = None
     env: Mapping[str, str] = FrozenMap()
     ignore: Sequence[str] = ()
+    data_order: str | None = None
+    dataset_length: int | None = None
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Overrides:
@@ -51,6 +62,7 @@ class Overrides(NamedTuple):
             is_valid, expected = _validate(name, value)
             require(is_valid, f"{name} is {value!r:.60}. Give {expected}")
         values.update({name: int(values[name]) for name in _COUNTS if name in values})
+        values.update({"data_order": os.fspath(values["data_order"])} if "data_order" in values else {})
         values["env"] = {name: str(value) for name, value in values.get("env", {}).items()}
         return cls(**values)
 
@@ -77,6 +89,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "scheduler": (str, "a name, as FRAMEWORK.NAME"),
     "settings": (dict, "a dict of the constructor's arguments"),
     "config": ((str, os.PathLike), "the path of a config file"),
+    "data_order": ((str, os.PathLike), 'a loader and its settings, such as "distributed,seed=0"'),
     "batch_ramp": ((str, list), '"START INCREMENT SAMPLES", or pairs such as "0:8 160:16"'),
 }
 

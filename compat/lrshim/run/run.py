@@ -14,8 +14,11 @@ from lrshim.optimizer.naming import Model
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.config import TrainingConfig
 from lrshim.run.facts import known_values
+from lrshim.run.sample_order import SampleOrder, UnknownOrder
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap
+
+_NO_ORDER = UnknownOrder("")
 
 
 class RunSettings(NamedTuple):
@@ -40,6 +43,8 @@ class RunSettings(NamedTuple):
     is_the_source_run: bool = False
     #: The number of processes of the next launch, if the user has given it.
     processes: int | None = None
+    #: True if a step's loss is the mean over all of its tokens, and not the mean of its micro-batches' means.
+    averages_over_tokens: bool = False
     #: The expert parallelism of the next launch, and the attribute in which a wrapper has the model, likewise.
     expert_parallel: int | None = None
     attribute: str | None = None
@@ -73,6 +78,8 @@ class Run:
     buffers: Mapping[str, Tensor] = FrozenMap()
     #: What shows the model's parameters and their order, the best evidence first. It can be iterated repeatedly.
     models: Iterable[Model] = ()
+    #: How the run draws its samples from here on.
+    sample_order: SampleOrder | UnknownOrder = _NO_ORDER
     #: The target's model, if the source's was translated to it.
     model: DeclaredModel | None = None
     #: For a new checkpoint: the files that go beside the weights, by name. Each is a file to copy or a new text.

@@ -161,7 +161,7 @@ class TestCheck:
         convert(architectures.in_trainer("llama3").folder, "megatron", folder)
         return folder
 
-    def findings(self, out, *flags, without=None):
+    def findings(self, out, *flags, without=None, release="0.21.0"):
         own = [
             word
             for line in (out / "lrshim-megatron-flags.txt").read_text().splitlines()
@@ -169,7 +169,7 @@ class TestCheck:
             for word in line.split()
         ]
         command = ["python", "pretrain_gpt.py", *LOOP.split(), *own, *flags, "--load", out, "--save", out]
-        return {finding.code: finding for finding in lrshim.check(out, command).findings}
+        return {finding.code: finding for finding in lrshim.check(out, command, to_version=release).findings}
 
     def test_the_written_flags_pass(self, out):
         assert self.findings(out) == {}
@@ -185,6 +185,13 @@ class TestCheck:
     )
     def test_a_flag_that_is_added(self, out, flags):
         assert flags.split()[0] in self.findings(out, *flags.split())["model-changed"].fix
+
+    def test_a_release_that_ignores_the_rope_scaling_factor(self, out, tmp_path):
+        assert "0.20" in self.findings(out, release="0.19.2")["model-changed"].fix
+        words = ["--to", "megatron", "--to-version", "0.19.2", "-o", tmp_path / "no"]
+        assert "scaling factor is 4" in refusal("convert", architectures.in_trainer("llama3").folder, *words)
+        old = architectures.in_megatron("llama3", release="0.19.2").folder
+        assert "--ignore flag-ignored" in refusal("convert", old, "--to", "transformers", "-o", tmp_path / "no")
 
     def test_a_parallelism_that_forces_padding(self, out):
         assert "padding" in self.findings(out, "--tensor-model-parallel-size", "3")["model-changed"].cause

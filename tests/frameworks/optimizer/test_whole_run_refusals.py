@@ -65,6 +65,8 @@ _LLAMA3 = CONFIGS["llama3"]["rope_scaling"]
         ("llama3", {"hidden_act": "relu"}, "hidden_act = 'relu'"),
         ("llama3", {"is_causal": False}, "is_causal"),
         ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("llama3", {"original_max_position_embeddings": 4096}, "original_max_position_embeddings = 4096"),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise = 0.1"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok = 1"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
@@ -118,6 +120,11 @@ def test_dropout_is_carried_both_ways(tmp_path):
 )
 def test_a_setting_of_megatrons_that_transformers_cannot_have(flags, said, tmp_path):
     assert said in refused(architectures.in_megatron("mistral", flags).folder, tmp_path, to="transformers")
+
+
+def test_heads_that_do_not_divide_the_width_are_not_a_llamas():
+    model = model_config.read(ARCHITECTURES[0], {"hidden_size": 18, "num_attention_heads": 4, "head_dim": 6}).config
+    assert transformers.AutoConfig.for_model(**model_config.declare(model, None).settings).sliding_window is None
 
 
 def test_another_architecture_is_sent_to_into(tmp_path):

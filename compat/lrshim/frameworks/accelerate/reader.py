@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lrshim.checkpoint import assembly, contents, stepping
 from lrshim.checkpoint.reader import CheckpointReader
@@ -40,6 +41,9 @@ class AccelerateReader(CheckpointReader):
     @property
     def layout(self) -> str:
         return "accelerate"
+
+    def sample_order(self) -> dict[str, Any]:
+        return {"ranks": len(list(self.root.glob("random_states_*.pkl"))) or None}
 
     def loaded_files(self) -> list[Path]:
         own = [*super().loaded_files()]

@@ -85,6 +85,18 @@ class DeepSpeedReader(CheckpointReader):
 
         return weights.read(model_files(self.own_folder)[0])
 
+    def sample_order(self) -> dict[str, Any]:
+        """The engine counts micro-batches, and knows nothing of epochs."""
+        shown = {"steps_span_epochs": True}
+        if self.record:
+            return shown
+        ranks = as_count(view(TorchFile(model_files(self.own_folder)[0]).root).get("dp_world_size"))
+        return {
+            **shown,
+            "ranks": ranks,
+            "micro_batch_size": as_count(self.engine_config.get("train_micro_batch_size_per_gpu")),
+        }
+
     def model_folders(self) -> tuple[Path, ...]:
         return self.root, self.own_folder, self.own_folder.parent
 

@@ -110,12 +110,7 @@ class EngineFiles(OptimizerFiles):
             held = {**weight_files.find(self.tag.parent).tensors, **held}  # the frozen weights are beside it
         elif all(tensor.size for tensor in held.values()):
             return self.weights
-        dtype = {"bf16": "bfloat16", "fp16": "float16"}.get(str(self.state.precision), "float32")
-        saved = {parameter_key(name): name for name in held}
-        for parameter in (parameter for parameter in self.state.parameters if parameter.master):
-            name = saved.get(parameter.key, str(parameter.name))
-            if name not in held or not held[name].size:
-                held[name] = parameter.master_weights.cast(dtype)
+        held |= self._masters_for(held)
         for alias, name in ties.items():
             # Either name of the two may be the one that the optimizer has.
             if tied := next((held[own] for own in (name, alias) if own in held and held[own].size), None):
@@ -124,6 +119,13 @@ class EngineFiles(OptimizerFiles):
             cause = f"No shard has the values of {empty}."
             raise CheckpointError(cause, "Save the run without exclude_frozen_parameters.", path=self.tag)
         return Weights(self.model.label, held, is_ordered=held.keys() == self.weights.tensors.keys())
+
+    def _masters_for(self, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the master weights, in the model's dtype, of each parameter that has no values in `held`."""
+        dtype = {"bf16": "bfloat16", "fp16": "float16"}.get(str(self.state.precision), "float32")
+        saved = {parameter_key(name): name for name in held}
+        masters = {saved.get(p.key, str(p.name)): p.master for p in self.state.parameters if p.master}
+        return {name: master.cast(dtype) for name, master in masters.items() if name not in held or not held[name].size}
 
     def _frozen(self) -> dict[str, Tensor]:
         """Return the frozen weights of stage 3, of which every rank's model file has one slice."""

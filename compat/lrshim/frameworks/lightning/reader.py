@@ -51,6 +51,9 @@ class LightningReader(CheckpointReader):
     def wraps_its_model(self) -> bool:
         return True
 
+    def sample_order(self) -> dict[str, Any]:
+        return {"steps_span_epochs": False, "steps_per_epoch": epoch_length(self.fit_loop)}
+
     @property
     def layout(self) -> str:
         return "lightning"

@@ -7,7 +7,8 @@ from typing import Any
 
 from lrshim.errors import CheckpointError, Problem
 from lrshim.formats.weights import Weights
-from lrshim.models.config import DOCUMENT_MASKING, DROPOUT_CHANGED, ModelConfig, RopeScaling, difference
+from lrshim.frameworks.megatron.history import APPLIES_EVERY_FLAG, USUAL_ROPE_FACTOR
+from lrshim.models.config import DOCUMENT_MASKING, DROPOUT_CHANGED, FLAG_IGNORED, ModelConfig, RopeScaling, difference
 from lrshim.models.layout import DeclaredModel, Layout, module
 from lrshim.models.values import USE_INTO, checked, unsupported
 
@@ -60,7 +61,9 @@ NEUTRAL: dict[str, Any] = {
         ("mtp_num_layers", "use_mup", "is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern")
     ),
     **dict.fromkeys(("spec", "yaml_cfg", "use_legacy_models", "heterogeneous_layers_config_path")),
-    **dict.fromkeys(("wide_residual_num_streams", "enable_hyper_connections", "logits_load_directory")),
+    **dict.fromkeys(
+        ("wide_residual_num_streams", "enable_hyper_connections", "logits_load_directory", "logits_load_dir")
+    ),
     "rotary_percent": 1.0,
     "softmax_type": "vanilla",
     "rope_type": "rope",
@@ -76,11 +79,20 @@ NEUTRAL_WITH_EXPERTS: dict[str, Any] = {
     "moe_layer_freq": 1,
 }
 _BALANCED_BY_A_LOSS = ("aux_loss", "seq_aux_loss", "global_aux_loss")
-_BY_DOCUMENT = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "dataloader_inter_document_masking")
+_BY_DOCUMENT = (
+    "reset_position_ids",
+    "reset_attention_mask",
+    "eod_mask_loss",
+    "dataloader_inter_document_masking",
+    "sft",
+)
 
 
-def read(arguments: Arguments, weights: Weights) -> DeclaredModel:
-    """Return the model that the saved arguments describe, or refuse a setting that ModelConfig cannot express."""
+def read(arguments: Arguments, weights: Weights, may_be_old: bool) -> DeclaredModel:
+    """Return the model that the saved arguments describe, or refuse a setting that ModelConfig cannot express.
+
+    `may_be_old` is True unless the release that saved the arguments is known to be `APPLIES_EVERY_FLAG` or later.
+    """
     # Later releases save the epsilon under the name of the config's field.
     args = {"norm_epsilon": arguments.get("layernorm_epsilon"), **arguments}
     if lacking := next((name for name in (*_SAME.values(), "swiglu", "add_bias_linear") if name not in args), None):
@@ -106,7 +118,9 @@ def read(arguments: Arguments, weights: Weights) -> DeclaredModel:
         "sliding_window": _read_window(args.get("window_size")),
     }
     model = checked(fields | _read_positions(args) | _read_experts(args), _SAME)
-    return DeclaredModel(_NAME, model, _LAYOUT, arguments, tuple(_masking(args)))
+    return DeclaredModel(
+        _NAME, model, _LAYOUT, arguments, (*_masking(args), *(_perhaps_ignored(args, model) if may_be_old else ()))
+    )
 
 
 def _read_window(window: Any) -> int | None:
@@ -124,7 +138,7 @@ def _read_positions(args: Arguments) -> dict[str, Any]:
         return {}
     if kind != "rope":
         raise unsupported("position_embedding_type", kind)
-    scaling = RopeScaling(args.get("rope_scaling_factor", 8.0)) if args.get("use_rope_scaling") else None
+    scaling = RopeScaling(args.get("rope_scaling_factor", USUAL_ROPE_FACTOR)) if args.get("use_rope_scaling") else None
     return {"rope_base": args.get("rotary_base", 10000), "rope_scaling": scaling}
 
 
@@ -143,11 +157,26 @@ def _read_experts(args: Arguments) -> dict[str, Any]:
     }
 
 
+def _perhaps_ignored(args: Arguments, model: ModelConfig) -> Iterator[Problem]:
+    release = ".".join(map(str, APPLIES_EVERY_FLAG))
+    if model.rope_scaling and model.rope_scaling.factor != USUAL_ROPE_FACTOR:
+        cause = (
+            f"The run has --rope-scaling-factor {model.rope_scaling.factor:g}. Before {release}, Megatron's own script "
+            f"uses {USUAL_ROPE_FACTOR:g} whatever that flag says, so the factor is right only if your script passed it "
+            "on."
+        )
+        yield difference(FLAG_IGNORED, cause)
+    is_fused = args.get("transformer_impl") == "local" and args.get("masked_softmax_fusion")
+    if model.sliding_window and is_fused and (args.get("bf16") or args.get("fp16")):
+        cause = f"The run has --window-size. Before {release}, the local layers' fused softmax ignores that window."
+        yield difference(FLAG_IGNORED, cause)
+
+
 def _masking(args: Arguments) -> Iterator[Problem]:
     if used := [f"--{name.replace('_', '-')}" for name in _BY_DOCUMENT if args.get(name)]:
         cause = (
-            f"The source treats the ends of documents specially ({', '.join(used)}). The target's loss is the same "
-            "only if its data loader passes the same masks and positions."
+            f"The source masks tokens, or treats the ends of documents specially ({', '.join(used)}). The target's "
+            "loss is the same only if its data loader passes the same masks and positions."
         )
         yield difference(DOCUMENT_MASKING, cause)
 
@@ -173,6 +202,8 @@ def declare(model: ModelConfig) -> DeclaredModel:
         "add_bias_linear": model.has_mlp_bias,
         **({} if model.has_mlp_bias else {"add_qkv_bias": model.has_qkv_bias}),
         "window_size": model.sliding_window and (model.sliding_window - 1, 0),
+        # In earlier releases the fused softmax has no window.
+        **({"masked_softmax_fusion": False} if model.sliding_window else {}),
         "position_embedding_type": "rope" if model.rope_base else "learned_absolute",
         **({"rotary_base": int(model.rope_base)} if model.rope_base else {}),
         "use_rope_scaling": bool(model.rope_scaling),

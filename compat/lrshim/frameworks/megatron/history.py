@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 
 from lrshim.launch.arguments import Arguments
@@ -36,6 +37,9 @@ FIRST_WITH = {
 }
 #: Flags that no release with the step schedule has.
 _OF_OLD_FORKS = ("deepspeed", "deepspeed_config", "override_lr_scheduler", "use_checkpoint_lr_scheduler")
+#: The first release that passes --rope-scaling-factor on to the model, and that keeps the fused softmax from windows.
+APPLIES_EVERY_FLAG = (0, 20)
+USUAL_ROPE_FACTOR = 8.0
 
 
 def running_release_applies_lr_mult() -> bool:
@@ -74,3 +78,7 @@ def shown_by(args: Arguments) -> tuple[Release, ...] | None:
             break  # a fork can have a later name of its own
         latest = release
     return (latest,) if latest else tuple(release for release in RELEASES if release < min(_BROUGHT))
+
+
+def is_before(release: object, first: tuple[int, int]) -> bool:
+    return tuple(map(int, re.findall(r"\d+", str(release))[:2])) < first

@@ -6,11 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from lrshim.errors import Problem
+from lrshim.frameworks.megatron import history
 from lrshim.frameworks.megatron.lengths import Launch
 
 MODEL_CHANGED = "model-changed"
 #: The arguments that are true unless a flag turns them off.
-_OFF_SWITCHES = {"add_bias_linear": "disable_bias_linear", "bias_gelu_fusion": "no_bias_gelu_fusion"}
+_OFF_SWITCHES = {
+    "add_bias_linear": "disable_bias_linear",
+    "bias_gelu_fusion": "no_bias_gelu_fusion",
+    "masked_softmax_fusion": "no_masked_softmax_fusion",
+}
 #: What Megatron uses without the flag.
 _DEFAULTS: dict[str, Any] = {
     "normalization": "LayerNorm",
@@ -20,7 +25,7 @@ _DEFAULTS: dict[str, Any] = {
     "position_embedding_type": "learned_absolute",
     "rotary_base": 10000,
     "rotary_percent": 1.0,
-    "rope_scaling_factor": 8.0,
+    "rope_scaling_factor": history.USUAL_ROPE_FACTOR,
     "moe_router_topk": 2,
     "moe_router_load_balancing_type": "aux_loss",
     "moe_aux_loss_coeff": 0.0,
@@ -55,13 +60,24 @@ def find_change(launch: Launch, settings: Mapping[str, Any]) -> Problem | None:
     stated = {name: value or False for name, value in neutral.items() if launch.has(name)}
     wrong = {name: value for name, value in {**stated, **settings}.items() if not _has(launch, name, value)}
     if not wrong:
-        return None
+        return ignored_rope_factor(settings, launch.release)
     fixes = (
         f"take {_flag(name)} out" if value is False else f"give {_flag(name)}{'' if value is True else f' {value}'}"
         for name, value in wrong.items()
     )
     cause = f"The launch builds another model than the run's: {', '.join(map(_flag, wrong))} would differ."
     return Problem(MODEL_CHANGED, cause, f"To build the same, {'; '.join(fixes)}.")
+
+
+def ignored_rope_factor(settings: Mapping[str, Any], release: object) -> Problem | None:
+    factor = settings.get("rope_scaling_factor", history.USUAL_ROPE_FACTOR)
+    if factor == history.USUAL_ROPE_FACTOR or not history.is_before(release, history.APPLIES_EVERY_FLAG):
+        return None
+    cause = (
+        f"The model's rope scaling factor is {factor:g}. Before Megatron 0.20, the stock script uses "
+        f"{history.USUAL_ROPE_FACTOR:g} whatever --rope-scaling-factor says."
+    )
+    return Problem(MODEL_CHANGED, cause, "Resume on 0.20 or later, and give that release as --to-version.")
 
 
 def _has(launch: Launch, name: str, wanted: Any) -> bool:

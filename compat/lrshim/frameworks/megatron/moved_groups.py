@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from lrshim.errors import CheckpointError
-from lrshim.frameworks.megatron import stacks
+from lrshim.frameworks.megatron import history, stacks
 from lrshim.optimizer.state import OptimizerState, ParameterGroup
 from lrshim.run.run import Run
 from lrshim.schedule.values import DECOUPLED, FrozenMap
@@ -22,17 +21,10 @@ def arrange(run: Run, arguments: Mapping[str, Any]) -> OptimizerState:
     """Return the groups: with weight decay, without, and then RMSNorm's weights and the embeddings if they need one."""
     optimizer, weights = run.optimizer, run.weights.tensors
     shapes = {name: t.shape for name, t in weights.items() if t.is_floating and not stacks.is_buffer(name)}
-    group_of = {key: group for group in optimizer.groups for key in group.keys}
     decays_qk = stacks.decays_qk_norms(arguments)
     vectors = [name for name, shape in shapes.items() if stacks.is_exempt_from_decay(name, shape, decays_qk)]
-    decayed_vectors = [name for name in vectors if name in group_of and group_of[name].hyperparameters.weight_decay]
-    norms = [name for name in shapes if stacks.is_rms_norm(name, arguments)] if decayed_vectors else []
-    if odd := next((name for name in decayed_vectors if name not in norms), None):
-        raise CheckpointError(
-            f"The source decays {odd}, and Megatron decays no bias and no vector but RMSNorm's weights.",
-            "The updates would differ, so choose another target.",
-            path=optimizer.label,
-        )
+    norms = [name for name in shapes if stacks.is_rms_norm(name, arguments)]
+    norms = norms if _decays_vectors(optimizer, vectors, norms) else []
     embeddings = list(filter(stacks.is_embedding, shapes)) if _has_an_embedding_lr(run) else []
     exempt = [name for name in vectors if name not in norms]
     apart = {*exempt, *norms, *embeddings}
@@ -42,6 +34,17 @@ def arrange(run: Run, arguments: Mapping[str, Any]) -> OptimizerState:
     _require_shared_settings(optimizer)
     optimizer.require_one_step()
     return optimizer
+
+
+def _decays_vectors(optimizer: OptimizerState, vectors: Collection[str], norms: Collection[str]) -> bool:
+    decayed = {key for group in optimizer.groups if group.hyperparameters.weight_decay for key in group.keys}
+    if odd := next((name for name in vectors if name in decayed and name not in norms), None):
+        raise CheckpointError(
+            f"The source decays {odd}, and Megatron decays no bias and no vector but RMSNorm's weights.",
+            "The updates would differ, so choose another target.",
+            path=optimizer.label,
+        )
+    return not decayed.isdisjoint(vectors)
 
 
 def _has_an_embedding_lr(run: Run) -> bool:
@@ -92,7 +95,7 @@ def require_a_release_that_loads_them(optimizer: OptimizerState, version: str | 
     if norm_decay(optimizer):
         needs.append((_WITH_NORM_DECAY, "a group with weight decay on RMSNorm's weights", saved))
     for first, what, release in reversed(needs):
-        if release and tuple(map(int, re.findall(r"\d+", release)[:2])) < first:
+        if release and history.is_before(release, first):
             raise CheckpointError(
                 f"megatron-core {release} cannot load {what}.",
                 f"Resume on {first[0]}.{first[1]} or later, and give that release as --to-version.",

@@ -21,10 +21,8 @@ _EXPERTS = (
     re.compile(r"(?P<mlp>.*\.experts)\.local_experts\.(?P<expert>\d+)\.(?P<name>.+)"),
     re.compile(r"(?P<mlp>.*\.experts)\.(?P<name>linear_fc\d\.(?:weight|bias))(?P<expert>\d+)"),
 )
-_NORMS = {
-    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
-    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-}
+_ATTENTION_NORM = ".input_layernorm.", ".self_attention.linear_qkv.layer_norm_"
+_MLP_NORM = ".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_"
 _GATE_AND_UP = re.compile(r".*\.linear_fc1\.(weight|bias)")
 _RESAVE = "Resume the run in Megatron and save it with --ckpt-format torch_dist, or give --into."
 
@@ -52,10 +50,15 @@ class _Gather(NamedTuple):
 
 def of_distributed(weights: Weights) -> ParameterMap:
     """Only the norm before a layer of experts has two names there."""
-    return ParameterMap(tuple(Copy(_with_usual_norms(name), name) for name in weights.tensors))
+    return ParameterMap(tuple(Copy(name.replace(*_MLP_NORM), name) for name in weights.tensors))
 
 
 def of_rank_files(weights: Weights, arguments: Mapping[str, Any]) -> ParameterMap:
+    if arguments.get("multi_latent_attention") or isinstance(arguments.get("moe_layer_freq"), list):
+        cause = (
+            "The model has latent attention or a list of expert layers, whose keys in torch_dist lrshim does not write."
+        )
+        raise CheckpointError(cause, _RESAVE, path=weights.label)
     layers: dict[tuple[str, str], int] = {}
     sources: dict[str, dict[int, str]] = {}
     for old in weights.tensors:
@@ -68,7 +71,7 @@ def of_rank_files(weights: Weights, arguments: Mapping[str, Any]) -> ParameterMa
             name = f"decoder.layers.{layers.setdefault((staged[1], in_a_layer[1]), len(layers))}.{in_a_layer[2]}"
         if found := next(filter(None, (pattern.fullmatch(name) for pattern in _EXPERTS)), None):
             name, expert = f"{found['mlp']}.experts.{found['name']}", int(found["expert"])
-        sources.setdefault(_with_usual_norms(name), {})[expert] = old
+        sources.setdefault(name.replace(*_ATTENTION_NORM).replace(*_MLP_NORM), {})[expert] = old
     return ParameterMap(tuple(_operation(name, own, arguments) for name, own in sources.items()))
 
 
@@ -78,9 +81,3 @@ def _operation(name: str, by_expert: Mapping[int, str], arguments: Mapping[str, 
         own = as_count(arguments.get("expert_tensor_parallel_size")) if is_stacked else None
         ranks = own or as_count(arguments.get("tensor_model_parallel_size")) or 1
     return _Gather(name, tuple(by_expert[expert] for expert in sorted(by_expert)), ranks, is_stacked)
-
-
-def _with_usual_norms(name: str) -> str:
-    for module, usual in _NORMS.items():
-        name = name.replace(f".{module}", f".{usual}")
-    return name

@@ -14,12 +14,14 @@ from lrshim.checkpoint.reader import CheckpointReader, Loop, no_scheduler
 from lrshim.errors import CheckpointError, Problem
 from lrshim.formats import dcp, files
 from lrshim.formats.plan import KeyPath
+from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
-from lrshim.frameworks.megatron import distributed, ranks, sidecars
+from lrshim.frameworks.megatron import distributed, history, ranks, sidecars
 from lrshim.frameworks.megatron.optimizer_files import MegatronFiles
 from lrshim.run.metadata import is_plain_data
 from lrshim.run.overrides import Overrides
+from lrshim.run.sample_order import CYCLIC, CYCLIC_BY_RANK, ONE_PASS, SEQUENTIAL, TO_BATCHES, SampleOrder, UnknownOrder
 from lrshim.run.saved_run import SavedRun
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ class MegatronReader(CheckpointReader):
     folder: Path
     tops: tuple[KeyPath, ...]
 
-    loop = Loop("Megatron", has_launcher=True, has_independent_counters=True)
+    loop = Loop("Megatron", has_launcher=True, has_independent_counters=True, samples_call="")
     has_own_models = True
 
     @classmethod
@@ -79,6 +81,24 @@ class MegatronReader(CheckpointReader):
             else {}
         )
 
+    def sample_order(self) -> SampleOrder | UnknownOrder | dict[str, Any]:
+        """Megatron's dataset shuffles inside itself, so the usual sampler reads its indexes in sequence."""
+        arguments, used = self.loop_state, self.saved.progress.samples
+        kind = arguments.get("dataloader_type") or "single"
+        if used is None or kind not in ("single", "cyclic") or arguments.get("phase_transition_iterations"):
+            return UnknownOrder("The run has a data loader of its own, or several phases of data.")
+        facts = {"done": ((1, used),), "steps_span_epochs": True}
+        if kind == "single":
+            return {**facts, "shuffle": SEQUENTIAL, "padding": ONE_PASS, "ranks": 1, "micro_batch_size": 1}
+        return {
+            **facts,
+            "shuffle": CYCLIC if arguments.get("data_sharding") is False else CYCLIC_BY_RANK,
+            "padding": TO_BATCHES,
+            "drop_last": True,
+            "ranks": as_count(arguments.get("data_parallel_size")),
+            "micro_batch_size": as_count(arguments.get("micro_batch_size")),
+        }
+
     @property
     def has_weights(self) -> bool:
         if ranks.folders(self.folder):
@@ -95,7 +115,10 @@ class MegatronReader(CheckpointReader):
     def declared_model(self, weights: Weights, folder: Path | None) -> DeclaredModel:
         from lrshim.frameworks.megatron import gpt_model
 
-        return gpt_model.read(distributed.saved(self.tops[0], "args"), weights)
+        # lrshim has written the arguments of a converted checkpoint itself.
+        releases = () if self.record else self.saved.config.releases.value or ["0"]
+        may_be_old = any(history.is_before(release, history.APPLIES_EVERY_FLAG) for release in releases)
+        return gpt_model.read(distributed.saved(self.tops[0], "args"), weights, may_be_old)
 
     def usual_names(self, weights: Weights) -> ParameterMap:
         from lrshim.frameworks.megatron import parameter_names

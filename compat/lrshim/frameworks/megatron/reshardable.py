@@ -54,6 +54,8 @@ def requirements(run: Run) -> TargetRequirements:
     loading = {
         **model_flags.flags_of(model),
         **({"--vocab-size": rows, "--make-vocab-size-divisible-by": 1} if run.model else {}),
+        # Trainer averages over all of a step's tokens, and Megatron otherwise over each micro-batch's.
+        "--calculate-per-token-loss": True if run.model and run.settings.averages_over_tokens else None,
         "--expert-model-parallel-size": expert_parallel(run),
         "--use-distributed-optimizer": True,
         "--ckpt-format": "torch_dist",

@@ -9,6 +9,7 @@ from lrshim.frameworks.megatron.lengths import Launch
 from lrshim.launch import changes, saving
 from lrshim.run.config import INTERVALS, TrainingConfig
 from lrshim.run.facts import ABSENT, Fact
+from lrshim.run.launch_record import Requirements
 
 DEFAULT_SEED = 1234
 _SAVES = saving.Saves(r"iter_(\d{7,18})", (".metadata", "mp_rank_*/*.pt"))
@@ -74,19 +75,26 @@ def _loading(launch: Launch) -> Problem | None:
     lacking = []
     if not launch.flag("use_distributed_optimizer") and not launch.sectioned:
         lacking.append("--use-distributed-optimizer")
+    ranks = launch.count("tensor_model_parallel_size", 1)
     if needed.expert_parallel and (launch.count("expert_model_parallel_size", 1) > 1) != (needed.expert_parallel > 1):
         lacking.append(f"--expert-model-parallel-size {needed.expert_parallel}")
+    if needed.expert_parallel == 1 and launch.count("expert_tensor_parallel_size", ranks) != ranks:
+        lacking.append(f"--expert-tensor-parallel-size {ranks}")
     if launch.args.is_on("use_precision_aware_optimizer"):
         cause = "The moved optimizer has float32 state, which the precision-aware optimizer does not load."
         return Problem("load-fails", cause, "Take --use-precision-aware-optimizer out.")
     if lacking:
         cause = f"The moved optimizer does not load without {' '.join(lacking)}."
         return Problem("load-fails", cause, f"Launch with {' '.join(lacking)}.")
+    return _model_change(launch, needed, ranks)
+
+
+def _model_change(launch: Launch, needed: Requirements, ranks: int) -> Problem | None:
+    """`ranks` is the launch's tensor parallelism."""
     rows = launch.count("padded_vocab_size") if needed.vocabulary and not launch.sectioned else needed.vocabulary
     if rows != needed.vocabulary:
         cause = f"The embedding has {needed.vocabulary} rows. Megatron pads it anew, and added rows change the loss."
         return Problem("model-changed", cause, f"Launch with --padded-vocab-size {needed.vocabulary}.")
-    ranks = launch.count("tensor_model_parallel_size", 1)
     if rows and rows % ranks:
         cause = (
             f"The embedding has {rows} rows, which {ranks} tensor-parallel ranks cannot share. Megatron would need "

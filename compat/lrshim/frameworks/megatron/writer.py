@@ -153,6 +153,9 @@ class MegatronWriter(CheckpointWriter):
         return schedule
 
     def requirements(self, run: Run, export: Export) -> TargetRequirements:
+        release = export.source.to_version
+        if run.model and release and (ignored := model_flags.ignored_rope_factor(run.model.settings, release)):
+            raise CheckpointError(ignored.cause, ignored.fix)
         needed = reshardable.requirements(run) if run.optimizers else TargetRequirements()
         seed = run.settings.data_order.get("seed")
         own_seed = self.template.config.data_order.get("seed", ABSENT).value or run_settings.DEFAULT_SEED
@@ -193,7 +196,9 @@ class MegatronWriter(CheckpointWriter):
         """
         precision = reshardable.requirements(run).recorded.precision
         return {
-            "tokenizer_type": "HuggingFaceTokenizer",
+            # A load compares each of these two only with a launch that has --vocab-file, or the same flag.
+            "tokenizer_type": "GPT2BPETokenizer",
+            "data_parallel_random_init": True,
             **self._model_arguments(run),
             **{name: value for name, value in launched.items() if not (run.model and name in run.model.settings)},
             **{name: name == precision for name in ("bf16", "fp16")},
@@ -209,15 +214,25 @@ class MegatronWriter(CheckpointWriter):
             overrides = shlex.join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in keys.items())
             yield f"Megatron-Bridge takes keys in place of the flags: {overrides}"
         if run.optimizers:
-            yield from self._notes_on_the_model(run)
+            yield from self._notes_on_the_model(run, export)
             yield "Leave --no-load-rng out again once the run has saved a checkpoint of its own."
 
-    def _notes_on_the_model(self, run: Run) -> Iterator[str]:
+    def _notes_on_the_model(self, run: Run, export: Export) -> Iterator[str]:
+        if (
+            run.model
+            and not export.source.to_version
+            and (ignored := model_flags.ignored_rope_factor(run.model.settings, "0"))
+        ):
+            yield f"{ignored.cause} Resume on 0.20 or later."
+        if self.is_new and run.settings.loop_state.get("fp8"):
+            yield "FP8's scaling factors do not move, and start again."
         if moved_groups.norm_decay(run.optimizer):
             yield "The source decays its norms' weights. The flag for that is in Megatron 0.21 and later."
         if size := reshardable.expert_parallel(run):
             loads, other = (
-                ("only at an expert parallelism of 1", "N") if size == 1 else ("at any expert parallelism but 1", "1")
+                ("only at an expert parallelism of 1, with the experts at the usual tensor parallelism", "N")
+                if size == 1
+                else ("at any expert parallelism but 1", "1")
             )
             yield f"The optimizer's state loads {loads}. For another, convert with --expert-parallel {other}."
 

@@ -22,6 +22,8 @@ class Architecture(NamedTuple):
     #: The key that turns `sliding_window` on, and the key for the first layer that has the window.
     window_switch: str = ""
     first_window_layer: str = ""
+    #: True if the config refuses a hidden size that is no multiple of the heads.
+    needs_whole_heads: bool = False
     #: In a file with a tensor for each expert: the name of a layer's MLP, and of an expert's gate, up and down.
     expert_names: tuple[str, ...] = ()
 
@@ -91,7 +93,12 @@ _RMS = {"norm": "RMSNorm"}
 #: A model from another framework becomes the first of these that can express all of its settings.
 ARCHITECTURES = (
     Architecture(
-        "LlamaForCausalLM", "llama", _DENSE, _LLAMA | _ATTENTION_BIAS | {"has_mlp_bias": ("mlp_bias", False)}, _RMS
+        "LlamaForCausalLM",
+        "llama",
+        _DENSE,
+        _LLAMA | _ATTENTION_BIAS | {"has_mlp_bias": ("mlp_bias", False)},
+        _RMS,
+        needs_whole_heads=True,
     ),
     Architecture("MistralForCausalLM", "mistral", _DENSE, _MISTRAL, _RMS),
     Architecture(

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from lrshim.errors import MissingFactError, Problem, SettingsError, missing
 from lrshim.frameworks.deepspeed import config as engine
 from lrshim.frameworks.torch import processes, resuming
-from lrshim.frameworks.transformers import run_settings
+from lrshim.frameworks.transformers import run_settings, sample_order
 from lrshim.frameworks.transformers.arguments import ADAM_ARGUMENTS
 from lrshim.frameworks.transformers.epochs import Batching
 from lrshim.frameworks.transformers.facts import TrainerFacts
@@ -22,6 +22,7 @@ from lrshim.launch.arguments import Arguments
 from lrshim.launch.kinds import LaunchKind
 from lrshim.run.config import Load, ResumeFacts, TrainingConfig
 from lrshim.run.facts import ABSENT, Fact
+from lrshim.run.sample_order import SampleOrder
 
 KEYS = (
     *(
@@ -94,6 +95,20 @@ class TrainerLaunch:
             1, round(self.value("per_device_train_batch_size") * run_settings.devices_in_a_batch(saved, ranks))
         )
         return Batching(samples, max(1, int(self.accumulated(ranks))), self.args.is_on("dataloader_drop_last"))
+
+    def sample_order(self) -> SampleOrder | None:
+        """Return the order of Trainer's own loader, or None if the launch does not show that."""
+        resumed, ranks = self.args.context.checkpoint, self.ranks()
+        if not (self.is_plain and resumed and resumed.iteration is not None and ranks):
+            return None
+        arguments = {name: self.args.get(name) for name in ("seed", "data_seed", "train_sampling_strategy")}
+        arguments["group_by_length"] = self.args.is_on("group_by_length")
+        batching = self.batching()
+        facts = sample_order.of_arguments(arguments, ranks, batching)
+        if not isinstance(facts, dict):
+            return None
+        skipped = 0 if self.args.is_on("ignore_data_skip") else resumed.iteration
+        return sample_order.resumed(facts, skipped, batching.batch_size)
 
     def batch_change(self) -> Problem | None:
         if not (self.args.saved.batch_size.value and self.ranks()):
@@ -301,6 +316,7 @@ class TrainerLaunch:
         return replace(
             config,
             ranks=args.fact(self.ranks),
+            sample_order=args.fact(self.sample_order),
             optimizer=args.fact(self._optimizer),
             possible_steps_per_epoch=args.fact(self.possible_epochs),
             resume=resume,

@@ -99,7 +99,7 @@ def _progress(
     trainer: TrainerReader, old: Mapping[str, Any], counters: dict[str, Any], kept: dict[str, Any]
 ) -> WriteText:
     callbacks = {"TrainerControl": {}, **view(old.get("stateful_callbacks"))}
-    callbacks.pop(records.CARRIED, None)
+    callbacks = {name: state for name, state in callbacks.items() if name not in (records.CARRIED, records.SAMPLES)}
     callbacks.update(kept)
     new, history = {**old, **counters, "stateful_callbacks": callbacks}, old.get("log_history")
     changes = [f"{key}: {old.get(key)} -> {value}" for key, value in counters.items() if old.get(key) != value]

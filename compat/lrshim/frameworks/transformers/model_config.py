@@ -89,6 +89,8 @@ def _read_rope_scaling(config: Config) -> RopeScaling | None:
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind == "default":
         return None
+    # transformers prefers the original length from the top of the config.
+    rope = {**rope, **{key: config[key] for key in RopeScaling._fields[-1:] if config.get(key)}}
     values: list[Any] = [rope.get(name) for name in RopeScaling._fields]
     if kind != "llama3" or not all(type(value) in (int, float) for value in values):
         raise unsupported("rope_type", kind)
@@ -98,9 +100,9 @@ def _read_rope_scaling(config: Config) -> RopeScaling | None:
 def _has_a_window(architecture: Architecture, config: Config, layers: int) -> bool:
     if architecture.window_switch and not config.get(architecture.window_switch):
         return False
-    if not architecture.first_window_layer:
-        return True
     key, listed = architecture.first_window_layer, config.get("layer_types")
+    if not (key or (listed and not architecture.expert_names)):
+        return True
     first = config.get(key, _FIRST_WINDOW_LAYER)
     if isinstance(listed, list):
         key, windows = "layer_types", {kind == "sliding_attention" for kind in listed}
@@ -152,6 +154,8 @@ def declare(model: ModelConfig, folder: Path | None) -> DeclaredModel:
         ]
     misfits = []
     for architecture, config in candidates:
+        if architecture.needs_whole_heads and model.hidden_size % model.heads:
+            continue
         try:
             declared = read(architecture, config)
         except CheckpointError:

@@ -16,14 +16,16 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.frameworks.deepspeed.reader import DeepSpeedReader
 from lrshim.frameworks.torch.file_names import FULL_OPTIMIZER, SHARDED_OPTIMIZER
-from lrshim.frameworks.transformers import records, run_settings, saved_config
+from lrshim.frameworks.transformers import records, run_settings, sample_order, saved_config
 from lrshim.frameworks.transformers.arguments import ADAM_ARGUMENTS
+from lrshim.frameworks.transformers.facts import TrainerFacts
 from lrshim.frameworks.transformers.file_names import ADAPTER_CONFIG, ARGUMENTS, MODEL_CONFIG, SCHEDULER, STATE
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run import launch_record, metadata
 from lrshim.run.config import TrainingConfig
 from lrshim.run.facts import Fact, fact_if
 from lrshim.run.overrides import Overrides
+from lrshim.run.sample_order import SampleOrder, UnknownOrder
 from lrshim.run.saved_run import SavedRun
 from lrshim.schedule.state import State
 
@@ -47,6 +49,8 @@ class TrainerReader(CheckpointReader):
         has_launcher=True,
         carrier_pattern=r"\bCarryCallback\(",
         carrier_name="lrshim.trainer.CarryCallback() among Trainer's callbacks",
+        averages_over_tokens=True,
+        samples_call="lrshim.trainer.use_samples(trainer, OUT)",
     )
 
     @classmethod
@@ -105,6 +109,23 @@ class TrainerReader(CheckpointReader):
 
     def training_files(self) -> list[Path]:
         return [self.root / "scaler.pt", *(self.engine.training_files() if self.engine else ())]
+
+    def sample_order(self) -> SampleOrder | UnknownOrder | dict[str, Any]:
+        followed = records.sample_order(self.trainer_state.get("stateful_callbacks"))
+        if followed and followed.first_step == self.saved.progress.iteration:
+            return followed
+        own = self.saved.config.own(TrainerFacts)
+        if sample_order.is_streamed(self.trainer_state):
+            return UnknownOrder("The run streams its data.")
+        if self.record or not (own.batching.value and own.devices_in_a_batch.value):
+            return {}  # the arguments of a converted checkpoint can be those of the target's old launch
+        ranks = own.devices_in_a_batch.value // (own.devices.value or 1)
+        if own.splits_batches.value:
+            ranks = self.saved.config.ranks.value or 1
+        facts = sample_order.of_arguments(self.arguments, ranks, own.batching.value)
+        if isinstance(facts, dict) and own.epoch.value:
+            facts["steps_per_epoch"] = own.epoch.value.updates
+        return facts
 
     def random_state_files(self) -> list[Path]:
         return sorted(self.root.glob("rng_state*.pth"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from lrshim.frameworks.deepspeed import universal
 from lrshim.frameworks.deepspeed import writer as engine_writer
 from lrshim.frameworks.deepspeed.zero import EngineFiles
 from lrshim.frameworks.torch import fsdp, new_files, scaler
-from lrshim.frameworks.transformers import loop_files, new_optimizer, run_settings
+from lrshim.frameworks.transformers import loop_files, new_optimizer, run_settings, sample_order
+from lrshim.frameworks.transformers.epochs import Batching
 from lrshim.frameworks.transformers.file_names import MODEL_CONFIG, SCHEDULER, WEIGHTS, WEIGHTS_INDEX
 from lrshim.frameworks.transformers.groups import trainers_groups
 from lrshim.frameworks.transformers.reader import TrainerReader
@@ -31,6 +32,7 @@ from lrshim.run.exported import Export
 from lrshim.run.launch_record import Requirements
 from lrshim.run.overrides import NO_OVERRIDES
 from lrshim.run.run import Run
+from lrshim.run.sample_order import SampleOrder
 from lrshim.run.saved_run import SavedRun, SchedulerEntry
 from lrshim.schedule.state import State
 
@@ -120,6 +122,29 @@ class TrainerWriter(CheckpointWriter):
 
     def requirements(self, run: Run, export: Export) -> TargetRequirements:
         launch = self._loop_arguments(run, export) if loop_files.is_built_by_trainer(export) else {}
+        for_samples = self._sample_arguments(run, export, launch)
+        if for_samples is not None and run.settings.loop != self.template.loop.name:
+            launch |= for_samples
+        return self._for_the_optimizer(run, export, launch)._replace(keeps_the_samples=for_samples is not None)
+
+    def _sample_arguments(self, run: Run, export: Export, launch: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Return the arguments with which Trainer's own loader goes on with the run's samples, or None."""
+        order, settings = run.sample_order, run.settings
+        if not isinstance(order, SampleOrder):
+            return None
+        is_from_trainer = settings.loop == self.template.loop.name
+        ranks = settings.processes or (order.ranks if is_from_trainer else None)
+        if not (ranks and (is_from_trainer or loop_files.is_built_by_trainer(export))):
+            return None
+        at_once = ranks * launch.get("per_device_train_batch_size", order.micro_batch_size)
+        batching = Batching(at_once, max(1, order.batch_size // at_once), drops_last=False)
+        wanted = order._replace(first_step=loop_files.global_step(export))
+        found = sample_order.stock_arguments(wanted, ranks, batching)
+        # From Trainer, the launch has the source's own arguments. Those are no use if `use_samples` gave the order.
+        own_seed = next((s for s in map(settings.data_order.get, ("data_seed", "seed")) if type(s) is int), None)
+        return None if is_from_trainer and found and found.get("data_seed", own_seed) != own_seed else found
+
+    def _for_the_optimizer(self, run: Run, export: Export, launch: dict[str, Any]) -> TargetRequirements:
         if not run.optimizers:
             return TargetRequirements(launch)
         if self.layout == "deepspeed":
