@@ -4,6 +4,7 @@ All three runs are real, on a CPU. The model is a small Llama, which learns the 
 """
 
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -24,8 +25,16 @@ from matplotlib.figure import Figure
 UPDATES, MOVE_AT, WARMUP, BATCH, LENGTH = 240, 120, 20, 16, 48
 PEAK, ADAM = 1e-2, {"betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 0.0}
 TEXT = torch.tensor(list((Path(__file__).parents[1] / "LICENSE").read_bytes()))
-STARTS = torch.randint(len(TEXT) - LENGTH, (UPDATES * BATCH,), generator=torch.Generator().manual_seed(0))
-SAMPLES = TEXT[STARTS[:, None] + torch.arange(LENGTH)]
+#: 1,125 samples, so that the run has several shuffled epochs, and each ends with a short batch.
+SAMPLES = TEXT[9 * torch.arange(1125)[:, None] + torch.arange(LENGTH)]
+SEED = 3
+
+
+def shuffled():
+    sampler = torch.utils.data.DistributedSampler(SAMPLES, num_replicas=1, rank=0, seed=SEED)
+    for epoch in itertools.count():
+        sampler.set_epoch(epoch)
+        yield from SAMPLES[list(sampler)].split(BATCH)
 
 
 def unbroken(folder):
@@ -43,7 +52,7 @@ def unbroken(folder):
     }
     with one_process(folder):
         engine, optimizer, _, _ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
-        for update, tokens in enumerate(SAMPLES.split(BATCH)):
+        for update, tokens in enumerate(itertools.islice(shuffled(), UPDATES)):
             if update == MOVE_AT:
                 engine.save_checkpoint(folder / "deepspeed-run")
                 model.config.save_pretrained(folder / "deepspeed-run")
@@ -62,23 +71,20 @@ def one_process(folder):
         torch.distributed.destroy_process_group()
 
 
-def in_trainer(folder, samples, arguments, resume=None):
+def in_trainer(folder, arguments, resume=None):
     used = []
 
-    class InOrder(transformers.Trainer):
-        def _get_train_sampler(self, *args):
-            return torch.utils.data.SequentialSampler(self.train_dataset)
-
+    class Recording(transformers.Trainer):
         def compute_loss(self, model, inputs, **others):
             loss = model(inputs["input_ids"], labels=inputs["input_ids"]).loss
             used.append((self.optimizer.param_groups[0]["lr"], loss.item()))
             self.control.should_training_stop = len(used) == UPDATES - MOVE_AT
             return loss
 
-    fixed = {"per_device_train_batch_size": BATCH, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    fixed = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
     args = transformers.TrainingArguments(folder / "next", **fixed, **arguments)
     model = transformers.LlamaForCausalLM.from_pretrained(folder / "resumed")
-    trainer = InOrder(model, args, train_dataset=[{"input_ids": tokens} for tokens in samples])
+    trainer = Recording(model, args, train_dataset=[{"input_ids": tokens} for tokens in SAMPLES])
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train(resume_from_checkpoint=resume and str(resume))
     return np.array(used)
@@ -86,6 +92,7 @@ def in_trainer(folder, samples, arguments, resume=None):
 
 def converted(folder):
     command = f"convert deepspeed-run --to transformers --until {UPDATES} -o resumed"
+    command += f" --data-order distributed,seed={SEED} --to-processes 1"
     print(f"\n$ lrshim {command}", flush=True)
     words = [sys.executable, "-m", "lrshim", *command.split(), "--force"]
     subprocess.run(words, cwd=folder, check=True)
@@ -118,10 +125,10 @@ def main(picture):
         print("The first time, DeepSpeed compiles an extension, which takes some minutes.", flush=True)
         whole = np.array(list(unbroken(folder)))
         launch = converted(folder)
-        # Even with all the right settings and the right data, the weights alone start the schedule and Adam over.
+        # Even with all the right settings, the weights alone start the schedule, Adam and the data over.
         moves = {
-            "weights alone": in_trainer(folder, SAMPLES[MOVE_AT * BATCH :], launch),
-            "with lrshim": in_trainer(folder, SAMPLES, launch, folder / "resumed"),
+            "weights alone": in_trainer(folder, launch),
+            "with lrshim": in_trainer(folder, launch, folder / "resumed"),
         }
     print(f"\nThe largest gap to the unbroken run, over its last {UPDATES - MOVE_AT} steps:")
     for name, run in moves.items():

@@ -32,7 +32,7 @@ class LrshimError(Exception):
         super().__init__(cause)
         self.cause, self.fix = cause, fix
         #: The inputs that the error is about, outermost first, such as a launch script and a config that it names.
-        self.inputs: tuple[str, ...] = () if path is None else (str(path),)
+        self.inputs: tuple[str, ...] = (str(path),) if path is not None and _is_an_input(path) else ()
 
     @property
     def problem(self) -> Problem:
@@ -139,18 +139,18 @@ def missing_settings(cause: str, wanted: Mapping[str, str]) -> MissingFactError:
 
 @contextmanager
 def about(label: object) -> Iterator[None]:
-    """Make each error that is raised inside name this input, unless the error names a place in it already.
-
-    A checkpoint that is not written yet has its paths below the null device. Those are no input, and are not named.
-    """
+    """Make each error that is raised inside name this input, unless the error names a place in it already."""
     try:
         yield
     except LrshimError as error:
-        if not str(label).startswith(os.devnull + os.sep) and not (
-            error.inputs and _is_inside(error.inputs[0], str(label))
-        ):
+        if _is_an_input(label) and not (error.inputs and _is_inside(error.inputs[0], str(label))):
             error.inputs = (str(label), *error.inputs)
         raise
+
+
+def _is_an_input(path: object) -> bool:
+    """False for the paths of a checkpoint that is not written yet, which are below the null device."""
+    return not str(path).startswith(os.devnull + os.sep)
 
 
 def _is_inside(inner: str, outer: str) -> bool:

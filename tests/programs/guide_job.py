@@ -38,7 +38,7 @@ def script():
         "model": model,
         "groups": groups_of(model, {}),
         "optimizer": Adam(groups, lr=1e-3),
-        "dataset": [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 64,
+        "dataset": [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 192,
         "your_arguments": {"use_cpu": True, "report_to": [], "disable_tqdm": True},
         "your_config": {"train_batch_size": 8, "zero_optimization": {"stage": 2}},
         "accelerator": Accelerator(cpu=True),

@@ -132,7 +132,7 @@ class CheckpointReader:
 
     @cached_property
     def optimizer(self) -> OptimizerState:
-        """The state of the optimizer that the scheduler drives, with what the saved launch says of it."""
+        """The state of the optimizer that the scheduler drives. Its clipping and precision may come from the launch."""
         from lrshim.optimizer import kinds
 
         assert self.optimizer_files

@@ -49,6 +49,8 @@ def _summary(result: Result, verbose: bool) -> dict[str, object]:
     error = f"largest error {conversion.max_error:.2g} of the peak"
     verdict = "exact, by carry" if result.is_carried else f"{'exact' if conversion.exact else 'NOT exact'} ({error})"
     more = " (--verbose says what changed)" if result.written and not verbose else ""
+    if not result.whole:
+        more = " (only the scheduler's state, and no weights)"
     rows: dict[str, object] = {
         "Result": verdict,
         **({"Wrote": f"{result.output}{more}"} if result.output else {}),
@@ -76,7 +78,8 @@ def _requirements(requires: Mapping[str, Any], exported: Export) -> str:
     }
     listed = [text.format(requires[name]) for name, text in words.items() if name in requires]
     if requires.get("clipping") == NOT_RECORDED:
-        listed.append("the source's gradient clipping, which its checkpoint does not record")
+        unknown = "clipping" if "precision" in requires else "clipping and precision"
+        listed.append(f"the source's gradient {unknown}, which its checkpoint does not record")
     if exported.is_for_a_script and not exported.loading:  # no launch is printed that would have these two
         if (clipping := requires.get("clipping", NOT_RECORDED)) != NOT_RECORDED:
             listed.append(f"gradients clipped to a norm of {clipping:g}" if clipping else "no gradient clipping")

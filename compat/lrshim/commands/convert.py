@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from lrshim import registry
 from lrshim.commands.new_plan import NewPlan
 from lrshim.conversion import data_position
 from lrshim.conversion.request import TargetRequest
-from lrshim.errors import SettingsError, about, require
+from lrshim.errors import InexactError, SettingsError, about, require
 from lrshim.export.stock import carrying, export, targets
 from lrshim.export.target_counter import counter_for
 from lrshim.formats.files import Advance
@@ -181,7 +181,7 @@ def convert(request: Request, overrides: Overrides, progress: Progress = _silent
 def _whole_run(
     request: Request, source: Source, overrides: Overrides, destination: Destination | None, progress: Progress
 ) -> Result:
-    """Move the weights too. Without --to, the run stays in its framework."""
+    """Write the run's weights, optimizer state and schedule with no --into. Without --to, its framework stays."""
     from lrshim.conversion.template import is_its_own_template
 
     assert source.checkpoint
@@ -280,12 +280,28 @@ def _whole_checkpoint(
         target = planning.prepare(source.checkpoint, template, request.target(request.into, overrides), overrides)
     questions.ask()
     assert schedule and target
-    converted = planning.plan(schedule, source.checkpoint, target, overrides)
+    with _explaining_a_finished_run(schedule, source):
+        converted = planning.plan(schedule, source.checkpoint, target, overrides)
     result = Result(schedule, converted.exported, request.carry, request.output, converted)
     if not destination:
         return result
     with progress(converted.plan) as advance:
         return replace(result, written=output.execute(converted.plan, destination, request.link, advance))
+
+
+@contextmanager
+def _explaining_a_finished_run(schedule: State, source: Source) -> Iterator[None]:
+    """No tolerance makes sense for a curve that the run never follows."""
+    try:
+        yield
+    except InexactError:
+        if schedule.until is None or schedule.step < schedule.until:
+            raise
+        raise SettingsError(
+            f"The run has finished: it is at step {schedule.step} of {schedule.until}.",
+            "Give an earlier checkpoint, or a new plan with --end and --rewarm.",
+            path=source.label,
+        ) from None
 
 
 def _scheduler_state(request: Request, state: State, destination: Destination | None) -> Result:

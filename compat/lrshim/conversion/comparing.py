@@ -35,7 +35,7 @@ class TensorComparison(NamedTuple):
 
 
 def compare(a: Side, b: Side) -> TensorComparison:
-    """Values must be exactly equal. Master weights stand for their weight, so a wider dtype is no difference."""
+    """Compare every weight and every slot for exact equality. A weight that has master weights is compared by those."""
     ours, theirs = _read(a), _read(b)
     if a.checkpoint.has_own_models != b.checkpoint.has_own_models:
         canonical, _ = translation.to_canonical(theirs, b.checkpoint, _folder(b) or _folder(a))
@@ -81,23 +81,28 @@ def _by_key(found: Tensors, other: Tensors) -> dict[str, _Entry]:
 
 
 def _differences(ours: dict[str, _Entry], theirs: dict[str, _Entry]) -> Iterator[tuple[str, str | None]]:
-    """Yield each tensor's name, and how the tensor differs or None."""
-    for key in dict.fromkeys([*ours, *theirs]):
-        if key not in ours or key not in theirs:
-            yield key, f"Only {'A' if key in ours else 'B'} has {key}."
-            return
-        (weight, state, settings), (other_weight, other_state, other_settings) = ours[key], theirs[key]
-        yield key, _value_difference(key, weight, other_weight)
-        if bool(state) != bool(other_state):
-            yield key, f"Only {'A' if state else 'B'} has optimizer state for {key}."
-        if not (state and other_state and settings and other_settings):
-            continue
-        for slot, tensor in state.slots.items():
-            yield f"{key}.{slot}", _value_difference(f"The {slot} of {key}", tensor, other_state.slot_or_zeros(slot))
-        values = zip(
-            ("step", *settings._fields), (state.step, *settings), (other_state.step, *other_settings), strict=True
-        )
-        yield from ((f"{key}.{n}", f"The {n} of {key} is {x:g} in A and {y:g} in B.") for n, x, y in values if x != y)
+    """Yield each tensor's name, and how the tensor differs or None. All weights come before the optimizer's state."""
+    for own, other, side in ((ours, theirs, "A"), (theirs, ours, "B")):
+        # An adapter's file has none of the frozen base model.
+        is_an_adapter = any(".lora_" in key for key in other) and not any(".base_layer." in key for key in other)
+        lacking = (key for key, (_, state, _) in own.items() if key not in other and (state or not is_an_adapter))
+        yield from ((key, f"Only {side} has {key}.") for key in lacking)
+    common = [key for key in ours if key in theirs]
+    yield from ((key, _value_difference(key, ours[key][0], theirs[key][0])) for key in common)
+    for key in common:
+        yield from _state_differences(key, ours[key], theirs[key])
+
+
+def _state_differences(key: str, ours: _Entry, theirs: _Entry) -> Iterator[tuple[str, str | None]]:
+    (_, state, settings), (_, other_state, other_settings) = ours, theirs
+    if bool(state) != bool(other_state):
+        yield key, f"The weights are equal. Only {'A' if state else 'B'} has optimizer state for {key}."
+    if not (state and other_state and settings and other_settings):
+        return
+    for slot, tensor in state.slots.items():
+        yield f"{key}.{slot}", _value_difference(f"The {slot} of {key}", tensor, other_state.slot_or_zeros(slot))
+    values = zip(("step", *settings._fields), (state.step, *settings), (other_state.step, *other_settings), strict=True)
+    yield from ((f"{key}.{n}", f"The {n} of {key} is {x:g} in A and {y:g} in B.") for n, x, y in values if x != y)
 
 
 def _value_difference(name: str, one: Tensor, other: Tensor) -> str | None:

@@ -32,6 +32,9 @@ def arrange(
 ) -> Arranged:
     folder = source_model.model_folder(source, request.model)
     attribute = None if writer.wraps_its_model else request.attribute
+    if writer.wraps_its_model and source.wraps_its_model and request.attribute is None:
+        attribute, folder = "", None  # the same wrapper goes on, under its own names
+        run = replace(run, settings=run.settings._replace(attribute=""))
     source_model.require_config_fits(source, folder, attribute)
     names = ParameterNames(source, writer, request, folder)
     optimizer = tensors.with_names_and_masters(run.optimizer, source, names)[0] if run.optimizers else None
@@ -46,6 +49,9 @@ def arrange(
     models = [declared.as_model()] if declared else names.target_models(_with_tied_names(found.weights, found.ties))
     if found.optimizer:
         optimizer, notes = names.select_trained(found.optimizer), found.notes
+        if writer.template.loop.has_launcher and any(".lora_" in p.key for p in optimizer.parameters):
+            # A script may hand its optimizer the adapter's frozen base too. A launcher's own optimizer leaves that out.
+            optimizer = optimizer.filter_parameters(lambda parameter: parameter.has_state or ".lora_" in parameter.key)
     else:
         optimizer = tensors.before_the_first_step(run.schedule, found.weights, list(models))
         notes = (*found.notes, tensors.restart_note(optimizer))
@@ -73,7 +79,7 @@ def _with_tied_names(weights: Weights, ties: Mapping[str, str]) -> Weights:
 
 
 def _in_the_targets_dtypes(weights: Weights, optimizer: OptimizerState, writer: CheckpointWriter) -> Weights:
-    """A loop with master weights of its own keeps its model in the precision that the run computes in."""
+    """Return the weights in the run's half precision, if the target has float32 master weights besides."""
     if not (writer.keeps_master_weights and optimizer.half_precision):
         return weights
     dtype, trained = _DTYPES[optimizer.half_precision[0]], set(matching.weights_names(optimizer, weights).values())

@@ -15,7 +15,7 @@ from lrshim.conversion import weights_match
 from lrshim.errors import CheckpointError, SettingsError
 from lrshim.formats.tensors import Shape
 from lrshim.formats.weights import Weights
-from lrshim.optimizer import accounting, matching
+from lrshim.optimizer import accounting, matching, owners
 from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.naming import Model
 from lrshim.optimizer.parameter_map import ParameterMap
@@ -67,15 +67,14 @@ def read(
     """`optimizer` is the source's, with its names. `attribute` is the attribute of a wrapper that has the model."""
     weights = source.read_weights()
     weights_match.require_one_set(weights)
-    described = model_in(folder, build=False) if folder and not source.has_own_models else None
     if not optimizer or not matching.are_all_named_in(weights, optimizer.parameters):
         weights = _as_parameters(source, weights, optimizer)
-    first_words = {strip_wrappers(name).partition(".")[0] for name in weights.tensors}
-    if folder and not described and len(first_words) == 1 and not source.has_own_models and folder != source.root:
-        described = model_in(folder)  # only the built model shows whether that word is a wrapper's
-    found = _without_wrappers(Tensors(weights, optimizer, {}), _prefix(source, weights, described, attribute))
+    found, described = Tensors(weights, optimizer, {}), _described(source, weights, folder)
+    found = _without_wrappers(
+        found, _prefix(found, source, described) if attribute is None else attribute and f"{attribute}."
+    )
     found = _with_ties_apart(found, described)
-    if described and described.shapes.keys() & found.weights.tensors.keys():
+    if described:
         require_shapes(found, described.shapes, folder)
     if renaming := source.usual_names(found.weights):
         found = found.mapped(renaming)
@@ -91,34 +90,62 @@ def _as_parameters(source: CheckpointReader, weights: Weights, optimizer: Optimi
     return weights_match.as_parameters(weights, model_in(source.root))
 
 
-def _prefix(source: CheckpointReader, weights: Weights, described: Model | None, attribute: str | None) -> str:
-    """Return what a wrapper puts before the name of every weight."""
-    names = [strip_wrappers(name) for name in weights.tensors]
-    if attribute is not None:
-        prefix = f"{attribute}." if attribute else ""
-        if outside := next((name for name in names if not name.startswith(prefix)), None):
-            fix = 'Give the attribute that has the whole model, or --attribute "" to keep every name as it is.'
-            raise CheckpointError(f"The weight {outside} is not in {attribute}.", fix, path=weights.label)
-        return prefix
-    last = list(described.shapes)[:2][-1] if described else None  # the first weight may be tied, and so not saved
-    candidates = [name.removesuffix(last) for name in names if last and f".{name}".endswith(f".{last}")]
-    if source.wraps_its_model and not candidates:
-        candidates = [names[0].partition(".")[0] + "."]
-    return next((prefix for prefix in candidates if all(name.startswith(prefix) for name in names)), "")
+def _described(source: CheckpointReader, weights: Weights, folder: Path | None) -> Model | None:
+    """Return the model of a folder's config.
+
+    Building one imports torch, so that is done only where names are in doubt.
+    """
+    if folder is None or source.has_own_models:
+        return None
+    if (
+        any(".lora_" in name for name in weights.tensors)
+        and not (folder / registry.load(registry.ADAPTER_CONFIG)).exists()
+    ):
+        return None  # the config is that of the adapter's base
+    first_words = {strip_wrappers(name).partition(".")[0] for name in weights.tensors}
+    own = source.optimizer_files
+    is_indexed = bool(own and own.has_moments and not owners.is_named(source.optimizer))
+    is_saved_by_the_model = source.loop.has_launcher and folder == source.root
+    in_doubt = not is_saved_by_the_model and (source.wraps_its_model or is_indexed or len(first_words) == 1)
+    return model_in(folder, build=in_doubt)
+
+
+def _prefix(found: Tensors, source: CheckpointReader, described: Model | None) -> str:
+    """Return what a wrapper puts before the names of the model's weights."""
+    keys = list(map(parameter_key, found.weights.tensors))
+    if described:
+        # The model's first weight may be tied, and so not saved.
+        wanted = parameter_key(list(described.shapes)[:2][-1])
+        return min((key.removesuffix(wanted) for key in keys if f".{key}".endswith(f".{wanted}")), key=len, default="")
+    trained = [parameter.key for parameter in found.optimizer.parameters] if found.optimizer else keys
+    first_words = {key.partition(".")[0] for key in trained}
+    is_wrapped = source.wraps_its_model and len(first_words) == 1 and all(key.count(".") > 1 for key in trained)
+    return f"{first_words.pop()}." if is_wrapped else ""
 
 
 def _without_wrappers(found: Tensors, prefix: str) -> Tensors:
-    def bare(name: str) -> str:
-        return strip_wrappers(name).removeprefix(prefix)
-
     weights, optimizer = found.weights, found.optimizer
-    held = {bare(name): tensor for name, tensor in weights.tensors.items()}
+    named = {strip_wrappers(name): tensor for name, tensor in weights.tensors.items()}
+    held = {name.removeprefix(prefix): tensor for name, tensor in named.items() if name.startswith(prefix)}
+    trained = [parameter.key for parameter in optimizer.parameters if parameter.has_state] if optimizer else []
+    if outside := next(
+        (key for key in trained if not key.startswith(prefix)), None if held else next(iter(named), None)
+    ):
+        raise CheckpointError(
+            f"The run has {outside!r}, which is not in its model, self.{prefix[:-1]}.",
+            'To move the whole module under its own names, give --attribute "" and no config of the inner model.',
+            path=weights.label,
+        )
     if optimizer:
-        optimizer = optimizer.with_parameters(replace(p, name=bare(str(p.name))) for p in optimizer.parameters)
-    note = (
-        f"The weights lose the prefix {prefix!r}, so the target's model is what the source has as self.{prefix[:-1]}."
-    )
-    return Tensors(Weights(weights.label, held, weights.is_ordered), optimizer, {}, (note,) if prefix else ())
+        optimizer = optimizer.filter_parameters(lambda parameter: parameter.key.startswith(prefix))
+        renamed = (replace(p, name=strip_wrappers(str(p.name)).removeprefix(prefix)) for p in optimizer.parameters)
+        optimizer = optimizer.with_parameters(renamed)
+    notes = [f"The target's model is what the source has as self.{prefix[:-1]}."] if prefix else []
+    if left := [name for name in named if not name.startswith(prefix)]:
+        notes.append(
+            f"The wrapper's own tensors are not in the output: {', '.join(left):.300}. Set them in your script."
+        )
+    return Tensors(Weights(weights.label, held, weights.is_ordered), optimizer, {}, tuple(notes))
 
 
 def _with_ties_apart(found: Tensors, described: Model | None) -> Tensors:
@@ -143,8 +170,9 @@ def _with_ties_apart(found: Tensors, described: Model | None) -> Tensors:
 
 def require_shapes(found: Tensors, shapes: Mapping[str, Shape | None], config: object) -> None:
     """Raise unless the source has each of a model's parameters, in its shape."""
+    by_key = {parameter_key(name): tensor for name, tensor in found.weights.tensors.items()}
     for name, shape in shapes.items():
-        tensor = found.weights.tensors.get(name)
+        tensor = by_key.get(parameter_key(name))
         if tensor and tensor.shape == shape:
             continue
         actual = f"the shape {tensor.shape}" if tensor else "no such weight"

@@ -147,7 +147,10 @@ def weights_names(optimizer: OptimizerState, weights: Weights) -> dict[str, str]
 
 
 def _find_tied_name(parameter: ParameterState, spare: Mapping[str, Tensor]) -> str | None:
-    """Return the name of the only spare weight with a matrix's shape, since a file may keep either name of a tie."""
+    """Return the file's name for a matrix that it lacks, since a file may keep either name of a tied weight.
+
+    `spare` has the file's weights that no parameter has claimed. Exactly one of them must have the parameter's shape.
+    """
     tensor = parameter.master or parameter.first_slot
     if not tensor or len(tensor.shape) < 2:
         return None

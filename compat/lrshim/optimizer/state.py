@@ -188,10 +188,10 @@ class OptimizerState:
     def regroup(
         self, members: Sequence[Sequence[str]], stateless: Mapping[str, ParameterState] | None = None
     ) -> OptimizerState:
-        """Return the state in a target's groups, whose keys `members` lists. Each parameter keeps its hyperparameters.
+        """Return the state in a target's groups. `members` has the parameters' keys for each of those groups.
 
-        A parameter that has never had a gradient need not be on both sides, since scripts differ in whether they hand
-        the optimizer their frozen parameters. `stateless` has the target's parameters of that sort, by key.
+        A parameter that has never had a gradient need not be in both optimizers, since scripts differ in whether they
+        hand the optimizer their frozen parameters. `stateless` has the target's parameters of that sort, by key.
         """
         stateless = stateless or {}
         by_key = {parameter.key: parameter for parameter in self.parameters}

@@ -13,10 +13,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import lrshim
+from loops.shared_job import model_for
 from lrshim.formats import dcp_items, files
 from lrshim.frameworks.transformers import declared, model, model_config
 from lrshim.frameworks.transformers.architectures import ARCHITECTURES
-from support import architectures, moves
+from support import architectures, loops, moves
 from support.architectures import CONFIGS, convert
 from support.commands import as_json, fingerprint, lrshim_cli, refusal
 
@@ -221,6 +222,73 @@ def test_an_earlier_launch_file_does_not_outlive_a_new_plan(tmp_path):
     convert(architectures.in_megatron("mistral").folder, "transformers", tmp_path / "first")
     as_json("replan", tmp_path / "first", "--end", 30, "-o", tmp_path / "longer")
     assert json.loads((tmp_path / "longer/lrshim-trainer-args.json").read_text())["max_steps"] == 30
+
+
+def _wrapped(tmp_path, model, with_a_head=False):
+    """Lightning's checkpoint of a module that has the model as self.model, and a buffer of its own."""
+    wrapper = torch.nn.ModuleDict({"model": model, **({"head": torch.nn.Linear(3, 3)} if with_a_head else {})})
+    wrapper.register_buffer("seen", torch.ones(2))
+    optimizer = torch.optim.AdamW(wrapper.named_parameters())
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+    sum(p.sum() for p in wrapper.parameters() if p.requires_grad).backward()
+    optimizer.step(), scheduler.step()
+    state = {"optimizer_states": [optimizer.state_dict()], "lr_schedulers": [scheduler.state_dict()], "global_step": 1}
+    (tmp_path / "run").mkdir()
+    torch.save(
+        {**state, "state_dict": wrapper.state_dict(), "pytorch-lightning_version": "2.6.0"}, tmp_path / "run/a.ckpt"
+    )
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path / "config")
+    return tmp_path / "run/a.ckpt", wrapper
+
+
+@pytest.mark.parametrize("kind", ["llama", "neox"])
+@pytest.mark.parametrize("has_a_config", [True, False])
+def test_a_wrappers_prefix_goes_though_the_wrapper_has_a_buffer(kind, has_a_config, tmp_path):
+    source, wrapper = _wrapped(tmp_path, model_for({"model": kind}))
+    out = convert(
+        source,
+        "transformers",
+        tmp_path / "out",
+        "--until",
+        10,
+        *(["--model", tmp_path / "config"] if has_a_config else []),
+    )
+    assert load_file(tmp_path / "out/model.safetensors").keys() == wrapper.model.state_dict().keys()
+    assert "not in the output: seen" in " ".join(out["notes"])
+    convert(source, "lightning", tmp_path / "same.ckpt", "--no-optimizer")
+    assert torch.load(tmp_path / "same.ckpt")["state_dict"].keys() == wrapper.state_dict().keys()
+
+
+def test_a_wrapper_that_trains_a_head_of_its_own(tmp_path):
+    source, wrapper = _wrapped(tmp_path, model_for({}), with_a_head=True)
+    assert "'head.weight'" in refused(source.parent, tmp_path, "--model", tmp_path / "config", to="torch")
+    convert(source, "torch", tmp_path / "out", "--attribute", "")
+    assert load_file(tmp_path / "out/model.safetensors").keys() == wrapper.state_dict().keys()
+
+
+@pytest.mark.parametrize("other", ["neox", "as megatron's gpt2"])
+def test_another_models_config_is_refused(other, tmp_path):
+    model_for({"model": other}).save_pretrained(tmp_path / "other")
+    source = moves.saved("own_file")
+    flags = ["--model", tmp_path / "other", "--model-order", *source.facts]
+    assert "no such weight" in refused(source.folder, tmp_path, *flags, to="transformers")
+
+
+def test_an_adapters_frozen_base_stays_out_of_trainers_groups(tmp_path):
+    source = moves.saved("own_file", model="lora", with_frozen=True)
+    convert(source.folder, "transformers", tmp_path / "out", "--model-order", *source.facts)
+    names = [
+        name
+        for group in torch.load(tmp_path / "out/optimizer.pt")["param_groups"]
+        for name in group.get("param_names", ())
+    ]
+    assert names and all(".lora_" in name for name in names)
+
+
+def test_a_finished_run_is_said_to_be_finished(tmp_path):
+    run = loops.once(lambda to: loops.whole_run("trainer", save=to, save_at=14), "finished")[0]
+    assert "has finished" in refused(run, tmp_path)
 
 
 class TestDiff:

@@ -158,7 +158,7 @@ def _read_experts(args: Arguments) -> dict[str, Any]:
 
 
 def _perhaps_ignored(args: Arguments, model: ModelConfig) -> Iterator[Problem]:
-    release = ".".join(map(str, APPLIES_EVERY_FLAG))
+    release = APPLIES_EVERY_FLAG
     if model.rope_scaling and model.rope_scaling.factor != USUAL_ROPE_FACTOR:
         cause = (
             f"The run has --rope-scaling-factor {model.rope_scaling.factor:g}. Before {release}, Megatron's own script "

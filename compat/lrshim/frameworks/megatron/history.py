@@ -38,7 +38,7 @@ FIRST_WITH = {
 #: Flags that no release with the step schedule has.
 _OF_OLD_FORKS = ("deepspeed", "deepspeed_config", "override_lr_scheduler", "use_checkpoint_lr_scheduler")
 #: The first release that passes --rope-scaling-factor on to the model, and that keeps the fused softmax from windows.
-APPLIES_EVERY_FLAG = (0, 20)
+APPLIES_EVERY_FLAG = Release(0, 20)
 USUAL_ROPE_FACTOR = 8.0
 
 
@@ -80,5 +80,5 @@ def shown_by(args: Arguments) -> tuple[Release, ...] | None:
     return (latest,) if latest else tuple(release for release in RELEASES if release < min(_BROUGHT))
 
 
-def is_before(release: object, first: tuple[int, int]) -> bool:
+def is_before(release: object, first: tuple[int, ...]) -> bool:
     return tuple(map(int, re.findall(r"\d+", str(release))[:2])) < first

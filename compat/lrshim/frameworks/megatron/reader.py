@@ -116,7 +116,7 @@ class MegatronReader(CheckpointReader):
         from lrshim.frameworks.megatron import gpt_model
 
         # lrshim has written the arguments of a converted checkpoint itself.
-        releases = () if self.record else self.saved.config.releases.value or ["0"]
+        releases = () if self.record else self.saved.config.releases.value or history.RELEASES
         may_be_old = any(history.is_before(release, history.APPLIES_EVERY_FLAG) for release in releases)
         return gpt_model.read(distributed.saved(self.tops[0], "args"), weights, may_be_old)
 

@@ -23,6 +23,8 @@ from lrshim.frameworks.megatron import (
     distributed,
     flags,
     groups,
+    history,
+    model_flags,
     moved_groups,
     new_folder,
     reshardable,
@@ -221,7 +223,7 @@ class MegatronWriter(CheckpointWriter):
         if (
             run.model
             and not export.source.to_version
-            and (ignored := model_flags.ignored_rope_factor(run.model.settings, "0"))
+            and (ignored := model_flags.ignored_rope_factor(run.model.settings, history.RELEASES[0]))
         ):
             yield f"{ignored.cause} Resume on 0.20 or later."
         if self.is_new and run.settings.loop_state.get("fp8"):

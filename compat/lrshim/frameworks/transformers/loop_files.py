@@ -57,8 +57,8 @@ def _notes(trainer: TrainerReader, export: Export, has_a_save_interval: bool) ->
         yield f"Trainer counts on from global_step {step}, not from {export.source.step}, and so do its logs."
     if not has_a_save_interval:
         yield (
-            f"Trainer will save every {run_settings.DEFAULT_INTERVAL} steps, whatever its arguments say, since the "
-            "source records no interval. For another, convert with --interval save=N; log=N and eval=N work alike."
+            f"Trainer will save and log every {run_settings.DEFAULT_INTERVAL} steps, whatever its arguments say, since "
+            "the source records no interval. For another, convert with --interval save=N; log=N and eval=N work alike."
         )
     if trainer.root == NOWHERE and "per_device_train_batch_size" not in export.conversion.launch:
         yield (

@@ -89,6 +89,9 @@ def class_in(path: Path) -> tuple[Any, Any]:
             f"Building its model needs {error.name}.", "Run `pip install torch transformers`.", path=path.parent
         ) from None
     name = architectures[0] if isinstance(architectures, list) and architectures else None
+    if name is None:
+        fix = 'Add the model\'s class to it, as in "architectures": ["T5ForConditionalGeneration"].'
+        raise CheckpointError("The config does not say which class the model is.", fix, path=path)
     kind: Any = getattr(transformers, name, None) if isinstance(name, str) else None
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         raise CheckpointError(
@@ -157,7 +160,9 @@ def _with_adapter(folder: Path) -> Any:
         import peft
         import torch
 
-        config = peft.LoraConfig.from_peft_type(**{**settings, "inference_mode": False, "init_lora_weights": False})
+        config = peft.LoraConfig.from_peft_type(
+            **{**settings, "inference_mode": False, "init_lora_weights": False, "base_model_name_or_path": None}
+        )
         with torch.device("meta"):
             return peft.get_peft_model(model, config)
     except Exception as error:
