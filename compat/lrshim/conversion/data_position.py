@@ -8,6 +8,7 @@ from lrshim.schedule.state import State
 BY_WHOLE_BATCHES = (
     "That counts whole batches. If the source's epochs ended in a short batch, it used up to one batch less in each."
 )
+SAME_SAMPLES = "The data goes on where the source left it, with the same samples."
 STATE_IT = "To move the order, give --data-order."
 
 

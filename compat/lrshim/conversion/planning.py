@@ -81,7 +81,10 @@ def plan(schedule: State, source: CheckpointReader | None, target: Target, overr
     request, template, choice = target.request, target.template, target.choice
     run = Run(schedule, _settings(schedule, source, target, overrides), optimizers=target.optimizers)
     if choice.is_the_same_run:
-        run = replace(run, sample_order=_sample_order(source, schedule, overrides))
+        order = _sample_order(source, schedule, overrides)
+        size = order.micro_batch_size if isinstance(order, SampleOrder) and overrides.data_order else None
+        settings = run.settings._replace(micro_batch_size=run.settings.micro_batch_size or size)
+        run = replace(run, sample_order=order, settings=settings)
     has_only_weights = type(template) is CheckpointReader
     needs_a_new_optimizer = (
         choice.outcome == RESTARTED and choice.is_the_same_run and (request.layout or has_only_weights)
@@ -262,7 +265,7 @@ def _data_note(
 ) -> str:
     loop = writer.template.loop
     if keeps_the_samples:
-        return data_position.note(schedule, planned.data_position, has_one_order=True)
+        return data_position.SAME_SAMPLES
     if isinstance(run.sample_order, SampleOrder) and loop.samples_call:
         return data_position.with_a_call(
             loop.samples_call if planned.writes_a_folder else loop.samples_call.replace("OUT", "SOURCE")

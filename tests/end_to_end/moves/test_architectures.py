@@ -95,7 +95,8 @@ def test_an_early_bf16_run_whose_norm_weights_are_all_one(tmp_path):
     convert(source.folder, "transformers", tmp_path / "there")
     convert(tmp_path / "there", "megatron", tmp_path / "back")
     assert_same_tensors(source.folder, tmp_path / "there")
-    assert resume_in_megatron(tmp_path / "back").of("loss") == pytest.approx(source.unbroken.of("loss", 2), abs=1e-6)
+    assert_same_tensors(source.folder, tmp_path / "back")
+    assert resume_in_megatron(tmp_path / "back").of("loss")[0] == source.unbroken.of("loss")[2]
 
 
 def test_rows_of_padding_stay_in_the_vocabulary(tmp_path):

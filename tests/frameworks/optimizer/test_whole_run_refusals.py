@@ -272,11 +272,11 @@ def test_another_models_config_is_refused(other, tmp_path):
     model_for({"model": other}).save_pretrained(tmp_path / "other")
     source = moves.saved("own_file")
     flags = ["--model", tmp_path / "other", "--model-order", *source.facts]
-    assert "no such weight" in refused(source.folder, tmp_path, *flags, to="transformers")
+    assert "By the model's config" in refused(source.folder, tmp_path, *flags, to="transformers")
 
 
 def test_an_adapters_frozen_base_stays_out_of_trainers_groups(tmp_path):
-    source = moves.saved("own_file", model="lora", with_frozen=True)
+    source = moves.saved("own_file", model="lora", with_frozen=True, one_group=True)
     convert(source.folder, "transformers", tmp_path / "out", "--model-order", *source.facts)
     names = [
         name

@@ -91,11 +91,12 @@ class DeepSpeedReader(CheckpointReader):
         if self.record:
             return shown
         ranks = as_count(view(TorchFile(model_files(self.own_folder)[0]).root).get("dp_world_size"))
-        return {
-            **shown,
-            "ranks": ranks,
-            "micro_batch_size": as_count(self.engine_config.get("train_micro_batch_size_per_gpu")),
-        }
+        config = self.engine_config
+        at_once = (as_count(config.get("train_batch_size")) or 0) // (
+            as_count(config.get("gradient_accumulation_steps")) or 1
+        )
+        size = as_count(config.get("train_micro_batch_size_per_gpu")) or at_once // (ranks or 1)
+        return {**shown, "ranks": ranks, "micro_batch_size": size or None}
 
     def model_folders(self) -> tuple[Path, ...]:
         return self.root, self.own_folder, self.own_folder.parent

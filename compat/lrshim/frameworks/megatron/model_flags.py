@@ -60,7 +60,8 @@ def find_change(launch: Launch, settings: Mapping[str, Any]) -> Problem | None:
     stated = {name: value or False for name, value in neutral.items() if launch.has(name)}
     wrong = {name: value for name, value in {**stated, **settings}.items() if not _has(launch, name, value)}
     if not wrong:
-        return ignored_rope_factor(settings, launch.release)
+        release = launch.args.overrides.to_version
+        return ignored_rope_factor(settings, release) if release else None
     fixes = (
         f"take {_flag(name)} out" if value is False else f"give {_flag(name)}{'' if value is True else f' {value}'}"
         for name, value in wrong.items()
