@@ -29,7 +29,7 @@ def test_convert_refuses_as_the_command_does(tmp_path):
         ({"into": source.weights}, "Give -o"),
         ({"into": source.weights, "output": source.weights / "inside"}, "inside"),
         ({"into": source.weights, "output": tmp_path / "out", "layout": "zero"}, "deepspeed, fsdp"),
-        ({"optimizer": True}, "Give --into"),
+        ({"optimizer": True}, "give --into"),
     ]:
         with pytest.raises(lrshim.LrshimError, match=words):
             lrshim.convert(source.folder, "transformers", **keywords)

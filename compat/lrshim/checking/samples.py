@@ -42,9 +42,15 @@ def examine(
         finding = report.findings[found[0]]
         report.findings[found[0]] = finding._replace(cause=f"{finding.cause} {_how_many(order, launched)}")
     elif launched and launched.batch_size == order.batch_size and not order.draws_like(launched):
+        if order.draws_like(launched, for_lengths=any):
+            report.notes.append(
+                "Depending on the data's length, the launch ends each epoch with a few other samples than the run. "
+                f"To know, give --dataset-length. {checkpoint.loop.samples_call} gives the same samples."
+            )
+            return
         cause = f"The launch's own data loader does not go on with the run's samples. {_how_many(order, launched)}"
         fix = (
-            f"Add {checkpoint.loop.samples_call} to the script. If the script has that, or if another order is meant, "
+            f"Call {checkpoint.loop.samples_call} in the script. If the script has that, or if another order is meant, "
             f"give --ignore {DATA_CHANGED}."
         )
         report.findings.append(Problem(DATA_CHANGED, cause, fix))

@@ -48,8 +48,8 @@ class Loop(NamedTuple):
     carrier_name: str = "lrshim's drop-in scheduler"
     #: True if a step's loss is the mean over all of its tokens.
     averages_over_tokens: bool = False
-    #: The code with which a script for this loop goes on with a run's samples. "" if its loader cannot be replaced.
-    samples_call: str = "lrshim.remaining_samples(OUT, len(dataset))"
+    #: The function with which a script for this loop goes on with a run's samples. "" if its loader cannot be replaced.
+    samples_call: str = "lrshim.remaining_samples"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -172,7 +172,7 @@ def convert(request: Request, overrides: Overrides, progress: Progress = _silent
     require(
         not any((*about_a_move, *about_the_model, request.model_order, request.intervals)),
         "--optimizer, --layout, --interval and the flags for the model and its optimizer are for a whole checkpoint. "
-        "Give a source that has weights and a folder's name for -o, or give --into",
+        "Give a source that has weights and a folder's name for -o. Or give --into",
     )
     require(request.to, "Nothing says what to convert to. Give --to, or give -o a folder's name for a whole checkpoint")
     return _scheduler_state(request, resolve_for(request.to, source, overrides, request.new_plan), destination)

@@ -13,7 +13,7 @@ STATE_IT = "To move the order, give --data-order."
 
 
 def with_a_call(call: str) -> str:
-    return f"The order is recorded. To go on with the same samples, use {call}; otherwise some are repeated or skipped."
+    return f"For the same samples, call {call}."
 
 
 def note(source: State, reached: DataPosition | None, has_one_order: bool = False) -> str:

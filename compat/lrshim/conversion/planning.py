@@ -267,9 +267,7 @@ def _data_note(
     if keeps_the_samples:
         return data_position.SAME_SAMPLES
     if isinstance(run.sample_order, SampleOrder) and loop.samples_call:
-        return data_position.with_a_call(
-            loop.samples_call if planned.writes_a_folder else loop.samples_call.replace("OUT", "SOURCE")
-        )
+        return data_position.with_a_call(loop.samples_call)
     has_one_loader = bool(source and source.loop.name and source.loop.name == loop.name)
     has_one_order = choice.is_the_same_run and (choice.outcome == KEPT or has_one_loader)
     saved = source.config if source else NO_CONFIG

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from lrshim.errors import CheckpointError, ContradictionError, MissingFactError, SettingsError
@@ -125,8 +125,11 @@ class SampleOrder(NamedTuple):
         near = range(max(1, (self.steps_per_epoch - 2) * batch_size), (self.steps_per_epoch + 1) * batch_size)
         return [length for length in near if -(-self.epoch_samples(length) // batch_size) == self.steps_per_epoch]
 
-    def draws_like(self, other: SampleOrder) -> bool:
-        """True if another loader certainly gives each remaining step the same samples, whatever the data's length."""
+    def draws_like(self, other: SampleOrder, for_lengths: Callable[[Iterable[bool]], bool] = all) -> bool:
+        """True if another loader gives each remaining step the same samples, for all lengths that the data can have.
+
+        With `for_lengths=any`, one such length is enough.
+        """
         kinds = {
             (o.shuffle, o.batch_size, *((o.seed, o.reshuffles) if o.shuffle == SEEDED else ())) for o in (self, other)
         }
@@ -138,7 +141,7 @@ class SampleOrder(NamedTuple):
             return bool(self.dataset_length) and _total(self.done) == _total(other.done)
         if not (self.dataset_length or self.steps_per_epoch or self.done == other.done):
             return False
-        return all(self._epochs_match(other, length) for length in self.possible_lengths(period))
+        return for_lengths(self._epochs_match(other, length) for length in self.possible_lengths(period))
 
     def _epochs_match(self, other: SampleOrder, length: int) -> bool:
         samples = self.epoch_samples(length)

@@ -31,7 +31,7 @@ def of(a: State, b: State) -> Comparison:
     found = _compare_by_samples(a.in_samples(), b.in_samples())
     notes = [f"A's batch is {a.batch_size} samples and B's {b.batch_size}, so they are compared by samples."]
     if by_updates.gap.exact and not found.gap.exact:
-        notes.append("Update for update, their learning rates are the same.")
+        notes.append("Step for step, their learning rates are the same.")
     return replace(found, by="samples", notes=(*notes, *found.notes))
 
 

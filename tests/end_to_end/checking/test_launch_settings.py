@@ -165,7 +165,7 @@ def test_an_interval_can_be_set_without_editing_a_file(run, tmp_path):
 
 def test_a_launch_is_held_to_the_record_of_a_conversion(tmp_path):
     source, out = megatron_moves.saved("llama"), tmp_path / "out"
-    done = source.convert("transformers", source.weights, out)
+    done = source.convert("transformers", source.weights, out, "--data-order", "unknown")
     assert "Only the count of samples moves" in " ".join(done["notes"])
     assert json.loads((out / "trainer_state.json").read_text())["save_steps"] == moves.AT
     launch = {**done["launch"], "per_device_train_batch_size": 6}
@@ -225,7 +225,7 @@ def test_trainers_best_checkpoint_goes_on(run, tmp_path):
 
 def test_past_an_epoch_the_count_of_samples_is_not_claimed_to_be_exact(run):
     notes = " ".join(as_json("replan", run, "--to-batch-size", 4)["notes"])
-    assert "short batch" in notes and "where the source left it" not in notes
+    assert "use_samples" in notes and "where the source left it" not in notes
 
 
 def test_a_carried_curve_runs_for_the_runs_own_length(tmp_path):

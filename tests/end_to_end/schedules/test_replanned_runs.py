@@ -158,14 +158,14 @@ def test_a_scripts_own_file_says_that_the_data_is_its_business(tmp_path):
     torch.save({"scheduler": Run(HF_LINEAR, lengths(1, 9), stock).scheduler.state_dict()}, tmp_path / "own.pt")
     for into in ([], ["--into", tmp_path / "own.pt", "-o", tmp_path / "out.pt"]):
         notes = as_json("convert", saved().folder, "--to", "transformers", *into)["notes"]
-        assert any("not moved" in note and "80 samples" in note for note in notes)
+        assert any("remaining_samples" in note if into else "after 80 samples" in note for note in notes)
 
 
 def test_the_same_updates_of_other_batches_are_not_the_same_run():
     doubled = saved({"--global-batch-size": 16})
     out = as_json("diff", saved().folder, doubled.folder, status=1)
     assert out["by"] == "samples"
-    assert "Update for update" in out["notes"][-1]
+    assert "Step for step" in out["notes"][-1]
 
 
 def test_plot_draws_no_history_that_a_conversion_made_up(target, tmp_path):

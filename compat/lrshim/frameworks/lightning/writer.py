@@ -73,7 +73,7 @@ class LightningWriter(CheckpointWriter):
         if rest and export.steps_done is not None:
             raise CheckpointError(
                 f"The checkpoint was saved after {template.global_step % (length or 1)} optimizer steps of an epoch, "
-                f"and the source after {wanted % (length or 1)}, so its scheduler would step at other updates.",
+                f"and the source after {wanted % (length or 1)}, so its scheduler would step at other optimizer steps.",
                 "Save one at the same place.",
             )
         notes = list(plan.notes)

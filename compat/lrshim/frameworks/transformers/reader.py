@@ -50,7 +50,7 @@ class TrainerReader(CheckpointReader):
         carrier_pattern=r"\bCarryCallback\(",
         carrier_name="lrshim.trainer.CarryCallback() among Trainer's callbacks",
         averages_over_tokens=True,
-        samples_call="lrshim.trainer.use_samples(trainer, OUT)",
+        samples_call="lrshim.trainer.use_samples",
     )
 
     @classmethod
