@@ -16,6 +16,7 @@ from lrshim.conversion.request import TargetRequest
 from lrshim.conversion.tensors import Arranged
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.weights import Weights
+from lrshim.models.layout import DeclaredModel
 from lrshim.optimizer import accounting, matching, naming
 from lrshim.optimizer.matching import MatchedState
 from lrshim.optimizer.names import parameter_key
@@ -39,19 +40,10 @@ def arrange(
     names = ParameterNames(source, writer, request, folder)
     optimizer = tensors.with_names_and_masters(run.optimizer, source, names)[0] if run.optimizers else None
     found = source_model.read(source, optimizer, folder, attribute)
-    if found.optimizer:
-        source_model.require_masters_match(found)
-    declared = None
-    if source.has_own_models != writer.has_own_models:
-        found, declared = translation.translate(found, source, writer, folder, overrides.ignore)
-    elif folder and writer.needs_tied_names and not (found.ties or found.weights.is_ordered):
-        found = found._replace(ties=getattr(model_in(folder), "ties", {}))
+    found, declared = _as_the_targets_model(found, source, writer, folder, overrides)
     models = [declared.as_model()] if declared else names.target_models(_with_tied_names(found.weights, found.ties))
     if found.optimizer:
-        optimizer, notes = names.select_trained(found.optimizer), found.notes
-        if writer.template.loop.has_launcher and any(".lora_" in p.key for p in optimizer.parameters):
-            # A script may hand its optimizer the adapter's frozen base too. A launcher's own optimizer leaves that out.
-            optimizer = optimizer.filter_parameters(lambda parameter: parameter.has_state or ".lora_" in parameter.key)
+        optimizer, notes = _trained_by_the_target(names.select_trained(found.optimizer), writer), found.notes
     else:
         optimizer = tensors.before_the_first_step(run.schedule, found.weights, list(models))
         notes = (*found.notes, tensors.restart_note(optimizer))
@@ -71,6 +63,26 @@ def arrange(
     arranged = tensors.arrange(run, writer, None, names)
     notes += (*adapter_notes, *(tensors.notes(arranged, writer) if found.optimizer else ()))
     return Arranged(arranged, len(optimizer.groups), weights, notes)
+
+
+def _as_the_targets_model(
+    found: Tensors, source: CheckpointReader, writer: CheckpointWriter, folder: Path | None, overrides: Overrides
+) -> tuple[Tensors, DeclaredModel | None]:
+    """Return the tensors under the target's names, and the target's model if that is another than the source's."""
+    if found.optimizer:
+        source_model.require_masters_match(found)
+    if source.has_own_models != writer.has_own_models:
+        return translation.translate(found, source, writer, folder, overrides.ignore)
+    if folder and writer.needs_tied_names and not (found.ties or found.weights.is_ordered):
+        return found._replace(ties=getattr(model_in(folder), "ties", {})), None
+    return found, None
+
+
+def _trained_by_the_target(optimizer: OptimizerState, writer: CheckpointWriter) -> OptimizerState:
+    """A script may hand its optimizer an adapter's frozen base too. A launcher's own optimizer leaves that out."""
+    if writer.template.loop.has_launcher and any(".lora_" in parameter.key for parameter in optimizer.parameters):
+        return optimizer.filter_parameters(lambda parameter: parameter.has_state or ".lora_" in parameter.key)
+    return optimizer
 
 
 def _with_tied_names(weights: Weights, ties: Mapping[str, str]) -> Weights:

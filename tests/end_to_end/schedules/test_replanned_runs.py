@@ -158,7 +158,7 @@ def test_a_scripts_own_file_says_that_the_data_is_its_business(tmp_path):
     torch.save({"scheduler": Run(HF_LINEAR, lengths(1, 9), stock).scheduler.state_dict()}, tmp_path / "own.pt")
     for into in ([], ["--into", tmp_path / "own.pt", "-o", tmp_path / "out.pt"]):
         notes = as_json("convert", saved().folder, "--to", "transformers", *into)["notes"]
-        assert any("remaining_samples" in note if into else "after 80 samples" in note for note in notes)
+        assert any("Start your data loader after 80 samples" in note for note in notes)
 
 
 def test_the_same_updates_of_other_batches_are_not_the_same_run():
