@@ -37,8 +37,8 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="lrshim")
 def main() -> None:
-    """Move a half-finished training run between frameworks: its learning-rate schedule, its optimizer state and its
-    position in the data.
+    """Move a half-finished training run between frameworks: its weights, its optimizer state, its learning-rate
+    schedule and its position in the data.
 
     `lrshim COMMAND --help` has examples.
 

@@ -13,6 +13,7 @@ from lrshim.checkpoint.writer import CheckpointWriter
 from lrshim.conversion import source_model, tensors, translation
 from lrshim.conversion.parameter_names import ParameterNames
 from lrshim.conversion.request import TargetRequest
+from lrshim.conversion.source_model import Tensors
 from lrshim.conversion.tensors import Arranged
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.weights import Weights
