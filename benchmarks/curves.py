@@ -16,7 +16,7 @@ optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1e-3)
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda k: 1 / (1 + math.log1p(k)))
 start = time.perf_counter()
 stored = lrshim.read(scheduler, until={ROWS}).to_json()
-print(f"Sampling {ROWS:,} updates: {{time.perf_counter() - start:.2f}} s, {{len(stored) / 1e6:.1f}} MB stored.")
+print(f"Sampling {ROWS:,} steps: {{time.perf_counter() - start:.2f}} s, {{len(stored) / 1e6:.1f}} MB stored.")
 """
 
 
@@ -40,6 +40,6 @@ def main():
                 json.dumps({"base_lrs": rates, "last_epoch": 0, "_last_lr": rates, "lr_lambdas": [{}] * count})
             )
             cost = process([*LRSHIM, "convert", a, *COSINE, "--batch-size", 1, "--to", "megatron"], repeats=3)
-            row(f"`convert`, {count:,} groups on rates of their own", f"{cost.wall:.2f}", f"{cost.mib:.0f}")
+            row(f"`convert`, {count:,} groups on learning rates of their own", f"{cost.wall:.2f}", f"{cost.mib:.0f}")
     print(flush=True)
     subprocess.run([sys.executable, "-c", SAMPLING], check=True)

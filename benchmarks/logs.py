@@ -36,7 +36,7 @@ def main():
                     out.write(line.format(k, total, k * BATCH, PEAK * (1 + math.cos(math.pi * (k - lag) / total)) / 2))
             check = [*LRSHIM, "check", state, "--batch-size", BATCH, "--log", log]
             bare, ours = in_turn([[sys.executable, "-c", BARE, log], check], 5)
-            printed = "the rate just used" if lag else "the next rate"
+            printed = "the learning rate just used" if lag else "the next learning rate"
             row(
                 f"{lines:,}",
                 printed,

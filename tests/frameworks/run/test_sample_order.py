@@ -10,12 +10,14 @@ from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler
 from torch.utils.data import BatchSampler, DistributedSampler
 
 import lrshim
+from lrshim.frameworks.transformers import records
+from lrshim.run.launch_record import LaunchRecord
 from lrshim.run.sample_order import ONE_PASS, SEEDED, SEQUENTIAL, TO_BATCHES, TO_RANKS, SampleOrder
 from lrshim.samples.batches import split
 from lrshim.samples.remaining import RemainingSamples
 from support import architectures, loops
 from support.architectures import convert
-from support.commands import refusal
+from support.commands import ROOT, refusal
 
 pytestmark = pytest.mark.xdist_group("moves")
 
@@ -149,6 +151,14 @@ def test_a_streamed_run_moves_only_its_count(run, tmp_path):
     assert "Only the count of samples moves" in " ".join(convert(run, "accelerate", tmp_path / "out")["notes"])
     with pytest.raises(lrshim.MissingFactError, match="streams its data"):
         lrshim.remaining_samples(run, 56)
+
+
+def test_a_stored_order_still_gives_the_samples_that_its_run_drew():
+    folder = ROOT / "tests/data/stored/samples-1"
+    drawn, callbacks = (json.loads((folder / name).read_text()) for name in ("drawn.json", "callbacks.json"))
+    for order, first in ((LaunchRecord.in_folder(folder).sample_order, 6), (records.sample_order(callbacks), 8)):
+        samples = RemainingSamples(order, 56)
+        assert [sorted(samples.step(step)) for step in range(samples.first_step, samples.until)] == drawn[first:]
 
 
 def data_findings(folder, launch, runner="python", script="train.py", **facts):
