@@ -63,11 +63,12 @@ def test_trainer_to_deepspeed_on_two_ranks_and_a_requeue(tmp_path):
     convert(source, "deepspeed", out)
     config = json.loads((out / "lrshim-ds-config.json").read_text())
     options = {"length": 55, "micro": 3, "engine": config}
-    assert_same(resumed("engine", 2, out, **options, save=tmp_path / "later", save_at=8), unbroken)
+    assert_same(resumed("engine", 2, out, **options, save=out, save_at=8), unbroken)
     del config["checkpoint"]
-    assert_same(resumed("engine", 2, out, load=tmp_path / "later", **options), unbroken, start=8)
+    (out / "latest_universal").unlink()
+    assert_same(resumed("engine", 2, out, **options), unbroken, start=8)
     # The later checkpoint moves on with the order that the earlier output has recorded.
-    later = lrshim.remaining_samples(tmp_path / "later", 55, data_order=out)
+    later = lrshim.remaining_samples(out, 55, data_order=out)
     assert [sorted(later.step(step)) for step in range(8, 14)] == unbroken.of("indexes", 8)
 
 
