@@ -38,14 +38,12 @@ def compare(a: Side, b: Side) -> TensorComparison:
     """Compare every weight and every slot for exact equality. A weight that has master weights is compared by those."""
     ours, theirs = _read(a), _read(b)
     if a.checkpoint.has_own_models != b.checkpoint.has_own_models:
-        canonical, _ = translation.to_canonical(theirs, b.checkpoint, _folder(b) or _folder(a))
-        _, model = translation.to_canonical(ours, a.checkpoint, _folder(a) or _folder(b))
-        if canonical.weights.tensors.keys() != model.config.shapes().keys() or any(
-            canonical.weights.tensors[name].shape != shape for name, shape in model.config.shapes().items()
-        ):
+        theirs, their_model = translation.to_canonical(theirs, b.checkpoint, _folder(b) or _folder(a))
+        ours, model = translation.to_canonical(ours, a.checkpoint, _folder(a) or _folder(b))
+        if model.config.shapes() != their_model.config.shapes():
             return TensorComparison(0, "the model", "The two models have different parameters.")
-        ours = ours.mapped(model.to_canonical()).mapped(model.from_canonical())
-        theirs = canonical.mapped(model.from_canonical())
+        as_in_a = model.from_canonical()
+        ours, theirs = ours.mapped(as_in_a), theirs.mapped(as_in_a)
     count = 0
     for name, cause in _differences(_by_key(ours, theirs), _by_key(theirs, ours)):
         if cause:

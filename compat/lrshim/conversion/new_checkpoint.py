@@ -26,8 +26,6 @@ from lrshim.optimizer.state import OptimizerState
 from lrshim.run.overrides import Overrides
 from lrshim.run.run import Run
 
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
-
 
 def arrange(
     run: Run, source: CheckpointReader, writer: CheckpointWriter, request: TargetRequest, overrides: Overrides
@@ -95,7 +93,7 @@ def _in_the_targets_dtypes(weights: Weights, optimizer: OptimizerState, writer: 
     """Return the weights in the run's half precision, if the target has float32 master weights besides."""
     if not (writer.keeps_master_weights and optimizer.half_precision):
         return weights
-    dtype, trained = _DTYPES[optimizer.half_precision[0]], set(matching.weights_names(optimizer, weights).values())
+    dtype, trained = optimizer.dtype, set(matching.weights_names(optimizer, weights).values())
     return replace(weights, tensors={n: t.cast(dtype) if n in trained else t for n, t in weights.tensors.items()})
 
 

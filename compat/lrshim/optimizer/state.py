@@ -152,6 +152,11 @@ class OptimizerState:
         return [self.precision] if self.precision in ("fp16", "bf16") else []
 
     @property
+    def dtype(self) -> str:
+        """The dtype of the run's precision, which is float32 if that is not known."""
+        return {"bf16": "bfloat16", "fp16": "float16"}.get(str(self.precision), "float32")
+
+    @property
     def has_weight_decay(self) -> bool:
         return any(group.hyperparameters.weight_decay for group in self.groups if group.parameters)
 

@@ -122,7 +122,7 @@ class EngineFiles(OptimizerFiles):
 
     def _masters_for(self, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the master weights, in the model's dtype, of each parameter that has no values in `held`."""
-        dtype = {"bf16": "bfloat16", "fp16": "float16"}.get(str(self.state.precision), "float32")
+        dtype = self.state.dtype
         saved = {parameter_key(name): name for name in held}
         masters = {saved.get(p.key, str(p.name)): p.master for p in self.state.parameters if p.master}
         return {name: master.cast(dtype) for name, master in masters.items() if name not in held or not held[name].size}

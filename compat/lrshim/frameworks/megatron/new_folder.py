@@ -33,8 +33,7 @@ def edits(folder: Path, run: Run, export: Export, arguments: Mapping[str, Any]) 
         second: weights[name] for name, second in stacks.SECOND_NAMES.items() if has_experts and name in weights
     }
     state = reshardable.stacked_state({name: tensor.shape for name, tensor in weights.items()}, run.optimizer)
-    items = {**weights, **dict.fromkeys(_extra_states(weights), (None,)), **dict(state)}
-    items = {name: list(value) if isinstance(value, tuple) else value for name, value in items.items()}
+    items = {**weights, **{name: [None] for name in _extra_states(weights)}, **dict(state)}
     yield from dcp_items.new_folder(folder, items, "the weights, Adam's moments and the master weights")
     common = {
         "args": Instance(Global("argparse", "Namespace"), dict(arguments)),

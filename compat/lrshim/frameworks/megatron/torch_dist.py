@@ -33,7 +33,8 @@ def by_name(items: Items) -> SavedState:
     # A conversion in place leaves the earlier items in the index. The new ones have no prefix, and call the master
     # weights `param`, so they come last in this order and replace the others.
     found = sorted(filter(None, map(NAMED.fullmatch, items.names)), key=lambda m: (not m[1], m[2] == "param"))
-    for match in (match for match in found if match[3] not in stacks.copies(items)):
+    copies = stacks.copies(items)
+    for match in (match for match in found if match[3] not in copies):
         named.setdefault(match[3], {})[match[2].removeprefix("fp32_")] = match[0]
     parameters: list[ParameterState] = []
     for name in filter(named.__contains__, stacks.weight_names(items)):
