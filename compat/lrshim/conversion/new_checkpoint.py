@@ -30,7 +30,7 @@ from lrshim.run.run import Run
 def arrange(
     run: Run, source: CheckpointReader, writer: CheckpointWriter, request: TargetRequest, overrides: Overrides
 ) -> Arranged:
-    folder = source_model.model_folder(source, request.model)
+    folder = files_from = source_model.model_folder(source, request.model)
     attribute = None if writer.wraps_its_model else request.attribute
     if writer.wraps_its_model and source.wraps_its_model and request.attribute is None:
         attribute, folder = "", None  # the same wrapper goes on, under its own names
@@ -39,6 +39,10 @@ def arrange(
     names = ParameterNames(source, writer, request, folder)
     optimizer = tensors.with_names_and_masters(run.optimizer, source, names)[0] if run.optimizers else None
     found = source_model.read(source, optimizer, folder, attribute)
+    if attribute is None:
+        # A launcher skips in silence each weight whose name its model does not have.
+        is_unproved = source.wraps_its_model and not folder and writer.template.loop.has_launcher
+        source_model.require_a_known_wrapper(found, needs_the_bare_model=is_unproved)
     found, declared = _as_the_targets_model(found, source, writer, folder, overrides)
     models = [declared.as_model()] if declared else names.target_models(_with_tied_names(found.weights, found.ties))
     if found.optimizer:
@@ -46,9 +50,9 @@ def arrange(
     else:
         optimizer = tensors.before_the_first_step(run.schedule, found.weights, list(models))
         notes = (*found.notes, tensors.restart_note(optimizer))
-    if not (folder or source.has_own_models):
+    if not (files_from or source.has_own_models):
         notes += ("The source has no config.json, so the output has none. To add one, give --model its folder.",)
-    model_files = registry.load(registry.MODEL_FILES)(folder, None if writer.has_own_models else declared)
+    model_files = registry.load(registry.MODEL_FILES)(files_from, None if writer.has_own_models else declared)
     if source.loop.name == writer.template.loop.name:
         model_files |= {path.name: path for path in source.random_state_files()}
     weights = _in_the_targets_dtypes(found.weights, optimizer, writer)

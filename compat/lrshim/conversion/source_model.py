@@ -12,7 +12,7 @@ from lrshim import registry
 from lrshim.checkpoint.models import model_in
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.conversion import weights_match
-from lrshim.errors import CheckpointError, SettingsError
+from lrshim.errors import CheckpointError, MissingFactError, SettingsError
 from lrshim.formats.tensors import Shape
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import accounting, matching, owners
@@ -34,6 +34,9 @@ class Tensors(NamedTuple):
     #: For each further name of a tied weight, the name that `weights` has.
     ties: Mapping[str, str]
     notes: tuple[str, ...] = ()
+    #: What a wrapper had before the model's names, and the wrapper's own weights, which `weights` lacks.
+    prefix: str = ""
+    left_out: tuple[str, ...] = ()
 
     def mapped(self, parameter_map: ParameterMap) -> Tensors:
         """Return the tensors that a declared map makes of these. Weights that the map does not name are dropped."""
@@ -106,8 +109,8 @@ def _described(source: CheckpointReader, weights: Weights, folder: Path | None) 
     own = source.optimizer_files
     is_indexed = bool(own and own.has_moments and not owners.is_named(source.optimizer))
     is_saved_by_the_model = source.loop.has_launcher and folder == source.root
-    in_doubt = not is_saved_by_the_model and (source.wraps_its_model or is_indexed or len(first_words) == 1)
-    return model_in(folder, build=in_doubt)
+    may_differ = source.wraps_its_model or is_indexed or len(first_words) == 1 or folder not in source.model_folders()
+    return model_in(folder, build=may_differ and not is_saved_by_the_model)
 
 
 def _prefix(found: Tensors, source: CheckpointReader, described: Model | None) -> str:
@@ -117,7 +120,8 @@ def _prefix(found: Tensors, source: CheckpointReader, described: Model | None) -
         # The model's first weight may be tied, and so not saved.
         wanted = parameter_key(list(described.shapes)[:2][-1])
         return min((key.removesuffix(wanted) for key in keys if f".{key}".endswith(f".{wanted}")), key=len, default="")
-    trained = [parameter.key for parameter in found.optimizer.parameters] if found.optimizer else keys
+    in_modules = [key for key in keys if "." in key]
+    trained = [parameter.key for parameter in found.optimizer.parameters] if found.optimizer else in_modules
     first_words = {key.partition(".")[0] for key in trained}
     is_wrapped = source.wraps_its_model and len(first_words) == 1 and all(key.count(".") > 1 for key in trained)
     return f"{first_words.pop()}." if is_wrapped else ""
@@ -145,7 +149,25 @@ def _without_wrappers(found: Tensors, prefix: str) -> Tensors:
         notes.append(
             f"The wrapper's own tensors are not in the output: {', '.join(left):.300}. Set them in your script."
         )
-    return Tensors(Weights(weights.label, held, weights.is_ordered), optimizer, {}, tuple(notes))
+    left_out = tuple(name for name in left if named[name].is_floating)
+    return Tensors(Weights(weights.label, held, weights.is_ordered), optimizer, {}, tuple(notes), prefix, left_out)
+
+
+def require_a_known_wrapper(found: Tensors, needs_the_bare_model: bool) -> None:
+    """Ask for --attribute if nothing has shown which part of a wrapper is the model, or that the rest is untrained."""
+    if found.left_out and not found.optimizer:
+        cause = (
+            f"The run has {found.left_out[0]} outside its model, and without the optimizer's state nothing shows "
+            "whether that weight is trained."
+        )
+        fix = f'To leave it out, give --attribute {found.prefix[:-1]}. To move the whole module, give --attribute "".'
+    elif needs_the_bare_model and not found.prefix:
+        modules = ", ".join(dict.fromkeys(name.partition(".")[0] for name in found.weights.tensors))
+        cause = f"The module has {modules:.200}, and nothing shows whether it is the model or has the model inside."
+        fix = 'Give --attribute with the name of the model, or --attribute "" if the whole module is the model.'
+    else:
+        return
+    raise MissingFactError(cause, "attribute", fix=fix, path=found.weights.label)
 
 
 def _with_ties_apart(found: Tensors, described: Model | None) -> Tensors:

@@ -267,6 +267,28 @@ def test_a_wrapper_that_trains_a_head_of_its_own(tmp_path):
     assert load_file(tmp_path / "out/model.safetensors").keys() == wrapper.state_dict().keys()
 
 
+@pytest.mark.parametrize("with_a_head", [True, False])
+@pytest.mark.parametrize("has_a_config", [True, False])
+def test_without_the_optimizer_a_wrappers_own_weights_are_asked_about(with_a_head, has_a_config, tmp_path):
+    source, wrapper = _wrapped(tmp_path, model_for({}), with_a_head)
+    flags = ["--no-optimizer", "--until", 10, *(["--model", tmp_path / "config"] if has_a_config else [])]
+    assert "--attribute" in refused(source.parent, tmp_path, *flags, to="transformers")
+    convert(source, "transformers", tmp_path / "out", *flags, "--attribute", "model")
+    assert load_file(tmp_path / "out/model.safetensors").keys() == wrapper.model.state_dict().keys()
+
+
+def test_trainer_never_gets_the_names_of_a_wrapper_that_nothing_explains(tmp_path):
+    source, _ = _wrapped(tmp_path, model_for({}), with_a_head=True)
+    assert "model, head" in refused(source.parent, tmp_path, "--until", 10, to="transformers")
+
+
+def test_the_config_of_an_undeclared_model_is_compared_with_named_parameters(tmp_path):
+    source, _ = _wrapped(tmp_path, model_for({}))
+    convert(source, "torch", tmp_path / "named", "--until", 10)
+    model_for({"model": "neox"}).save_pretrained(tmp_path / "other")
+    assert "By the model's config" in refused(tmp_path / "named", tmp_path, "--model", tmp_path / "other", to="lightning")
+
+
 @pytest.mark.parametrize("other", ["neox", "as megatron's gpt2"])
 def test_another_models_config_is_refused(other, tmp_path):
     model_for({"model": other}).save_pretrained(tmp_path / "other")
