@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from lrshim.commands.new_plan import NewPlan
 from lrshim.errors import LrshimError, about, warn
 from lrshim.export.stock import export, targets
+from lrshim.formats.files import as_path
 from lrshim.reading import sources
 from lrshim.reading.live import unwrapped
 from lrshim.run.exported import Conversion
@@ -142,7 +143,7 @@ def check(
     from lrshim.checking import health
 
     words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command or ()]
-    return health.check(Path(checkpoint), Overrides.from_keywords(facts), _path(log), words)
+    return health.check(as_path(checkpoint), Overrides.from_keywords(facts), _path(log), words)
 
 
 def diff(
@@ -198,8 +199,8 @@ def replan_checkpoint(
     from lrshim.commands import convert as converting
 
     request = converting.Request(
-        Path(checkpoint),
-        output=Path(output),
+        checkpoint,
+        output=as_path(output),
         intervals=intervals or {},
         carry=carry,
         tolerance=tolerance,
@@ -231,7 +232,7 @@ def replan(
 
 
 def _path(path: PathLike | None) -> Path | None:
-    return None if path is None else Path(path)
+    return None if path is None else as_path(path)
 
 
 def _adapter(outer: Any) -> tuple[Any, int | None]:

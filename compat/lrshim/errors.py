@@ -87,6 +87,14 @@ class DamagedFileError(CheckpointError):
     finding_code = "file-damaged"
 
 
+class UnreadableError(CheckpointError):
+    """A disk, a store or another rank did not answer. A second try may succeed."""
+
+
+class UnusableValueError(CheckpointError):
+    """A tensor of the optimizer's state has a value that would spoil the run, such as a NaN."""
+
+
 class FormatError(CheckpointError, KeyError):
     """A state has unknown or missing keys. The stock loaders raise KeyError for that."""
 

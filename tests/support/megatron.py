@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from lrshim.formats.content import to_bytes
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 from support import loops
@@ -109,6 +110,4 @@ def damage(path, place, **values):
         node = node[key] if isinstance(node, list) else view(node)[key]
     for key, value in values.items():
         document.set(node, key, value)
-    with path.with_suffix(".new").open("wb", buffering=0) as out:
-        document.write(out)
-    path.with_suffix(".new").replace(path)
+    path.write_bytes(to_bytes(document.content()))

@@ -26,6 +26,7 @@ with atheris.instrument_imports(include=["lrshim"]):
             import_module(found.name)
     from lrshim.cli import curve_text
     from lrshim.formats import weights
+    from lrshim.formats.content import to_bytes
     from lrshim.formats.torchfile import archive
     from lrshim.logs import parse
 
@@ -53,8 +54,7 @@ def read_file(data):
 
 
 def read_pickle(data):
-    with PATH.open("wb") as out:
-        archive.write(out, {b"a/data.pkl": data, b"a/data/0": bytes(8)})
+    PATH.write_bytes(to_bytes(archive.new_content({b"a/data.pkl": data, b"a/data/0": bytes(8)})))
     use(PATH, **FACTS)
 
 

@@ -7,14 +7,15 @@ from pathlib import Path
 import torch
 from torch.utils.serialization import config
 
+from lrshim.formats import content
 from lrshim.formats.torchfile.file import TorchFile
 
 
 def rewritten(path, name, key, value):
     file = TorchFile(path)
     file.set(file.root, key, value)
-    with path.with_name(name).open("wb", buffering=0) as out:
-        file.write(out)
+    with path.with_name(name).open("wb") as out:
+        content.write(file.content(), out)
     return path.with_name(name)
 
 

@@ -12,7 +12,19 @@ from support.commands import ROOT
 PACKAGE = ROOT / "compat/lrshim"
 #: Lowest first. A module may import from its own layer and those before it.
 LAYERS = [
-    *("errors", "questions", "registry", "schedule", "formats", "optimizer", "models", "scheduler", "run", "launch"),
+    *(
+        "errors",
+        "questions",
+        "registry",
+        "schedule",
+        "formats",
+        "writing",
+        "optimizer",
+        "models",
+        "scheduler",
+        "run",
+        "launch",
+    ),
     *(
         "checkpoint",
         "samples",
@@ -30,8 +42,8 @@ LAYERS = [
 FRAMEWORKS = {
     *("torch", "transformers", "diffusers", "deepspeed", "megatron", "bmtrain", "colossalai", "accelerate", "peft"),
 }
-#: Taking a model's groups from the real model, and shuffling as torch does, cannot be done without them.
-MAY_IMPORT_FRAMEWORKS = {"model.py", "permutation.py"}
+#: Taking a model's groups from the real model, shuffling as torch does, and joining torchrun's ranks need them.
+MAY_IMPORT_FRAMEWORKS = {"model.py", "permutation.py", "ranks.py"}
 
 
 def imports(path):

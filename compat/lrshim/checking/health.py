@@ -25,6 +25,7 @@ from lrshim.errors import (
     about,
     missing,
 )
+from lrshim.formats.files import as_path
 from lrshim.launch.arguments import ResumedCheckpoint
 from lrshim.launch.load_rules import rules_for
 from lrshim.launch.user_launch import UserLaunch
@@ -196,7 +197,7 @@ def _next_launch(overrides: Overrides, command: Sequence[str]) -> UserLaunch | N
     if command:
         return replace(UserLaunch.from_words(command, overrides), is_next_launch=True)
     if overrides.config:
-        return replace(UserLaunch.from_path(Path(overrides.config), overrides), is_next_launch=True)
+        return replace(UserLaunch.from_path(as_path(overrides.config), overrides), is_next_launch=True)
     return None
 
 

@@ -20,6 +20,8 @@ OTHER, CARRY_LOST = "other-checkpoint", "carry-lost"
 
 def examine(load: Load, checkpoint: CheckpointReader, is_a_command: bool, report: Report) -> None:
     """Report a launch that loads another checkpoint. Only a command's relative paths surely start from here."""
+    if not isinstance(checkpoint.root, Path) and str(load.path).rstrip("/") == str(checkpoint.root):
+        return  # the same URL
     if load.path is not None and os.path.exists(load.path):
         loaded = _checkpoint_at(Path(load.path)) if load.takes_the_latest else None
         # A loop can keep the scheduler in a subfolder of what its launch names.

@@ -8,15 +8,17 @@ from pathlib import Path
 
 from lrshim.checkpoint.formats import FORMATS
 from lrshim.checkpoint.reader import CheckpointReader
-from lrshim.errors import CheckpointError, LrshimError
+from lrshim.errors import CheckpointError, DamagedFileError, LrshimError
 from lrshim.formats import files
+from lrshim.formats.plan import UNFINISHED
 from lrshim.run.overrides import Overrides
 from lrshim.scheduler import lookup
 
 _NUMBERED = re.compile(r"(checkpoint|ckpt|epoch|step|iter|global_step)[-_=]?\d[\w=-]*")
 _LAST = re.compile(r"(?<![a-z])(last|latest|final)(?![a-z])", re.IGNORECASE)
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".opt", ".pth.tar")
-_BELOW = ("*/", "*/*/")
+#: A hidden folder may be an output that is not finished.
+_BELOW = ("[!.]*/", "[!.]*/*/")
 
 
 class NoCheckpointError(CheckpointError):
@@ -27,10 +29,17 @@ def open_checkpoint(path: Path, overrides: Overrides) -> CheckpointReader:
     """Return the checkpoint at a path, or the latest checkpoint in a run's folder."""
     with files.reading(path):
         if path.is_dir():
+            _require_finished(path)
             return _in_folder(path, overrides)
         name, _, choice = path.name.rpartition("#")
         file, choice = (path.with_name(name), choice) if name and not path.exists() else (path, "")
         return next(filter(None, (candidate.read_file(file, choice, overrides) for candidate in FORMATS)))
+
+
+def _require_finished(folder: Path) -> None:
+    if files.is_there(folder / UNFINISHED):
+        cause = "The conversion that writes this checkpoint has not finished."
+        raise DamagedFileError(cause, "Run the same `lrshim convert` command again.", path=folder)
 
 
 def _read_folder(folder: Path, overrides: Overrides, is_last_resort: bool = False) -> CheckpointReader | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from lrshim import registry
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.errors import CheckpointError
+from lrshim.formats import files
 from lrshim.registry import FormatEntry
 from lrshim.run.overrides import Overrides
 
@@ -22,7 +22,7 @@ class CheckpointFormat(NamedTuple):
 
     def read_folder(self, folder: Path, overrides: Overrides) -> CheckpointReader | None:
         """Return the checkpoint in a folder, or None. The reader is imported only if the folder has its marks."""
-        if any(next(glob.iglob(mark, root_dir=folder), None) for mark in self.entry.folder_marks):
+        if any(any(folder.glob(mark)) or files.is_there(folder / mark) for mark in self.entry.folder_marks):
             return self._reader.open_folder(folder, overrides)
         return None
 

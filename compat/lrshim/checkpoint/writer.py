@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,6 +13,7 @@ from lrshim.checkpoint.reader import CheckpointReader, no_scheduler
 from lrshim.checkpoint.schedule_edits import schedule_edits
 from lrshim.errors import CheckpointError
 from lrshim.formats import files
+from lrshim.formats.content import copy_of
 from lrshim.formats.plan import NOWHERE, Edit, MakeFile, Plan, WriteText
 from lrshim.formats.weights import Weights
 from lrshim.models.config import ModelConfig
@@ -218,9 +218,7 @@ class CheckpointWriter:
                 yield WriteText(path, content, (change,))
             else:
                 with files.opened(content):  # refuses a dangling link or a Git LFS pointer
-                    yield MakeFile(
-                        path, partial(files.copy_file, content), content.stat().st_size, "copied from the source"
-                    )
+                    yield MakeFile(path, copy_of(content), "copied from the source")
 
     def with_weights_in(self, run: Run, name: str, with_tied_names: bool = False) -> Run:
         """Return the run with its weights under the bare model's names, to be written to a new file."""

@@ -22,7 +22,8 @@ _INDENT = "    "
 def print_json(result: Result) -> None:
     conversion, output = result.conversion, result.output and str(result.output)
     public = {item.name: getattr(conversion, item.name) for item in fields(conversion)}
-    terminal.print_json({**public, "output": output, "changes": _changes_by_file(result)})
+    written = {name: getattr(result.written, name) for name in ("bytes_by_rank", "bytes_reused") if result.written}
+    terminal.print_json({**public, "output": output, "changes": _changes_by_file(result), **written})
 
 
 def show(result: Result, verbose: bool) -> None:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -15,12 +15,10 @@ from lrshim import registry
 from lrshim.cli import conversion_text, options, terminal
 from lrshim.cli.command import Command
 from lrshim.commands import convert as converting
-from lrshim.commands.convert import Progress, Request, Result
+from lrshim.commands.convert import Request, Result
 from lrshim.formats.files import Advance
 from lrshim.run.overrides import Overrides
-
-if TYPE_CHECKING:
-    from lrshim.formats.plan import Plan
+from lrshim.writing.ranks import Ranks, joined
 
 _LONG_COPY = 256 << 20
 _EXAMPLES = """\
@@ -84,13 +82,14 @@ def convert(**given: Any) -> None:
     run(converting.convert, given)
 
 
-def run(command: Callable[[Request, Overrides, Progress], Result], given: dict[str, Any]) -> None:
+def run(command: Callable[[Request, Overrides, Ranks], Result], given: dict[str, Any]) -> None:
     """`given` has the options of `convert` or of `replan`."""
     as_json, verbose = given.pop("as_json"), given.pop("verbose")
     own = {name: given.pop(name) for name in Request.__dataclass_fields__ if name in given}
     request = Request(**own, intervals=options.to_intervals(given.pop("interval")), new_plan=options.to_new_plan(given))
-    with _cleaning_up_if_terminated():
-        result = command(request, options.to_facts(given), _progress)
+    overrides = options.to_facts(given)
+    with joined(_progress) as ranks, _exiting_if_terminated():
+        result = command(request, overrides, ranks)
     if as_json:
         conversion_text.print_json(result)
     else:
@@ -98,10 +97,8 @@ def run(command: Callable[[Request, Overrides, Progress], Result], given: dict[s
 
 
 @contextmanager
-def _progress(plan: Plan) -> Iterator[Advance]:
-    from lrshim.formats.output import size_of
-
-    if not terminal.is_terminal(sys.stderr) or (size := size_of(plan)) < _LONG_COPY:
+def _progress(size: int) -> Iterator[Advance]:
+    if not terminal.is_terminal(sys.stderr) or size < _LONG_COPY:
         yield lambda done: None
         return
     from rich import progress
@@ -119,8 +116,8 @@ def _progress(plan: Plan) -> Iterator[Advance]:
 
 
 @contextmanager
-def _cleaning_up_if_terminated() -> Iterator[None]:
-    """A job scheduler's SIGTERM would otherwise leave the partial copy on the disk."""
+def _exiting_if_terminated() -> Iterator[None]:
+    """Turn a job scheduler's SIGTERM into an exit, which says where the finished part of the output stays."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -6,19 +6,28 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from functools import reduce
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from lrshim.commands.new_plan import NewPlan
 from lrshim.errors import SettingsError
+from lrshim.formats import files
 from lrshim.formats.scalars import as_number
 from lrshim.run.overrides import Overrides
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-PATH = click.Path(path_type=Path, readable=False)
+
+class _PathOrUrl(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return files.as_path(value)
+        except SettingsError as error:
+            self.fail(str(error), param, ctx)
+
+
+PATH = _PathOrUrl()
 _WORDS = {"none": None, "null": None, "true": True, "false": False}
 #: Such as 0,001 and 2,5e-4. In a list, a whole number has no leading zero and no learning rate beside it.
 _DECIMAL_COMMA = re.compile(r"\d+,0\d+|[1-9],\d+[eE]-\d+")

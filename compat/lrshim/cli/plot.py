@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from lrshim.commands.diff import one_of_several
 from lrshim.commands.new_plan import NewPlan
 from lrshim.errors import LrshimError, SettingsError, about
 from lrshim.export.stock import export, targets
+from lrshim.formats import files
 from lrshim.reading.sources import read
 from lrshim.run.overrides import Overrides
 from lrshim.schedule.state import State
@@ -54,15 +56,14 @@ def plot(
 
     A new plan is drawn beside the first source's curve.
     """
-    from lrshim.formats import output as outputs
-    from lrshim.formats.destination import Destination
+    from lrshim.writing import output as outputs
 
     new_plan, overrides = options.to_new_plan(others), options.to_facts(others)
     if output:
         if output.suffix.lower() not in (".png", ".svg"):
             raise SettingsError("The image format is not known.", "End the name in .png or .svg.", path=output)
-        inputs = [Path(path) for path in (*sources, log, overrides.config) if path and Path(path).is_file()]
-        destination = Destination.claim(output, inputs, force)
+        inputs = [files.as_path(path) for path in (*sources, log, overrides.config) if path]
+        destination = outputs.claim(output, [path for path in inputs if path.is_file()], force)
     states = _read_all(sources, overrides, new_plan)
     first_name, first = next(iter(states.items()))
     with about(first_name):
@@ -79,7 +80,8 @@ def plot(
     if to:
         _add_export(chart, planned, to, tolerance, last)
     if output:
-        outputs.write_file(destination, lambda out, advance: as_image(chart, out, output.suffix.lower()[1:]))
+        as_image(chart, image := io.BytesIO(), output.suffix.lower()[1:])
+        outputs.write_file(destination, (image.getvalue(),))
         terminal.say(f"Wrote {output}")
     else:
         terminal.echo("\n".join(line[: terminal.width()] for line in as_text(chart, terminal.width())))
@@ -95,7 +97,7 @@ def _read_all(sources: Sequence[Path], overrides: Overrides, new_plan: NewPlan) 
 
 def _add_source(chart: Chart, name: str, state: State, last: int) -> list[str]:
     """Draw a source's curves and the point where it resumes. Return any notes on them."""
-    first = _first_drawn(state, Path(name))
+    first = _first_drawn(state, files.as_path(name))
     updates = _spread(state, first, last)
     distinct = {group.rate: index for index, group in reversed(list(enumerate(state.groups)))}
     for index in sorted(distinct.values())[:4]:

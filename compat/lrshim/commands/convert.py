@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,10 +13,10 @@ from lrshim import registry
 from lrshim.commands.new_plan import NewPlan
 from lrshim.conversion import data_position
 from lrshim.conversion.request import TargetRequest
-from lrshim.errors import InexactError, SettingsError, about, require
+from lrshim.errors import InexactError, SettingsError, UnusableValueError, about, require
 from lrshim.export.stock import carrying, export, targets
 from lrshim.export.target_counter import counter_for
-from lrshim.formats.files import Advance
+from lrshim.formats import files
 from lrshim.formats.plan import NOWHERE, Plan
 from lrshim.questions import Questions
 from lrshim.reading import sources
@@ -29,21 +29,15 @@ from lrshim.run.overrides import Overrides
 from lrshim.run.saved_run import SavedRun
 from lrshim.schedule.state import State
 from lrshim.scheduler import lookup
+from lrshim.writing.ranks import ALONE, Ranks
 
 if TYPE_CHECKING:
     from lrshim.conversion.planning import Converted
-    from lrshim.formats.destination import Destination
-    from lrshim.formats.output import Written
+    from lrshim.writing.output import AnyDestination, Written
 
-#: Takes a plan, and gives the function that is told of the bytes as they are written.
-Progress = Callable[[Plan], AbstractContextManager[Advance]]
 _NO_NEW_PLAN = NewPlan()
 #: An output with one of these suffixes gets the scheduler's state alone.
 _STATE_SUFFIXES = (".pt", ".pth", ".bin", ".json")
-
-
-def _silently(plan: Plan) -> AbstractContextManager[Advance]:
-    return nullcontext(lambda size: None)
 
 
 @dataclass(frozen=True)
@@ -72,6 +66,8 @@ class Request:
     expert_parallel: int | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.source, (str, os.PathLike)):
+            vars(self)["source"] = files.as_path(self.source)
         vars(self)["layout"] = registry.LAYOUT_ALIASES.get(str(self.layout), self.layout)
         is_a_count = type(self.expert_parallel) is int and self.expert_parallel > 0
         require(
@@ -149,7 +145,7 @@ class Result:
         return notes
 
 
-def convert(request: Request, overrides: Overrides, progress: Progress = _silently) -> Result:
+def convert(request: Request, overrides: Overrides, ranks: Ranks = ALONE) -> Result:
     require(
         not (request.fresh and (request.carry or request.output or request.into)),
         "--fresh gives launch settings and no state. Leave out -o, --into and --carry",
@@ -160,13 +156,13 @@ def convert(request: Request, overrides: Overrides, progress: Progress = _silent
     source = sources.open_source(request.source, overrides)
     if request.into:
         require(request.to, "--into needs the framework that its checkpoint is for. Give --to")
-        return _whole_checkpoint(request, source, None, overrides, destination, progress)
+        return _whole_checkpoint(request, source, None, overrides, destination, ranks)
     output, checkpoint = request.output, source.checkpoint
     if output and output.suffix.lower() not in _STATE_SUFFIXES and checkpoint:
         with about(source.label):
             has_weights = checkpoint.has_weights
         if has_weights:
-            return _whole_run(request, source, overrides, destination, progress)
+            return _whole_run(request, source, overrides, destination, ranks)
     about_a_move = (request.optimizer, request.layout, request.names, request.to_names, request.from_optimizer)
     about_the_model = (request.model, request.attribute, request.expert_parallel)
     require(
@@ -179,7 +175,7 @@ def convert(request: Request, overrides: Overrides, progress: Progress = _silent
 
 
 def _whole_run(
-    request: Request, source: Source, overrides: Overrides, destination: Destination | None, progress: Progress
+    request: Request, source: Source, overrides: Overrides, destination: AnyDestination | None, ranks: Ranks
 ) -> Result:
     """Write the run's weights, optimizer state and schedule with no --into. Without --to, its framework stays."""
     from lrshim.conversion.template import is_its_own_template
@@ -192,10 +188,10 @@ def _whole_run(
         request = _for_its_own_framework(request, source, schedule, "Give --to.")
     into = NOWHERE
     if is_its_own_template(source.checkpoint, request.target(into, overrides), keeps_the_framework):
-        into, own = Path(request.source), source.checkpoint.optimizer_files
+        into, own = request.source, source.checkpoint.optimizer_files
         must_move = bool(own and own.is_tied_to_its_ranks) or request.expert_parallel is not None
         request = replace(request, optimizer=must_move or None)
-    result = _whole_checkpoint(replace(request, into=into), source, schedule, overrides, destination, progress)
+    result = _whole_checkpoint(replace(request, into=into), source, schedule, overrides, destination, ranks)
     return replace(result, next_step=result.whole.next_step if result.whole else "")
 
 
@@ -219,7 +215,7 @@ def _needs(to: str, new_plan: NewPlan, target_has_a_batch_size: bool = False) ->
     )
 
 
-def replan(request: Request, overrides: Overrides, progress: Progress = _silently) -> Result:
+def replan(request: Request, overrides: Overrides, ranks: Ranks = ALONE) -> Result:
     """Convert a checkpoint to its own framework, with itself as the template."""
     require(
         request.new_plan or overrides.to_batch_size or overrides.to_processes or request.intervals,
@@ -229,10 +225,8 @@ def replan(request: Request, overrides: Overrides, progress: Progress = _silentl
     source = sources.open_source(request.source, overrides)
     schedule = sources.resolve_schedule(source, overrides, request.new_plan.needs)
     fix = "Give the same flags to `lrshim convert`, with --to for a framework that it writes."
-    request = replace(
-        _for_its_own_framework(request, source, schedule, fix), into=Path(request.source), optimizer=False
-    )
-    return _whole_checkpoint(request, source, schedule, overrides, destination, progress)
+    request = replace(_for_its_own_framework(request, source, schedule, fix), into=request.source, optimizer=False)
+    return _whole_checkpoint(request, source, schedule, overrides, destination, ranks)
 
 
 def _for_its_own_framework(request: Request, source: Source, schedule: State, fix: str) -> Request:
@@ -244,14 +238,14 @@ def _for_its_own_framework(request: Request, source: Source, schedule: State, fi
     return replace(request, to=own, carry=request.carry or bool(carried))
 
 
-def _claimed(request: Request, overrides: Overrides) -> Destination | None:
-    from lrshim.formats.destination import Destination
+def _claimed(request: Request, overrides: Overrides) -> AnyDestination | None:
+    from lrshim.writing import output
 
     named = (request.source, request.into, overrides.config, request.names, request.to_names, request.model)
-    inputs = [Path(path) for path in named if isinstance(path, (str, os.PathLike))]
+    inputs = [files.as_path(path) for path in named if isinstance(path, (str, os.PathLike))]
     # A "#place" at the end of a path picks a scheduler inside the file.
-    inputs = [path if os.path.exists(path) else Path(str(path).rpartition("#")[0] or path) for path in inputs]
-    return Destination.claim(request.output, inputs, request.force) if request.output else None
+    inputs = [path if path.exists() else path.parent / (path.name.rpartition("#")[0] or path.name) for path in inputs]
+    return output.claim(request.output, inputs, request.force) if request.output else None
 
 
 def _whole_checkpoint(
@@ -259,16 +253,16 @@ def _whole_checkpoint(
     source: Source,
     schedule: State | None,
     overrides: Overrides,
-    destination: Destination | None,
-    progress: Progress,
+    destination: AnyDestination | None,
+    ranks: Ranks,
 ) -> Result:
     """`schedule` is the source's, if the caller has resolved that already."""
     from lrshim.conversion import planning
     from lrshim.conversion.template import open_template
-    from lrshim.formats import output
+    from lrshim.writing import output
 
     assert request.into
-    is_the_source = source.checkpoint and request.into == Path(request.source) and overrides.steps_per_epoch is None
+    is_the_source = source.checkpoint and request.into == request.source and overrides.steps_per_epoch is None
     template = source.checkpoint if source.checkpoint and is_the_source else open_template(request.into)
     questions, target = Questions(), None
     with questions.collect():
@@ -285,8 +279,8 @@ def _whole_checkpoint(
     result = Result(schedule, converted.exported, request.carry, request.output, converted)
     if not destination:
         return result
-    with progress(converted.plan) as advance:
-        return replace(result, written=output.execute(converted.plan, destination, request.link, advance))
+    with planning.offering_to_leave_it(UnusableValueError):
+        return replace(result, written=output.execute(converted.plan, destination, request.link, ranks))
 
 
 @contextmanager
@@ -304,9 +298,9 @@ def _explaining_a_finished_run(schedule: State, source: Source) -> Iterator[None
         ) from None
 
 
-def _scheduler_state(request: Request, state: State, destination: Destination | None) -> Result:
-    from lrshim.formats import output
-    from lrshim.formats.torchfile.file import write_new
+def _scheduler_state(request: Request, state: State, destination: AnyDestination | None) -> Result:
+    from lrshim.formats.torchfile.file import new_content
+    from lrshim.writing import output
 
     with about(sources.label_of(request.source)):
         to = targets(request.to)
@@ -319,5 +313,5 @@ def _scheduler_state(request: Request, state: State, destination: Destination | 
     if destination:
         saved = exported.conversion.state_dict
         require(saved, f"Stock {exported.conversion.scheduler} has no state. Leave out -o, or give --carry")
-        output.write_file(destination, lambda out, advance: write_new(out, saved))
+        output.write_file(destination, new_content(saved))
     return Result(state, exported, request.carry, request.output)

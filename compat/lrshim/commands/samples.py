@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
 from lrshim.errors import MissingFactError, about
+from lrshim.formats.files import as_path
 from lrshim.reading import sample_order, sources
 from lrshim.run.launch_record import LaunchRecord
 from lrshim.run.overrides import Overrides
@@ -18,7 +18,7 @@ def _recorded(source: Any, overrides: Overrides) -> SampleOrder | None:
     """Return the order that a conversion has recorded. That holds even after the resumed run saves into its folder."""
     if not isinstance(source, (str, os.PathLike)) or overrides.data_order or overrides.to_batch_size:
         return None
-    record = LaunchRecord.in_folder(Path(source))
+    record = LaunchRecord.in_folder(as_path(source))
     return record.sample_order if record else None
 
 

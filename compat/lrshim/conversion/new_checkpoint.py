@@ -73,7 +73,7 @@ def _as_the_targets_model(
 ) -> tuple[Tensors, DeclaredModel | None]:
     """Return the tensors under the target's names, and the target's model if that is another than the source's."""
     if found.optimizer:
-        source_model.require_masters_match(found)
+        found = source_model.with_masters_compared(found, writer.keeps_master_weights)
     if source.has_own_models != writer.has_own_models:
         return translation.translate(found, source, writer, folder, overrides.ignore)
     if folder and writer.needs_tied_names and not (found.ties or found.weights.is_ordered):

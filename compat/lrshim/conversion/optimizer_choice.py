@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import filecmp
+from pathlib import Path
 from typing import NamedTuple
 
 from lrshim.checkpoint import weight_files
@@ -10,6 +10,8 @@ from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.conversion.request import TargetRequest
 from lrshim.conversion.template import keeps_its_layout
 from lrshim.errors import CheckpointError
+from lrshim.formats.content import byte_range
+from lrshim.formats.tensors import Tensor, are_equal
 from lrshim.optimizer.kinds import ADAMS
 from lrshim.run.launch_record import KEPT, MOVED, RESTARTED
 
@@ -91,9 +93,13 @@ def _is_a_copy(source: CheckpointReader, template: CheckpointReader) -> bool:
         one.keys == other.keys
         and one.path.is_file()
         and other.path.is_file()
-        and filecmp.cmp(one.path, other.path, False)
+        and are_equal(_bytes_of(one.path), _bytes_of(other.path))
         for one, other in zip(ours.places, theirs.places, strict=True)
     )
+
+
+def _bytes_of(path: Path) -> Tensor:
+    return byte_range(path, 0, path.stat().st_size)
 
 
 def _is_another_run(source: CheckpointReader, template: CheckpointReader) -> bool:

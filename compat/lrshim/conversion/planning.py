@@ -68,7 +68,7 @@ def prepare(
     if source and target.choice.outcome == MOVED:
         from lrshim.conversion import tensors
 
-        with questions.collect(), _offering_to_leave_it():
+        with questions.collect(), offering_to_leave_it():
             target = target._replace(optimizers=tensors.read_optimizers(source, request.is_decoupled))
     if templates.keeps_its_layout(request, template):
         with questions.collect(), about(template.root):
@@ -96,7 +96,7 @@ def plan(schedule: State, source: CheckpointReader | None, target: Target, overr
     from lrshim.conversion import new_checkpoint, tensors
 
     is_new = template.root == NOWHERE
-    with _offering_to_leave_it() if run.optimizers and not is_new else nullcontext():
+    with offering_to_leave_it() if run.optimizers and not is_new else nullcontext():
         with about(request.path):
             writer, stale = templates.optimizer_writer(request, template)
         if source and is_new:
@@ -178,11 +178,11 @@ def _weights_note(run: Run, writer: CheckpointWriter) -> str:
 
 
 @contextmanager
-def _offering_to_leave_it() -> Iterator[None]:
+def offering_to_leave_it(kind: type[LrshimError] = LrshimError) -> Iterator[None]:
     """Add to each refusal of a move that the user can leave the optimizer's state behind."""
     try:
         yield
-    except LrshimError as error:
+    except kind as error:
         if not isinstance(error, InexactError):
             error.add_fix(LEAVE_IT)
         raise

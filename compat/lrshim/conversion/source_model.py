@@ -15,7 +15,7 @@ from lrshim.conversion import weights_match
 from lrshim.errors import CheckpointError, MissingFactError, SettingsError
 from lrshim.formats.tensors import Shape
 from lrshim.formats.weights import Weights
-from lrshim.optimizer import accounting, matching, owners
+from lrshim.optimizer import matching, owners, value_checks
 from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.naming import Model
 from lrshim.optimizer.parameter_map import ParameterMap
@@ -213,15 +213,20 @@ def require_shapes(found: Tensors, shapes: Mapping[str, Shape | None], config: o
         raise CheckpointError(cause, _CORRECT_IT, path=config)
 
 
-def require_masters_match(found: Tensors) -> None:
-    """Raise if the weights are of another optimizer step than the master weights."""
+def with_masters_compared(found: Tensors, writes_both: bool) -> Tensors:
+    """Return the tensors with a check, made as they are written, that each weight is of its master weights' step.
+
+    Unless the target `writes_both`, a weight that is as wide as its master weights is taken from those, with their
+    checks.
+    """
     assert found.optimizer
-    try:
-        matching.infer_map_by_name(found.optimizer, found.weights)
-    except matching.OtherWeightsError as error:
-        accounting.require_finite_weight(found.weights, error.name)
-        raise CheckpointError(
-            f"The weight {error.name} is not a rounding of its master weights, so the two are of different steps.",
-            "Give a checkpoint whose files were all saved at one step.",
-            path=found.weights.label,
-        ) from None
+    held, names, parameters = dict(found.weights.tensors), matching.weights_names(found.optimizer, found.weights), []
+    for parameter in found.optimizer.parameters:
+        name = names[parameter.key]
+        master = value_checks.compared_with(parameter.master_weights, held[name], name, found.weights.label)
+        parameters.append(replace(parameter, master=master))
+        if master.width <= held[name].width and not writes_both:
+            held[name] = master.cast(held[name].dtype)
+    return found._replace(
+        weights=replace(found.weights, tensors=held), optimizer=found.optimizer.with_parameters(parameters)
+    )

@@ -15,7 +15,7 @@ from lrshim.conversion.parameter_names import ParameterNames
 from lrshim.conversion.request import TargetRequest
 from lrshim.errors import CheckpointError, ContradictionError, MissingFactError, about
 from lrshim.formats.weights import Weights
-from lrshim.optimizer import accounting, matching
+from lrshim.optimizer import accounting, matching, value_checks
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model, OrderError
 from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
@@ -162,8 +162,7 @@ def with_names_and_masters(
     optimizer = matching.add_master_weights(replace(optimizer, precision=_precision(optimizer, weights)), weights)
     if not (optimizer.lists_members or is_listed):
         accounting.require_state_for_each_weight(optimizer, weights, source.optimizer_files.buffers)
-    accounting.require_usable_values(optimizer)
-    return optimizer, weights
+    return value_checks.with_checked_values(optimizer), weights
 
 
 def _precision(optimizer: OptimizerState, weights: Weights) -> str | None:

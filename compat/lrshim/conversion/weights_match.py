@@ -12,7 +12,7 @@ from lrshim.checkpoint.writer import CheckpointWriter
 from lrshim.errors import CheckpointError
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.weights import Weights
-from lrshim.optimizer import accounting, matching
+from lrshim.optimizer import accounting, matching, value_checks
 from lrshim.optimizer.matching import MatchedState, OtherWeightsError
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model
@@ -54,7 +54,7 @@ def match(run: Run, target: Weights, writer: CheckpointWriter) -> tuple[Weights,
             refusals.append(error)
     if isinstance(refusals[0], OtherWeightsError):
         for side in (run.weights, target):
-            accounting.require_finite_weight(side, refusals[0].name)
+            value_checks.require_finite_weight(side, refusals[0].name)
     raise refusals[0]
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Mapping
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 from lrshim.errors import CheckpointError, DamagedFileError
+from lrshim.formats.content import to_bytes
 from lrshim.formats.files import is_placeholder, is_there
 from lrshim.formats.torchfile import values
-from lrshim.formats.torchfile.file import TorchFile, write_new
+from lrshim.formats.torchfile.file import TorchFile, new_content
 from lrshim.formats.torchfile.nodes import Opaque, at, view
 
 METADATA = ".metadata"
@@ -83,9 +83,7 @@ class Index:
             raise CheckpointError(
                 f"{name} is a tensor, which is not rewritten in this format.", _USE_RESUME, path=self.folder
             )
-        out = io.BytesIO()
-        write_new(out, value)
-        self._replaced[name] = out.getvalue()
+        self._replaced[name] = to_bytes(new_content(value))
 
     def unused_path(self, kind: str = "", skipped: int = 0) -> Path:
         names = (self.folder / f"__lrshim_{kind}{number}.distcp" for number in count())
@@ -105,8 +103,7 @@ class Index:
         Using a new file lets the files that hold tensors be copied untouched.
         """
         for name, item in self._edited.items():
-            item.write(out := io.BytesIO())
-            self._replaced[name] = out.getvalue()
+            self._replaced[name] = to_bytes(item.content())
         path, offset = self.unused_path(), 0
         for name, data in self._replaced.items():
             for key, value in {"relative_path": path.name, "offset": offset, "length": len(data)}.items():

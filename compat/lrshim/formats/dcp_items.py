@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from lrshim.errors import CheckpointError
-from lrshim.formats import dcp, files, tensors
+from lrshim.formats import content, dcp, files, tensors
+from lrshim.formats.content import Content
 from lrshim.formats.plan import MakeFile
-from lrshim.formats.tensors import Shape, Tensor, Values
+from lrshim.formats.tensors import Arrangement, Range, Shape, Tensor, Values
 from lrshim.formats.torchfile import pickler
-from lrshim.formats.torchfile.file import TorchFile, length_of, write_new
+from lrshim.formats.torchfile.file import TorchFile, new_content
 from lrshim.formats.torchfile.nodes import Global, Instance, Opaque, at, view
 from lrshim.formats.torchfile.storages import as_size, size_of
 
@@ -81,7 +82,7 @@ class Items:
 
 
 @dataclass(frozen=True)
-class _Chunk:
+class _Chunk(Arrangement):
     """A torch file inside a rank's file, which is opened when its values are first read."""
 
     path: Path
@@ -101,6 +102,9 @@ class _Chunk:
                 f"A chunk of {self.name} is not what the index says.", "Copy the folder again.", path=self.path
             )
         return tile
+
+    def ranges(self, start: int, stop: int) -> Iterator[Range]:
+        return self._tensor.ranges(start, stop)
 
     def __call__(self, start: int, stop: int) -> Values:
         return self._tensor.read(start, stop)
@@ -128,20 +132,18 @@ class NewItems:
             self.entries["planner_data"][name] = keys
             index = {"fqn": name, "index": None}
             pieces += [({**index, "offset": as_size(corner)}, chunk) for corner, chunk in chunks] or [(index, value)]
-        lengths = {position: length_of(value) for position, (_, value) in enumerate(pieces)}
-        #: The function that writes each file, and the file's size, by its name.
-        self.files: dict[str, tuple[files.Writer, int]] = {}
+        contents = [new_content(value) for _, value in pieces]
+        lengths = dict(enumerate(map(content.length, contents)))
+        #: Each file's content, by its name.
+        self.files: dict[str, Content] = {}
         for number, positions in enumerate(files.split_by_size(lengths)):
-            offset = 0
+            name, offset = file_name(number), 0
             for position in positions:
-                place = {"relative_path": file_name(number), "offset": offset, "length": lengths[position]}
+                place = {"relative_path": name, "offset": offset, "length": lengths[position]}
                 key = _dcp_object("metadata", "MetadataIndex", pieces[position][0])
                 self.entries["storage_data"][key] = _dcp_object("filesystem", "_StorageInfo", place)
                 offset += lengths[position]
-            self.files[file_name(number)] = (
-                partial(_write_each, [pieces[position][1] for position in positions]),
-                offset,
-            )
+            self.files[name] = [piece for position in positions for piece in contents[position]]
 
 
 def _in_chunks(tensor: Tensor, corner: Shape = ()) -> Iterator[tuple[Shape, Tensor]]:
@@ -157,11 +159,6 @@ def _in_chunks(tensor: Tensor, corner: Shape = ()) -> Iterator[tuple[Shape, Tens
         yield from _in_chunks(tensor.part(start * (tensor.size // length), shape), (*corner, start))
 
 
-def _write_each(values: Iterable[Any], out: BinaryIO, advance: files.Advance) -> None:
-    for value in values:
-        write_new(out, value, advance)
-
-
 def new_folder(folder: Path, state: Mapping[str, Any], change: str) -> list[MakeFile]:
     """Return the edits that write a state dict as a new distributed checkpoint."""
     added = NewItems(dict(_flatten(state)), "__0_{}.distcp".format)
@@ -169,8 +166,8 @@ def new_folder(folder: Path, state: Mapping[str, Any], change: str) -> list[Make
         _dcp_object("metadata", "Metadata", {**added.entries, "storage_meta": None, "version": "1.0.0"})
     )
     return [
-        *(MakeFile(folder / name, write, size, change) for name, (write, size) in added.files.items()),
-        MakeFile(folder / dcp.METADATA, partial(files.write_bytes, index), len(index), change),
+        *(MakeFile(folder / name, pieces, change) for name, pieces in added.files.items()),
+        MakeFile(folder / dcp.METADATA, (index,), change),
     ]
 
 

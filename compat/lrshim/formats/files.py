@@ -1,36 +1,60 @@
-"""Opening, decoding and copying a user's files."""
+"""Opening and decoding a user's files."""
 
 from __future__ import annotations
 
-import errno
 import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from pathlib import Path, PurePath
+from typing import Any, BinaryIO, TypeVar, cast
 
-from lrshim.errors import CheckpointError, DamagedFileError, about
+from lrshim.errors import CheckpointError, DamagedFileError, UnreadableError, about
 
 #: A progress callback, which receives the number of bytes written since its last call.
 Advance = Callable[[int], None]
-Writer = Callable[[BinaryIO, Advance], None]
 
 MOST_CONFIG_MIB = 4
 _LFS_POINTER = b"version https://git-lfs"
 _MOST_POINTER_BYTES = 1024
-_CHUNK, _PIECE = 16 << 20, 1 << 20
-_NO_FAST_COPY = (errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EBADF, errno.EPERM)
+_PIECE = 1 << 20
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 #: The size of a new shard, which is also that of the shards on model hubs.
 SHARD_BYTES = 5 * 10**9
 _Key = TypeVar("_Key")
 
 
+def as_path(given: str | os.PathLike[str]) -> Path:
+    """Return what a user gives as a path. A URL becomes a `RemotePath`, which reads as a Path does and is no Path."""
+    if isinstance(given, PurePath) and hasattr(given, "is_file"):
+        return cast(Path, given)
+    text = os.fsdecode(given).removeprefix("file://")
+    if not _URL.match(text):
+        return Path(text)
+    from lrshim.formats import remote
+
+    return cast(Path, remote.open_url(text))
+
+
+def version_of(path: Path) -> object:
+    """Return a value that changes when a file is written."""
+    status: Any = path.stat()
+    return status.st_mtime_ns if isinstance(path, Path) else status.version
+
+
+def forget_listings(paths: Iterable[Path]) -> None:
+    """Make later questions about these paths see what has changed on object storage."""
+    if not all(isinstance(path, Path) for path in paths):
+        from lrshim.formats import remote
+
+        remote.forget()
+
+
 def is_there(path: Path) -> bool:
     """Return True if the path exists, even as a dangling link: such a file's contents are unknown, not absent."""
-    return os.path.lexists(path)
+    return os.path.lexists(path) if isinstance(path, Path) else path.exists()
 
 
 def is_dangling(path: Path) -> bool:
@@ -47,11 +71,11 @@ def is_placeholder(path: Path) -> bool:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turn an OSError raised inside the block into a CheckpointError that names the file."""
+    """Turn an OSError raised inside the block into a refusal that names the file."""
     try:
         yield
     except OSError as error:
-        raise CheckpointError(
+        raise UnreadableError(
             f"The file cannot be read ({error.strerror}).",
             "Check the path and its permissions.",
             path=error.filename or path,
@@ -153,27 +177,6 @@ def parse_json(text: str) -> dict[str, Any]:
     return data
 
 
-def copy_range(source: BinaryIO, out: BinaryIO, offset: int, size: int, advance: Advance) -> None:
-    """Append part of one file to another, inside the kernel where that is possible."""
-    stop = offset + size
-    while offset < stop:
-        try:
-            done = os.copy_file_range(source.fileno(), out.fileno(), min(stop - offset, _CHUNK), offset)
-        except (AttributeError, OSError) as error:
-            if isinstance(error, OSError) and error.errno not in (*_NO_FAST_COPY, None):
-                raise
-            done = 0
-        if not done:
-            source.seek(offset)
-            done = out.write(source.read(min(stop - offset, 1 << 20)))
-        if not done:
-            raise CheckpointError(
-                "The file became shorter while it was being copied.", "Wait until nothing writes to it."
-            )
-        offset += done
-        advance(done)
-
-
 def split_by_size(sizes: Mapping[_Key, int]) -> list[list[_Key]]:
     """Return the keys in runs that each fit in a file of `SHARD_BYTES`. A larger item has a file to itself."""
     shards: list[list[_Key]] = [[]]
@@ -185,19 +188,3 @@ def split_by_size(sizes: Mapping[_Key, int]) -> list[list[_Key]]:
         shards[-1].append(key)
         used += size
     return shards
-
-
-def copy_file(path: Path, out: BinaryIO, advance: Advance) -> None:
-    with opened(path) as source:
-        copy_range(source, out, 0, path.stat().st_size, advance)
-
-
-def write_bytes(data: bytes, out: BinaryIO, advance: Advance) -> None:
-    write_all(out, data)
-
-
-def write_all(out: BinaryIO, data: Any) -> None:
-    """Write all of `data`, since one unbuffered write may take only a part."""
-    rest = memoryview(data).cast("B")
-    while rest:
-        rest = rest[out.write(rest) :]

@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +73,7 @@ def new_shard(path: Path, state: Mapping[Any, Mapping[str, Any]], change: str) -
     pickled = [name for name, value in flat.items() if not isinstance(value, Tensor)]
     held = {**flat, **{name: _pickled(flat[name]) for name in pickled}}
     metadata = {"format": "pt", _PICKLED: json.dumps(pickled)}
-    return MakeFile(path, partial(safetensors.write, held, metadata), tensors.bytes_in(held), change)
+    return MakeFile(path, safetensors.new_content(held, metadata), change)
 
 
 def _unpickled(tensor: Tensor) -> Any:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lrshim.formats.files import Writer
+from lrshim.formats.content import Content
 
 #: The root of a plan that copies nothing, because its checkpoint is new. No file can be below this path.
 NOWHERE = Path(os.devnull, "checkpoint")
+#: The folder that an output on object storage has until it is complete.
+UNFINISHED = ".lrshim-partial"
 
 
 class KeyPath(NamedTuple):
@@ -71,11 +73,10 @@ class DeriveText(NamedTuple):
 
 
 class MakeFile(NamedTuple):
-    """An edit that writes a file from scratch, of about `size` bytes."""
+    """An edit that writes a file from scratch."""
 
     path: Path
-    write: Writer
-    size: int
+    content: Content
     change: str
 
 
@@ -114,7 +115,8 @@ class Plan:
     def writes_a_folder(self) -> bool:
         if self.root != NOWHERE:
             return self.root.is_dir()
-        return not any(isinstance(edit, Replace) and edit.place.path == NOWHERE for edit in self.edits)
+        paths = (edit.place.path if isinstance(edit, (Assign, Replace)) else edit.path for edit in self.edits)
+        return NOWHERE not in paths
 
     def placed(self, path: Path) -> Path:
         """Return where a path of the input goes, relative to the output's root."""

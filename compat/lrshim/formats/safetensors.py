@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from lrshim.errors import CheckpointError, DamagedFileError
 from lrshim.formats import files, tensors
+from lrshim.formats.content import Content
 from lrshim.formats.tensors import Tensor
 
 SUFFIX = ".safetensors"
@@ -67,7 +68,7 @@ def _locate_tensor(path: Path, name: str, entry: Any, start: int, size: int) -> 
     raise _truncated(name)
 
 
-def write(held: Mapping[str, Tensor], metadata: Any, out: BinaryIO, advance: files.Advance) -> None:
+def new_content(held: Mapping[str, Tensor], metadata: Any = None) -> Content:
     codes = {dtype: code for code, dtype in _DTYPES.items()}
     # widest dtype first, so that every tensor is aligned
     ordered = sorted(held.items(), key=lambda item: -item[1].width)
@@ -78,7 +79,4 @@ def write(held: Mapping[str, Tensor], metadata: Any, out: BinaryIO, advance: fil
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    files.write_all(out, len(text).to_bytes(8, "little") + text)
-    for block in (block for _, tensor in ordered for block in tensor.blocks()):
-        files.write_all(out, block)
-        advance(block.nbytes)
+    return len(text).to_bytes(8, "little") + text, *(tensor for _, tensor in ordered)

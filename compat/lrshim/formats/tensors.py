@@ -7,7 +7,6 @@ It can be pickled, and read in another process.
 from __future__ import annotations
 
 import math
-import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -59,6 +58,12 @@ class Tensor:
         for start in range(0, self.size, BLOCK):
             yield self.read(start, min(self.size, start + BLOCK))
 
+    def ranges(self, start: int, stop: int) -> Iterator[Range]:
+        """Yield the ranges of other tensors that a range of this one only passes on, or else that range itself."""
+        if isinstance(self.read, Arrangement):
+            return self.read.ranges(start, stop)
+        return iter([(self, start, stop)] if start < stop else [])
+
     def shaped(self, shape: Shape) -> Tensor:
         assert math.prod(shape) == self.size
         return replace(self, shape=shape)
@@ -75,10 +80,24 @@ class Tensor:
         return Tensor(dtype, self.shape, _Cast(self, dtype, factor))
 
 
+#: A tensor, and the flat indexes at which a range of its elements starts and stops.
+Range = tuple[Tensor, int, int]
+
+
+class Arrangement:
+    """The base of tensor readers that change no value, so that a writer can copy their bytes by range."""
+
+    def ranges(self, start: int, stop: int) -> Iterator[Range]:
+        raise NotImplementedError
+
+
 @dataclass(eq=False, repr=False)
-class _Part:
+class _Part(Arrangement):
     whole: Tensor
     first: int
+
+    def ranges(self, start: int, stop: int) -> Iterator[Range]:
+        return self.whole.ranges(self.first + start, self.first + stop)
 
     def __call__(self, start: int, stop: int) -> Values:
         return self.whole.read(self.first + start, self.first + stop)
@@ -114,24 +133,29 @@ def encoded(values: Values, dtype: str) -> Values:
 
 def stored(path: Path, offset: int, dtype: str, shape: Shape) -> Tensor:
     """Return the tensor whose bytes start at this offset of a file."""
-    return Tensor(dtype, shape, _FileRange(path, offset, dtype), (path, offset))
+    return Tensor(dtype, shape, FileRange(path, offset, dtype), (path, offset))
 
 
 @dataclass(eq=False, repr=False)
-class _FileRange:
+class FileRange:
     path: Path
     offset: int
     dtype: str
 
+    def raw(self, skipped: int, size: int) -> bytes:
+        """Return `size` of the tensor's bytes, from byte `skipped` on."""
+        with files.reading(self.path), self.path.open("rb", buffering=0) as file:
+            file.seek(self.offset + skipped)
+            data = file.read(size)
+        if len(data) != size:
+            raise CheckpointError("The file ends inside a tensor.", "Copy the file again.", path=self.path)
+        return data
+
     def __call__(self, start: int, stop: int) -> Values:
         import numpy as np
 
-        values = np.empty(stop - start, CODES[self.dtype])
-        with files.reading(self.path), self.path.open("rb", buffering=0) as file:
-            count = os.preadv(file.fileno(), [values.view("u1").data], self.offset + start * values.itemsize)
-        if count != values.nbytes:
-            raise CheckpointError("The file ends inside a tensor.", "Copy the file again.", path=self.path)
-        return values
+        width = int(CODES[self.dtype][2:])
+        return np.frombuffer(self.raw(start * width, (stop - start) * width), CODES[self.dtype])
 
 
 def in_memory(dtype: str, shape: Shape, flat: Values) -> Tensor:
@@ -171,23 +195,24 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 @dataclass(eq=False, repr=False)
-class _Joined:
+class _Joined(Arrangement):
     parts: tuple[Tensor, ...]
     #: The flat index at which each part starts, and the total size.
     starts: tuple[int, ...]
     dtype: str
 
-    def __call__(self, start: int, stop: int) -> Values:
-        import numpy as np
-
-        pieces = [np.empty(0, CODES[self.dtype])]
+    def ranges(self, start: int, stop: int) -> Iterator[Range]:
         for index in range(bisect_right(self.starts, start) - 1, len(self.parts)):
             low, high = self.starts[index : index + 2]
             if low >= stop:
                 break
-            if high > low:
-                pieces.append(self.parts[index].cast(self.dtype).read(max(start, low) - low, min(stop, high) - low))
-        return pieces[1] if len(pieces) == 2 else np.concatenate(pieces)
+            yield from self.parts[index].cast(self.dtype).ranges(max(start, low) - low, min(stop, high) - low)
+
+    def __call__(self, start: int, stop: int) -> Values:
+        import numpy as np
+
+        pieces = [leaf.read(first, last) for leaf, first, last in self.ranges(start, stop)]
+        return pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, CODES[self.dtype]), *pieces])
 
 
 @dataclass(eq=False, repr=False)

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +50,7 @@ class Weights:
             if self.home.suffix == ".json":
                 yield from _new_shards(self.home, whole, change)
             elif self.home.suffix == safetensors.SUFFIX:
-                yield MakeFile(self.home, partial(safetensors.write, whole, None), tensors.bytes_in(whole), change)
+                yield MakeFile(self.home, safetensors.new_content(whole), change)
             else:
                 yield Replace(KeyPath(self.home), whole, change)
             return
@@ -64,7 +63,7 @@ class Weights:
             elif path.suffix == safetensors.SUFFIX:
                 held, metadata = safetensors.read(path)
                 held |= {keys[0]: tensor for keys, tensor in own.items()}
-                yield MakeFile(path, partial(safetensors.write, held, metadata), tensors.bytes_in(held), change)
+                yield MakeFile(path, safetensors.new_content(held, metadata), change)
             else:
                 yield from (Replace(KeyPath(path, keys=keys), tensor, change) for keys, tensor in own.items())
 
@@ -79,7 +78,7 @@ def _new_shards(index: Path, held: Mapping[str, Tensor], change: str) -> Iterato
         path = index.with_name(f"model-{number:05d}-of-{len(shards):05d}{safetensors.SUFFIX}")
         own = {name: held[name] for name in names}
         weight_map |= dict.fromkeys(names, path.name)
-        yield MakeFile(path, partial(safetensors.write, own, None), tensors.bytes_in(own), change)
+        yield MakeFile(path, safetensors.new_content(own), change)
     listed = {"metadata": {"total_size": tensors.bytes_in(dict(held))}, "weight_map": weight_map}
     yield WriteText(index, json.dumps(listed, indent=2) + "\n")
 

@@ -53,7 +53,7 @@ def read(given: Path) -> Log:
 def _split_tag(given: Path) -> tuple[Path, str]:
     """Split `PATH#TAG` into the path and the tag, unless a file has that whole name."""
     path, mark, tag = str(given).rpartition("#")
-    return (Path(path), tag) if mark and not files.is_there(given) else (given, "")
+    return (files.as_path(path), tag) if mark and not files.is_there(given) else (given, "")
 
 
 def _event_files(path: Path) -> list[Path]:

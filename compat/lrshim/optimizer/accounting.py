@@ -17,8 +17,6 @@ from lrshim.optimizer.naming import Model
 from lrshim.optimizer.state import OptimizerState
 from lrshim.optimizer.value_index import ValueIndex
 
-_USE_EARLIER = "Convert an earlier checkpoint."
-
 
 def require_all_state_read(optimizer: OptimizerState) -> None:
     if optimizer.unread:
@@ -52,36 +50,6 @@ def require_state_for_each_weight(optimizer: OptimizerState, weights: Weights, b
         )
 
 
-def require_usable_values(optimizer: OptimizerState) -> None:
-    """Raise if the state has a value that would spoil the weights in the next optimizer step, such as a NaN."""
-    for parameter in optimizer.parameters:
-        for slot, tensor in {**parameter.slots, "weight": parameter.master}.items():
-            if not tensor or not tensor.size:
-                continue
-            low, high = _find_bounds(tensor)
-            is_second_moment = slot in optimizer.kind.second_moments
-            if fault := _describe_fault(low, high, may_be_negative=not is_second_moment):
-                raise CheckpointError(
-                    f"The {slot} of {parameter.name} has {fault}.", _USE_EARLIER, path=optimizer.label
-                )
-            if is_second_moment and high > 0 and not parameter.step:
-                raise CheckpointError(
-                    f"{parameter.name} has moments and a step count of 0, so the next optimizer step's bias correction "
-                    "would be wrong.",
-                    path=optimizer.label,
-                )
-
-
-def require_finite_weight(weights: Weights, name: str) -> None:
-    """Raise if the named weight has a NaN or an infinity.
-
-    A NaN equals nothing, so without this check the weight would be reported as being of another optimizer step.
-    """
-    tensor = matching.by_key(weights).get(parameter_key(name))
-    if tensor and (fault := _describe_fault(*_find_bounds(tensor))):
-        raise CheckpointError(f"The weight {name} has {fault}.", _USE_EARLIER, path=weights.label)
-
-
 def have_equal_totals(one: OptimizerState, other: OptimizerState) -> bool:
     """Return whether each slot has the same sum of absolute values in two optimizers.
 
@@ -95,24 +63,6 @@ def have_equal_totals(one: OptimizerState, other: OptimizerState) -> bool:
 
     slot_names = dict.fromkeys((*one.kind.slots, *other.kind.slots))
     return all(math.isclose(sum_slot(one, slot), sum_slot(other, slot), rel_tol=1e-6) for slot in slot_names)
-
-
-def _find_bounds(tensor: Tensor) -> tuple[float, float]:
-    """Return the least and the greatest value. Both are NaN if any value is."""
-    import numpy as np
-
-    blocks = (tensors.decoded(block, tensor.dtype) for block in tensor.blocks())
-    extremes = np.array([(block.min(), block.max()) for block in blocks])
-    return float(extremes.min()), float(extremes.max())
-
-
-def _describe_fault(low: float, high: float, may_be_negative: bool = True) -> str | None:
-    """Return what is wrong with a tensor that has these bounds, in words, or None."""
-    if math.isnan(low):
-        return "a NaN"
-    if low == -math.inf or high == math.inf:
-        return "an infinite value"
-    return "a negative value" if low < 0 and not may_be_negative else None
 
 
 def with_tied_copies(matched: MatchedState, source: Weights, target: Weights, model: Model | None) -> MatchedState:

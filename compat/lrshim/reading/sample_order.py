@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from lrshim import registry
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.errors import ContradictionError, MissingFactError, SettingsError, missing
+from lrshim.formats.files import as_path
 from lrshim.run.launch_record import LaunchRecord
 from lrshim.run.overrides import Overrides
 from lrshim.run.sample_order import SEEDED, SampleOrder, UnknownOrder
@@ -101,7 +101,7 @@ def _parse(text: str) -> Mapping[str, Any] | SampleOrder | UnknownOrder:
     if kind == _UNKNOWN:
         return UnknownOrder("--data-order says that the order is unknown.")
     if kind not in registry.DATA_ORDERS:
-        if (record := LaunchRecord.in_folder(Path(text))) and record.sample_order:
+        if (record := LaunchRecord.in_folder(as_path(text))) and record.sample_order:
             return record.sample_order
         kinds = ", ".join([*registry.DATA_ORDERS, _UNKNOWN])
         raise SettingsError(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from lrshim.checkpoint import assembly, contents
 from lrshim.checkpoint.reader import CheckpointReader, no_scheduler
 from lrshim.errors import CheckpointError, LrshimError, MissingFactError, OwnCodeError, about
+from lrshim.formats.files import as_path
 from lrshim.formats.plan import KeyPath
 from lrshim.questions import Questions, SeveralQuestionsError
 from lrshim.reading import adjust, live, resolve
@@ -54,6 +55,8 @@ def read_to_carry(source: Any, overrides: Overrides) -> State:
 
 
 def open_source(source: Any, overrides: Overrides) -> Source:
+    if isinstance(source, str) and "://" in source:
+        source = as_path(source)  # refuses a URL with a password, before any message can repeat that
     config = _config_at(overrides.config, overrides)
     label = label_of(overrides.config if source is None else source)
     with about(label), explaining_variables(config):
@@ -97,7 +100,7 @@ def _config_at(path: str | os.PathLike[str] | None, overrides: Overrides) -> Tra
         return NO_CONFIG
     from lrshim.launch.user_launch import UserLaunch
 
-    return UserLaunch.from_path(Path(path), overrides).read(overrides.for_the_source_launch())
+    return UserLaunch.from_path(as_path(path), overrides).read(overrides.for_the_source_launch())
 
 
 def _open(source: Source, overrides: Overrides) -> Source:
@@ -110,14 +113,14 @@ def _open(source: Source, overrides: Overrides) -> Source:
         return source._replace(content=live.read(given))
     if isinstance(given, Mapping):
         saved = _in_memory(given, overrides)
-    elif Path(given).suffix.lower() in (".csv", ".tsv"):
+    elif (path := as_path(given)).suffix.lower() in (".csv", ".tsv"):
         from lrshim.reading import tables
 
-        return source._replace(content=tables.of_file(Path(given), overrides))
+        return source._replace(content=tables.of_file(path, overrides))
     else:
         from lrshim.checkpoint import finding
 
-        checkpoint = finding.open_checkpoint(Path(given), overrides)
+        checkpoint = finding.open_checkpoint(path, overrides)
         source, saved = source._replace(checkpoint=checkpoint), _from_checkpoint(checkpoint, overrides, source.config)
     state = saved.scheduler.state
     if state is None and saved.counter is None and overrides.step is None:

@@ -7,8 +7,7 @@ import sys
 import pytest
 
 from lrshim.conversion.request import TargetRequest
-from lrshim.formats import output
-from lrshim.formats.destination import Destination
+from lrshim.writing import output
 from support import megatron_moves, moves
 from support.commands import fingerprint
 from support.plans import plan_of
@@ -17,9 +16,8 @@ pytestmark = pytest.mark.xdist_group("moves")
 EXECUTE = """
 import pickle, sys
 from pathlib import Path
-from lrshim.formats import output
-from lrshim.formats.destination import Destination
-output.execute(pickle.load(sys.stdin.buffer), Destination.claim(Path(sys.argv[1]), [], False), False, lambda size: None)
+from lrshim.writing import output
+output.execute(pickle.load(sys.stdin.buffer), output.claim(Path(sys.argv[1]), [], False))
 """
 SPLIT = f"{megatron_moves.BUCKETS} {megatron_moves.TP}"
 
@@ -47,5 +45,5 @@ def test_another_process_writes_the_same_bytes(move, tmp_path):
     source, target = move(tmp_path)
     plan = plan_of(source.folder, target)
     subprocess.run([sys.executable, "-c", EXECUTE, tmp_path / "there"], input=pickle.dumps(plan), check=True)
-    output.execute(plan, Destination.claim(tmp_path / "here", [], False), False, lambda size: None)
+    output.execute(plan, output.claim(tmp_path / "here", [], False))
     assert fingerprint(tmp_path / "there") == fingerprint(tmp_path / "here") != fingerprint(target.path)

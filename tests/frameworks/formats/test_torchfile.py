@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch.utils.serialization import config
 
+from lrshim.formats import content
 from lrshim.formats.torchfile import unpickler
 from lrshim.formats.torchfile.file import TorchFile
 from support.commands import as_json, lrshim_cli, refusal
@@ -35,8 +36,8 @@ def checkpoint():
 def rewritten(path, edit=lambda file: None):
     file = TorchFile(path)
     edit(file)
-    with path.with_suffix(".new").open("wb", buffering=0) as out:
-        file.write(out)
+    with path.with_suffix(".new").open("wb") as out:
+        content.write(file.content(), out)
     return path.with_suffix(".new")
 
 

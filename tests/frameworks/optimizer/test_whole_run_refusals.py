@@ -286,7 +286,9 @@ def test_the_config_of_an_undeclared_model_is_compared_with_named_parameters(tmp
     source, _ = _wrapped(tmp_path, model_for({}))
     convert(source, "torch", tmp_path / "named", "--until", 10)
     model_for({"model": "neox"}).save_pretrained(tmp_path / "other")
-    assert "By the model's config" in refused(tmp_path / "named", tmp_path, "--model", tmp_path / "other", to="lightning")
+    assert "By the model's config" in refused(
+        tmp_path / "named", tmp_path, "--model", tmp_path / "other", to="lightning"
+    )
 
 
 @pytest.mark.parametrize("other", ["neox", "as megatron's gpt2"])

@@ -9,10 +9,12 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Mapping
+from itertools import accumulate
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from lrshim.errors import CheckpointError, DamagedFileError
-from lrshim.formats.files import Advance, copy_range, write_all
+from lrshim.formats.content import Checksummed, Framing, Piece, byte_range
 from lrshim.formats.tensors import Tensor
 
 MAGIC = b"PK\x03\x04"
@@ -23,6 +25,8 @@ _END64 = struct.Struct("<4sQ2H2I4Q")
 _LOCATOR = struct.Struct("<4sIQI")
 _MAX32 = 0xFFFFFFFF
 _HAS_DESCRIPTOR, _UTF8 = 0x8, 0x800
+#: Where a record's checksum is: in its central entry, and in the descriptor that follows its data.
+_CRC_IN_CENTRAL, _IN_A_DESCRIPTOR = 16, ((4, 1),)
 _MOST_DIRECTORY_BYTES = 512 << 20
 
 Contents = Mapping[bytes, bytes | Tensor]
@@ -49,8 +53,8 @@ def _damaged() -> CheckpointError:
 class Archive:
     """A zip archive that takes up `length` bytes of a file, from offset `start`."""
 
-    def __init__(self, file: BinaryIO, start: int, length: int) -> None:
-        self.file, self.start, self.length = file, start, length
+    def __init__(self, path: Path, file: BinaryIO, start: int, length: int) -> None:
+        self.path, self.file, self.start, self.length = path, file, start, length
         try:
             self._directory = self._read_directory()
         except struct.error:
@@ -178,7 +182,8 @@ def _framing(record: Record, alignment: int) -> tuple[bytes, bytes]:
     return header, struct.pack("<4sI2Q" if wide else "<4s3I", b"PK\x07\x08", crc, stored, size)
 
 
-def _central_directory(records: list[Record], offset: int) -> bytes:
+def _central_directory(records: list[Record], offset: int) -> tuple[bytes, list[int]]:
+    """Return the end of an archive, and the offset of each record's entry in that."""
     entries = []
     for record in records:
         name, flags, method, crc, stored, size, at = record
@@ -189,7 +194,7 @@ def _central_directory(records: list[Record], offset: int) -> bytes:
     end64 = _END64.pack(b"PK\x06\x06", _END64.size - 12, 0x031E, 45, 0, 0, count, count, len(listing), offset)
     locator = _LOCATOR.pack(b"PK\x06\x07", 0, offset + len(listing), 1)
     sizes = (min(count, 0xFFFF), min(count, 0xFFFF), min(len(listing), _MAX32), min(offset, _MAX32))
-    return listing + end64 + locator + _END.pack(b"PK\x05\x06", 0, 0, *sizes, 0)
+    return listing + end64 + locator + _END.pack(b"PK\x05\x06", 0, 0, *sizes, 0), [0, *accumulate(map(len, entries))]
 
 
 def _record_for_data(record: Record, data: bytes | Tensor) -> Record:
@@ -198,25 +203,6 @@ def _record_for_data(record: Record, data: bytes | Tensor) -> Record:
         size = data.size * data.width
         return record._replace(flags=record.flags | _HAS_DESCRIPTOR, method=0, stored_size=size, size=size)
     return record._replace(method=0, crc=zlib.crc32(data), stored_size=len(data), size=len(data))
-
-
-def _write_tensor(tensor: Tensor, out: BinaryIO, advance: Advance) -> int:
-    """Write a tensor's bytes, and return their checksum."""
-    checksum = 0
-    for block in tensor.blocks():
-        checksum = zlib.crc32(block.data, checksum)
-        write_all(out, block)
-        advance(block.nbytes)
-    return checksum
-
-
-def length(contents: Contents) -> int:
-    """Return the size in bytes of the archive that `write` makes of these contents, with no source archive."""
-    records, offset = [], 0
-    for name, data in contents.items():
-        records.append(_record_for_data(Record(name, offset=offset), data))
-        offset += records[-1].size + sum(map(len, _framing(records[-1], 64)))
-    return offset + len(_central_directory(records, offset))
 
 
 def _records_to_write(contents: Contents, source: Archive | None) -> list[Record]:
@@ -230,21 +216,22 @@ def _records_to_write(contents: Contents, source: Archive | None) -> list[Record
     return [record for record in records if not record.name.endswith(b"/.format_version")] + added
 
 
-def write(
-    out: BinaryIO, contents: Contents, source: Archive | None = None, advance: Advance = lambda size: None
-) -> None:
-    """Write an archive as torch lays it out.
+def new_content(contents: Contents, source: Archive | None = None) -> list[Piece]:
+    """Return an archive as torch lays it out.
 
     The records of `source` come first, with `contents` replacing those of the same name. New names come last.
     """
     old_records = _records_to_write(contents, source)
     alignment = source.alignment() if source else 64
+    pieces: list[Piece] = []
     records: list[Record] = []
+    #: The piece that has each new tensor, by its record's index.
+    checksummed: dict[int, int] = {}
     offset = run_start = run_stop = 0
 
     def copy(start: int, stop: int) -> None:
-        if source:
-            copy_range(source.file, out, source.start + start, stop - start, advance)
+        if source and start < stop:
+            pieces.append(byte_range(source.path, source.start + start, stop - start))
 
     for old, following in zip(old_records, [*old_records[1:], None], strict=True):
         record, data = Record(*old[:-1], offset), contents.get(old.name)
@@ -262,14 +249,17 @@ def write(
         else:
             copy(run_start, run_stop)
             run_start = run_stop = 0
-            write_all(out, header + (data if isinstance(data, bytes) else b""))
-            if isinstance(data, Tensor):
-                record = record._replace(crc=_write_tensor(data, out, advance))
-                descriptor = _framing(record, alignment)[1]
+            if isinstance(data, Tensor) and data.size:
+                checksummed[len(records)] = len(pieces) + 1
+                pieces += (header, Checksummed(data), Framing(descriptor, _IN_A_DESCRIPTOR))
             elif source and data is None:
-                start = source.data_offset(old)
-                copy(start, start + old.stored_size)
-            write_all(out, descriptor)
+                pieces.append(header)
+                copy(source.data_offset(old), source.data_offset(old) + old.stored_size)
+                pieces.append(descriptor)
+            else:
+                pieces.append(header + (data if isinstance(data, bytes) else b"") + descriptor)
         records.append(record)
         offset += taken
-    write_all(out, _central_directory(records, offset))
+    directory, starts = _central_directory(records, offset)
+    checksums = tuple((starts[index] + _CRC_IN_CENTRAL, len(pieces) - piece) for index, piece in checksummed.items())
+    return [*pieces, Framing(directory, checksums)]

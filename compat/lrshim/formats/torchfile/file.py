@@ -8,13 +8,14 @@ import pickle
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from lrshim.errors import CheckpointError, DamagedFileError, about
 from lrshim.formats import files, tensors
+from lrshim.formats.content import Content, byte_range
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.torchfile import archive, pickler, storages, unpickler, values
 from lrshim.formats.torchfile.archive import Archive, Record
@@ -47,7 +48,7 @@ class TorchFile:
             if not 0 <= start < start + self._length <= size:
                 raise DamagedFileError("The file is shorter than its index says.", "Copy the file again.")
             file.seek(start)
-            self._archive = Archive(file, start, self._length) if file.read(4) == archive.MAGIC else None
+            self._archive = Archive(path, file, start, self._length) if file.read(4) == archive.MAGIC else None
             self._pickle = self._load_zipped(self._archive) if self._archive else self._load_bare(file)
         self.root = self._pickle.root
 
@@ -71,7 +72,14 @@ class TorchFile:
 
     def _load_bare(self, file: BinaryIO) -> unpickler.Pickle:
         stop = self._start + min(self._length, unpickler.MOST_BYTES)
-        with mmap.mmap(file.fileno(), stop, access=mmap.ACCESS_READ) as data:
+        file.seek(0)
+        is_local = isinstance(self.path, Path)
+        data: Any
+        with (
+            mmap.mmap(file.fileno(), stop, access=mmap.ACCESS_READ)
+            if is_local
+            else nullcontext(file.read(stop)) as data
+        ):
             if data[self._start] != pickle.PROTO[0]:
                 raise CheckpointError(
                     "This is neither a torch file nor JSON.", "Give a checkpoint or a scheduler's state."
@@ -159,7 +167,10 @@ class TorchFile:
         raise CheckpointError("The file's tensors cannot be located.", "Save it again with a current torch.")
 
     def assign(self, keys: Sequence[Any], value: Any) -> bool:
-        """Set the entry at a key path, in the copy that `write` makes. Changing a list's item rewrites that list."""
+        """Set the entry at a key path, in the copy that `content` returns.
+
+        Changing a list's item rewrites that list.
+        """
         container = at(self.root, keys[:-1])
         if type(container) not in (list, tuple):
             self.set(container, keys[-1], value)
@@ -173,7 +184,7 @@ class TorchFile:
         return self.assign(keys[:-1], listed)
 
     def set(self, container: Any, key: Any, value: Any) -> None:
-        """Change an entry of a dict or an attribute of an object, in the copy that `write` makes."""
+        """Change an entry of a dict or an attribute of an object, in the copy that `content` returns."""
         entries = view(container)
         scalar = values.scalar_of(entries.get(key)) if self._archive else None
         if scalar and isinstance(value, (int, float)) and self._scalars.setdefault(scalar, value) == value:
@@ -199,8 +210,8 @@ class TorchFile:
         self._new_storages[key] = tensor
         return key
 
-    def write(self, out: BinaryIO, advance: files.Advance = lambda size: None) -> None:
-        """Write the file with its changes to an unbuffered stream."""
+    def content(self) -> Content:
+        """Return the file with its changes."""
         try:
             data = pickler.splice(self._data, self._changes, self._pickle.frames)
         except TypeError:
@@ -209,17 +220,14 @@ class TorchFile:
                 "Resume with lrshim's adapter and lrshim.resume instead.",
                 path=self.label,
             ) from None
-        with self._opened() as file:
-            zipped, stop = self._archive, self._start + self._length
-            if not (self._changes or self._scalars):
-                files.copy_range(file, out, self._start, self._length, advance)
-            elif zipped is None:
-                files.write_all(out, data[self._start :])
-                files.copy_range(file, out, len(self._data), stop - len(self._data), advance)
-            else:
-                new = {zipped.prefix + f"data/{key}".encode(): tensor for key, tensor in self._new_storages.items()}
-                contents: archive.Contents = {zipped.prefix + b"data.pkl": data, **self._changed_storages(), **new}
-                archive.write(out, contents, zipped, advance)
+        zipped, stop = self._archive, self._start + self._length
+        if not (self._changes or self._scalars):
+            return (byte_range(self.path, self._start, self._length),)
+        if zipped is None:
+            return data[self._start :], byte_range(self.path, len(self._data), stop - len(self._data))
+        new = {zipped.prefix + f"data/{key}".encode(): tensor for key, tensor in self._new_storages.items()}
+        with self._opened():
+            return archive.new_content({zipped.prefix + b"data.pkl": data, **self._changed_storages(), **new}, zipped)
 
     def _changed_storages(self) -> dict[bytes, bytes]:
         changed: dict[bytes, bytearray] = {}
@@ -251,20 +259,13 @@ def _replace_tensors_with_calls(value: Any, old: Any, key_for: Callable[[Tensor,
     return [_replace_tensors_with_calls(item, None, key_for) for item in value] if type(value) is list else value
 
 
-def _archive_contents(value: Any) -> archive.Contents:
+def new_content(value: Any) -> Content:
+    """Return plain data and tensors as `torch.save` would write them, so that they load with `weights_only` too."""
     keys: dict[Tensor, str] = {}
     data = pickler.dumps(
         _replace_tensors_with_calls(value, None, lambda tensor, old: keys.setdefault(tensor, str(len(keys))))
     )
     stored = {f"archive/data/{key}".encode(): tensor for tensor, key in keys.items()}
-    return {b"archive/data.pkl": data, b"archive/byteorder": b"little", **stored, b"archive/version": b"3\n"}
-
-
-def write_new(out: BinaryIO, value: Any, advance: files.Advance = lambda size: None) -> None:
-    """Write plain data and tensors as `torch.save` would, so that they load with `weights_only` too."""
-    archive.write(out, _archive_contents(value), advance=advance)
-
-
-def length_of(value: Any) -> int:
-    """Return the size in bytes of the file that `write_new` writes for a value."""
-    return archive.length(_archive_contents(value))
+    return archive.new_content(
+        {b"archive/data.pkl": data, b"archive/byteorder": b"little", **stored, b"archive/version": b"3\n"}
+    )

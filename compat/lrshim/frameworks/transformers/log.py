@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from lrshim.errors import ContradictionError, missing
@@ -64,7 +63,7 @@ def complete(
 
 def _release(saved: SavedRun) -> tuple[int, int] | None:
     """Return the release of transformers that saved the model's config beside the log, if there is one."""
-    path = Path(saved.label) / "config.json"
+    path = files.as_path(saved.label) / "config.json"
     version = files.read_json(path).get("transformers_version") if path.is_file() else None
     found = re.match(r"(\d{1,4})\.(\d{1,4})", str(version))
     return (int(found[1]), int(found[2])) if found else None

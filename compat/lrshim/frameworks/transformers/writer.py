@@ -251,7 +251,7 @@ class TrainerWriter(CheckpointWriter):
     def _config_edits(self, run: Run) -> Iterator[Edit]:
         path = self.root / MODEL_CONFIG
         content = run.model_files.get(MODEL_CONFIG, path)
-        if isinstance(content, Path):
+        if not isinstance(content, str):
             config = files.read_json(content) if content.is_file() and (run.master_weights or self.is_new) else {}
         else:
             config = json.loads(content)

@@ -9,6 +9,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from lrshim.errors import CheckpointError
+from lrshim.formats import files
+
 NAME = ".lrshim-output.json"
 _HEADER = {"format": "lrshim.output", "version": 1}
 
@@ -21,6 +24,7 @@ def write(folder: Path, shared: Collection[Path]) -> None:
     """
     # An even second in the past, so that any later write shows even on a file system with a two-second clock.
     mtime_ns = (int(time.time()) // 2 - 1) * 2 * 10**9
+    (folder / NAME).unlink(missing_ok=True)  # left by an attempt that was killed at its very end
     paths = sorted(folder.rglob("*"))
     for path in paths:
         if path.is_file() and not path.is_symlink() and path not in shared:
@@ -29,8 +33,12 @@ def write(folder: Path, shared: Collection[Path]) -> None:
         path.relative_to(folder).as_posix(): _describe_path(path, mtime_ns) for path in paths if path not in shared
     }
     entries |= {path.relative_to(folder).as_posix(): _describe_path(path, None) for path in sorted(shared)}
-    (folder / NAME).write_text(json.dumps({**_HEADER, "entries": entries}, indent=1))
+    (folder / NAME).write_text(text(entries))
     os.utime(folder / NAME, ns=(mtime_ns, mtime_ns))
+
+
+def text(entries: dict[str, Any]) -> str:
+    return json.dumps({**_HEADER, "entries": entries}, indent=1)
 
 
 def modified_time(folder: Path) -> int:
@@ -40,7 +48,7 @@ def modified_time(folder: Path) -> int:
 
 def find_foreign_files(folder: Path) -> list[str]:
     """Return the names in a folder that its manifest does not list, or that have changed since it was written."""
-    listed, mtime_ns = _read_entries(folder), modified_time(folder)
+    listed, mtime_ns = read_entries(folder), modified_time(folder)
 
     def search(below: Path) -> Iterator[str]:
         for path in sorted(below.iterdir()):
@@ -57,11 +65,11 @@ def find_foreign_files(folder: Path) -> list[str]:
     return list(search(folder))
 
 
-def _read_entries(folder: Path) -> dict[str, Any]:
+def read_entries(folder: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads((folder / NAME).read_bytes())
+        manifest = files.read_json(folder / NAME)
         return dict(manifest["entries"]) if manifest.items() >= _HEADER.items() else {}
-    except (OSError, AttributeError, KeyError, TypeError, ValueError):
+    except (CheckpointError, AttributeError, KeyError, TypeError, ValueError):
         return {}
 
 

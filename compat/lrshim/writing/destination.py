@@ -1,4 +1,4 @@
-"""Creates an output atomically: the output appears whole or not at all, and never overwrites a user's own files."""
+"""Creates an output on a disk. The output appears whole or not at all, and never overwrites a user's own files."""
 
 from __future__ import annotations
 
@@ -7,15 +7,20 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from lrshim.errors import CheckpointError
-from lrshim.formats import manifest
+from lrshim.errors import CheckpointError, LrshimError, UnreadableError
+from lrshim.formats import edits
+from lrshim.formats.plan import UNFINISHED, Plan
+from lrshim.writing import manifest
+from lrshim.writing.disk_stage import DiskStage, locked, sync_descriptor
+from lrshim.writing.items import Outline, WriteItem
+from lrshim.writing.stage import Finished, keeping_finished_work
 
-_PARTIAL = ".lrshim-partial-"
+_PARTIAL = f"{UNFINISHED}-"
 _MOST_NAMED = 5
 
 
@@ -41,9 +46,7 @@ class Destination:
             if destination.replaces:
                 destination._refuse_other_contents(path)
         if destination.replaces and not force:
-            raise CheckpointError(
-                "The output already exists.", "Give --force to replace it, or write somewhere else.", path=out
-            )
+            raise already_there(out)
         return destination
 
     def _refuse_overlap(self, inputs: Iterable[Path]) -> None:
@@ -52,11 +55,7 @@ class Destination:
             # Replacing what an input links to would change that input as well.
             for path in (given, *(_find_links(given, set()) if self.replaces else ())):
                 if _lies_in(target, _real_path(path)) or _lies_in(_real_path(path), target):
-                    raise CheckpointError(
-                        f"The output overlaps the input {path}, which is never changed.",
-                        "Write somewhere else.",
-                        path=self.label,
-                    )
+                    raise overlapping(self.label, path)
 
     def _refuse_other_contents(self, old: Path) -> None:
         if old.is_symlink() or old.is_file():
@@ -64,33 +63,51 @@ class Destination:
         if not old.is_dir():
             raise CheckpointError("The path is neither a file nor a folder.", "Write somewhere else.", path=self.label)
         if found := manifest.find_foreign_files(old):
-            named = ", ".join(found[:_MOST_NAMED])
-            if len(found) > _MOST_NAMED:
-                named += f" and {len(found) - _MOST_NAMED} more"
-            raise CheckpointError(
-                f"The folder holds files that lrshim has no record of writing: {named}. --force replaces only a file "
-                "or an earlier output.",
-                "Write somewhere else, or move that folder away yourself.",
-                path=self.label,
-            )
+            raise holding_foreign_files(self.label, found)
 
     @contextmanager
-    def staged(self) -> Iterator[Path]:
-        """Yield a temporary path beside the output, and rename it into place if the block raises no error."""
+    def staged(
+        self, plan: Plan, whole: Outline, items: Sequence[WriteItem], digest: str
+    ) -> Iterator[tuple[DiskStage, dict[int, Finished]]]:
+        """Yield a stage beside the output, and the items that are finished already.
+
+        Then rename the output into place.
+        """
         parent, prefix = self.path.parent, f".{self.path.name[:50]}{_PARTIAL}"
         with _reporting_write_errors(self.label):
             made = [folder for folder in self.path.parents if not folder.exists()]
             parent.mkdir(parents=True, exist_ok=True)
-            _clear_abandoned(parent, prefix)
-            stage = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-        with _reporting_write_errors(self.label), _locked(stage):
+            stage = DiskStage(Path(tempfile.mkdtemp(prefix=prefix, dir=parent)), digest)
+        is_kept = False
+        with _reporting_write_errors(self.label), locked(stage.folder):
             try:
-                yield stage / "new"
-                _sync_tree(stage / "new")
-                self._put_in_place(stage / "new", stage / "old")
+                finished = stage.take_over(prefix, items)
+                is_kept = bool(finished)
+                self._require_room(plan, [item for number, item in enumerate(items) if number not in finished])
+                is_kept = False
+                stage.prepare(plan, whole, items)
+                with keeping_finished_work(stage.folder, lambda: stage.has_finished_items):
+                    yield stage, finished
+                stage.finish(plan, whole, items)
+                _sync_tree(stage.root)
+                self._put_in_place(stage.root, stage.folder / "old")
                 self._sync_folders([parent, *(folder.parent for folder in made)])
+            except (UnreadableError, KeyboardInterrupt, SystemExit):
+                is_kept = stage.has_finished_items
+                raise
             finally:
-                shutil.rmtree(stage, ignore_errors=True)
+                if not is_kept:
+                    shutil.rmtree(stage.folder, ignore_errors=True)
+
+    def _require_room(self, plan: Plan, items: Sequence[WriteItem]) -> None:
+        """Only a plan that writes tensors is checked, since a plain copy may share the source's blocks."""
+        needed, free = sum(item.size for item in items if not item.link_to), shutil.disk_usage(self.path.parent).free
+        if needed > free and any(map(edits.adds_tensors, plan.edits)):
+            raise LrshimError(
+                f"The output needs {needed / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free.",
+                "Make room, or write it elsewhere. With --link, the files that do not change take none.",
+                path=self.label,
+            )
 
     def _put_in_place(self, new: Path, old: Path) -> None:
         try:
@@ -103,11 +120,7 @@ class Destination:
             if os.path.lexists(old):
                 self._restore_old(old)
             if isinstance(error, FileExistsError):
-                raise CheckpointError(
-                    "Something else wrote it while this command ran, and that is kept.",
-                    "Write somewhere else.",
-                    path=self.label,
-                ) from None
+                raise written_meanwhile(self.label) from None
             raise
 
     def _refuse_changes(self, old: Path) -> None:
@@ -137,6 +150,34 @@ class Destination:
                 "Run again with --force.",
                 path=self.label,
             ) from None
+
+
+def already_there(out: object) -> CheckpointError:
+    return CheckpointError(
+        "The output already exists.", "Give --force to replace it, or write somewhere else.", path=out
+    )
+
+
+def overlapping(out: object, given: Path) -> CheckpointError:
+    cause = f"The output overlaps the input {given}, which is never changed."
+    return CheckpointError(cause, "Write somewhere else.", path=out)
+
+
+def holding_foreign_files(out: object, names: Sequence[str]) -> CheckpointError:
+    named = ", ".join(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        named += f" and {len(names) - _MOST_NAMED} more"
+    return CheckpointError(
+        f"The folder holds files that lrshim has no record of writing: {named}. --force replaces only a file or an "
+        "earlier output.",
+        "Write somewhere else, or move that folder away yourself.",
+        path=out,
+    )
+
+
+def written_meanwhile(out: object) -> CheckpointError:
+    cause = "Something else wrote it while this command ran, and that is kept."
+    return CheckpointError(cause, "Write somewhere else.", path=out)
 
 
 @contextmanager
@@ -213,41 +254,6 @@ def _sync(path: Path) -> None:
         return
     descriptor = os.open(path, os.O_RDWR if on_windows else os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # these mean that the file system does not support fsync
-            raise
+        sync_descriptor(descriptor)
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def _locked(stage: Path) -> Iterator[bool]:
-    """Try to lock a staging folder, and yield True on success.
-
-    A killed process loses its lock, which is how an abandoned staging folder is recognised.
-    """
-    if sys.platform == "win32":
-        yield False
-        return
-    import fcntl
-
-    descriptor = os.open(stage, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held = True
-        except OSError:
-            held = False
-        yield held
-    finally:
-        os.close(descriptor)
-
-
-def _clear_abandoned(parent: Path, prefix: str) -> None:
-    for stage in parent.iterdir():
-        if stage.name.startswith(prefix):
-            with suppress(OSError), _locked(stage) as abandoned:
-                if abandoned:
-                    # Locks may not reach across nodes. Renaming first makes a live owner fail, with no partial output.
-                    shutil.rmtree(stage.rename(stage.with_name(stage.name + "-")))
