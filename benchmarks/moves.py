@@ -1,4 +1,4 @@
-"""Moving Adam's state out of a real ZeRO-2 checkpoint, beside `cp` and DeepSpeed's `ds_to_universal`."""
+"""Moving a real ZeRO-2 checkpoint, beside `cp` and DeepSpeed's `ds_to_universal` and `zero_to_fp32.py`."""
 
 import sys
 import tempfile
@@ -9,12 +9,12 @@ from measure import LRSHIM, copying, header, in_turn, once, row
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 _LAYERS = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 4}
-#: Llamas whose checkpoints take these many MB. In the last, one tensor is nearly all of it.
+#: Llamas whose checkpoints take these many MB.
 SIZES = {
     "30 MB": {**_LAYERS, "hidden_size": 160, "intermediate_size": 576, "vocab_size": 1400},
     "300 MB": {**_LAYERS, "hidden_size": 512, "intermediate_size": 1792, "vocab_size": 4400},
-    "300 MB, one tensor": {"hidden_size": 96, "vocab_size": 193_000, "tie_word_embeddings": True},
 }
+_REPEATS = 3
 
 
 def fused(weights, folder):
@@ -37,44 +37,50 @@ def fused(weights, folder):
     return folder
 
 
-def main():
+def _moves(run, weights, folder, out):
+    """Return each move's source and its command. The two later sources are lrshim's own outputs of the same run."""
+    whole = ["--model", weights, "--batch-size", "12"]
+    for to in ("transformers", "megatron"):
+        once([*LRSHIM, "convert", run, *whole, "--to", to, "-o", folder / to])
+    into = ["--into", fused(weights, folder / "fused"), "--ignore", "padded-vocabulary"]
+    moves = {
+        "ZeRO to universal": (run, []),
+        "ZeRO to Trainer": (run, [*whole, "--to", "transformers"]),
+        "ZeRO to Megatron": (run, [*whole, "--to", "megatron"]),
+        "ZeRO `--into` a fused layout": (run, [*into, "--to", "deepspeed"]),
+        "Trainer to Accelerate": (folder / "transformers", ["--to", "transformers", "--layout", "accelerate"]),
+        "Megatron to Trainer": (folder / "megatron", ["--to", "transformers"]),
+    }
+    return {move: (source, [*LRSHIM, "convert", source, *flags, "-o", out]) for move, (source, flags) in moves.items()}
+
+
+def _measure(sizes):
+    """Return the cost of each move and of copying its source, and the costs of DeepSpeed's two tools."""
     from support import loops
 
-    header(
-        "Checkpoint",
-        "Move",
-        "Wall (s)",
-        "Against `cp` and `sync`",
-        "Times faster than `ds_to_universal`",
-        "Memory (MiB)",
-    )
-    for label, sizes in SIZES.items():
-        with tempfile.TemporaryDirectory() as name:
-            run, weights, out = (Path(name, part) for part in ("run", "run.weights", "out"))
-            loops.whole_run("engine", 2, stage=2, sizes=sizes, save=run, save_at=4, until=5)
-            moving = [*LRSHIM, "convert", run, "--optimizer", "--ignore", "padded-vocabulary", "-o", out, "--to"]
-            whole = [*LRSHIM, "convert", run, "--model", weights, "--batch-size", "12", "-o", out, "--to"]
-            moves = {
-                "To universal": [*moving, "deepspeed", "--into", run],
-                "To Trainer": [*moving, "transformers", "--into", weights],
-                "To Trainer, with no `--into`": [*whole, "transformers"],
-                "To Megatron, with no `--into`": [*whole, "megatron"],
-                "To a fused layout": [*moving, "deepspeed", "--into", fused(weights, Path(name, "fused"))],
-            }
-            moves = {move: words for move, words in moves.items() if "one tensor" not in label or "Trainer" not in move}
-            cp, *ours = in_turn([copying(run, out), *moves.values()], 1 if "one tensor" in label else 2, out)
-            folders = ["--input_folder", run / "global_step4", "--output_folder", out / "global_step4"]
-            theirs = once(
-                [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *folders, "--inject_missing_state"]
-            )
-            row(label, "`cp` and `sync`", f"{cp.wall:.2f}", "", "", "")
-            row("", "`ds_to_universal`", f"{theirs.wall:.2f}", "", "", f"{theirs.mib:.0f}")
-            for move, cost in zip(moves, ours, strict=True):
-                row(
-                    "",
-                    move,
-                    f"{cost.wall:.2f}",
-                    f"{cost.wall / cp.wall:.1f}",
-                    f"{theirs.wall / cost.wall:.0f}",
-                    f"{cost.mib:.0f}",
-                )
+    with tempfile.TemporaryDirectory() as name:
+        run, weights, out = (Path(name, part) for part in ("run", "run.weights", "out"))
+        loops.whole_run("engine", 2, stage=2, sizes=sizes, save=run, save_at=4, until=5)
+        moves = _moves(run, weights, Path(name), out)
+        sources = list(dict.fromkeys(source for source, _ in moves.values()))
+        costs = in_turn([*(copying(s, out) for s in sources), *(words for _, words in moves.values())], _REPEATS, out)
+        ours = {
+            move: (cost, costs[sources.index(source)])
+            for (move, (source, _)), cost in zip(moves.items(), costs[len(sources) :], strict=True)
+        }
+        folders = ["--input_folder", run / "global_step4", "--output_folder", out / "global_step4"]
+        universal = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *folders, "--inject_missing_state"]
+        theirs = in_turn([universal, [sys.executable, run / "zero_to_fp32.py", run, out]], 1, out)
+        return ours, dict(zip(("`ds_to_universal`", "`zero_to_fp32.py`"), theirs, strict=True))
+
+
+def main():
+    (small, _), (large, tools) = map(_measure, SIZES.values())
+    header("Move", "30 MB (s)", "300 MB (s)", "`cp` and `sync`, 300 MB (s)", "Slope against `cp`", "Memory (MiB)")
+    for move, (cost, cp) in large.items():
+        slope = (cost.wall - small[move][0].wall) / (cp.wall - small[move][1].wall)
+        row(move, *(f"{x:.2f}" for x in (small[move][0].wall, cost.wall, cp.wall)), f"{slope:.1f}", f"{cost.mib:.0f}")
+    print()
+    header("DeepSpeed's tool", "300 MB (s)", "Memory (MiB)", "lrshim's move", "Times faster")
+    for (tool, cost), move in zip(tools.items(), ("ZeRO to universal", "ZeRO to Trainer"), strict=True):
+        row(tool, f"{cost.wall:.2f}", f"{cost.mib:.0f}", move, f"{cost.wall / large[move][0].wall:.1f}")

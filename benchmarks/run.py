@@ -12,13 +12,17 @@ import launches
 import logs
 import maps
 import moves
+import ranks
 import steps
+import tensor_counts
 
 PARTS = {
     "steps": steps,
     "imports": imports,
     "checkpoints": checkpoints,
     "moves": moves,
+    "ranks": ranks,
+    "tensors": tensor_counts,
     "maps": maps,
     "curves": curves,
     "logs": logs,

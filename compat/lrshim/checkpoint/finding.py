@@ -51,7 +51,7 @@ def _in_folder(folder: Path, overrides: Overrides) -> CheckpointReader:
     if marked := _read_folder(folder, overrides):
         return _fuller_checkpoint_below(folder, marked, overrides) or marked
     parents = (folder / "checkpoints", *(step.parent for step in folder.glob("checkpoint/step-*")), folder)
-    below = next(filter(Path.is_dir, parents))
+    below = next(parent for parent in parents if parent.is_dir())
     numbered = [path for path in below.iterdir() if _NUMBERED.fullmatch(path.name if path.is_dir() else path.stem)]
     if numbered and not any(path.is_file() for path in folder.glob("*sched*")):
         return _latest(folder, _candidates(numbered, _named_last(below), overrides))

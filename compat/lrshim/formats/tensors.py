@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,7 +33,7 @@ CODES |= {"int64": "<i8", "int32": "<i4", "int16": "<i2", "int8": "|i1"}
 BLOCK = 1 << 19
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Tensor:
     dtype: str
     shape: Shape
@@ -66,11 +67,18 @@ class Tensor:
 
     def shaped(self, shape: Shape) -> Tensor:
         assert math.prod(shape) == self.size
-        return replace(self, shape=shape)
+        return Tensor(self.dtype, shape, self.read, self.origin)
 
     def part(self, first: int, shape: Shape) -> Tensor:
         """Return a tensor of this shape, made of the consecutive elements from flat index `first` on."""
         assert 0 <= first <= self.size - math.prod(shape)
+        if isinstance(self.read, FileRange):
+            return stored(self.read.path, self.read.offset + first * self.width, self.dtype, shape)
+        if isinstance(self.read, _Joined) and all(shape):
+            # The result refers only to the parts that it has values of, so it stays small when it is pickled.
+            overlaps = self.read.overlaps(first, first + math.prod(shape))
+            parts = [part if part.size == high - low else part.part(low, (high - low,)) for part, low, high in overlaps]
+            return joined(parts).shaped(shape)
         origin = self.origin and (self.origin[0], self.origin[1] + first * self.width)
         return Tensor(self.dtype, shape, _Part(self, first), origin)
 
@@ -87,11 +95,13 @@ Range = tuple[Tensor, int, int]
 class Arrangement:
     """The base of tensor readers that change no value, so that a writer can copy their bytes by range."""
 
+    __slots__ = ()
+
     def ranges(self, start: int, stop: int) -> Iterator[Range]:
         raise NotImplementedError
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class _Part(Arrangement):
     whole: Tensor
     first: int
@@ -103,7 +113,7 @@ class _Part(Arrangement):
         return self.whole.read(self.first + start, self.first + stop)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class _Cast:
     source: Tensor
     dtype: str
@@ -136,7 +146,7 @@ def stored(path: Path, offset: int, dtype: str, shape: Shape) -> Tensor:
     return Tensor(dtype, shape, FileRange(path, offset, dtype), (path, offset))
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class FileRange:
     path: Path
     offset: int
@@ -162,7 +172,7 @@ def in_memory(dtype: str, shape: Shape, flat: Values) -> Tensor:
     return Tensor(dtype, shape, _Array(flat))
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class _Array:
     flat: Values
 
@@ -174,7 +184,7 @@ def filled(shape: Shape, value: float = 0, dtype: str = "float32") -> Tensor:
     return Tensor(dtype, shape, _Constant(value, dtype))
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class _Constant:
     value: float
     dtype: str
@@ -194,19 +204,22 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     return Tensor(dtype, (starts[-1],), _Joined(tuple(parts), starts, dtype))
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class _Joined(Arrangement):
     parts: tuple[Tensor, ...]
     #: The flat index at which each part starts, and the total size.
     starts: tuple[int, ...]
     dtype: str
 
-    def ranges(self, start: int, stop: int) -> Iterator[Range]:
+    def overlaps(self, start: int, stop: int) -> Iterator[Range]:
         for index in range(bisect_right(self.starts, start) - 1, len(self.parts)):
             low, high = self.starts[index : index + 2]
             if low >= stop:
                 break
-            yield from self.parts[index].cast(self.dtype).ranges(max(start, low) - low, min(stop, high) - low)
+            yield self.parts[index].cast(self.dtype), max(start, low) - low, min(stop, high) - low
+
+    def ranges(self, start: int, stop: int) -> Iterator[Range]:
+        return (leaf for part, low, high in self.overlaps(start, stop) for leaf in part.ranges(low, high))
 
     def __call__(self, start: int, stop: int) -> Values:
         import numpy as np
@@ -215,7 +228,7 @@ class _Joined(Arrangement):
         return pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, CODES[self.dtype]), *pieces])
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class ByRows:
     """The base of tensor readers that assemble whole rows of `width` elements. A subclass implements `rows`."""
 
@@ -248,7 +261,7 @@ def tiled(shape: Shape, tiles: Sequence[tuple[Shape, Tensor]]) -> Tensor:
     return Tensor(tiles[0][1].dtype, shape, _Tiled(shape[1], tuple(tiles)))
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class _Tiled(ByRows):
     tiles: tuple[tuple[Shape, Tensor], ...]
 
@@ -272,7 +285,7 @@ def strided(storage: Tensor, offset: int, shape: Shape, strides: Shape) -> Tenso
     return Tensor(storage.dtype, shape, _Strided(storage, offset, shape, strides))
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class _Strided:
     storage: Tensor
     offset: int
@@ -304,6 +317,7 @@ def are_equal(one: Tensor, other: Tensor) -> bool:
     return all(a.tobytes() == b.tobytes() for a, b in zip(one.blocks(), other.blocks(), strict=True))
 
 
+@lru_cache(1024)
 def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

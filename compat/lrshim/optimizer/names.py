@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
 #: Only at the start of a name: further in, `module` can be the model's own attribute.
@@ -15,6 +16,7 @@ def strip_wrappers(name: str) -> str:
     return _DATA_PARALLEL.sub("", _WRAPPERS.sub("", name))
 
 
+@lru_cache(1 << 17)
 def parameter_key(name: str) -> str:
     """Return the key by which a parameter in an optimizer is paired with its weight in a file.
 

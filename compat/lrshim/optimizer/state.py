@@ -33,7 +33,7 @@ class LossScale(NamedTuple):
     steps_since_overflow: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class ParameterState:
     """What an optimizer keeps for one parameter, or for one shard or flat buffer of parameters."""
 

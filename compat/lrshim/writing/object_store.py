@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from lrshim.errors import CheckpointError
-from lrshim.formats import files, remote
-from lrshim.formats.content import Remainder
+from lrshim.formats import content, files, remote
+from lrshim.formats.content import Content, Remainder
+from lrshim.formats.edits import Rewrite
 from lrshim.formats.plan import UNFINISHED, DeriveText, Plan
 from lrshim.formats.remote import RemotePath, requesting
 from lrshim.writing import destination, manifest
@@ -71,7 +72,7 @@ class StoreStage(NamedTuple):
         found = _Contents.of(self.path)
         if found.record.get("digest") != self.digest or found.foreign:
             raise destination.written_meanwhile(self.path)
-        entries: dict[str, Any] = {item.name.as_posix(): {} for item in marks}
+        entries: dict[str, Any] = {item.name.as_posix(): _by_content(item.content) for item in marks}
         entries |= {name: {"version": version} for name, version in found.versions.items() if not _is_a_note(name)}
         _put(self.path / manifest.NAME, manifest.text(entries).encode())
 
@@ -109,7 +110,7 @@ class _Contents(NamedTuple):
         changed = {name for n, name in names.items() if n not in finished and _marker(digest, n)[:-1] in marked}
         listed = manifest.read_entries(cast(Path, root))
         own = {*names.values(), *record.get("replaced", ())} - changed
-        own |= {name for name, version in versions.items() if listed.get(name) in ({}, {"version": version})}
+        own |= {name for name, entry in listed.items() if name in versions and _is_as_listed(root / name, entry)}
         foreign = [name for name in versions if name not in own and not (_is_a_note(name) and (record or listed))]
         return cls(versions, record, finished, foreign)
 
@@ -176,6 +177,18 @@ def _identity(path: RemotePath) -> str | None:
         status = None if (path / _RECORD).exists() else (path / manifest.NAME).status()
         return status.version if status else None
     return path.stat().version if path.exists() else None
+
+
+def _by_content(pieces: Content | Rewrite) -> dict[str, str]:
+    """The manifest is written before the marks, which have no versions yet."""
+    data = content.to_bytes(pieces.parse()[0] if isinstance(pieces, Rewrite) else pieces)
+    return {"sha256": hashlib.sha256(data).hexdigest()}
+
+
+def _is_as_listed(path: RemotePath, entry: Any) -> bool:
+    if is_a_mark(Path(path.name)) and entry == _by_content(content.copy_of(cast(Path, path))):
+        return True
+    return bool(entry == {"version": path.stat().version})
 
 
 def _objects(folder: RemotePath) -> Iterator[RemotePath]:

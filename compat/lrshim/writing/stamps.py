@@ -50,7 +50,9 @@ class _Digester(pickle.Pickler):
 
 def take(items: Sequence[WriteItem], link: bool) -> Stamps:
     digester = _Digester()
-    digester.dump([item._replace(name=item.name.as_posix()) for item in items])  # type: ignore[arg-type]
+    for name, *rest in items:
+        digester.dump((name.as_posix(), rest))
+        digester.clear_memo()  # which would otherwise hold a copy of every tensor's fields
     for path, stamp in digester.sources.items():
         # The change time shows an edit that has kept the modification time. But a hard link changes it too.
         changed = path.stat().st_ctime_ns if isinstance(path, Path) and stamp and not link else None

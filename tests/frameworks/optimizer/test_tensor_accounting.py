@@ -1,7 +1,6 @@
 """A move accounts for every tensor, and asks for what only the user's script knows."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from loops.shared_job import model_for
+from lrshim.formats.tensors import FileRange
 from support import loops
 from support.checkpoints import train
 from support.commands import as_json, finding_codes, lrshim_cli, refusal
@@ -451,8 +451,8 @@ def test_lora_between_trainer_and_a_script_that_hands_adam_every_parameter(with_
 
 def test_the_work_grows_with_the_number_of_tensors_and_no_faster(tmp_path, monkeypatch):
     """Half are frozen, and all have one shape. Comparing each with each would read them over and over."""
-    reads, preadv = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *arguments: reads.append(1) or preadv(*arguments))
+    reads, raw = [], FileRange.raw
+    monkeypatch.setattr(FileRange, "raw", lambda *arguments: reads.append(1) or raw(*arguments))
     counts = []
     for size in (40, 160):
         folder = tmp_path / str(size)

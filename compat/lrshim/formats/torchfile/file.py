@@ -42,7 +42,7 @@ class TorchFile:
         self._changes: dict[int, dict[Any, Any]] = {}
         self._lists: dict[int, list[Any]] = {}
         self._scalars: dict[values.Scalar, Any] = {}
-        with self._opened() as file:
+        with files.opened(path) as file:
             size = file.seek(0, io.SEEK_END)
             self._length = size - start if length is None else length
             if not 0 <= start < start + self._length <= size:
@@ -54,9 +54,9 @@ class TorchFile:
 
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
-        with files.opened(self.path) as file:
-            if zipped := getattr(self, "_archive", None):
-                zipped.file = file
+        with about(self.path), files.reading(self.path), self.path.open("rb", buffering=0) as file:
+            if self._archive:
+                self._archive.file = file
             yield file
 
     def _load_zipped(self, zipped: Archive) -> unpickler.Pickle:
@@ -122,12 +122,16 @@ class TorchFile:
     def _records(self) -> dict[bytes, Record]:
         return {record.name: record for record in self._archive.records()} if self._archive else {}
 
+    def _record_of(self, key: str) -> Record | None:
+        assert self._archive
+        return self._records.get(self._archive.prefix + f"data/{key}".encode(errors="replace"))
+
     def _storage_span(self, key: str) -> tuple[int, int]:
         """Return the offset of a storage's bytes in the file, and the most bytes that the storage can have."""
         if not self._archive:
             start = self._legacy_offset(key)
             return start, self._start + self._length - start
-        record = self._records.get(self._archive.prefix + f"data/{key}".encode(errors="replace"))
+        record = self._record_of(key)
         if record is None or record.method:
             raise CheckpointError("A tensor in it is missing or compressed.", "Load it with torch, and save it again.")
         return self._start + self._archive.data_offset(record), record.stored_size
@@ -147,7 +151,8 @@ class TorchFile:
 
     def _read_small_storage(self, key: str) -> tuple[Record, bytes]:
         assert self._archive
-        record = self._archive.find(f"data/{key}")
+        # A search is quicker for a few scalars, and the table for a step of every parameter.
+        record = self._record_of(key) if self._with_tensors else self._archive.find(f"data/{key}")
         if record is None or max(record.size, record.stored_size) > _MOST_SCALAR_STORAGE:
             raise CheckpointError("A learning rate or counter in it has no storage of its own.", "Save it as a number.")
         return record, self._archive.read(record)

@@ -14,8 +14,14 @@ _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
 _FRAME_BYTES = 9
 
 
+class Encoded(bytes):
+    """A value's opcodes, which take far less memory than the nodes that they were made from."""
+
+
 def encode(value: Any) -> bytes:
     """Return the opcodes that push a value. They all belong to protocol 2, and leave the memo alone."""
+    if type(value) is Encoded:
+        return value
     if value is None or isinstance(value, bool):
         return _CONSTANTS[value]
     if isinstance(value, int):

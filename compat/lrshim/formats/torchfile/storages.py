@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lrshim.formats import tensors
 from lrshim.formats.tensors import Shape, Tensor
 from lrshim.formats.torchfile.nodes import STORAGE, Global, Opaque
+from lrshim.formats.torchfile.pickler import Encoded, encode
 
 DTYPES = {"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"}
 DTYPES |= {"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
@@ -59,18 +62,17 @@ def _view(storage: Opaque, offset: int, shape: Shape | None, strides: Shape | No
     return None
 
 
-def call_for(tensor: Tensor, key: str) -> Opaque:
+def call_for(tensor: Tensor, key: str) -> Encoded:
     """Return the pickle call that rebuilds a contiguous tensor from the storage with this key."""
-    storage = Opaque(STORAGE, ("storage", Global("torch", _KINDS[tensor.dtype]), key, "cpu", tensor.size))
-    arguments: tuple[Any, ...] = (
-        storage,
-        0,
-        tensor.shape,
-        tensors.contiguous_strides(tensor.shape),
-        False,
-        OrderedDict(),
-    )
-    return Opaque(Global("torch._utils", "_rebuild_tensor_v2"), arguments)
+    before, after = _call_around_the_key(tensor.dtype, tensor.shape)
+    return Encoded(before + encode(key) + after)
+
+
+@lru_cache(1024)
+def _call_around_the_key(dtype: str, shape: Shape) -> list[bytes]:
+    storage = Opaque(STORAGE, ("storage", Global("torch", _KINDS[dtype]), "KEY", "cpu", math.prod(shape)))
+    arguments: tuple[Any, ...] = (storage, 0, shape, tensors.contiguous_strides(shape), False, OrderedDict())
+    return encode(Opaque(Global("torch._utils", "_rebuild_tensor_v2"), arguments)).split(encode("KEY"), 1)
 
 
 def size_of(node: Any) -> Shape | None:

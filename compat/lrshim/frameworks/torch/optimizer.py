@@ -76,8 +76,9 @@ class StateDictFile(_OfOneOptimizer):
         return TorchFile(self.place.path, with_tensors=True)
 
     def read(self) -> OptimizerState:
-        optimizer = state_dict.read(self._file, at(self._file.root, self.place.keys))
-        return replace(optimizer, loss_scale=scaler.saved(self._file)[0])
+        file = TorchFile(self.place.path, with_tensors=True)  # not kept, since its pickle outweighs the state's
+        optimizer = state_dict.read(file, at(file.root, self.place.keys))
+        return replace(optimizer, loss_scale=scaler.saved(file)[0])
 
     def replace_state(self, optimizer: OptimizerState) -> Iterator[Edit]:
         groups = state_dict.groups_in(self._file, at(self._file.root, self.place.keys))

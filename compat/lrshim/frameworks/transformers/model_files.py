@@ -33,8 +33,8 @@ def list_files(folder: Path | None, declared: DeclaredModel | None) -> dict[str,
     found: dict[str, Path | str] = {}
     if folder:
         patterns: tuple[str, ...] = _PATTERNS
-        configs = filter(Path.is_file, (folder / MODEL_CONFIG, folder / "tokenizer_config.json"))
-        if any("auto_map" in files.read_json(path) for path in configs):
+        configs = (folder / MODEL_CONFIG, folder / "tokenizer_config.json")
+        if any("auto_map" in files.read_json(path) for path in configs if path.is_file()):
             patterns += ("*.py",)  # the model's own code, which is copied and never run
         paths = sorted(path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir())
         found = {path.relative_to(folder).as_posix(): path for path in paths}
