@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,7 +13,7 @@ import numpy as np
 from lrshim.formats import tensors
 from lrshim.formats.tensors import BLOCK, CODES, ByRows, Tensor, Values
 
-_BAND = 8 * BLOCK
+_BAND = 4 * BLOCK
 #: Rows at most this far apart are read in one piece.
 _NEAR = 4
 
@@ -33,18 +34,27 @@ class _Transposed(ByRows):
     def rows(self, first: int, last: int) -> Values:
         step = max(1, _BAND // self.width)
         starts = range(first - first % step, last, step)
-        return np.concatenate([_read_columns(self.matrix, at, step)[max(first - at, 0) : last - at] for at in starts])
+        return np.concatenate([_BANDS.read(self.matrix, at, step)[max(first - at, 0) : last - at] for at in starts])
 
 
-@lru_cache(4)
 def _read_columns(matrix: Tensor, first: int, count: int) -> Values:
-    """Return `count` columns from column `first`, as rows. Each call reads the whole matrix, so it is cached."""
+    """Return `count` columns from column `first`, as rows. Each call reads the whole matrix."""
     height, width = matrix.shape
     band, step = np.empty((min(count, width - first), height), CODES[matrix.dtype]), max(1, BLOCK // width)
     for top in range(0, height, step):
         block = matrix.read(top * width, min(height, top + step) * width).reshape(-1, width)
         band[:, top : top + step] = block[:, first : first + count].T
     return band
+
+
+class _Bands(threading.local):
+    """Each thread's latest bands: one each for the queries, the keys and the values, which take turns in a fused weight."""
+
+    def __init__(self) -> None:
+        self.read = lru_cache(3)(_read_columns)
+
+
+_BANDS = _Bands()
 
 
 def gathered(matrices: Sequence[Tensor], which: Values, rows: Values) -> Tensor:
