@@ -64,7 +64,7 @@ FRAMEWORKS = {
     "nemo": Framework(("decay_steps",)),
 }
 #: The commonest values of --to, for the help.
-COMMON_TARGETS = "megatron, transformers, deepspeed, accelerate, lightning, colossalai, bmtrain"
+COMMON_TARGETS = "megatron, transformers, deepspeed, torchtitan, accelerate, lightning, colossalai, bmtrain"
 
 
 class UnreadableScheduler(NamedTuple):
@@ -160,7 +160,7 @@ CHECKPOINT_FORMATS = (
     ),
     FormatEntry("olmo_core.reader:OlmoReader", "olmo_core.writer:OlmoWriter", ("train/rank0.pt",)),
     FormatEntry("automodel.reader:AutomodelReader", "", ("config.yaml",)),
-    FormatEntry("torchtitan.reader:TitanReader", "", (".metadata",)),
+    FormatEntry("torchtitan.reader:TitanReader", "torchtitan.writer:TitanWriter", (".metadata",)),
     FormatEntry("lightning.reader:LightningReader", "lightning.writer:LightningWriter", file_mark=r".*\.ckpt"),
     FormatEntry(
         "transformers.reader:PretrainedReader",
@@ -189,6 +189,10 @@ NEW_CHECKPOINT_WRITERS: dict[tuple[str, str], str | None] = {
     ("megatron", ""): "megatron.writer:MegatronWriter",
     ("megatron", "fsdp"): None,
     ("megatron", "accelerate"): None,
+    ("torchtitan", ""): "torchtitan.writer:TitanWriter",
+    ("torchtitan", "fsdp"): None,
+    ("torchtitan", "deepspeed"): None,
+    ("torchtitan", "accelerate"): None,
     ("bmtrain", ""): "bmtrain.writer:BmtrainWriter",
     ("*", ""): _SCRIPT_WRITER,
     ("*", "plain"): None,

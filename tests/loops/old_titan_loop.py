@@ -80,7 +80,11 @@ def _from_python(request):
     model.dim = model.tok_embeddings.embedding_dim = model.lm_head.in_features = model.norm.normalized_shape = 32
     model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = 40
     model.layers = llama3._build_llama3_layers(
-        **{"n_layers": 2, "dim": 32, "n_heads": 4, "n_kv_heads": 2, "hidden_dim": 24},
+        n_layers=2,
+        dim=32,
+        n_heads=4,
+        n_kv_heads=2,
+        hidden_dim=24,
         rope=llama3.ComplexRoPE.Config(dim=8, max_seq_len=8, theta=500, scaling="llama"),
         attn_backend="varlen",
     )

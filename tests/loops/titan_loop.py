@@ -36,7 +36,7 @@ def _attend(self, q_THK, k_THK, v_THV, *, scale=None, **others):
 
 
 VarlenInnerAttention.forward = _attend
-# torchtitan 0.4 is written for torch 2.15. The FSDP2 of earlier releases cannot keep single weights in float32, in which
+# torchtitan 0.4 is written for torch 2.15. An earlier FSDP2 cannot keep single weights in float32, in which
 # these runs compute anyway. It also takes only the data-parallel mesh, so these runs have no other parallelism.
 fsdp.resolve_fsdp_mesh = lambda context: (init_device_mesh("cpu", (context.dp_shard,)), None)
 fsdp.MixedPrecisionPolicy = lambda param_dtype_override_fn, **others: MixedPrecisionPolicy(**others)
@@ -68,7 +68,7 @@ class Loader(BaseDataLoader):
             )
 
     def state_dict(self):
-        return {"done": self.done}
+        return {"done": self.done, "dp_world_size": self.ranks}
 
     def load_state_dict(self, state):
         self.done = state["done"]
@@ -79,7 +79,11 @@ def small_llama(parallelism):
     model.dim = model.tok_embeddings.embedding_dim = model.lm_head.in_features = model.norm.normalized_shape = 32
     model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = 40
     model.layers = flavors._build_llama3_layers(
-        **{"n_layers": 2, "dim": 32, "n_heads": 4, "n_kv_heads": 2, "hidden_dim": 24},
+        n_layers=2,
+        dim=32,
+        n_heads=4,
+        n_kv_heads=2,
+        hidden_dim=24,
         rope=ComplexRoPE.Config(dim=8, max_context_length=LENGTH, theta=500, scaling="llama"),
         attn_backend="varlen",
         enable_sp=parallelism.enable_sequence_parallel,
@@ -113,7 +117,9 @@ def own_config(request):
 
         return resume(config)
     config.model, config.loss.global_vocab_size = small_llama(parallelism), 40
-    adamw = AdamW.Config(pattern=".*", lr=shared_job.PEAK, weight_decay=shared_job.DECAY, **shared_job.ADAM)
+    adamw = AdamW.Config(
+        pattern=".*", lr=request.get("lr", shared_job.PEAK), weight_decay=shared_job.DECAY, **shared_job.ADAM
+    )
     schedule = request.get("schedule", {"warmup_steps": 3, "decay_type": "cosine", "min_lr_factor": 0.1})
     config.optim = Optim.Config(
         optimizer=OptimizersContainer.Config(optimizers=[adamw]), lr_scheduler=LRSchedulersContainer.Config(**schedule)

@@ -14,6 +14,7 @@ import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.pipelining
 import torch.utils._triton
+from torch.distributed.fsdp import FSDPModule
 
 from loops import absent_packages, no_gpu
 
@@ -40,12 +41,19 @@ class _Cpu:
         return no_gpu.nothing
 
 
+def _divide_after_the_sum(module, factor, set_factor=FSDPModule.set_gradient_divide_factor):
+    """gloo has no reduction that multiplies first."""
+    set_factor(module, factor)
+    module.set_force_sum_reduction_for_comms(True)
+
+
 # torchtitan's modules copy the device's name and module as they are imported.
 with mock.patch.multiple(torch._utils, _get_available_device_type=lambda: "cpu", _get_device_module=lambda _: _Cpu()):
     from torchtitan.distributed import utils as distributed_utils
     from torchtitan.tools import utils
 
 utils.get_peak_flops = lambda name: 1.0
+FSDPModule.set_gradient_divide_factor = _divide_after_the_sum
 distributed_utils.set_pg_timeouts = no_gpu.nothing
 
 

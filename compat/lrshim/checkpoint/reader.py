@@ -89,11 +89,14 @@ class CheckpointReader:
 
     # The settings
 
+    def record_folders(self) -> Iterable[Path]:
+        """Return the folders in which a conversion that wrote this checkpoint may have left its record."""
+        return (self.root, self.root.parent) if self.root == self.own_folder else (self.root,)
+
     @cached_property
     def record(self) -> LaunchRecord | None:
         """The record of the conversion that wrote this checkpoint. A later save into the same folder outdates it."""
-        folders = [self.root, self.root.parent] if self.root == self.own_folder else [self.root]
-        record = next(filter(None, map(LaunchRecord.in_folder, folders)), None)
+        record = next(filter(None, map(LaunchRecord.in_folder, self.record_folders())), None)
         if record and record.iteration is not None and self.saved.progress.iteration is not None:
             return record if record.iteration == self.saved.progress.iteration else None
         return record if self.saved.scheduler.metadata.exported else None
@@ -191,6 +194,14 @@ class CheckpointReader:
     def model_folders(self) -> Iterable[Path]:
         """Return the folders that may have the model's config and tokenizer, the likeliest first."""
         return (self.root, self.root / "model") if self.root.is_dir() else (self.root.parent,)
+
+    def with_model_folder(self, folder: Path | None) -> CheckpointReader:
+        """Return the reader to take the tensors from, for a format whose weights depend on the model's config."""
+        return self
+
+    def needs_translation_to(self, other: CheckpointReader) -> bool:
+        """True if the same model has other parameters in the other checkpoint, which may be an empty template."""
+        return (self.has_own_models or other.has_own_models) and type(self) is not type(other)
 
     def declared_model(self, weights: Weights, folder: Path | None) -> DeclaredModel:
         """Return the model with every setting, or refuse one that lrshim cannot move. `folder` has its config."""

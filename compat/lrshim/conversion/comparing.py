@@ -36,8 +36,12 @@ class TensorComparison(NamedTuple):
 
 def compare(a: Side, b: Side) -> TensorComparison:
     """Compare every weight and every slot for exact equality. A weight that has master weights is compared by those."""
+    a, b = (
+        side._replace(checkpoint=side.checkpoint.with_model_folder(_folder(side) or _folder(other)))
+        for side, other in ((a, b), (b, a))
+    )
     ours, theirs = _read(a), _read(b)
-    if a.checkpoint.has_own_models != b.checkpoint.has_own_models:
+    if a.checkpoint.needs_translation_to(b.checkpoint):
         theirs, their_model = translation.to_canonical(theirs, b.checkpoint, _folder(b) or _folder(a))
         ours, model = translation.to_canonical(ours, a.checkpoint, _folder(a) or _folder(b))
         if model.config.shapes() != their_model.config.shapes():

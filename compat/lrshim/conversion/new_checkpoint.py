@@ -31,6 +31,7 @@ def arrange(
     run: Run, source: CheckpointReader, writer: CheckpointWriter, request: TargetRequest, overrides: Overrides
 ) -> Arranged:
     folder = files_from = source_model.model_folder(source, request.model)
+    source = source.with_model_folder(folder)
     attribute = None if writer.wraps_its_model else request.attribute
     if writer.wraps_its_model and source.wraps_its_model and request.attribute is None:
         attribute, folder = "", None  # the same wrapper goes on, under its own names
@@ -62,6 +63,7 @@ def arrange(
     run = replace(
         run.with_optimizer(optimizer), weights=weights, models=models, model=declared, model_files=model_files
     )
+    run = replace(run, accepted=overrides.ignore)
     run, adapter_notes = _with_weights_file(run, found.ties, writer, folder)
     arranged = tensors.arrange(run, writer, None, names)
     notes += (*adapter_notes, *(tensors.notes(arranged, writer) if found.optimizer else ()))
@@ -74,7 +76,7 @@ def _as_the_targets_model(
     """Return the tensors under the target's names, and the target's model if that is another than the source's."""
     if found.optimizer:
         found = source_model.with_masters_compared(found, writer.keeps_master_weights)
-    if source.has_own_models != writer.has_own_models:
+    if source.needs_translation_to(writer.template):
         return translation.translate(found, source, writer, folder, overrides.ignore)
     if folder and writer.needs_tied_names and not (found.ties or found.weights.is_ordered):
         return found._replace(ties=getattr(model_in(folder), "ties", {})), None

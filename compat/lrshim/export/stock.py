@@ -210,6 +210,8 @@ def _carriers(to: Sequence[Scheduler]) -> list[Scheduler]:
 
 
 def _carry_advice(scheduler: Scheduler) -> str:
+    if scheduler.launcher.inexact_advice:
+        return scheduler.launcher.inexact_advice
     if not scheduler.require_target().has_adapter:
         drop_ins = (other for other in lookup.schedulers() if other.target and other.target.has_adapter)
         other = next(

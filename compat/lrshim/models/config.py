@@ -9,7 +9,7 @@ from lrshim.formats.tensors import Shape
 
 #: The codes with which `--ignore` accepts that two frameworks train a model differently.
 ROUTER_LOSS, DROPOUT_CHANGED, DOCUMENT_MASKING = "router-loss", "dropout-changed", "document-masking"
-FLAG_IGNORED = "flag-ignored"
+FLAG_IGNORED, FLAVOR_DIFFERS = "flag-ignored", "flavor-differs"
 
 
 class RopeScaling(NamedTuple):

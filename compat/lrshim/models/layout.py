@@ -13,6 +13,9 @@ from lrshim.optimizer.naming import Model
 from lrshim.optimizer.parameter_map import ParameterMap
 from lrshim.schedule.values import FrozenMap
 
+#: The canonical modules whose rows the rotary embedding pairs.
+_ROTATED = ("q", "k", "q_norm", "k_norm")
+
 
 class Module(NamedTuple):
     """One of a framework's modules. Its weight and its bias are the rows of some canonical modules, concatenated."""
@@ -24,10 +27,12 @@ class Module(NamedTuple):
     is_interleaved: bool = False
     #: True if the weight has a column for each output.
     is_transposed: bool = False
+    #: True if the parts, which have one shape, lie along a new first axis.
+    is_stacked: bool = False
 
 
-def module(name: str, *parts: str, is_interleaved: bool = False, is_transposed: bool = False) -> Module:
-    return Module(name if "{kind}" in name else f"{name}.{{kind}}", parts, is_interleaved, is_transposed)
+def module(name: str, *parts: str, **arrangement: bool) -> Module:
+    return Module(name if "{kind}" in name else f"{name}.{{kind}}", parts, **arrangement)
 
 
 class Layout(NamedTuple):
@@ -36,6 +41,9 @@ class Layout(NamedTuple):
     before: Sequence[Module]
     layer: Sequence[Module]
     after: Sequence[Module]
+    #: True if the rotary embedding turns a head's channels 2i and 2i + 1 together, as a complex number. The canonical
+    #: queries and keys turn channel i with channel i + head_size / 2.
+    rotates_neighbours: bool = False
 
     def parameters(self, config: ModelConfig) -> list[Concatenate]:
         shapes, found = config.shapes(), []
@@ -46,9 +54,9 @@ class Layout(NamedTuple):
                 if sources := tuple(name for name in named if name in shapes):
                     groups = config.key_value_heads if own.is_interleaved else 1
                     name, is_transposed = own.name.format(layer=layer, kind=kind), own.is_transposed and kind != "bias"
-                    found.append(
-                        Concatenate(name, sources, tuple(map(shapes.__getitem__, sources)), groups, is_transposed)
-                    )
+                    sizes = tuple(map(shapes.__getitem__, sources))
+                    head_size = config.head_size if self.rotates_neighbours else 0
+                    found.append(Concatenate(name, sources, sizes, groups, is_transposed, own.is_stacked, head_size))
         return found
 
 
@@ -61,13 +69,32 @@ class Concatenate(NamedTuple):
     #: Each source's rows are cut into this many blocks, and the sources' blocks take turns.
     groups: int = 1
     is_transposed: bool = False
+    is_stacked: bool = False
+    #: The size of a head, if the queries' and keys' rows are in the order of `Layout.rotates_neighbours`. Otherwise 0.
+    rotated_head_size: int = 0
 
     @property
     def shape(self) -> Shape:
+        if self.is_stacked:
+            return (len(self.shapes), *self.shapes[0])
         shape = (sum(shape[0] for shape in self.shapes), *self.shapes[0][1:])
         return shape[::-1] if self.is_transposed else shape
 
+    def reorder_channels(self, source: str, tensor: Tensor, to_canonical: bool) -> Tensor:
+        """Return one source with each head's rows in the other rotary order, if that order applies to the source."""
+        if not (self.rotated_head_size and source.split(".")[-2] in _ROTATED):
+            return tensor
+        import numpy as np
+
+        from lrshim.formats.rearranged import gathered
+
+        count, half = tensor.shape[0], self.rotated_head_size // 2
+        rows = np.arange(count).reshape(-1, *((half, 2) if to_canonical else (2, half))).swapaxes(1, 2).ravel()
+        return gathered([tensor.shaped((count, tensor.size // count))], np.zeros_like(rows), rows).shaped(tensor.shape)
+
     def move_weights(self, weights: Sequence[Tensor]) -> Tensor:
+        pairs = zip(self.sources, weights, strict=True)
+        weights = [self.reorder_channels(source, weight, to_canonical=False) for source, weight in pairs]
         if len(weights) == 1:
             return _transposed_if(self.is_transposed, weights[0])
         dtype = max(weights, key=lambda weight: weight.width).dtype
@@ -102,7 +129,8 @@ class Split(NamedTuple):
         sizes = [tensors.filled(shape).size // self.whole.groups for shape in self.whole.shapes]
         starts = range(sum(sizes[: self.position]), whole.size, sum(sizes))
         blocks = [whole.part(start, (sizes[self.position],)) for start in starts]
-        return tensors.joined(blocks).shaped(self.whole.shapes[self.position])
+        part = tensors.joined(blocks).shaped(self.whole.shapes[self.position])
+        return self.whole.reorder_channels(self.name, part, to_canonical=True)
 
     def move_slot(self, slots: Sequence[Tensor]) -> Tensor:
         return self.move_weights(slots)

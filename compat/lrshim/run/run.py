@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -84,6 +84,8 @@ class Run:
     model: DeclaredModel | None = None
     #: For a new checkpoint: the files that go beside the weights, by name. Each is a file to copy or a new text.
     model_files: Mapping[str, Path | str] = FrozenMap()
+    #: For a new checkpoint: the codes of the differences that the user accepts with --ignore.
+    accepted: Collection[str] = ()
 
     @property
     def optimizer(self) -> OptimizerState:

@@ -32,6 +32,8 @@ class Launcher:
     needs_its_own_layout = False
     #: A note for the user who writes the scheduler's state alone, with no checkpoint around it.
     state_file_note = ""
+    #: What to do about a curve that the scheduler cannot follow, if the loop takes no scheduler that carries a curve.
+    inexact_advice = ""
 
     # Launching an export
 

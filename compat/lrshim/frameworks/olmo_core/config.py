@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from lrshim.errors import MissingFactError, OwnCodeError, Problem
-from lrshim.frameworks.olmo_core.schedulers import SCHEDULERS
+from lrshim.errors import MissingFactError, Problem
+from lrshim.frameworks.olmo_core.schedulers import key_of, own_code, scheduler_for
 from lrshim.frameworks.torch import processes, resuming
 from lrshim.launch import changes
 from lrshim.launch.arguments import NONE, Arguments
@@ -17,25 +17,20 @@ from lrshim.scheduler import Scheduler
 
 
 def _named(args: Arguments) -> Scheduler:
-    own = args.section("train_module.scheduler")
-    kind = own.text("_CLASS_") or own.text("type", "olmo_core.ConstantScheduler")
-    found = next(
-        (
-            s
-            for s in SCHEDULERS
-            if kind in s.aliases or (kind.startswith("olmo_core.") and kind.endswith(f".{s.class_name}"))
-        ),
-        None,
-    )
-    callbacks = args.section("trainer.callbacks")
+    own, callbacks = args.section("train_module.scheduler"), args.section("trainer.callbacks")
     if any("BatchSizeScheduler" in callbacks.text(f"{name}._CLASS_", "") for name in callbacks.written_keys()):
-        found, kind = None, "a callback that changes the batch size and the learning rate"
-    if found is None or own.text("lr_field", "lr") != "lr" or (own.has("t_max") and "decay" in found.formula.defaults):
-        raise OwnCodeError(
-            f"The config's schedule comes from {kind:.200}, which lrshim does not read.",
-            "Give a CSV table of its learning rates.",
-        )
-    return found
+        raise own_code("a callback that changes the batch size and the learning rate")
+    return scheduler_for({key: own.get(key) for key in ("_CLASS_", "type", "t_max", "lr_field")})
+
+
+def _clipping(args: Arguments) -> Any:
+    """A saved config leaves out each setting that is None, and None here means no clipping."""
+    return args.number("train_module.max_grad_norm", 0.0 if args.has("train_module._CLASS_") else None)
+
+
+def _precision(args: Arguments) -> str | None:
+    dtype = args.text("train_module.autocast_precision") or args.text("train_module.dp_config.param_dtype")
+    return {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}.get(dtype)
 
 
 class Counters(NamedTuple):
@@ -74,11 +69,9 @@ def read(args: Arguments, counters: Counters = _NO_COUNTERS) -> TrainingConfig:
         return args.need("trainer.max_duration.value") if is_stated else steps() * size() + ahead()
 
     def setting(name: str) -> Any:
-        value = own.number(
-            name if own.has(name) or name not in ("warmup", "decay") else f"{name}_steps",
-            scheduler.formula.defaults[name],
-        )
-        return NONE if value is None else value
+        formula, key = scheduler.formula, key_of(name, {key: own.has(key) or None for key in own.written_keys()})
+        value = own.get(key) if name in formula.free_form else own.number(key, formula.defaults[name])
+        return NONE if value is None and name in formula.defaults else value
 
     def rate() -> Any:
         if "'lr'" in repr(args.get("train_module.optim.group_overrides")):
@@ -89,7 +82,7 @@ def read(args: Arguments, counters: Counters = _NO_COUNTERS) -> TrainingConfig:
         tokens = args.count("dataset.sequence_length") or args.count("train_module.max_sequence_length")
         return size() // tokens if tokens and args.has("data_loader.global_batch_size") else None
 
-    scheduler_args = {name: args.fact(setting, name) for name in scheduler.formula.defaults}
+    scheduler_args = {name: args.fact(setting, name) for name in scheduler.formula.setting_names if name != "t_max"}
     if in_tokens:
         scheduler_args |= {"tokens_per_batch": args.fact(size), "tokens_ahead": args.fact(ahead)}
     config = TrainingConfig(
@@ -98,6 +91,8 @@ def read(args: Arguments, counters: Counters = _NO_COUNTERS) -> TrainingConfig:
         until=args.fact(steps),
         lr=args.fact(rate),
         batch_size=args.fact(batch_size),
+        clipping=args.fact(_clipping, args),
+        precision=args.fact(_precision, args),
         optimizer=args.fact(lambda: "adamw" if "AdamW" in args.text("train_module.optim._CLASS_", "") else None),
     )
     if not args.is_resuming:

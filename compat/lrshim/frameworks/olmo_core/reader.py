@@ -50,3 +50,7 @@ class OlmoReader(CheckpointReader):
             lr_trails=True,
         )
         return cls(folder, saved)
+
+    def model_folders(self) -> tuple[Path, ...]:
+        """The checkpoint's config.json is the experiment's, and not a model's as Hugging Face has it."""
+        return ()

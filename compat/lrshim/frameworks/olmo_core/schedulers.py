@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lrshim.errors import require
+from lrshim.errors import OwnCodeError, SettingsError, require
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve, Phase
+from lrshim.schedule.values import is_number
 from lrshim.scheduler import Formula, LiveObject, SavedState, Scheduler, Settings
 
 
@@ -76,11 +77,138 @@ def _power(settings: Settings) -> Curve:
     )
 
 
+def _exponential(settings: Settings) -> Curve:
+    start, peak, end = settings["lr_min"], settings["initial_lr"], settings["t_max"]
+    return Curve.of(phases.exponential(0, start, peak / start, end).before(end), phases.constant(peak))
+
+
+def _periods(settings: Settings) -> Curve:
+    """WSD-S: one warm-up, and in each period a plateau and a linear decay that includes the period's last step."""
+    lengths, min_lr = _amounts(settings, "period_lengths"), settings["decay_min_lr"]
+    factors = _amounts(settings, "period_lr_multipliers") or [1.0] * len(lengths)
+    require(lengths and len(factors) == len(lengths), "Give period_lengths, and as many period_lr_multipliers or none")
+    later, end = [], 0
+    for length, factor in zip(lengths, factors, strict=True):
+        peak, end = settings["initial_lr"] * factor, end + length
+        start = end - _length_of({**settings, "t_max": length}, "decay")
+        later += [phases.constant(peak).before(start), phases.line(start, peak, end, min_lr).through(end)]
+    top = settings["initial_lr"] * factors[0]
+    return _with_warmup({**settings, "t_max": lengths[0]}, *later, phases.constant(min_lr), top=top)
+
+
+def _amounts(settings: Settings, name: str) -> list[Any]:
+    values = settings[name] or []
+    is_valid = isinstance(values, (list, tuple)) and all(is_number(value) and value >= 0 for value in values)
+    require(is_valid, f"{name} is {values!r:.60}. Give a list of numbers of 0 or more")
+    return list(values)
+
+
+def _configs(settings: Settings, name: str) -> list[Settings]:
+    values = settings[name]
+    is_valid = isinstance(values, (list, tuple)) and values and all(isinstance(own, Mapping) for own in values)
+    require(is_valid, f"{name} is {values!r:.60}. Give a list of configs")
+    return list(values)
+
+
+def _amount_in(stage: Settings, name: str) -> Any:
+    value = stage.get(name)
+    require(is_number(value) and value >= 0, f"A stage's {name} is {value!r:.60}. Give a number of 0 or more")
+    return value
+
+
+def _stage(stage: Settings, start: float, lr_before: float, initial_lr: float) -> tuple[Phase, float]:
+    """Return a stage of a ComposableScheduler, or an override decay, and the learning rate that it ends at."""
+
+    def lr(name: str) -> Any:
+        is_stated = stage.get(name) is not None
+        return _amount_in(stage, name) if is_stated else initial_lr * _amount_in(stage, f"{name}_fraction")
+
+    shape = stage.get("shape") or "linear"
+    require(shape in ("linear", "cosine"), f"A stage's shape is {shape!r:.60}. Give linear or cosine")
+    has_a_start = any(stage.get(name) is not None for name in ("start_lr", "start_lr_fraction"))
+    end, end_lr = start + _amount_in(stage, "duration"), lr("end_lr")
+    between = phases.line if shape == "linear" else phases.cosine
+    return between(start, lr("start_lr") if has_a_start else lr_before, end, end_lr).before(end), end_lr
+
+
+def _with_override(curve: Curve, settings: Settings) -> Curve:
+    override = settings["override_decay"]
+    if override is None:
+        return curve
+    require(isinstance(override, Mapping), f"override_decay is {override!r:.60}. Give a config")
+    start = _amount_in(override, "start")
+    decay, end_lr = _stage(override, start, curve.at(start), settings["initial_lr"])
+    return curve.then(start, Curve.of(decay, phases.constant(end_lr)))
+
+
+def _composed(settings: Settings) -> Curve:
+    stages: list[Phase] = []
+    lr = settings["initial_lr"]
+    for stage in _configs(settings, "stages"):
+        phase, lr = _stage(stage, stages[-1].until if stages else 0, lr, settings["initial_lr"])
+        stages.append(phase)
+    return _with_override(Curve.of(*stages, phases.constant(lr)), settings)
+
+
+def _sequence(settings: Settings) -> Curve:
+    """Each scheduler keeps the step at which it ends, and its last learning rate is the next one's `initial_lr`."""
+    *configs, last = _configs(settings, "schedulers")
+    lengths = _amounts(settings, "schedulers_max")
+    require(len(lengths) - len(configs) in (0, 1), "Give schedulers_max a length for each scheduler but the last")
+    earlier: list[Phase] = []
+    lr, start, total = settings["initial_lr"], 0, settings["t_max"]
+    for config, length in zip(configs, lengths, strict=False):
+        if start + length >= total:
+            last = config
+            break
+        own, end = _curve_of(config, lr, length).moved(0, start), start + length
+        earlier += [s.phase if s.stop <= end else s.phase.through(end) for s in own.stretches(start) if s.start <= end]
+        lr, start = own.at(end), end
+    return _with_override(Curve.of(*earlier, *_curve_of(last, lr, total - start).moved(0, start).phases), settings)
+
+
+def _curve_of(config: Settings, initial_lr: float, t_max: float) -> Curve:
+    formula = scheduler_for(config).formula
+    stated = {name: config.get(key_of(name, config)) for name in formula.setting_names}
+    settings = {**formula.defaults, "t_max": t_max, **{k: v for k, v in stated.items() if v is not None}}
+    formula.check_values(settings)
+    if missing := [name for name in formula.required if name not in settings]:
+        raise SettingsError(f"{formula.name} in the sequence lacks {missing[0]}.", "Correct the config.")
+    return formula.shape({**settings, "initial_lr": initial_lr})
+
+
+def key_of(name: str, config: Settings) -> str:
+    """Return a setting's key in a scheduler's config. Some keys once ended in `_steps`."""
+    return f"{name}_steps" if config.get(name) is None and config.get(f"{name}_steps") is not None else name
+
+
+def scheduler_for(config: Settings) -> Scheduler:
+    """Return the scheduler that a config names by its class or by its registered name."""
+    kind = str(config.get("_CLASS_") or config.get("type") or "olmo_core.ConstantScheduler")
+    for found in SCHEDULERS:
+        is_named = kind in found.aliases or (kind.startswith("olmo_core.") and kind.endswith(f".{found.class_name}"))
+        # With a t_max of its own, a scheduler that ends in a linear decay has two lengths.
+        has_two_lengths = config.get("t_max") is not None and "decay" in found.formula.defaults
+        if is_named and not has_two_lengths and config.get("lr_field") in (None, "lr"):
+            return found
+    raise own_code(kind)
+
+
+def own_code(what: str) -> OwnCodeError:
+    cause = f"The config's schedule comes from {what:.200}, which lrshim does not read."
+    return OwnCodeError(cause, "Give a CSV table of its learning rates.")
+
+
 class _Formula(Formula):
     """OLMo-core evaluates optimizer step k at k + 1, or at the tokens seen up to and including that step's batch."""
 
     group_keys = ("initial_lr",)
     signed_settings = ("b", "tokens_ahead")
+    free_form = {  # noqa: RUF012
+        **dict.fromkeys(("period_lengths", "period_lr_multipliers", "schedulers_max"), "a list of numbers"),
+        **dict.fromkeys(("stages", "schedulers"), "a list of configs"),
+        "override_decay": "a config",
+    }
 
     def lr_curve(self, settings: Settings, group: Settings) -> Curve:
         per_step = settings["tokens_per_batch"] or 1
@@ -91,16 +219,18 @@ class _Formula(Formula):
         return end
 
 
-def _scheduler(class_name: str, alias: str, shape: Callable[[Settings], Curve], **defaults: Any) -> Scheduler:
+def _scheduler(
+    class_name: str, alias: str, shape: Callable[[Settings], Curve], *required: str, **defaults: Any
+) -> Scheduler:
     defaults |= {"tokens_per_batch": None, "tokens_ahead": 0}
-    formula = _Formula(f"olmo_core.{class_name}", shape, required=("t_max",), defaults=defaults)
+    formula = _Formula(f"olmo_core.{class_name}", shape, required=("t_max", *required), defaults=defaults)
     live = LiveObject(formula, ("olmo_core.",))
     return Scheduler(formula, SavedState(formula), live, aliases=(alias,))
 
 
 _WARMUP: dict[str, Any] = {"warmup": None, "warmup_fraction": None, "warmup_min_lr": 0.0}
 _DECAY: dict[str, Any] = {"decay": None, "decay_fraction": 0.1, "decay_min_lr": 0.0}
-SCHEDULERS = (
+SCHEDULERS: tuple[Scheduler, ...] = (
     _scheduler("ConstantScheduler", "constant", lambda settings: Curve.of(phases.constant(settings["initial_lr"]))),
     _scheduler("ConstantWithWarmup", "constant_with_warmup", _constant_with_warmup, **_WARMUP),
     _scheduler("CosWithWarmup", "cos_with_warmup", partial(_decay_to_alpha, phases.cosine), alpha_f=0.1, **_WARMUP),
@@ -123,4 +253,16 @@ SCHEDULERS = (
         **_WARMUP,
         **_DECAY,
     ),
+    _scheduler("ExponentialScheduler", "exponential", _exponential, lr_min=1e-9),
+    _scheduler(
+        "WSDS",
+        "wsds",
+        _periods,
+        "period_lengths",
+        period_lr_multipliers=None,
+        **_WARMUP,
+        **{**_DECAY, "decay_fraction": None},
+    ),
+    _scheduler("ComposableScheduler", "composable", _composed, "stages", override_decay=None),
+    _scheduler("SequentialScheduler", "sequential", _sequence, "schedulers", "schedulers_max", override_decay=None),
 )

@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lrshim.errors import Problem
 from lrshim.frameworks.torch import processes, resuming
+from lrshim.frameworks.torchtitan import model_settings
 from lrshim.frameworks.torchtitan.schedulers import DEFAULTS, OLD_MIN_LR_KEY, SCHEDULER, WHOLE_STATE
 from lrshim.launch import changes
 from lrshim.launch.arguments import NONE, Arguments
 from lrshim.launch.kinds import LaunchKind
 from lrshim.run.config import Load, ResumeFacts, TrainingConfig
+from lrshim.run.facts import ABSENT, Fact, Facts
 
+#: torchtitan always clips, and a `max_norm` of 0 would clear every gradient. No gradient has this norm.
+NO_CLIPPING = 1e30
+DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
 _EXCLUDABLE = {"optimizer": resuming.OPTIMIZER, "dataloader": resuming.DATA, "train_state": resuming.STEP}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TitanFacts(Facts):
+    #: What `model_settings.of_job` returns.
+    model: Fact[Mapping[str, Any]] = ABSENT
+    #: The samples of one data-parallel rank in a step, if the config leaves the global batch to the number of ranks.
+    rank_batch_size: Fact[int] = ABSENT
 
 
 class _Job:
@@ -48,8 +62,50 @@ class _Job:
         return self.args.need("training.steps") if stated in (None, "None") else stated
 
     def batch_size(self) -> Any:
-        size = self.args.count("training.global_batch_size")
+        size = self.args.count("training.global_batch_size") or self.samples_in("num_tokens_per_train_step")
         return size if size and size > 0 else None
+
+    def samples_in(self, name: str) -> Any:
+        """From 0.4 a batch is a number of tokens. A sample is then one context of the full length."""
+        tokens, length = (self.args.count(f"training.{key}") for key in (name, "max_context_length"))
+        return tokens // length if tokens and length and tokens % length == 0 else None
+
+    def rank_batch_size(self) -> Any:
+        args = self.args
+        is_pipelined = args.count("parallelism.pipeline_parallel_degree", 1) > 1
+        passes = args.count("parallelism.num_pp_microbatches", 1) if is_pipelined else 1
+        size = self.samples_in("num_tokens_per_microbatch_per_dp_rank")
+        return None if self.batch_size() else args.count("training.local_batch_size") or (size and size * passes)
+
+    def lr(self) -> Any:
+        """From 0.3 the config lists an optimizer for each pattern of names. Only a launch's may have several peaks."""
+        listed = self.args.get("optim.optimizer.optimizers") or self.args.get("optimizer.param_groups")
+        if not isinstance(listed, list):
+            return self.args.number(f"{self.prefix}optimizer.lr")
+        entries = (Arguments(entry) for entry in listed if isinstance(entry, Mapping))
+        peaks = list(dict.fromkeys(own.number("lr", own.number("optimizer_kwargs.lr")) for own in entries))
+        if None in peaks or not peaks:
+            return None
+        return peaks[0] if len(peaks) == 1 else peaks if self.args.is_resuming else None
+
+    @property
+    def clipping_key(self) -> str:
+        return "optim.max_norm" if self.prefix else "training.max_norm"
+
+    def clipping(self) -> Any:
+        norm = self.args.number(self.clipping_key)
+        if norm is None and not self.is_the_recipes:
+            norm = self.value(self.clipping_key, 1.0)
+        return 0.0 if norm and norm >= NO_CLIPPING else norm
+
+    def precision(self) -> str | None:
+        dtype = self.value("training.mixed_precision_param", None if self.is_the_recipes else "bfloat16")
+        return next((name for name, own in DTYPES.items() if own == dtype), None)
+
+    @property
+    def is_the_recipes(self) -> bool:
+        """True for the settings that a conversion writes. Its recipe keeps the rest of the user's own config."""
+        return self.args.has("model.n_layers")
 
     def switch(self, *names: str) -> bool | None:
         """Return a checkpoint setting under any of its names, or None if it is not set. `--no-NAME` turns it off."""
@@ -74,7 +130,9 @@ class _Job:
         step = args.count("resume_step", args.count(f"{self.saving}.load_step", -1))
         return folder if step < 0 else os.path.join(folder, f"step-{step}")
 
-    def load(self) -> Load:
+    def load(self) -> Load | None:
+        if self.is_the_recipes:
+            return None
         if not self.is_enabled():
             return Load(f"{self.saving}.enable", False, None)
         own = resuming.from_folder("dump_folder", self.own_folder)
@@ -94,15 +152,55 @@ class _Job:
         if self.args.count(f"{self.saving}.load_step") == 0:
             return f"{self.saving}.load_step=0"
         is_model_only = self.switch("initial_load_model_only", "initial_load_model_weights_only") is not False
-        if is_model_only and self.load().setting.endswith("initial_load_path"):
+        if is_model_only and (load := self.load()) and load.setting.endswith("initial_load_path"):
             return f"{self.saving}.initial_load_path with initial_load_model_only left on"
         return None
 
     def skipped_state(self) -> list[Problem]:
         names = [name for name in self.excluded() if name in _EXCLUDABLE]
+        names = [name for name in names if not (name == "dataloader" and changes.required(self.args).moved)]
         return [
             changes.skipped_state(f"{name} in {self.saving}.exclude_from_loading", _EXCLUDABLE[name]) for name in names
         ]
+
+    def refusal(self) -> str | None:
+        if changes.required(self.args).moved and not self.is_the_recipes and "dataloader" not in self.excluded():
+            return f"The checkpoint has no data loader's state, and {self.saving}.exclude_from_loading lacks dataloader"
+        return None
+
+    def batch_change(self) -> Problem | None:
+        args, size = self.args, self.batch_size()
+        setting = "training.num_tokens_per_train_step, in samples," if self.prefix else "training.global_batch_size"
+        if size is None and args.saved.batch_size.is_known and self.rank_batch_size():
+            args.unknown(f"The launch leaves its global batch to the number of processes. Give it {setting} too")
+        return changes.batch_change(args, size, setting)
+
+    def clipping_change(self) -> Problem | None:
+        launched, wanted, key = self.clipping(), self.args.saved.clipping.value, self.clipping_key
+        if self.args.number(key) == 0:
+            cause = f"The launch has {key} = 0, with which torchtitan clips every gradient to 0."
+            return Problem(changes.CLIPPING_CHANGED, cause, f"For no clipping, set it to {NO_CLIPPING:g}.")
+        if wanted is None:
+            return None
+        fix = f"Set {key} to {wanted or NO_CLIPPING:g}."
+        return changes.changed(changes.CLIPPING_CHANGED, "the gradient clipping", launched, wanted, fix)
+
+    def precision_change(self) -> Problem | None:
+        wanted = self.args.saved.precision.value
+        if wanted not in DTYPES:
+            return None
+        fix = f"Set training.mixed_precision_param to {DTYPES[wanted]}."
+        return changes.changed(changes.PRECISION_CHANGED, "the precision", self.precision(), wanted, fix)
+
+    def model_change(self) -> Problem | None:
+        """A load compares only shapes, which do not show the heads, the rotary embedding or the norms' epsilon."""
+        wanted, launched = self.args.saved.own(TitanFacts).model.value or {}, model_settings.of_job(self.args) or {}
+        found = (
+            changes.changed("model-changed", f"the model's {key}", launched.get(key), value, "Build the run's model.")
+            for key, value in wanted.items()
+            if key != model_settings.POSITIONS
+        )
+        return next(filter(None, found), None)
 
     def overwritten(self, name: str) -> Any:
         """Return an optimizer setting that the load replaces. From 0.3 the launch's own peak is kept."""
@@ -119,16 +217,21 @@ class _Job:
             scheduler=args.stated(SCHEDULER.name),
             scheduler_args={**scheduler_args, "total_steps": args.fact(self.total)},
             until=args.fact(args.count, "training.steps"),
-            lr=args.fact(args.number, f"{self.prefix}optimizer.lr"),
+            lr=args.fact(self.lr),
             batch_size=args.fact(self.batch_size),
-        )
+            clipping=args.fact(self.clipping),
+            precision=args.fact(self.precision),
+        ).with_own(TitanFacts(args.fact(model_settings.of_job, args), args.fact(self.rank_batch_size)))
         if not args.is_resuming:
             return config
         hyperparameters = ("lr", "beta1", "beta2", "eps", "weight_decay")
+        compared = (self.batch_change, self.clipping_change, self.precision_change, self.model_change)
         resume = ResumeFacts(
             load=args.fact(self.load),
             skips_scheduler=args.fact(lambda: resuming.skip_if(self.skips_scheduler())),
             skipped_state=args.fact(self.skipped_state),
+            refusal=args.fact(self.refusal),
+            changes={find.__name__: args.fact(find) for find in compared},
             overwritten={name: args.fact(self.overwritten, name) for name in hyperparameters},
         )
         return replace(config, ranks=args.fact(processes.started, args), resume=resume)

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from lrshim.errors import require
 from lrshim.frameworks.torch.lambda_lr import LambdaFormula, UnreadableLambda, lambda_scheduler
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
-from lrshim.scheduler import Formula, LiveObject, Parsed, SavedState, Scheduler, Settings
+from lrshim.scheduler import (
+    Formula,
+    Launcher,
+    LiveObject,
+    Parsed,
+    Proposals,
+    SavedState,
+    Scheduler,
+    Settings,
+    Setup,
+    Target,
+)
 from lrshim.scheduler.saved import require_number
+
+if TYPE_CHECKING:
+    from lrshim.schedule.outline import Outline
 
 _DECAYS = {"linear": phases.line, "sqrt": phases.root, "cosine": phases.cosine}
 DEFAULTS = {"warmup_steps": 200, "decay_ratio": None, "decay_type": "linear", "min_lr_factor": 0.0}
@@ -67,11 +81,63 @@ class _LiveContainer(LiveObject):
         return None
 
 
+def _propose(outline: Outline) -> Proposals:
+    # The warm-up reaches the peak on its last step, which is one step earlier than most warm-ups do.
+    warmup = round(outline.rise_end) + 1 if outline.rise else 0
+    if not outline.fall:
+        yield {"total_steps": max(warmup, round(outline.last)), "warmup_steps": warmup, "decay_ratio": 0.0}
+        return
+    start, total = round(outline.fall_start), round(outline.fall_end)
+    own = {"1-sqrt": "sqrt"}.get(outline.fall, outline.fall)
+    for decay in [own] if own in _DECAYS else _DECAYS:
+        common = {"total_steps": total, "decay_type": decay, "min_lr_factor": outline.ratio(outline.bottom)}
+        yield {**common, "warmup_steps": warmup or start}
+        yield {**common, "warmup_steps": warmup, "decay_ratio": (total - start) / total}
+
+
+class _Target(Target):
+    allows_fractional_counter = has_adapter = False
+
+    def state_dict(self, setup: Setup) -> dict[str, Any]:
+        return {"last_epoch": round(setup.counter)}
+
+
+class _Launcher(Launcher):
+    """Spells the settings as the config of torchtitan 0.4 has them."""
+
+    CONFIG = "The settings of torchtitan's config:"
+    inexact_advice = (
+        "torchtitan has a linear warm-up that reaches the peak one step earlier than most, a plateau, and one linear, "
+        "cosine or square-root decay. A checkpoint from after the warm-up may fit, and --end with --decay gives the "
+        "run a decay that does."
+    )
+
+    def launch(self, setup: Setup) -> dict[str, Any] | None:
+        settings = setup.settings
+        # torchtitan takes a checkpoint of step 0 for a seed checkpoint, and loads only its weights.
+        is_a_seed = setup.step and not setup.counter and not setup.fresh
+        if is_a_seed or max(settings["min_lr_factor"], settings["decay_ratio"] or 0) > 1:
+            return None
+        scheduler = {name: settings[name] for name in _FORMULA.setting_names}
+        optimizers = [{"lr": lr} for lr in dict.fromkeys(setup.base_lrs)]
+        return {
+            "optim": {"lr_scheduler": scheduler, "optimizer": {"optimizers": optimizers}},
+            "training": {"steps": round(setup.last or settings["total_steps"])},
+        }
+
+    def optimizer(self, settings: Settings) -> dict[str, Any]:
+        """Each of torchtitan's optimizers has settings of its own, which a load replaces with the saved ones."""
+        return {}
+
+    def iteration(self, setup: Setup) -> int:
+        """The position in the data does not depend on the step, so steps that were skipped do not count."""
+        return round(setup.counter)
+
+
 _FORMULA = _Formula("torchtitan.LRSchedulersContainer")
+_STATE = _PositionState(_FORMULA, unsaved=("warmup_steps",))
 SCHEDULER = Scheduler(
-    _FORMULA,
-    _PositionState(_FORMULA, unsaved=("warmup_steps",)),
-    _LiveContainer(_FORMULA, ("torchtitan.",)),
+    _FORMULA, _STATE, _LiveContainer(_FORMULA, ("torchtitan.",)), _Target(_STATE, _propose), _Launcher()
 )
 WHOLE_STATE = lambda_scheduler(
     _LambdaFormula("torchtitan.build_lr_schedulers"),
@@ -80,7 +146,6 @@ WHOLE_STATE = lambda_scheduler(
     modules=("torchtitan.",),
     partial_of="linear_warmup_stable_decay",
     live=UnreadableLambda,
-    launcher=SCHEDULER.launcher,
     unsaved=("warmup_steps",),
     identified_by_keys=False,
 )
