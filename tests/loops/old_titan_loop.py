@@ -37,7 +37,7 @@ def _attend(self, q_BLNH, k_BLNH, v_BLNH, *, scale=None, **others):
 
 def _flags(request):
     flags = f"""
-        --training.steps {shared_job.UPDATES} --training.seq_len 6 --training.mixed_precision_param float32
+        --training.steps {request.get("steps", shared_job.UPDATES)} --training.seq_len 6 --training.mixed_precision_param float32
         --training.local_batch_size {shared_job.BATCH // request["ranks"]} --debug.seed 0
         --lr_scheduler.warmup_steps 3 --lr_scheduler.decay_type cosine --lr_scheduler.decay_ratio 0.7
         --checkpoint.enable --checkpoint.interval {request["save_at"]}
@@ -51,14 +51,14 @@ def _from_flags(request):
     sizes = {"dim": 32, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "vocab_size": 40, "multiple_of": 8}
     spec = dataclasses.replace(
         llama3.get_train_spec(),
-        model_args={"small": llama3.TransformerModelArgs(**sizes, rope_theta=500)},
+        model_args={**llama3.llama3_args, "small": llama3.TransformerModelArgs(**sizes, rope_theta=500)},
         build_tokenizer_fn=None,
         build_dataloader_fn=lambda **others: Loader(request),
     )
-    train_spec.register_train_spec("small_llama", spec)
+    train_spec._extra_train_specs["llama3"] = spec
     own = f"""
-        --model.name small_llama --model.flavor small --job.dump_folder {request["save"]}
-        --job.save_config_file job.json --optimizer.lr {shared_job.PEAK} --optimizer.eps 1e-6
+        --model.name llama3 --model.flavor {request.get("flavor", "small")} --job.dump_folder {request["save"]}
+        --job.save_config_file job.json --optimizer.lr {request.get("lr", shared_job.PEAK)} --optimizer.eps 1e-6
     """
     return ConfigManager().parse_args([*_flags(request), *own.split()])
 

@@ -15,7 +15,7 @@ from loops import shared_job, titan_patch
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data.loader import BaseDataLoader
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch
-from torchtitan.components.loss import CrossEntropyLoss
+from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
 from torchtitan.components.optim import AdamW, LRSchedulersContainer, Optim, OptimizersContainer
 from torchtitan.components.tokenizer import HuggingFaceTokenizer
 from torchtitan.config.configs import DebugConfig, TrainingConfig
@@ -111,6 +111,8 @@ def own_config(request):
     )
     if "save_at" in request:
         config.checkpointer = CheckpointManager.Config(interval=request["save_at"])
+    if request.get("chunked_loss"):
+        config.loss = ChunkedLossWrapper.Config(loss_fn=config.loss, num_chunks=2)
     if "recipe" in request:
         sys.path.insert(0, request["recipe"])
         from lrshim_recipe import resume

@@ -22,8 +22,9 @@ TARGETS = [
     "pixart",
     "epoch",
     "torch",
+    "torchtitan",
 ]
-SOURCES = [*TARGETS, "torchtitan", "olmo_core", "nemo", "verl"]
+SOURCES = [*TARGETS, "olmo_core", "nemo", "verl"]
 
 #: One run, under whatever names each scheduler has for its settings.
 _SETTINGS = {
@@ -76,6 +77,7 @@ _VARIANTS = {
     "torch.OneCycleLR": [{"cycle_momentum": True}, {"cycle_momentum": False}],
     "torchtitan.LRSchedulersContainer": [{"decay_type": "cosine"}, {"decay_ratio": 0.2}],
     "torchtitan.build_lr_schedulers": [],
+    **{f"olmo_core.{name}": [] for name in ("WSDS", "ComposableScheduler", "SequentialScheduler")},
     **{name: [] for name in ("torch.SequentialLR", "torch.ChainedScheduler", "colossalai.OneCycleLR")},
 }
 

@@ -244,8 +244,10 @@ def _groups_built(
     if lr.is_known and not (scheduler.formula.peak_setting or scheduler.formula.stepped_per_process):
         if isinstance(lr.value, list):
             # A launch that builds its groups from patterns does not show which group has which learning rate.
-            added = [value for value in lr.value if value not in setup.base_lrs] or lr.value
-            bases = (base if base in lr.value else added[0] for base in setup.base_lrs)
+            added = [value for value in lr.value if value not in setup.base_lrs]
+            bases = [base if base in lr.value else (added or lr.value)[0] for base in setup.base_lrs]
+            if added and bases == setup.base_lrs:
+                bases[-1] = added[0]
             return [{**group, "initial_lr": base} for group, base in zip(groups, bases, strict=True)]
         return [{**group, "initial_lr": lr.value} for group in groups]
     return [{"initial_lr": lr.value if lr.is_known else setup.base_lrs[0], **group} for group in groups]

@@ -208,6 +208,10 @@ class CheckpointReader:
         model: DeclaredModel = registry.load(registry.READ_DECLARED_MODEL)(folder)
         return model
 
+    def tied_names(self, weights: Weights) -> Mapping[str, str]:
+        """For a framework that saves a tied weight twice: return the first name of each, by its second."""
+        return {}
+
     def usual_names(self, weights: Weights) -> ParameterMap | None:
         """Return the map to the names that the framework usually has, if this checkpoint may have others."""
         return None

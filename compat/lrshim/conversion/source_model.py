@@ -76,7 +76,7 @@ def read(
     found = _without_wrappers(
         found, _prefix(found, source, described) if attribute is None else attribute and f"{attribute}."
     )
-    found = _with_ties_apart(found, described)
+    found = _with_ties_apart(found, described.ties if described else source.tied_names(found.weights))
     if described:
         require_shapes(found, described.shapes, folder)
     if renaming := source.usual_names(found.weights):
@@ -170,10 +170,10 @@ def require_a_known_wrapper(found: Tensors, needs_the_bare_model: bool) -> None:
     raise MissingFactError(cause, "attribute", fix=fix, path=found.weights.label)
 
 
-def _with_ties_apart(found: Tensors, described: Model | None) -> Tensors:
+def _with_ties_apart(found: Tensors, declared: Mapping[str, str]) -> Tensors:
     """Return each tied weight once, under the name that the optimizer or the model has for it."""
     held, optimizer = dict(found.weights.tensors), found.optimizer
-    ties = {**Model.of(found.weights).ties, **(described.ties if described else {})}
+    ties = {**Model.of(found.weights).ties, **declared}
     trained = {parameter.key for parameter in optimizer.parameters} if optimizer else set()
     for key, name in matching.weights_names(optimizer, found.weights).items() if optimizer else ():
         if key != parameter_key(name) and name not in ties:

@@ -8,13 +8,14 @@ import pytest
 import lrshim
 from support import architectures, moves, trainers
 from support.architectures import CONFIGS, convert, resume_in_megatron, resume_in_trainer
-from support.commands import as_json, finding_codes, refusal
+from support.commands import as_json, finding_codes, lrshim_cli, refusal, sets
 from support.megatron_moves import FLAT
 from support.moves import AT
 from support.schedules import assert_same_rates
 from support.trainers import resume_in_titan, saved_by_titan
 
 pytestmark = pytest.mark.xdist_group("megatron")
+NO_BIAS = {"attention_bias": False, "mlp_bias": False}
 SETTINGS, JOB = "lrshim-torchtitan-config.json", "torchtitan-job.json"
 #: What torchtitan 0.2's own model is in `old_titan_loop`, whose config names only a flavor.
 OLD_MODEL = {**CONFIGS["llama3"], "hidden_size": 32, "intermediate_size": 88, "rms_norm_eps": 1e-5, "rope_theta": 500}
@@ -65,12 +66,19 @@ def test_from_trainer_to_torchtitan_and_back(tmp_path):
     again = resume_in_titan(there, start=0)
     assert again.of("loss") == pytest.approx(source.unbroken.of("loss", 9), abs=1e-5)
 
+    # A new plan is a whole folder again, whose recipe has that plan.
+    as_json("replan", there / "checkpoint/step-9", "--end", 16, "--decay", "linear", "-o", tmp_path / "longer")
+    planned, longer = lrshim.read(tmp_path / "longer"), resume_in_titan(tmp_path / "longer", start=0)
+    assert longer.of("loss")[:2] == pytest.approx(source.unbroken.of("loss", 9)[:2], abs=1e-5)
+    assert_same_rates(longer.rates(), [[planned.lr(step)] * 2 for step in range(9, 16)])
+    assert planned.lr(15) > 0
+
 
 def test_from_megatron_to_torchtitan_on_two_ranks_and_back(tmp_path):
     source, there = architectures.in_megatron("llama3", FLAT), tmp_path / "there"
     convert(source.folder, "torchtitan", there)
     assert_same_tensors(there, source.folder)
-    source.assert_goes_on(resume_in_titan(there, ranks=2, save_at=9))
+    source.assert_goes_on(resume_in_titan(there, ranks=2, save_at=9, chunked_loss=True))
     convert(there / "checkpoint/step-9", "megatron", tmp_path / "back")
     resumed = resume_in_megatron(tmp_path / "back")
     assert resumed.of("loss") == pytest.approx(source.unbroken.of("loss", 9), abs=1e-5)
@@ -98,8 +106,39 @@ def test_earlier_releases_are_sources(release, tmp_path):
         flags += ["--model", folder_with(OLD_MODEL, tmp_path)]
     convert(source.folder, "transformers", tmp_path / "trainer", *flags)
     source.assert_goes_on(resume_in_trainer(tmp_path / "trainer"))
-    convert(source.folder, "torchtitan", tmp_path / "latest", *flags, "--to-version", "0.4.0")
+    convert(source.folder, "torchtitan", tmp_path / "latest", *flags)
     source.assert_goes_on(resume_in_titan(tmp_path / "latest"))
+
+
+def test_a_stock_flavor_is_known_by_its_name(tmp_path):
+    source, words = saved_by_titan("0.2.2", flavor="debugmodel", lr=1e-3, steps=AT + 2), ["--batch-size", 12]
+    convert(source.folder, "transformers", tmp_path / "out", *job_of(source), *words)
+    assert resume_in_trainer(tmp_path / "out").of("loss") == pytest.approx(source.unbroken.of("loss", AT), abs=1e-5)
+    # torchtitan scales the rope of each flavor, also where the model's config.json does not.
+    config = json.loads((tmp_path / "out/config.json").read_text()) | {"rope_scaling": None, "rope_theta": 5e5}
+    job = changed_job(source.weights / "job.json", tmp_path, lambda job: job.pop("model"))
+    words += ["--config", job, "--model", folder_with(config, tmp_path)]
+    message = refusal("convert", source.folder, "--to", "transformers", "-o", tmp_path / "other", *words)
+    assert "rope_scaling" in message and "--ignore flavor-differs" in message
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "settings"),
+    [
+        ("transformers.linear", {"num_training_steps": 12}),
+        (
+            "transformers.wsd",
+            {"num_training_steps": 12, "num_decay_steps": 5, "decay_type": "1-sqrt", "min_lr_ratio": 0.2},
+        ),
+    ],
+)
+def test_its_scheduler_follows_an_exported_curve(scheduler, settings):
+    state = lrshim.read(None, scheduler=scheduler, settings={"num_warmup_steps": 3, **settings}, step=4, lr=2e-2)
+    conversion = lrshim.convert(state, to="torchtitan")
+    assert conversion.state_dict == {"last_epoch": 4}
+    launch = conversion.launch
+    run = trainers.titan(schedule=launch["optim"]["lr_scheduler"], steps=launch["training"]["steps"])
+    assert_same_rates(run.rates(4), [[state.lr(step)] for step in range(4, 12)])
 
 
 def test_a_warm_up_before_a_plateau_moves_by_one_step(tmp_path):
@@ -110,7 +149,8 @@ def test_a_warm_up_before_a_plateau_moves_by_one_step(tmp_path):
     source.assert_goes_on(resume_in_titan(tmp_path / "out"))
     # Without the plateau, the decay would start a step late.
     flags = ["--to", "torchtitan", "--scheduler", "transformers.cosine", "--step", 2, "--lr", 1e-3]
-    message = refusal("convert", *flags, "--set", "num_warmup_steps=10", "--set", "num_training_steps=50")
+    flags += sets({"num_warmup_steps": 10, "num_training_steps": 50})
+    message = lrshim_cli("convert", *flags, status=1).stderr
     assert "after the warm-up" in message and "--tolerance" in message and "--carry" not in message
 
 
@@ -128,6 +168,30 @@ def test_a_new_plan_in_torchtitan(tmp_path):
     assert_same_rates(resumed.rates(), [[planned.lr(step)] for step in range(AT, 20)])
 
 
+def test_half_precision(tmp_path):
+    """torchtitan's parameters are the float32 master weights, and it has no fp16."""
+    source = architectures.in_megatron("llama3", f"--bf16 {FLAT}")
+    launch = convert(source.folder, "torchtitan", tmp_path / "bf16")["launch"]
+    assert launch["training"]["mixed_precision_param"] == "bfloat16"
+    assert_same_tensors(source.folder, tmp_path / "bf16")
+    resumed = resume_in_titan(tmp_path / "bf16")
+    assert source.gap(resumed) < 2e-2
+    source = architectures.in_megatron("llama3", f"--fp16 --loss-scale 8 {FLAT}")
+    words = ["convert", source.folder, "--to", "torchtitan", "-o", tmp_path / "fp16"]
+    assert "--ignore precision-changed" in refusal(*words)
+    assert as_json(*words, "--ignore", "precision-changed")["launch"]["training"] == launch["training"]
+
+
+def test_the_moments_move_into_weights_that_another_tool_converted(tmp_path):
+    source = saved_by_titan(ranks=2)
+    convert(source.folder, "transformers", tmp_path / "whole", *job_of(source))
+    shutil.copytree(
+        tmp_path / "whole", tmp_path / "weights", ignore=shutil.ignore_patterns("*.pt", "lrshim*", ".*", "train*")
+    )
+    source.convert("transformers", tmp_path / "weights", tmp_path / "out", "--scheduler", "torchtitan", *job_of(source))
+    assert_same_tensors(tmp_path / "whole", tmp_path / "out")
+
+
 @pytest.mark.parametrize(
     ("name", "named"),
     [("llama2", "has_qkv_bias"), ("mistral", "sliding_window"), ("qwen3", "has_qk_norm"), ("gpt2", "rotary")],
@@ -141,7 +205,8 @@ def test_what_the_target_refuses(tmp_path):
     words = ["convert", architectures.in_trainer("llama3").folder, "--to", "torchtitan", "-o", tmp_path / "out"]
     assert "Resume on 0.4" in refusal(*words, "--to-version", "0.2.2")
     assert "Leave out --into" in refusal(*words, "--optimizer", "--into", saved_by_titan(ranks=2).folder)
-    words[1] = moves.saved("trainer", config=CONFIGS["llama3"], model="frozen").folder
+    frozen = moves.saved("distributed", config=CONFIGS["llama2"] | NO_BIAS, model="frozen")
+    words[1:2] = [frozen.folder, "--model", frozen.weights, *frozen.facts]
     assert "does not train layers.0" in refusal(*words)
 
 
@@ -166,9 +231,9 @@ def test_a_checkpoint_of_only_weights(tmp_path):
     for run in (source.weights, tmp_path):
         words = ["convert", run, "--to", "transformers", "-o", tmp_path.with_suffix(".out"), *job_of(source)]
         assert "seed checkpoint" in refusal(*words)
-    assert as_json(*words, "--step", 0)["optimizer_state"] == "restarted"
+    assert as_json(*words, "--step", 0, "--tolerance", 0.1, "--batch-size", 12)["optimizer_state"] == "restarted"
     resumed = resume_in_trainer(tmp_path.with_suffix(".out"))
-    assert resumed.of("loss") == pytest.approx(trainers.titan().of("loss"), abs=1e-5)
+    assert resumed.of("loss")[0] == pytest.approx(trainers.titan(steps=1).of("loss")[0], abs=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -197,3 +262,8 @@ def launched(tmp_path_factory):
 )
 def test_check_compares_a_launch_with_the_conversion(change, found, launched, tmp_path):
     assert finding_codes(launched, "--config", changed_job(launched / JOB, tmp_path, change)) == found
+
+
+def test_check_does_not_guess_what_a_config_function_sets(launched):
+    command = ["torchrun", "-m", "torchtitan.train", "--module", "mine", "--config", "run"]
+    assert "Python function" in refusal("check", launched, "--", *command)

@@ -6,27 +6,15 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import yaml
-from torch.distributed.checkpoint import state_dict as named
 
 import lrshim
 from support.automodel import BY_UPDATES, automodel
-from support.commands import as_json, finding_codes, refusal
+from support.commands import finding_codes, refusal
+from support.launches import toml
 from support.schedules import assert_same_rates, rates_of
 from tools.record_trainers import PEAK, RECORDED, TOKENS, TOTAL
 
 RUNS, DONE = json.loads(RECORDED.read_text()), 5
-
-
-def trained(rates):
-    """A model and its flattened optimizer after DONE updates, with the groups on some rates."""
-    model = torch.nn.Linear(3, 2)
-    pairs = zip(model.parameters(), (PEAK, PEAK / 2), rates, strict=True)
-    optimizer = torch.optim.AdamW([{"params": [p], "initial_lr": base, "lr": rate} for p, base, rate in pairs])
-    for _ in range(DONE):
-        model(torch.ones(3)).sum().backward()
-        optimizer.step()
-    options = named.StateDictOptions(flatten_optimizer_state_dict=True)
-    return model, optimizer, named.get_optimizer_state_dict(model, optimizer, options=options)
 
 
 def assert_goes_on(source, run, **facts):
@@ -35,56 +23,26 @@ def assert_goes_on(source, run, **facts):
     assert_same_rates(rates_of(state, TOTAL - DONE, groups=2), run["rates"][DONE:], PEAK)
 
 
-def assert_the_moments_move(source, model, optimizer, folder, *flags):
-    (folder / "weights").mkdir()
-    torch.save(model.state_dict(), folder / "weights/model.pt")
-    into = ["--optimizer", "--into", folder / "weights", "-o", folder / "out", "--tolerance", 1]
-    as_json("convert", source, "--to", "torch", *into, *flags)
-    moved = torch.load(folder / "out/optimizer.pt")["state"]
-    assert all(
-        moved[index]["exp_avg"].equal(optimizer.state[p]["exp_avg"]) for index, p in enumerate(model.parameters())
-    )
-
-
 @pytest.mark.parametrize("run", RUNS["titan"])
 def test_torchtitan(run, tmp_path):
-    model, optimizer, flat = trained(run["rates"][DONE])
-    state = {**model.state_dict(), "optimizer": flat, "lr_scheduler": run["state"], "train_state": {"step": DONE}}
-    dcp.save(state, checkpoint_id=tmp_path / "run/checkpoint/step-5", no_dist=True)
-    config = {"training": {"steps": TOTAL}, "optim": {"lr_scheduler": run["settings"], "optimizer": {"lr": PEAK}}}
+    config = {"training": {"steps": TOTAL}, "optim": {"lr_scheduler": run["settings"]}}
     (tmp_path / "job.json").write_text(json.dumps(config))
-    sections = {"training": config["training"], **config["optim"]}
-    lines = (
-        f"[{name}]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in own.items()) for name, own in sections.items()
-    )
-    (tmp_path / "job.toml").write_text("".join(lines))
-    assert "--config" in refusal("inspect", tmp_path / "run")
+    (tmp_path / "job.toml").write_text(toml(training=config["training"], **config["optim"]))
     for name in ("job.json", "job.toml"):
-        assert_goes_on(tmp_path / "run", run, config=tmp_path / name)
-    assert_the_moments_move(tmp_path / "run", model, optimizer, tmp_path, "--config", tmp_path / "job.json")
+        assert_goes_on(run["state"], run, config=tmp_path / name, lr=[PEAK, PEAK / 2])
 
 
 @pytest.mark.parametrize("run", RUNS["olmo"])
 def test_olmo_core(run, tmp_path):
-    folder, (model, optimizer, flat) = tmp_path / "run/step5", trained(run["rates"][DONE - 1])
-    dcp.save({"model": model.state_dict(), "optim": flat}, checkpoint_id=folder / "model_and_optim", no_dist=True)
-    (folder / "train").mkdir()
-    counters = {"global_step": DONE, "global_train_tokens_seen": DONE * TOKENS, "max_steps": TOTAL, "epoch": 1}
-    torch.save(counters, folder / "train/rank0.pt")
     settings = {key: value for key, value in run["settings"].items() if value is not None}
     scheduler = {**settings, "_CLASS_": f"olmo_core.optim.scheduler.{run['name']}"}
     config = {
-        "train_module": {"optim": {"lr": PEAK}, "scheduler": scheduler, "max_sequence_length": 8},
+        "train_module": {"optim": {"eps": 1e-8}, "scheduler": scheduler},
         "data_loader": {"global_batch_size": TOKENS},
         "trainer": {"max_duration": {"value": TOTAL * TOKENS, "unit": "tokens"}},
     }
-    (folder / "config.json").write_text(json.dumps(config))
-    assert_goes_on(tmp_path / "run", run)
-    assert (lrshim.read(folder).batch_size, lrshim.read(folder).until) == (TOKENS // 8, TOTAL)
-    assert_the_moments_move(folder, model, optimizer, tmp_path)
-    scheduler["_CLASS_"] = "olmo_core.optim.scheduler.SequentialScheduler"
-    (folder / "config.json").write_text(json.dumps(config))
-    assert "SequentialScheduler" in refusal("inspect", folder)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_goes_on(tmp_path / "config.json", run, step=DONE, lr=[PEAK, PEAK / 2])
 
 
 @pytest.mark.parametrize("unit", ["steps", "tokens"])

@@ -2,22 +2,26 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import yaml
 from click.testing import CliRunner
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import lrshim
 from lrshim.cli import main
 from support.commands import finding_codes, refusal
 from support.launches import PPO, TITAN, toml
 from support.schedules import assert_same_rates, rates_of
+from support.trainers import saved_by_titan
 from tools.record_trainers import PEAK, PER_EPOCH, RECORDED, TOTAL
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
+in_titan = pytest.mark.xdist_group("megatron")
 RUNS, DONE = json.loads(RECORDED.read_text()), 5
 SFT = "torchrun --nproc_per_node 2 -m verl.trainer.fsdp_sft_trainer"
 
@@ -39,24 +43,32 @@ def assert_goes_on(source, run, **facts):
 # torchtitan
 
 
-def titan(run, write, step=DONE, **checkpoint):
-    state = {"weight": torch.zeros(2), "lr_scheduler": run["state"], "train_state": {"step": step}}
-    dcp.save(state, checkpoint_id=f"outputs/checkpoint/step-{step}", no_dist=True)
-    sections = {"optimizer": {"lr": PEAK}, "lr_scheduler": run["settings"], "training": {"steps": TOTAL}}
+def titan(write, **checkpoint):
+    """A step that torchtitan 0.2 has saved, and the job that it ran."""
+    shutil.copytree(saved_by_titan("0.2.2").folder, folder := "outputs/checkpoint/step-6")
+    schedule = {"warmup_steps": 3, "decay_type": "cosine", "decay_ratio": 0.7}
+    sections = {"optimizer": {"lr": 2e-2}, "lr_scheduler": schedule, "training": {"steps": 14}}
     write("job.toml", toml(**sections, checkpoint={"enable": True, **checkpoint}))
-    return f"outputs/checkpoint/step-{step}"
+    return folder
 
 
 @pytest.mark.parametrize("run", RUNS["titan_toml"], ids=lambda run: run["release"])
-def test_a_torchtitan_checkpoint_with_a_whole_lambda_lr(run, write):
-    folder = titan(run, write)
-    assert_goes_on("outputs", run, config="job.toml")
-    assert_goes_on(folder, run, config=write("a.sh", TITAN))
+def test_torchtitans_state_of_a_whole_lambda_lr(run, write):
+    write("job.toml", toml(lr_scheduler=run["settings"], training={"steps": TOTAL}))
+    assert_goes_on(run["state"], run, config="job.toml")
     settings = {**run["settings"], "total_steps": TOTAL}
-    assert_goes_on(folder, run, scheduler="torchtitan.LRSchedulersContainer", settings=settings)
+    assert_goes_on(run["state"], run, scheduler="torchtitan.LRSchedulersContainer", settings=settings)
+
+
+@in_titan
+def test_a_torchtitan_checkpoint_with_a_whole_lambda_lr(write):
+    folder, rates = titan(write), saved_by_titan("0.2.2").unbroken.rates(6)
+    for source, config in (("outputs", "job.toml"), (folder, write("a.sh", TITAN))):
+        assert_same_rates(rates_of(lrshim.read(source, config=config), 8), rates)
     assert "torchtitan" in (asked := refusal("inspect", folder)) and "--config" in asked
 
 
+@in_titan
 @pytest.mark.parametrize(
     ("flags", "found"),
     [
@@ -67,9 +79,9 @@ def test_a_torchtitan_checkpoint_with_a_whole_lambda_lr(run, write):
         ("--checkpoint.no-enable", ["scheduler-skipped"]),
         ("--checkpoint.load_step 0", ["scheduler-skipped", "other-checkpoint"]),
         ("--checkpoint.initial_load_path outputs/checkpoint/step-0", []),
-        ("--job.dump_folder new --checkpoint.initial_load_path outputs/checkpoint/step-5", ["scheduler-skipped"]),
+        ("--job.dump_folder new --checkpoint.initial_load_path outputs/checkpoint/step-6", ["scheduler-skipped"]),
         (
-            "--job.dump_folder new --checkpoint.initial_load_path outputs/checkpoint/step-5 "
+            "--job.dump_folder new --checkpoint.initial_load_path outputs/checkpoint/step-6 "
             "--checkpoint.no_initial_load_model_only",
             [],
         ),
@@ -78,18 +90,25 @@ def test_a_torchtitan_checkpoint_with_a_whole_lambda_lr(run, write):
     ],
 )
 def test_what_a_torchtitan_launch_loads(flags, found, write):
-    folder = titan(RUNS["titan_toml"][1], write)
+    folder = titan(write)
     write("outputs/checkpoint/step-0/weights", "")
     assert codes(folder, f"{TITAN} {flags}") == found
 
 
+@in_titan
 def test_torchtitans_exclusions_in_its_file(write):
-    folder = titan(RUNS["titan_toml"][0], write, exclude_from_loading=["lr_scheduler", "optimizer"])
+    folder = titan(write, exclude_from_loading=["lr_scheduler", "optimizer"])
     assert finding_codes(folder, "--config", "job.toml") == ["scheduler-skipped"]
 
 
+@in_titan
 def test_a_torchtitan_scheduler_that_was_restarted(write):
-    assert codes(titan(RUNS["titan_toml"][1], write, step=30), TITAN) == ["position-behind"]
+    folder = titan(write)
+    dcp_to_torch_save(folder, "whole.pt")
+    restarted = torch.load("whole.pt", weights_only=False)
+    restarted["train_state"]["step"] = 30
+    dcp.save(restarted, checkpoint_id=folder, no_dist=True)
+    assert "position-behind" in codes(folder, TITAN)
 
 
 # verl

@@ -74,9 +74,12 @@ def read(args: Arguments, counters: Counters = _NO_COUNTERS) -> TrainingConfig:
         return NONE if value is None and name in formula.defaults else value
 
     def rate() -> Any:
-        if "'lr'" in repr(args.get("train_module.optim.group_overrides")):
+        main, listed = args.number("train_module.optim.lr"), args.get("train_module.optim.group_overrides") or []
+        if "'lr'" not in repr(listed):
+            return main
+        if not (args.is_resuming and main and isinstance(listed, list) and all(isinstance(o, dict) for o in listed)):
             raise MissingFactError("some groups have a learning rate of their own")
-        return args.number("train_module.optim.lr")
+        return [main, *(Arguments(override).number("opts.lr", main) for override in listed)]
 
     def batch_size() -> Any:
         tokens = args.count("dataset.sequence_length") or args.count("train_module.max_sequence_length")

@@ -111,7 +111,7 @@ def _configs(settings: Settings, name: str) -> list[Settings]:
 
 
 def _amount_in(stage: Settings, name: str) -> Any:
-    value = stage.get(name)
+    value: Any = stage.get(name)
     require(is_number(value) and value >= 0, f"A stage's {name} is {value!r:.60}. Give a number of 0 or more")
     return value
 

@@ -18,7 +18,7 @@ from lrshim.run.config import Load, ResumeFacts, TrainingConfig
 from lrshim.run.facts import ABSENT, Fact, Facts
 
 #: torchtitan always clips, and a `max_norm` of 0 would clear every gradient. No gradient has this norm.
-NO_CLIPPING = 1e30
+NO_CLIPPING = 1e15
 DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
 _EXCLUDABLE = {"optimizer": resuming.OPTIMIZER, "dataloader": resuming.DATA, "train_state": resuming.STEP}
 
@@ -164,7 +164,8 @@ class _Job:
         ]
 
     def refusal(self) -> str | None:
-        if changes.required(self.args).moved and not self.is_the_recipes and "dataloader" not in self.excluded():
+        is_whole = not (self.is_the_recipes or self.args.has_flag("module"))
+        if changes.required(self.args).moved and is_whole and "dataloader" not in self.excluded():
             return f"The checkpoint has no data loader's state, and {self.saving}.exclude_from_loading lacks dataloader"
         return None
 

@@ -112,8 +112,8 @@ def read(
         raise MissingFactError(
             "torchtitan's checkpoint does not record the model's heads, its rotary embedding or its norms' epsilon.",
             "model",
-            fix="Give --model a folder with the model's config.json. From torchtitan 0.3, you can instead give --config "
-            "the file that the job's debug.save_config_file names.",
+            fix="Give --model a folder with the model's config.json. From torchtitan 0.3, you can instead give "
+            "--config the file that the job's debug.save_config_file names.",
         )
     return _declared(model, layout)._replace(differences=differences, notes=(MASKING,))
 

@@ -36,10 +36,17 @@ class TitanFiles(DistributedFiles):
         super().__init__(entry, root)
         self._query_groups = query_groups
 
+    @property
+    def needs_a_new_checkpoint(self) -> bool:
+        """True for a dense model from before 0.4, which is the release that lrshim writes for."""
+        return "layers.0.feed_forward.w1.weight" in self._items.names
+
     @cached_property
     def weights(self) -> Weights:
-        """torchtitan 0.3 trains one matrix for queries, keys and values. It saves that matrix's moments as they are,
-        and its weights as three matrices, which are fused again here.
+        """The weights under the names of the optimizer's parameters.
+
+        torchtitan 0.3 trains one matrix for queries, keys and values. It saves that matrix's moments as they are, and
+        its weights as three matrices.
         """
         saved = saved_weights(self._items)
         fused = (found for found in map(_SAVED_APART.fullmatch, self._items.names) if found)

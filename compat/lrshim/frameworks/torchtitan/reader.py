@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from lrshim.checkpoint import assembly, contents
 from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.checkpoint.reader import CheckpointReader, Loop
-from lrshim.errors import CheckpointError, about
+from lrshim.errors import CheckpointError, LrshimError, about
 from lrshim.formats import dcp, files
 from lrshim.formats.dcp_items import Items
 from lrshim.formats.scalars import as_count
@@ -67,18 +68,18 @@ class TitanReader(CheckpointReader):
         return replace(found, saved=found.saved.with_config(found._recorded_config()))
 
     @property
-    def _converted_folder(self) -> Path:
+    def converted_folder(self) -> Path:
         """The output of the conversion that this step is in, if there is one."""
         return self.root.parent.parent if self.root.parent.name == STEPS else self.root
 
     def record_folders(self) -> tuple[Path, ...]:
-        return self.root, self._converted_folder
+        return self.root, self.converted_folder
 
     def _recorded_config(self) -> TrainingConfig:
         """A conversion records its settings, and its recipe has each later launch save its whole config."""
         if self.record:
             return read_saved_arguments(self.record.launch, launch_record.NAME)
-        if files.is_there(job := self._converted_folder / SAVED_JOB):
+        if files.is_there(job := self.converted_folder / SAVED_JOB):
             # The latest launch need not be the one that saved this step.
             return read_saved_arguments(files.read_json(job), SAVED_JOB).map(Fact.assumed)
         return NO_CONFIG
@@ -136,6 +137,10 @@ class TitanReader(CheckpointReader):
             return as_count(stated) or self._model(weights, self.model_folder).config.key_value_heads
 
     @property
+    def has_a_data_loader(self) -> bool:
+        return any(name.startswith("dataloader.") for name in self._items.names)
+
+    @property
     def has_weights(self) -> bool:
         return bool(saved_weights(self._items).tensors)
 
@@ -143,7 +148,7 @@ class TitanReader(CheckpointReader):
         return self.optimizer_files.weights if self.optimizer_files else saved_weights(self._items)
 
     def model_folders(self) -> tuple[Path, ...]:
-        return (self._converted_folder / MODEL_FILES,)
+        return (self.converted_folder / MODEL_FILES,)
 
     def with_model_folder(self, folder: Path | None) -> CheckpointReader:
         return replace(self, model_folder=folder)
@@ -156,6 +161,12 @@ class TitanReader(CheckpointReader):
 
     def declared_model(self, weights: Weights, folder: Path | None) -> DeclaredModel:
         return self._model(weights.tensors, folder)
+
+    def tied_names(self, weights: Weights) -> Mapping[str, str]:
+        """Two runs of any model can be compared as they are. A move asks for the model again, and is refused there."""
+        with suppress(LrshimError):
+            return self._model(weights.tensors, self.model_folder).ties
+        return {}
 
     def _model(self, weights: Mapping[str, Tensor], folder: Path | None) -> DeclaredModel:
         from lrshim.frameworks.torchtitan import llama

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lrshim.errors import require
 from lrshim.frameworks.torch.lambda_lr import LambdaFormula, UnreadableLambda, lambda_scheduler
+from lrshim.run.exported import Aside
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
 from lrshim.scheduler import (
@@ -100,6 +102,9 @@ class _Target(Target):
 
     def state_dict(self, setup: Setup) -> dict[str, Any]:
         return {"last_epoch": round(setup.counter)}
+
+    def advice(self, setup: Setup) -> Iterable[str]:
+        yield Aside("torchtitan takes these settings as LRSchedulersContainer.Config, and builds the scheduler itself.")
 
 
 class _Launcher(Launcher):

@@ -13,12 +13,13 @@ from typing import Any
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.checkpoint.writer import CheckpointWriter, Groups, TargetRequirements
 from lrshim.errors import CheckpointError
-from lrshim.formats import dcp_items
-from lrshim.formats.plan import NOWHERE, Assign, Edit, KeyPath, Plan, WriteText
+from lrshim.formats import dcp_items, files
+from lrshim.formats.plan import NOWHERE, Assign, DataPosition, Edit, KeyPath, Plan, WriteText
+from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.torch import new_files
 from lrshim.frameworks.torchtitan import llama
 from lrshim.frameworks.torchtitan.config import DTYPES, NO_CLIPPING
-from lrshim.frameworks.torchtitan.file_names import MODEL_FILES, RECIPE, SETTINGS, STEPS
+from lrshim.frameworks.torchtitan.file_names import MODEL_FILES, RECIPE, SAVED_JOB, SETTINGS, STEPS
 from lrshim.frameworks.torchtitan.reader import TitanReader
 from lrshim.launch.changes import PRECISION_CHANGED
 from lrshim.models.config import ModelConfig, difference
@@ -39,6 +40,8 @@ _LAYER = re.compile(r"(?<=^layers\\\.)\d+")
 
 
 class TitanWriter(CheckpointWriter):
+    template: TitanReader
+
     has_own_models = loads_by_name = needs_tied_names = True
 
     @classmethod
@@ -55,6 +58,12 @@ class TitanWriter(CheckpointWriter):
     def new(cls, layout: str) -> CheckpointWriter:
         return cls(TitanReader(NOWHERE, SavedRun(str(NOWHERE))))
 
+    @property
+    def _has_a_recipe(self) -> bool:
+        """True if the output is a folder with a recipe, which is new or is a copy of an earlier conversion's."""
+        folder = self.template.converted_folder
+        return self.is_new or (folder != self.root and files.is_there(folder / SETTINGS))
+
     def declare_model(self, config: ModelConfig, folder: Path | None) -> DeclaredModel:
         return llama.declare(config)
 
@@ -62,10 +71,10 @@ class TitanWriter(CheckpointWriter):
         return super().model_file_edits(run, subfolder)
 
     def launch_file(self, run: Run, export: Export) -> tuple[str, str] | None:
-        return (SETTINGS, json.dumps(export.conversion.launch, indent=2) + "\n") if self.is_new else None
+        return (SETTINGS, json.dumps(export.conversion.launch, indent=2) + "\n") if self._has_a_recipe else None
 
     def next_step(self, output: Path) -> str:
-        if not self.is_new:
+        if not self._has_a_recipe:
             return ""
         return (
             "# At the end of your function that builds torchtitan's config:\n"
@@ -103,7 +112,8 @@ class TitanWriter(CheckpointWriter):
 
     def requirements(self, run: Run, export: Export) -> TargetRequirements:
         if not self.is_new:
-            return TargetRequirements()
+            launch = self._replanned_settings(run, export) if self._has_a_recipe else {}
+            return TargetRequirements(launch, recorded=Requirements(moved=not self.template.has_a_data_loader or None))
         assert run.model
         settings, optimizer = run.settings, run.optimizer
         everything = [parameter.key for parameter in optimizer.parameters]
@@ -128,13 +138,55 @@ class TitanWriter(CheckpointWriter):
         }
         return TargetRequirements(launch, recorded=Requirements(moved=True))
 
+    def _replanned_settings(self, run: Run, export: Export) -> dict[str, Any]:
+        """Return the recipe's settings besides the schedule, with each optimizer's new peak."""
+        path = self.template.converted_folder / SETTINGS
+        old = files.read_json(path)
+        optim, training = dict(view(old.get("optim"))), dict(view(old.get("training")))
+        bases = zip(self.entry.groups, export.conversion.base_lrs, strict=False)
+        peaks = {group.get("initial_lr"): base for group, base in bases}
+        listed = view(optim.get("optimizer")).get("optimizers")
+        if not (isinstance(listed, list) and all(view(own).get("lr") in list(peaks) for own in listed)):
+            cause = "The optimizers in this file do not have the checkpoint's learning rates."
+            raise CheckpointError(cause, "Correct the file, or move the step's folder out of this one.", path=path)
+        optim["optimizer"] = {"optimizers": [{**own, "lr": peaks[own["lr"]]} for own in listed]}
+        optim.pop("lr_scheduler", None)
+        training.pop("steps", None)
+        training |= {"global_batch_size": run.settings.batch_size} if run.settings.batch_size else {}
+        return {**old, "optim": optim, "training": training}
+
+    def _with_another_schedule(self, run: Run, export: Export, step: int) -> Plan:
+        template, planned = self.template, super().plan(run, export)
+        is_the_same_step = step == template.saved.progress.iteration
+        planned = replace(
+            planned,
+            edits=(*planned.edits, Assign(KeyPath(self.root, keys=("train_state",)), {"step": step}, "train_state.")),
+            data_position=DataPosition(step, None) if is_the_same_step and template.has_a_data_loader else None,
+        )
+        if not self._has_a_recipe:
+            note = (
+                f"This is one step's folder. Put it in the job's checkpoint folder as step-{step}, with no later step."
+            )
+            if template.optimizer_files and template.optimizer_files.needs_a_new_checkpoint:
+                note += " torchtitan 0.3 has lr_scheduler outside optim, and the lr in optimizer.param_groups."
+            return replace(planned, notes=(*planned.notes, note))
+        # The recipe sets the schedule, so the copy is of the whole folder, with new settings and only this step.
+        folder = template.converted_folder
+        if not is_the_same_step:
+            cause = (
+                f"The new schedule numbers this step {step}, and lrshim does not rename a step in a recipe's folder."
+            )
+            fix = "Copy the step's folder out of this one, and give that copy with --config."
+            raise CheckpointError(cause, fix, path=self.root)
+        if self.output and self.output.absolute().is_relative_to(folder.absolute()):
+            raise CheckpointError("The output would be inside the folder that it copies.", "Change -o.", path=folder)
+        others = {*self.root.parent.iterdir(), folder / SAVED_JOB, folder / "__pycache__"} - {self.root}
+        return replace(planned, root=folder, left_out=frozenset(others))
+
     def plan(self, run: Run, export: Export) -> Plan:
         step = export.setup.scheduler.launcher.iteration(export.setup)
         if not self.is_new:
-            planned = super().plan(run, export)
-            edits = (*planned.edits, Assign(KeyPath(self.root, keys=("train_state",)), {"step": step}, "train_state."))
-            note = f"This is one step's folder. Put it in the job's checkpoint folder as step-{step}."
-            return replace(planned, edits=edits, notes=(*planned.notes, note))
+            return self._with_another_schedule(run, export, step)
         state = {
             **run.weights.tensors,
             **run.master_weights,
