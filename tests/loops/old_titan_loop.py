@@ -37,7 +37,8 @@ def _attend(self, q_BLNH, k_BLNH, v_BLNH, *, scale=None, **others):
 
 def _flags(request):
     flags = f"""
-        --training.steps {request.get("steps", shared_job.UPDATES)} --training.seq_len 6 --training.mixed_precision_param float32
+        --training.steps {request.get("steps", shared_job.UPDATES)}
+        --training.seq_len 6 --training.mixed_precision_param float32
         --training.local_batch_size {shared_job.BATCH // request["ranks"]} --debug.seed 0
         --lr_scheduler.warmup_steps 3 --lr_scheduler.decay_type cosine --lr_scheduler.decay_ratio 0.7
         --checkpoint.enable --checkpoint.interval {request["save_at"]}

@@ -9,6 +9,12 @@ import pytest
 import lrshim
 from lrshim.scheduler import lookup
 
+OF_OLMO_CORE = {
+    "olmo_core.WSDS": {"period_lengths": [40], "decay": 4},
+    "olmo_core.ComposableScheduler": {"stages": [{"duration": 40, "end_lr": 0}]},
+    "olmo_core.SequentialScheduler": {"schedulers": [{"type": "exponential"}] * 2, "schedulers_max": [40]},
+}
+
 
 def usual_value(formula, name):
     if choices := formula.choices.get(name):
@@ -44,6 +50,7 @@ def test_a_setting_of_the_wrong_type_is_refused(scheduler):
     usual |= {name: usual_value(formula, name) for name in needed if name in formula.setting_names}
     if "schedulers" in usual:
         usual["schedulers"] = [{"scheduler": "torch.ConstantLR"}] * 2
+    usual |= OF_OLMO_CORE.get(scheduler.name, {})
     facts = {"scheduler": scheduler.name, "step": 3, "batch_size": 2, "steps_per_epoch": 2, "lr": 1e-3}
     unchanged = lrshim.read(None, settings=usual, **facts)
     for name, value in product(formula.setting_names, (None, 1, 0, -1, "x", [], [1], ["x"], [[1]], {}, {"a": 1}, [{}])):

@@ -97,7 +97,7 @@ def _periods(settings: Settings) -> Curve:
 
 
 def _amounts(settings: Settings, name: str) -> list[Any]:
-    values = settings[name] or []
+    values = [] if settings[name] is None else settings[name]
     is_valid = isinstance(values, (list, tuple)) and all(is_number(value) and value >= 0 for value in values)
     require(is_valid, f"{name} is {values!r:.60}. Give a list of numbers of 0 or more")
     return list(values)
@@ -168,6 +168,7 @@ def _sequence(settings: Settings) -> Curve:
 
 
 def _curve_of(config: Settings, initial_lr: float, t_max: float) -> Curve:
+    require(config.get("_CLASS_") or config.get("type"), "A scheduler in the sequence has no _CLASS_ or type")
     formula = scheduler_for(config).formula
     stated = {name: config.get(key_of(name, config)) for name in formula.setting_names}
     settings = {**formula.defaults, "t_max": t_max, **{k: v for k, v in stated.items() if v is not None}}
