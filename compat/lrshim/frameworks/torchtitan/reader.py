@@ -16,6 +16,7 @@ from lrshim.checkpoint.reader import CheckpointReader, Loop
 from lrshim.errors import CheckpointError, LrshimError, about
 from lrshim.formats import dcp, files
 from lrshim.formats.dcp_items import Items
+from lrshim.formats.files import as_path
 from lrshim.formats.scalars import as_count
 from lrshim.frameworks.torchtitan.config import TitanFacts
 from lrshim.frameworks.torchtitan.file_names import MODEL_FILES, SAVED_JOB, STEPS
@@ -90,7 +91,7 @@ class TitanReader(CheckpointReader):
             return NO_CONFIG
         from lrshim.launch.user_launch import UserLaunch
 
-        launch = UserLaunch.from_path(Path(self.overrides.config), self.overrides)
+        launch = UserLaunch.from_path(as_path(self.overrides.config), self.overrides)
         return launch.read(self.overrides.for_the_source_launch())
 
     @cached_property
