@@ -119,9 +119,9 @@ class Flattened:
         self.index, self.label = index, str(index.folder)
         self._names: dict[tuple[Any, ...], str] = {}
         tree: dict[Any, Any] = {}
-        wanted = [
-            name for name in index.places if name in _WANTED_NAMES or any(part in name for part in _WANTED_SUBSTRINGS)
-        ]
+        # The files have the items in any order. `paths` has the state dict's, which is also that of the groups.
+        listed = (name for name in {**index.paths, **index.places} if name in index.places)
+        wanted = [name for name in listed if name in _WANTED_NAMES or any(part in name for part in _WANTED_SUBSTRINGS)]
         steps = (name for name in index.places if name.endswith(".step") and index.is_available(name))
         for name in (*wanted, *islice(steps, _MOST_STEPS)):
             if not name.endswith(".params"):
