@@ -11,6 +11,7 @@ from lrshim.formats import files
 
 _MODEL = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
 _OPTIMIZER = re.compile(r"(?:(?:\w+_)?zero_pp_rank_(\d+)|expp_rank_\d+)_mp_rank_(\d+)_optim_states\.pt")
+_LAYER = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
 UNIVERSAL = "zero/optimizer_state.pt"
 #: The files that name the latest tag. The engine's config says which of them it reads.
 TRACKERS = ("latest", "latest_universal")
@@ -72,6 +73,31 @@ def model_files(tag: Path) -> list[Path]:
     if not (paths := _matching(tag, _MODEL)):
         raise assembly.missing_rank(tag / "mp_rank_00_model_states.pt", 1)
     return paths
+
+
+def model_parallel_rank(path: Path) -> int:
+    """Return the rank in the name of a model file or an optimizer's shard: stage x tensor-parallel size + slice."""
+    found = _MODEL.fullmatch(path.name) or _OPTIMIZER.fullmatch(path.name)
+    assert found
+    return int(found[2])
+
+
+def layer_files(tag: Path) -> dict[tuple[int, int], Path]:
+    """Return the files of a pipeline's layers, by the layer's index and the tensor-parallel rank."""
+    matches = ((_LAYER.fullmatch(path.name), path) for path in tag.iterdir())
+    return dict(sorted(((int(found[1]), int(found[2] or 0)), path) for found, path in matches if found))
+
+
+def is_model_parallel(tag: Path) -> bool:
+    """True if a tag is a pipeline's, or has several tensor-parallel ranks."""
+    return len(set(map(model_parallel_rank, model_files(tag)))) > 1 or bool(layer_files(tag))
+
+
+def require_no_experts(tag: Path) -> None:
+    if any(tag.glob("expp_rank_*")) or any(tag.glob("*expert_*_model_states.pt")):
+        raise CheckpointError(
+            "The model is split by DeepSpeed's expert parallelism, which lrshim does not join.", path=tag
+        )
 
 
 def files_in(tag: Path) -> list[Path]:

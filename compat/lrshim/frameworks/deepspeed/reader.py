@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lrshim.checkpoint import assembly, contents
+from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.checkpoint.reader import CheckpointReader, no_scheduler
 from lrshim.errors import Problem
 from lrshim.formats import files
@@ -21,10 +23,12 @@ from lrshim.frameworks.deepspeed.files import (
     engine_paths,
     files_in,
     form_of,
+    is_model_parallel,
     latest_tags,
     model_files,
     require_every_rank,
 )
+from lrshim.frameworks.deepspeed.splits import fork_of
 from lrshim.run.config import NO_CONFIG, TrainingConfig
 from lrshim.run.facts import Fact, fact_if
 from lrshim.run.overrides import Overrides
@@ -40,6 +44,8 @@ class DeepSpeedReader(CheckpointReader):
     tags: Mapping[str, Path]
     engine_config: Mapping[str, Any]
     batch_size: int
+    #: The codes of --ignore.
+    accepted: Collection[str] = ()
 
     @classmethod
     def open_folder(cls, folder: Path, overrides: Overrides) -> DeepSpeedReader | None:
@@ -64,7 +70,7 @@ class DeepSpeedReader(CheckpointReader):
             problems=tuple(_problems(saved.scheduler)),
         )
         batch_size = samples // steps if steps and samples else as_count(config.get("train_batch_size")) or 0
-        return cls(folder, saved, tags, dict(config), batch_size)
+        return cls(folder, saved, tags, dict(config), batch_size, overrides.ignore)
 
     @property
     def layout(self) -> str:
@@ -74,6 +80,24 @@ class DeepSpeedReader(CheckpointReader):
     def own_folder(self) -> Path:
         return next(iter(self.tags.values()))
 
+    @cached_property
+    def optimizer_files(self) -> OptimizerFiles | None:
+        top = view(TorchFile(model_files(self.own_folder)[0]).root)
+        # Megatron-DeepSpeed and GPT-NeoX save `args`. Their runs can go on split, even if they began on one rank.
+        is_of_a_fork = fork_of(view(top.get("args"))) and form_of(self.own_folder) in ("stage 1 or 2", "universal")
+        if self.saved.scheduler.groups_at and (is_of_a_fork or is_model_parallel(self.own_folder)):
+            from lrshim.frameworks.deepspeed.model_parallel import ModelParallelFiles
+
+            return ModelParallelFiles(self.saved.scheduler, self.root, self.accepted)
+        return super().optimizer_files
+
+    @property
+    def loop_state(self) -> Mapping[str, Any]:
+        from lrshim.frameworks.deepspeed.zero import SLICING, EngineFiles
+
+        own = self.optimizer_files
+        return {SLICING: own.slicing_entries} if isinstance(own, EngineFiles) else {}
+
     def loaded_files(self) -> list[Path]:
         """Return the files of a pipeline's layers and of experts. The ranks' own files have been opened already."""
         return [path for tag in self.tags.values() for path in sorted(tag.glob("layer_*model_states.pt"))]
@@ -82,7 +106,10 @@ class DeepSpeedReader(CheckpointReader):
         if self.optimizer_files:
             return self.optimizer_files.whole_weights()
         from lrshim.formats import weights
+        from lrshim.frameworks.deepspeed.slices import Slices
 
+        if is_model_parallel(self.own_folder):
+            return Slices(self.own_folder, self.accepted).weights()
         return weights.read(model_files(self.own_folder)[0])
 
     def sample_order(self) -> dict[str, Any]:

@@ -10,12 +10,14 @@ from typing import Any
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
-from lrshim.formats.plan import Edit, KeyPath, Plan, Replace, WriteText
+from lrshim.formats.plan import Assign, Edit, KeyPath, Plan, Replace, WriteText
 from lrshim.formats.torchfile.nodes import Global, Instance, view
 from lrshim.formats.torchfile.storages import as_size
 from lrshim.formats.weights import Weights
-from lrshim.frameworks.deepspeed.files import TRACKERS, UNIVERSAL, engine_paths
-from lrshim.frameworks.deepspeed.zero import INNER, MASTER, EngineFiles, folder_name
+from lrshim.frameworks.deepspeed.files import TRACKERS, UNIVERSAL, engine_paths, files_in, layer_files, model_files
+from lrshim.frameworks.deepspeed.model_parallel import ModelParallelFiles
+from lrshim.frameworks.deepspeed.shards import INNER
+from lrshim.frameworks.deepspeed.zero import MASTER, SLICING, EngineFiles, folder_name
 from lrshim.frameworks.torch import new_files
 from lrshim.optimizer import naming, state_dict
 from lrshim.optimizer.names import parameter_key, strip_wrappers
@@ -80,22 +82,10 @@ def optimizer_config(optimizer: OptimizerState, own: EngineFiles | None, lr: flo
 
 def plan(root: Path, own: EngineFiles | None, run: Run, export: Export, step: int, config: Mapping[str, Any]) -> Plan:
     optimizer = run.optimizer
-    optimizer.require_one_step()
     # A script that names its tag loads it by that name.
     is_named = own and own.tag != root and not own.tag.name.startswith("global_step")
     tag = root / (own.tag.name if own and is_named else f"global_step{step}")
     frozen = _untrained(own.weights if own else run.weights, optimizer)
-    fp16 = view(own.config.get("fp16")) if own else {"enabled": optimizer.precision == "fp16"}
-    # A loaded scaler replaces the engine's own, so a target in another precision must not get one.
-    scaler = _scaler_entries(optimizer.loss_scale, fp16) if optimizer.loss_scale and fp16.get("enabled") is True else {}
-    groups = state_dict.new(optimizer, new_files.group_lrs(export), None)["param_groups"]
-    if view(config.get("zero_optimization")).get("stage") == 3 and len({group["lr"] for group in groups}) > 1:
-        raise CheckpointError(
-            "The target runs ZeRO stage 3, which loads one learning rate for all groups from a universal checkpoint, "
-            "and the source's groups differ.",
-            "Give --into a folder of the weights alone, and launch at stage 1 or 2.",
-            path=root,
-        )
     module = {name: tensor for name, tensor in frozen.items() if own or tensor.size <= _LARGEST_BUFFER}
     ties = view(own.model.plain(view(own.model.root).get("shared_params"))) if own else {}
     ties = {**ties, **naming.Model.of(run.weights).ties}
@@ -106,12 +96,72 @@ def plan(root: Path, own: EngineFiles | None, run: Run, export: Export, step: in
         **_engine_state(optimizer, export, step, config),
     }
     edits = (
-        *_parameter_files(tag / "zero", optimizer),
-        Replace(KeyPath(tag / UNIVERSAL), {**_optimizer_file(optimizer, groups), **scaler}, "new, with the groups"),
+        *_state_files(tag, own, run, export, config),
         *(Replace(KeyPath(tag / name), model_file, "new, with the counters and the scheduler") for name in _STUBS),
         WriteText(root / TRACKERS[1], tag.name, (tag.name,)),
     )
     return Plan(root, edits, (*_notes(frozen), _LATER), frozenset(engine_paths(root) if root.is_dir() else ()))
+
+
+def _state_files(tag: Path, own: EngineFiles | None, run: Run, export: Export, config: Mapping[str, Any]) -> list[Edit]:
+    """Return the edits that write the folder `zero`."""
+    optimizer = run.optimizer
+    optimizer.require_one_step()
+    fp16 = view(own.config.get("fp16")) if own else {"enabled": optimizer.precision == "fp16"}
+    # A loaded scaler replaces the engine's own, so a target in another precision must not get one.
+    scaler = _scaler_entries(optimizer.loss_scale, fp16) if optimizer.loss_scale and fp16.get("enabled") is True else {}
+    groups = state_dict.new(optimizer, new_files.group_lrs(export), None)["param_groups"]
+    if view(config.get("zero_optimization")).get("stage") == 3 and len({group["lr"] for group in groups}) > 1:
+        raise CheckpointError(
+            "The target runs ZeRO stage 3, which loads one learning rate for all groups from a universal checkpoint, "
+            "and the source's groups differ.",
+            "Give --into a folder of the weights alone, and launch at stage 1 or 2.",
+            path=tag.parent,
+        )
+    slicing = own.slicing_entries() if own else run.settings.loop_state.get(SLICING, dict)()
+    return [
+        *_parameter_files(tag / "zero", optimizer, slicing),
+        Replace(KeyPath(tag / UNIVERSAL), {**_optimizer_file(optimizer, groups), **scaler}, "new, with the groups"),
+    ]
+
+
+def in_place_of_the_shards(counted: Plan, own: ModelParallelFiles, run: Run, export: Export) -> Plan:
+    """Return a plan for a model-parallel template, from the plan that sets its schedule and its counters.
+
+    Each rank's model file stays, since the loop around the engine takes its arguments and random state from there.
+    """
+    own.require_the_same_groups()
+    root, tag, kept = counted.root, own.tag, model_files(own.tag)
+    frozen = _untrained(run.weights, run.optimizer)
+    small = {name: tensor for name, tensor in frozen.items() if tensor.size <= _LARGEST_BUFFER}
+    clipping = {} if run.optimizer.clipping is None else {"gradient_clipping": run.optimizer.clipping}
+    edits = [edit for edit in counted.edits if isinstance(edit, (Assign, Replace)) and edit.place.path in kept]
+    for path in kept:
+        edits.append(
+            Replace(
+                KeyPath(path, keys=("module",)), small if path != kept[0] else frozen, "module: the untrained weights"
+            )
+        )
+        edits.append(Assign(KeyPath(path, keys=("ds_config",)), clipping, "ds_config ", add=True))
+    name = counted.renamed.get(tag.name, tag.name)
+    tracker = () if tag == root else (WriteText(root / TRACKERS[1], name, (name,)),)
+    stale = {*engine_paths(root), *files_in(tag), *layer_files(tag).values(), tag / "zero"} - {tag, *kept}
+    notes = (*_notes(frozen), *_slicing_notes(own, run.optimizer), _LATER)
+    edits_of_all = (*edits, *_state_files(tag, own, run, export, own.config), *tracker)
+    return Plan(root, edits_of_all, notes, frozenset(stale), counted.renamed, counted.data_position)
+
+
+def _slicing_notes(own: EngineFiles, optimizer: OptimizerState) -> Iterator[str]:
+    known = own.slicing_entries()
+    matrices = (p for p in optimizer.parameters if len(p.master_weights.shape) > 1)
+    if unknown := next((p.name for p in matrices if p.name not in known and "position_emb" not in p.key), None):
+        yield f"Nothing shows how tensor parallelism slices {unknown}. If a launch slices it, DeepSpeed cuts axis 0."
+    embeddings = (p for p in optimizer.parameters if p.key.endswith("word_embeddings.weight"))
+    if (embedding := next(embeddings, None)) and "vocab_tensor" not in known.get(str(embedding.name), {}):
+        yield (
+            f"The vocabulary keeps its {embedding.master_weights.shape[0]} rows, since its padding takes part in the "
+            "softmax. At another tensor parallelism, set make_vocab_size_divisible_by so that it pads to the same."
+        )
 
 
 def _engine_state(optimizer: OptimizerState, export: Export, step: int, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -153,12 +203,12 @@ def _client_state(own: EngineFiles | None, step: int) -> dict[str, Any]:
     return {**kept, **({"iteration": step} if "iteration" in kept else {})}
 
 
-def _parameter_files(zero: Path, optimizer: OptimizerState) -> Iterator[Edit]:
+def _parameter_files(zero: Path, optimizer: OptimizerState, slicing: Mapping[str, Mapping[str, Any]]) -> Iterator[Edit]:
     change = "new, with Adam's state and the master weights"
     for parameter in optimizer.parameters:
-        folder = zero / folder_name(str(parameter.name))
+        folder, entries = zero / folder_name(str(parameter.name)), slicing.get(str(parameter.name), {})
         for key, tensor in {**parameter.with_all_slots(optimizer.kind).slots, MASTER: parameter.master_weights}.items():
-            yield Replace(KeyPath(folder / f"{key}.pt"), {"param": tensor.cast("float32")}, change)
+            yield Replace(KeyPath(folder / f"{key}.pt"), {"param": tensor.cast("float32"), **entries}, change)
         yield Replace(KeyPath(folder / "step.pt"), tensors.filled((), optimizer.step), change)
 
 

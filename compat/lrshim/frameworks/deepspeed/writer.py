@@ -18,6 +18,7 @@ from lrshim.formats.plan import Assign, DataPosition, Edit, KeyPath, Plan, Write
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.deepspeed import universal
 from lrshim.frameworks.deepspeed.files import TRACKERS, UNIVERSAL, is_engine_file, is_tag, model_files
+from lrshim.frameworks.deepspeed.model_parallel import ModelParallelFiles
 from lrshim.frameworks.deepspeed.reader import DeepSpeedReader
 from lrshim.frameworks.deepspeed.zero import EngineFiles
 from lrshim.frameworks.torch import new_files
@@ -69,13 +70,15 @@ class DeepSpeedWriter(CheckpointWriter):
     def plan(self, run: Run, export: Export) -> Plan:
         launcher = export.setup.scheduler.launcher
         step = launcher.iteration(export.setup)
-        if run.optimizers:
+        own = self.replaced
+        if run.optimizers and not isinstance(own, ModelParallelFiles):
             return self._plan_universal(run, export, step)
         assert isinstance(self.template, DeepSpeedReader)
         plan = plan_schedule(self.template, export, step, engine_has_the_scheduler=True)
         # The engine leaves the data to the loop around it, and only Megatron's loop goes by what is saved here.
         consumed = launcher.saved_arguments(export.conversion.launch, export.setup).get("consumed_train_samples")
-        return plan if consumed is None else replace(plan, data_position=DataPosition(step, consumed))
+        plan = plan if consumed is None else replace(plan, data_position=DataPosition(step, consumed))
+        return universal.in_place_of_the_shards(plan, own, run, export) if isinstance(own, ModelParallelFiles) else plan
 
     def _plan_universal(self, run: Run, export: Export, step: int) -> Plan:
         own = self.replaced

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.errors import CheckpointError
@@ -16,29 +15,30 @@ from lrshim.formats import tensors
 from lrshim.formats.scalars import as_count
 from lrshim.formats.tensors import Shape, Tensor
 from lrshim.formats.torchfile.file import TorchFile
-from lrshim.formats.torchfile.nodes import Opaque, at, view
+from lrshim.formats.torchfile.nodes import Global, Instance, at, view
 from lrshim.formats.torchfile.storages import size_of
 from lrshim.formats.weights import Weights
-from lrshim.frameworks.deepspeed.files import UNIVERSAL, is_engine_file, model_files
+from lrshim.frameworks.deepspeed import shards
+from lrshim.frameworks.deepspeed.files import (
+    UNIVERSAL,
+    is_engine_file,
+    is_model_parallel,
+    model_files,
+    require_no_experts,
+)
 from lrshim.frameworks.deepspeed.settings import SavedConfig
+from lrshim.frameworks.deepspeed.shards import INNER
 from lrshim.optimizer import naming, state_dict
 from lrshim.optimizer.kinds import ADAM_KIND, EXP_AVG, IncompleteError, as_incomplete
 from lrshim.optimizer.names import parameter_key, strip_wrappers
-from lrshim.optimizer.state import OptimizerState, ParameterState, join_shards
+from lrshim.optimizer.state import OptimizerState, ParameterState
 from lrshim.run.saved_run import SchedulerEntry
 
-INNER, MASTER = "optimizer_state_dict", "fp32"
+MASTER = "fp32"
+#: In a run's loop state: the `slicing_entries` method of the source's files, which is called only if tensors move.
+SLICING = "slicing"
 _UNIVERSAL_SLOTS = (*ADAM_KIND.slots, MASTER, "step")
-Shapes = dict[str, Shape]
-
-
-class _Shard(NamedTuple):
-    """One rank's file, with a flat slice for each group; at stage 3, for each part of a group."""
-
-    file: TorchFile
-    top: Mapping[Any, Any]
-    optimizer: OptimizerState
-    masters: list[Tensor | None]
+_SUB_PARAMETERS = Global("deepspeed.checkpoint.universal_checkpoint", "SubparamShape")
 
 
 class EngineFiles(OptimizerFiles):
@@ -50,7 +50,7 @@ class EngineFiles(OptimizerFiles):
     def _paths(self) -> list[Path]:
         """The optimizer's files, by rank. If the step was saved in two forms, these are the first form's."""
         paths = list(dict.fromkeys(place.path for place in self.places))
-        return _by_rank(path for path in paths if path.parent == paths[0].parent)
+        return shards.by_rank(path for path in paths if path.parent == paths[0].parent)
 
     @property
     def _is_universal(self) -> bool:
@@ -106,7 +106,7 @@ class EngineFiles(OptimizerFiles):
         from lrshim.checkpoint import weight_files
 
         held, ties = dict(self.weights.tensors), view(self.model.plain(at(self.model.root, ["shared_params"])))
-        if self._is_universal and not held.keys() >= {name for shapes in self._shapes for name in shapes}:
+        if self._is_universal and not all(held.keys() >= part.keys() for part in shards.listed_shapes(self.model)):
             held = {**weight_files.find(self.tag.parent).tensors, **held}  # the frozen weights are beside it
         elif all(tensor.size for tensor in held.values()):
             return self.weights
@@ -132,21 +132,22 @@ class EngineFiles(OptimizerFiles):
         shapes = view(at(self.model.root, ["frozen_param_shapes"]))
         if not (shapes and self.model.path.name.startswith("zero_pp")):
             return {}
-        ranks = [TorchFile(path, with_tensors=True) for path in _by_rank(model_files(self.tag))]
+        ranks = [TorchFile(path, with_tensors=True) for path in shards.by_rank(model_files(self.tag))]
         found = {}
         for name, size in shapes.items():
             pieces = [file.tensor(at(file.root, ("frozen_param_fragments", name))) for file in ranks]
             whole, shape = tensors.joined([piece for piece in pieces if piece] or [tensors.filled((0,))]), size_of(size)
             if shape is None or whole.size < math.prod(shape):
-                raise _mismatched(ranks[-1])
+                raise shards.mismatched(ranks[-1])
             found[str(name)] = whole.part(0, shape)
         return found
 
     def read(self) -> OptimizerState:
-        is_split = len({re.sub(r".*mp_rank_", "", path.name) for path in model_files(self.tag)}) > 1
-        if is_split or any(self.tag.glob("layer_*")) or any(self.tag.glob("expp_rank_*")):
+        require_no_experts(self.tag)
+        if is_model_parallel(self.tag):
             raise CheckpointError(
-                "The model is split by tensor, pipeline or expert parallelism. lrshim joins only ZeRO's shards.",
+                "The model is split by tensor or pipeline parallelism, which lrshim joins only for an engine that no "
+                "other loop runs.",
                 path=self.tag,
             )
         self._saved_config.require_movable(self.tag)
@@ -164,28 +165,6 @@ class EngineFiles(OptimizerFiles):
             clipping=config.clipping(wrapper),
             precision=config.precision,
         )
-
-    @cached_property
-    def _shapes(self) -> list[Shapes]:
-        listed = at(self.model.root, ["param_shapes"])
-        shapes = (
-            [{str(k): size_of(v) for k, v in view(part).items()} for part in listed] if type(listed) is list else []
-        )
-        if not shapes or any(None in part.values() for part in shapes):
-            raise CheckpointError(
-                "The file does not list its parameters.", "Save it with a later DeepSpeed.", path=self.model.label
-            )
-        return shapes  # type: ignore[return-value]
-
-    def _by_groups(
-        self, parts: Sequence[Sequence[ParameterState]], counts: Sequence[int]
-    ) -> list[list[ParameterState]]:
-        if sum(counts) != len(parts):
-            raise IncompleteError(
-                f"The file is not of the same run as {self._paths[0].name}.", "Copy both again.", path=self.model.label
-            )
-        each = iter(parts)
-        return [[parameter for _ in range(count) for parameter in next(each)] for count in counts]
 
     def _unsharded(self) -> OptimizerState:
         keys = self.places[0].keys
@@ -205,29 +184,7 @@ class EngineFiles(OptimizerFiles):
         return self._with_settings(optimizer, self.model, outer)
 
     def _sharded(self) -> OptimizerState:
-        shards = [_shard(path) for path in self._paths]
-        lead = shards[0]
-        for file, top, optimizer, masters in shards:
-            counts = file.plain(top.get("partition_count"))
-            is_alike = optimizer.step == lead.optimizer.step and len(masters) == len(self._shapes) == len(
-                list(optimizer.parameters)
-            )
-            if not (is_alike and all(masters) and set(counts if type(counts) is list else [counts]) == {len(shards)}):
-                raise _mismatched(file)
-            if optimizer.step and not all(flat.has_state for flat in optimizer.parameters):
-                raise IncompleteError(
-                    "A slice of this shard has no moments, as partial offload saved it in earlier releases.",
-                    "Use a checkpoint that has all of the optimizer's state.",
-                    path=file.label,
-                )
-        split = _interleaved if "fp32_flat_groups" in lead.top else _by_mappings
-        parts = [list(split(shards, index, shapes)) for index, shapes in enumerate(self._shapes)]
-        own = self._by_groups(parts, [len(group.parameters) for group in lead.optimizer.groups])
-        groups = tuple(replace(g, parameters=tuple(named)) for g, named in zip(lead.optimizer.groups, own, strict=True))
-        listed = {name for shapes in self._shapes for name in shapes}
-        unread = tuple(dict.fromkeys(name for shard in shards for name in _unread(shard, listed)))
-        optimizer = replace(lead.optimizer, label=str(self.tag), groups=groups, unread=unread)
-        return self._with_settings(optimizer, lead.file, lead.top)
+        return self._with_settings(*shards.join(self._paths, self.model))
 
     def _universal(self) -> OptimizerState:
         file, zero = TorchFile(self._paths[0]), self.tag / "zero"
@@ -235,12 +192,23 @@ class EngineFiles(OptimizerFiles):
         # Stage 3 saves one step for all, and a fused Adam that counts in its groups leaves no step.pt.
         counts = (file.plain(at(file.root, (INNER, "state", 0, "step"))), groups[0].get("step"))
         step = next((count for count in map(as_count, counts) if count), None)
-        parts = [[_whole(zero, *item, step) for item in shapes.items()] for shapes in self._shapes]
-        own = self._by_groups(parts, [len(state_dict.members(group, file.label)) for group in groups])
-        read = {zero / name / f"{slot}.pt" for shapes in self._shapes for name in shapes for slot in _UNIVERSAL_SLOTS}
+        listed = self._listed(groups)
+        own = [[_whole(zero, *item, step) for item in shapes.items()] for shapes in listed]
+        read = {zero / name / f"{slot}.pt" for shapes in listed for name in shapes for slot in _UNIVERSAL_SLOTS}
         unread = tuple(path.relative_to(self.tag).as_posix() for path in sorted({*zero.glob("*/*.pt")} - read))
         optimizer = replace(state_dict.assembled(str(self.tag), groups, own), unread=unread)
         return self._with_settings(optimizer, file, view(file.root))
+
+    def _listed(self, groups: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Shape | None]]:
+        """Return the parameters in each of a universal checkpoint's groups, with their shapes where those are known."""
+        parts = [list(shapes.items()) for shapes in shards.listed_shapes(self.model)]
+        counts = [len(state_dict.members(group, self._paths[0].name)) for group in groups]
+        return list(map(dict, shards.by_groups(parts, counts, self.model, self._paths[0])))
+
+    def slicing_entries(self) -> dict[str, dict[str, Any]]:
+        """Return, by parameter, the entries of a universal checkpoint's files that say how a loader slices it."""
+        paths = self.tag.glob(f"zero/*/{MASTER}.pt")
+        return {path.parent.name: entries for path in paths if (entries := _slicing_entries(TorchFile(path)))}
 
 
 def folder_name(parameter: str) -> str:
@@ -251,97 +219,30 @@ def folder_name(parameter: str) -> str:
     return parameter
 
 
-def _by_rank(paths: Iterable[Path]) -> list[Path]:
-    return sorted(paths, key=lambda path: [int(number) for number in re.findall(r"\d{1,9}", path.name)])
+def _slicing_entries(file: TorchFile) -> dict[str, Any]:
+    saved = view(file.root)
+    entries = {key: file.plain(saved[key]) for key in ("cat_dim", "param_n_sub_params", "vocab_tensor") if key in saved}
+    if parts := view(saved.get("sub_param_shape")):
+        state = {key: parts.get(key) for key in ("patterns", "shape", "partition_dim")}
+        entries["sub_param_shape"] = Instance(_SUB_PARAMETERS, state)
+    return entries
 
 
-def _mismatched(file: TorchFile) -> IncompleteError:
-    return IncompleteError(
-        "This shard is not of the same run and step as the rest.", "Copy them again.", path=file.label
-    )
-
-
-def _shard(path: Path) -> _Shard:
-    file = TorchFile(path, with_tensors=True)
-    top = view(at(file.root, [INNER]))
-    listed = top.get("fp32_flat_groups", top.get("single_partition_of_fp32_groups"))
-    optimizer = state_dict.read(file, top.get("base_optimizer_state", top.get(INNER)))
-    return _Shard(file, top, optimizer, [file.tensor(node) for node in listed] if type(listed) is list else [])
-
-
-def _unread(shard: _Shard, listed: Collection[str]) -> Iterator[str]:
-    """Yield the slots that Adam does not have, and the pieces of parameters that the model file does not list."""
-    yield from shard.optimizer.unread
-    for record in shard.top.get("param_slice_mappings") or ():
-        yield from (str(name) for name in view(record) if name not in listed)
-
-
-def _step(shards: Sequence[_Shard], index: int) -> int:
-    return list(shards[0].optimizer.parameters)[index].step
-
-
-def _piece(shard: _Shard, index: int, start: int, count: int) -> ParameterState:
-    flat = ParameterState(slots=list(shard.optimizer.parameters)[index].slots, master=shard.masters[index])
-    if any(start + count > tensor.size for tensor in flat.all_tensors()):
-        raise _mismatched(shard.file)
-    return flat.part(start, (count,))
-
-
-def _joined(name: str, shape: Shape, pieces: Sequence[ParameterState], step: int) -> ParameterState:
-    if not pieces:
-        return ParameterState(strip_wrappers(name), master=tensors.filled(shape), step=step)
-    whole = join_shards(pieces, lambda parts: tensors.joined(parts).part(0, shape))
-    return ParameterState(strip_wrappers(name), whole.slots, whole.master, step)
-
-
-def _by_mappings(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterator[ParameterState]:
-    """Yield a group's parameters at stage 1 or 2, from each rank's record of its slices, which allows for padding."""
-    records = [view(at(shard.top, ("param_slice_mappings", index))) for shard in shards]
-    if not any(records):
-        raise CheckpointError(
-            "The file has no slice mappings.", "Save it with DeepSpeed 0.7 or later.", path=shards[0].file.label
-        )
-    for name, shape in shapes.items():
-        spans = [(shard, _span(record[name])) for shard, record in zip(shards, records, strict=True) if name in record]
-        if sum(count for _, (_, count) in spans) != math.prod(shape):
-            raise _mismatched((spans[-1][0] if spans else shards[-1]).file)
-        yield _joined(name, shape, [_piece(shard, index, *span) for shard, span in spans], _step(shards, index))
-
-
-def _span(address: Any) -> tuple[int, int]:
-    fields = view(address) or dict(
-        zip(("numel", "start"), address.args if type(address) is Opaque else (), strict=False)
-    )
-    return as_count(fields.get("start")) or 0, as_count(fields.get("numel")) or 0
-
-
-def _interleaved(shards: Sequence[_Shard], index: int, shapes: Shapes) -> Iterator[ParameterState]:
-    """Yield a group's parameters at stage 3, where each rank has an equal slice of every parameter."""
-    counts = [-(-math.prod(shape) // len(shards)) for shape in shapes.values()]
-    for shard in shards:
-        if (master := shard.masters[index]) and master.size != sum(counts):
-            raise _mismatched(shard.file)
-    start = 0
-    for (name, shape), count in zip(shapes.items(), counts, strict=True):
-        yield _joined(name, shape, [_piece(shard, index, start, count) for shard in shards], _step(shards, index))
-        start += count
-
-
-def _whole(zero: Path, name: str, shape: Shape, step: int | None) -> ParameterState:
+def _whole(zero: Path, name: str, shape: Shape | None, step: int | None) -> ParameterState:
     folder = zero / folder_name(name)
 
     def tensor(key: str) -> Tensor:
         file = TorchFile(folder / f"{key}.pt", with_tensors=True)
         held = file.tensor(view(file.root).get("param", file.root))
-        if not held or held.size != math.prod(shape):
-            raise _mismatched(file)
-        return held.shaped(shape)
+        if not held or (shape is not None and held.size != math.prod(shape)):
+            raise shards.mismatched(file)
+        return held if shape is None else held.shaped(shape)
 
     with as_incomplete():
         if step is None or (folder / "step.pt").exists():
             file = TorchFile(folder / "step.pt")
             if (step := as_count(file.plain(file.root))) is None:
-                raise _mismatched(file)
+                raise shards.mismatched(file)
         return ParameterState(
             strip_wrappers(name), {slot: tensor(slot) for slot in ADAM_KIND.slots}, tensor(MASTER), step
         )
