@@ -15,7 +15,7 @@ import torch._dynamo
 import torch.distributed as dist
 from deepspeed.checkpoint import ds_to_universal
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
-from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
+from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import nn
 from torch.nn import functional
@@ -145,6 +145,24 @@ def layers(request):
     return [lambda x: x, TiedLayerSpec(**tied), *blocks, LayerSpec(nn.LayerNorm, HIDDEN), head]
 
 
+class WithoutAPipeline(nn.Module):
+    """As Megatron-DeepSpeed builds and saves its model with --no-pipeline-parallel."""
+
+    def __init__(self, request):
+        super().__init__()
+        blocks = nn.Sequential(*(Block(request) for _ in range(LAYERS)))
+        encoder = nn.ModuleDict({"layers": blocks, "final_layernorm": nn.LayerNorm(HIDDEN)})
+        self.language_model = nn.ModuleDict({"embedding": Embedding(True), "encoder": encoder})
+
+    def forward(self, tokens):
+        embedding, encoder = self.language_model.values()
+        values = encoder.final_layernorm(encoder.layers(embedding(tokens)))
+        return loss_of(logits_of(embedding.word_embeddings.weight, values), tokens)
+
+    def state_dict(self, **options):
+        return {"language_model": {name: module.state_dict() for name, module in self.language_model.items()}}
+
+
 #: As Megatron-DeepSpeed records it for a gated model with tied embeddings.
 INFO = {
     "universal_checkpoint_version": 0.2,
@@ -201,7 +219,12 @@ def build(request):
         if request["rank"] in ranks:
             TP.group, TP.rank, TP.size = group, ranks.index(request["rank"]), tp
     seeds = {"seed_layers": True, "seed_fn": torch.manual_seed, "base_seed": 100 * ("load" in request)}
-    model = PipelineModule(layers(request), topology=topology, loss_fn=loss_of, partition_method="type:Block", **seeds)
+    if request.get("has_a_pipeline", True):
+        own = {"topology": topology, "loss_fn": loss_of, "partition_method": "type:Block"}
+        model, grid = PipelineModule(layers(request), **own, **seeds), None
+    else:
+        torch.manual_seed(seeds["base_seed"])
+        model, grid = WithoutAPipeline(request), PipelineParallelGrid(topology)
     groups = [
         {"params": [p for p in model.parameters() if (p.dim() > 1) == is_decayed], "wd_mult": float(is_decayed)}
         for is_decayed in (True, False)
@@ -216,9 +239,21 @@ def build(request):
         "gradient_clipping": 0.0,
         "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
         **({"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}} if request.get("bf16") else {}),
+        **({"fp16": {"enabled": True, "initial_scale_power": 8}} if request.get("fp16") else {}),
         **request.get("launch", {}),
     }
-    return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
+    return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config, mpu=grid)[0]
+
+
+def train_on(engine, batches):
+    if isinstance(engine.module, PipelineModule):
+        return engine.train_batch(iter([(tokens, tokens) for tokens in batches]))
+    total = 0
+    for tokens in batches:
+        engine.backward(loss := engine(tokens))
+        engine.step()
+        total += loss.detach() / len(batches)
+    return total
 
 
 def train(request, updates):
@@ -227,6 +262,8 @@ def train(request, updates):
     if "load" in request:
         _, loaded = engine.load_checkpoint(request["load"])
         assert request["fork"] == "script" or (loaded["args"] and loaded["iteration"] == engine.global_steps)
+        if request["fork"] == "neox":  # as its check_checkpoint_args does
+            assert loaded["args"].items() <= client_state(request, 0)["args"].items()
     for step in range(engine.global_steps, request.get("until", UPDATES)):
         if step == request.get("save_at"):
             engine.save_checkpoint(request["save"], client_state=client_state(request, step))
@@ -234,10 +271,10 @@ def train(request, updates):
                 configs = Path(request["save"], f"global_step{step}", "configs")
                 configs.mkdir()
                 (configs / "model.yml").write_text(json.dumps({"gpt-j-residual": request.get("gpt_j_residual", False)}))
-        own = range(step * BATCH + engine.grid.data_parallel_id, (step + 1) * BATCH, engine.grid.data_parallel_size)
+        own = range(step * BATCH + engine.mpu.data_parallel_id, (step + 1) * BATCH, engine.mpu.data_parallel_size)
         batches = torch.stack(list(map(tokens_of, own))).split(6)
         used = {key: [float(group[key]) for group in engine.optimizer.param_groups] for key in ("lr", "weight_decay")}
-        loss = engine.train_batch(iter([(tokens, tokens) for tokens in batches]))
+        loss = train_on(engine, batches)
         updates.append({**used, "loss": loss.item(), "samples": BATCH})
 
 

@@ -10,7 +10,7 @@ from support import loops, moves
 from support.commands import as_json, finding_codes, lrshim_cli, refusal
 from support.moves import AT, Saved
 
-pytestmark = pytest.mark.xdist_group("pipeline")
+pytestmark = pytest.mark.xdist_group("moves")
 TAG = f"global_step{AT}"
 
 
@@ -40,25 +40,25 @@ def edit(path, change):
     torch.save(state, path)
 
 
-@pytest.mark.parametrize("sizes", [{"ranks": 1}, {"ranks": 4, "tp": 4}, {"ranks": 4, "pp": 2}], ids=str)
-def test_a_split_run_resumes_at_another_parallelism(sizes, tmp_path):
+def test_a_split_run_resumes_at_another_parallelism(tmp_path):
     source, out = megatron(), tmp_path / "out"
     assert as_json("convert", source.folder, "-o", out)["launch"]["checkpoint"] == {"load_universal": True}
-    source.assert_goes_on(resumed(out, "megatron", **sizes))
+    source.assert_goes_on(resumed(out, "megatron", 4, tp=4))
 
 
 @pytest.mark.parametrize(
-    ("fork", "sizes"), [("bloom", {"ranks": 2, "pp": 2}), ("script", {"ranks": 2, "tp": 2})], ids=["names", "record"]
+    ("fork", "sizes"),
+    [("bloom", {"ranks": 1}), ("neox", {"ranks": 4, "tp": 2, "pp": 2}), ("script", {"ranks": 2, "tp": 2})],
 )
 def test_either_the_names_or_the_record_tell_a_loader_how_to_slice(fork, sizes, tmp_path):
     source = saved(fork, **sizes)
     lrshim_cli("convert", source.folder, "-o", tmp_path / "out", "--batch-size", 12)
-    source.assert_goes_on(resumed(tmp_path / "out", fork, 4, tp=4))
+    source.assert_goes_on(resumed(tmp_path / "out", fork, 2, **{"pp" if fork == "neox" else "tp": 2}))
 
 
 def test_the_bf16_optimizer_is_joined_as_ds_to_universal_joins_it(tmp_path):
-    source, ours, theirs = saved("megatron", 8, tp=2, pp=2, bf16=True, until=AT + 2), tmp_path / "a", tmp_path / "b"
-    assert len(list(source.folder.glob(f"{TAG}/bf16_zero_pp_rank_*"))) == 8
+    source, ours, theirs = saved("megatron", 4, tp=2, bf16=True, until=AT + 2), tmp_path / "a", tmp_path / "b"
+    assert len(list(source.folder.glob(f"{TAG}/bf16_zero_pp_rank_*"))) == 4
     launch(to_universal=source.folder / TAG, out=theirs / TAG)
     lrshim_cli("convert", source.folder, "-o", ours)
     paths = [path.relative_to(theirs) for path in theirs.glob(f"{TAG}/zero/*/*.pt") if path.stem != "step"]
@@ -69,8 +69,16 @@ def test_the_bf16_optimizer_is_joined_as_ds_to_universal_joins_it(tmp_path):
         assert one == {key: value for key, value in other.items() if key != "vocab_tensor"}
     for other in (ours, theirs):
         assert as_json("diff", source.folder, other, "--tensors")["same"]
-    again = resumed(ours, "megatron", 8, tp=2, pp=2, bf16=True, until=AT + 2)
+    again = resumed(ours, "megatron", 4, tp=2, bf16=True, until=AT + 2)
     assert again.of("loss") == pytest.approx(source.unbroken.of("loss", AT), abs=1e-5)
+
+
+def test_tensor_parallelism_without_a_pipeline_in_fp16(tmp_path):
+    options = {"tp": 2, "has_a_pipeline": False, "fp16": True, "until": AT + 2}
+    source, out = saved("bloom", 2, **options), tmp_path / "out"
+    lrshim_cli("convert", source.folder / TAG, "-o", out / TAG)
+    (out / "latest_universal").write_text(TAG)
+    assert resumed(out, "bloom", 2, **options).of("loss") == source.unbroken.of("loss", AT)
 
 
 def test_a_joined_run_keeps_its_slicing_through_further_conversions(tmp_path):

@@ -65,6 +65,9 @@ class ModelParallelFiles(EngineFiles):
     def slicing_entries(self) -> dict[str, dict[str, Any]]:
         return super().slicing_entries() if self._is_universal else self._slices.slicing_entries()
 
+    def portable_arguments(self) -> dict[str, Any] | None:
+        return None if self._is_universal else self._slices.portable_arguments()
+
     def read(self) -> OptimizerState:
         files.require_no_experts(self.tag)
         self._saved_config.require_movable(self.tag)

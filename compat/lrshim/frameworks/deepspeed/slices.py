@@ -124,19 +124,34 @@ class Slices:
             )
         return join_shards(slices, _mean_of)
 
+    def portable_arguments(self) -> dict[str, Any] | None:
+        """Return GPT-NeoX's saved `args` for a universal checkpoint, or None for any other loop."""
+        if splits.fork_of(self.splits.arguments) != NEOX:
+            return None
+        kept = {name: value for name, value in self.splits.arguments.items() if name != "model_parallel_size"}
+        # The vocabulary's padded size stays, and this setting is the way to keep that size.
+        kept.pop("make_vocab_size_divisible_by", None)
+        may_sum = self._has_a_parallel_residual is not False and any(map(splits.OUTPUT_BIAS.fullmatch, self.trained))
+        return {**kept, "model_parallel_size": 1} if may_sum else kept
+
+    @cached_property
+    def _has_a_parallel_residual(self) -> bool | None:
+        """GPT-NeoX copies its launch files into the checkpoint. None if they are not there."""
+        paths = [path for path in sorted(self._tag.glob("configs/*")) if path.suffix in configs.SUFFIXES]
+        settings = {str(key).replace("-", "_"): value for path in paths for key, value in configs.load(path).items()}
+        return bool(settings.get("gpt_j_residual")) if paths else None
+
     @cached_property
     def _sums_its_biases(self) -> bool:
         if splits.fork_of(self.splits.arguments) != NEOX:
             return False
-        paths = [path for path in sorted(self._tag.glob("configs/*")) if path.suffix in configs.SUFFIXES]
-        if not paths:
+        if self._has_a_parallel_residual is None:
             raise CheckpointError(
                 "With gpt_j_residual, GPT-NeoX adds up its ranks' output biases, and nothing shows if this run did.",
                 "Copy the run's YAML files into this folder.",
                 path=self._tag / "configs",
             )
-        settings = {str(key).replace("-", "_"): value for path in paths for key, value in configs.load(path).items()}
-        if settings.get("gpt_j_residual") and SUMMED_BIASES not in self._accepted:
+        if self._has_a_parallel_residual and SUMMED_BIASES not in self._accepted:
             raise CheckpointError(
                 f"With gpt_j_residual, GPT-NeoX adds up its {self.size} ranks' copies of the attention's and the MLP's "
                 f"output biases. One bias with their sum gives the same loss, but takes steps {self.size} times "
@@ -145,7 +160,7 @@ class Slices:
                 "for another framework.",
                 path=self._tag,
             )
-        return bool(settings.get("gpt_j_residual"))
+        return self._has_a_parallel_residual
 
     def _in_model_files(self) -> dict[str, list[Tensor]]:
         return _by_name([_tensors_in(path, ["module"]) for path in self._models])

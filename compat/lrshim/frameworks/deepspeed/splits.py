@@ -10,6 +10,11 @@ from lrshim.formats import tensors
 from lrshim.formats.tensors import Shape, Tensor
 
 MEGATRON_DEEPSPEED, NEOX = "Megatron-DeepSpeed", "GPT-NeoX"
+#: All that GPT-NeoX saves as `args`. A resume demands that the launch has the same value for each one that is saved.
+_NEOX_ARGUMENTS = {
+    *("num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings", "tokenizer_type"),
+    *("make_vocab_size_divisible_by", "padded_vocab_size", "model_parallel_size"),
+}
 #: The syntax that the recorded patterns are known to use. Other syntax could take exponential time to match.
 _PLAIN_PATTERN = re.compile(r"\^?(?:\\d\+|\\\.|\.\*|[\w.]){1,200}\$?")
 _MOST_REPEATS = 4
@@ -85,7 +90,7 @@ def fork_of(arguments: Mapping[str, Any]) -> str | None:
     """Return the fork of Megatron that saved these arguments. BLOOM's is a Megatron-DeepSpeed."""
     if "tensor_model_parallel_size" in arguments:
         return MEGATRON_DEEPSPEED
-    return NEOX if {"model_parallel_size", "padded_vocab_size"} <= arguments.keys() else None
+    return NEOX if "padded_vocab_size" in arguments and arguments.keys() <= _NEOX_ARGUMENTS else None
 
 
 class Splits(NamedTuple):

@@ -44,6 +44,7 @@ _OF_THE_ENGINE = (
     "checkpoint_parallel",
     "sparse_",
 )
+_LOADING = "Launch with checkpoint.load_universal in DeepSpeed's config, or with --universal-checkpoint."
 _LATER = "Remove checkpoint.load_universal after the resumed run's first save."
 
 
@@ -143,10 +144,14 @@ def in_place_of_the_shards(counted: Plan, own: ModelParallelFiles, run: Run, exp
             )
         )
         edits.append(Assign(KeyPath(path, keys=("ds_config",)), clipping, "ds_config ", add=True))
+    if arguments := own.portable_arguments():
+        edits += (Replace(KeyPath(path, keys=("args",)), arguments, "args: for any parallelism") for path in kept)
     name = counted.renamed.get(tag.name, tag.name)
     tracker = () if tag == root else (WriteText(root / TRACKERS[1], name, (name,)),)
     stale = {*engine_paths(root), *files_in(tag), *layer_files(tag).values(), tag / "zero"} - {tag, *kept}
-    notes = (*_notes(frozen), *_slicing_notes(own, run.optimizer), _LATER)
+    notes = (*_notes(frozen), *_slicing_notes(own, run.optimizer), _LOADING, _LATER)
+    if tag == root:
+        notes += (f"This is one tag's folder. Put it beside a file {TRACKERS[1]} that holds its name.",)
     edits_of_all = (*edits, *_state_files(tag, own, run, export, own.config), *tracker)
     return Plan(root, edits_of_all, notes, frozenset(stale), counted.renamed, counted.data_position)
 

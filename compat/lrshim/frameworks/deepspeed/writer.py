@@ -42,6 +42,8 @@ class DeepSpeedWriter(CheckpointWriter):
         return config_file(run, export, self.template if isinstance(self.template, DeepSpeedReader) else None)
 
     def next_step(self, output: Path) -> str:
+        if isinstance(self.replaced, ModelParallelFiles):
+            return ""  # the run's own launcher builds the model and the engine
         config = f"    config={str(output / _LAUNCH)!r})"
         return (
             "engine, *_ = deepspeed.initialize(model=model, "
