@@ -4,6 +4,7 @@ Devices, streams, the CUDA generator and the fused Adam kernel are replaced. The
 wrappers, the scheduler, the loop and the checkpoint code are Megatron's.
 """
 
+import copy
 import sys
 import typing
 from contextlib import suppress
@@ -67,11 +68,31 @@ def install():
         from megatron.core.models.common.embeddings import rotary_pos_embedding
 
         rotary_pos_embedding.torch = no_gpu.torch_with_devices_on_the_cpu()
+    _allow_sequence_parallel_norms()
     utils.compile_helpers = no_gpu.nothing  # it runs make, and the wheel has no Makefile
     if optimizer.USING_PYTORCH_OPTIMIZER:
         optimizer.Adam = optimizer.distrib_optimizer.Adam = FusedAdam
         optimizer.USING_PYTORCH_OPTIMIZER = False
         optimizer.distrib_optimizer.HAVE_APEX_OR_TE = optimizer.distrib_optimizer.USING_APEX_OPTIMIZER = True
+
+
+def _allow_sequence_parallel_norms():
+    """Experts with tensor parallelism need sequence parallelism, which Megatron refuses with torch's norms."""
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    build = WrappedTorchNorm.__new__
+
+    def build_marked(cls, config, *others, **named):
+        if not config.sequence_parallel:
+            return build(cls, config, *others, **named)
+        whole = copy.copy(config)
+        whole.sequence_parallel = False
+        norm = build(cls, whole, *others, **named)
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = True  # Megatron then sums its gradient over the ranks
+        return norm
+
+    WrappedTorchNorm.__new__ = build_marked
 
 
 def _import_without_triton():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,11 +11,8 @@ from lrshim.checkpoint.optimizer_files import OptimizerFiles
 from lrshim.errors import CheckpointError
 from lrshim.formats import dcp
 from lrshim.formats.plan import KeyPath
-from lrshim.formats.scalars import as_count
-from lrshim.formats.torchfile.file import TorchFile
-from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.megatron import ranks
-from lrshim.frameworks.megatron.distributed import opened
+from lrshim.frameworks.megatron.model_provider import OWN_GROUPS
 from lrshim.optimizer import kinds
 from lrshim.run.saved_run import SavedRun
 
@@ -36,9 +33,10 @@ class MegatronFiles(OptimizerFiles):
     # Telling which parameter each moment belongs to takes a pass over the values.
     is_quick_to_read = False
 
-    def __init__(self, saved: SavedRun, folder: Path, top: KeyPath) -> None:
-        """`folder` is the iteration's folder, and `top` is the dict that has `args`."""
+    def __init__(self, saved: SavedRun, folder: Path, top: KeyPath, arguments: Callable[[], Mapping[str, Any]]) -> None:
+        """`folder` is the iteration's folder, `top` is the loop's own state, and `arguments` returns the run's."""
         super().__init__(saved.scheduler, folder)
+        self._arguments = arguments
         self._embedding_lr, self._top_place = saved.config.embedding_lr.value, top
 
     @property
@@ -95,8 +93,7 @@ class MegatronFiles(OptimizerFiles):
 
         return Items(self.root)
 
-    @cached_property
-    def _top(self) -> tuple[TorchFile, Mapping[Any, Any]]:
+    def _require_a_known_format(self) -> None:
         top = self._top_place
         if (top.path.is_dir() and not top.item) or not (self._is_by_rank or dcp.is_distributed(self.root)):
             raise CheckpointError(
@@ -104,19 +101,12 @@ class MegatronFiles(OptimizerFiles):
                 "Resume the run in Megatron, and save it with --ckpt-format torch_dist.",
                 path=self.root,
             )
-        file, node = opened(top)
-        return file, view(node)
-
-    def _argument(self, name: str) -> Any:
-        return self._top[0].plain(view(self._top[1].get("args")).get(name))
 
     @cached_property
     def _by_rank(self) -> Joined:
         from lrshim.frameworks.megatron import rank_files
 
-        if (as_count(self._argument("expert_model_parallel_size")) or 1) > 1:
-            raise CheckpointError("The model's experts are split over ranks.", "Save it as torch_dist.", path=self.root)
-        return rank_files.joined(self.root)
+        return rank_files.joined(self.root, self._arguments())
 
     @cached_property
     def weights(self) -> Weights:
@@ -134,10 +124,18 @@ class MegatronFiles(OptimizerFiles):
         elif dcp.is_distributed(folder) and (top.item or not top.path.is_dir()):
             item_names.require_both_moments(self._items)
 
+    @property
+    def _groups(self) -> Sequence[Mapping[str, Any]]:
+        return self.entry.groups
+
     def read(self) -> OptimizerState:
         from lrshim.frameworks.megatron import groups, optimizer, torch_dist
 
-        arguments = view(self._top[0].plain(self._top[1].get("args")))
+        self._require_a_known_format()
+        arguments = self._arguments()
+        if rule := arguments.get(OWN_GROUPS):
+            cause = f"The script's {rule:.200} chose the optimizer's groups, and nothing records their members."
+            raise CheckpointError(cause, path=self.root)
         if (kind := arguments.get("optimizer") or "adam") != "adam" or self.kind not in kinds.ADAMS:
             raise kinds.not_adam(self.kind if kind == "adam" else str(kind), self.root)
         if self._is_by_rank:
@@ -145,5 +143,5 @@ class MegatronFiles(OptimizerFiles):
             state = torch_dist.SavedState(self._by_rank.parameters, self._by_rank.unread, is_whole=True)
         else:
             state = torch_dist.in_buckets(self._items) if self._is_flat else torch_dist.by_name(self._items)
-        saved_groups = groups.marked(self.entry.groups, self._embedding_lr)
+        saved_groups = groups.marked(self._groups, self._embedding_lr)
         return optimizer.assemble(self.root, state, saved_groups, self.places, arguments)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -22,6 +22,10 @@ from lrshim.optimizer.state import OptimizerState, ParameterState, join_shards
 
 ALIGNMENT = 64
 _ROW_PARALLEL = re.compile(r".*\.(linear_proj|linear_fc2|out_proj|dense|dense_4h_to_h)\.weight\d*")
+
+#: The local layers have a module for each expert, and Transformer Engine's have a weight for each.
+_EXPERT = re.compile(r"(.*\.experts\.(?:local_experts\.|linear_fc\d\.(?:weight|bias)))(\d{1,9})(.*)")
+_RESAVE = "Resume the run in Megatron, and save it with --ckpt-format torch_dist."
 
 
 class Joined(NamedTuple):
@@ -45,13 +49,16 @@ class _Rank(NamedTuple):
     kind: OptimizerKind = ADAM_KIND
 
 
-def joined(iteration: Path) -> Joined:
-    stages: dict[str, list[_Rank]] = {}
+def joined(iteration: Path, arguments: Mapping[str, Any]) -> Joined:
+    by_stage: dict[str, dict[ranks.Position, _Rank]] = {}
+    is_split = ranks.expert_sizes(arguments)[0] > 1
     for folder in ranks.folders(iteration):
-        stages.setdefault(folder.name[len("mp_rank_00_") :], []).append(_rank(folder))
+        place = ranks.position(folder, arguments)
+        by_stage.setdefault(place.stage, {})[place] = _rank(folder, is_split)
+    shares = [(stage, own) for stage, saved in by_stage.items() for own in _shares(saved, arguments)]
     weights: dict[str, Tensor] = {}
     parameters: list[ParameterState] = []
-    for stage, own in stages.items():
+    for stage, own in shares:
         for rank in own:
             if (rank.weights.keys(), rank.parameters.keys()) != (own[0].weights.keys(), own[0].parameters.keys()):
                 raise IncompleteError(
@@ -66,8 +73,36 @@ def joined(iteration: Path) -> Joined:
                 continue
             weights[full := f"stage{stage}.{name}" if stage else name] = weight
             parameters += [replace(parameter, name=full)] if parameter else []
-    unread = dict.fromkeys(name for own in stages.values() for rank in own for name in rank.unread)
+    unread = dict.fromkeys(name for _, own in shares for rank in own for name in rank.unread)
     return Joined(Weights(str(iteration), weights), parameters, tuple(unread))
+
+
+def _shares(stage: Mapping[ranks.Position, _Rank], arguments: Mapping[str, Any]) -> Iterator[list[_Rank]]:
+    """Yield the tensor-parallel ranks of the dense layers, and then those of each expert-parallel rank's experts."""
+    dense: dict[int, _Rank] = {}
+    experts: dict[int, dict[int, _Rank]] = {}
+    slices = ranks.expert_sizes(arguments)[1]
+    for place, rank in sorted(stage.items()):
+        own = _renamed(rank, {name: name for name in rank.weights if not _EXPERT.fullmatch(name)})
+        # Every expert-parallel rank has the dense weights. Only one has the distributed optimizer's state for them.
+        if place.tensor not in dense or len(own.parameters) > len(dense[place.tensor].parameters):
+            dense[place.tensor] = own
+        numbered = [found for found in map(_EXPERT.fullmatch, rank.weights) if found]
+        first = place.expert * len({found[2] for found in numbered})
+        names = {found[0]: f"{found[1]}{first + int(found[2])}{found[3]}" for found in numbered}
+        experts.setdefault(place.expert, {}).setdefault(place.tensor % slices, _renamed(rank, names))
+    yield list(dense.values())
+    for _, own_ranks in sorted(experts.items()):
+        if len(own_ranks) != slices and any(rank.weights for rank in own_ranks.values()):
+            cause = f"The experts have a tensor parallelism of {slices}, and the folders have {len(own_ranks)} slices."
+            raise CheckpointError(cause, _RESAVE, path=own_ranks[min(own_ranks)].label)
+        yield [rank for _, rank in sorted(own_ranks.items())]
+
+
+def _renamed(rank: _Rank, names: Mapping[str, str]) -> _Rank:
+    """Return a rank with only these weights, under their new names."""
+    parameters = {new: replace(rank.parameters[old], name=new) for old, new in names.items() if old in rank.parameters}
+    return rank._replace(weights={new: rank.weights[old] for old, new in names.items()}, parameters=parameters)
 
 
 def _whole(name: str, own: Sequence[_Rank]) -> tuple[Tensor, ParameterState | None]:
@@ -90,7 +125,7 @@ def _side_by_side(parts: Sequence[Tensor], axis: int) -> Tensor:
     return tensors.tiled((*shape[:axis], starts[-1], *shape[axis + 1 :]), list(zip(corners, parts, strict=False)))
 
 
-def _rank(folder: Path) -> _Rank:
+def _rank(folder: Path, has_split_experts: bool) -> _Rank:
     file = TorchFile(folder / "model_optim_rng.pt", with_tensors=True)
     models = ((key, node) for key, node in view(file.root).items() if re.fullmatch(r"model\d*", str(key)))
     weights = {
@@ -99,21 +134,43 @@ def _rank(folder: Path) -> _Rank:
         for name, tensor in _tensors(file, node, key)
         if tensor.is_floating and tensor.size and "_extra_state" not in name
     }
-    outer = at(file.root, ["optimizer"])
-    if type(outer) is list and len(outer) > 1:
-        raise CheckpointError("The file has several optimizers.", "Save it as torch_dist.", path=file.label)
-    outer = outer[0] if type(outer) is list and outer else outer
-    inner = view(outer).get("optimizer", outer)
+    if has_split_experts and (odd := next((n for n in weights if ".experts." in n and not _EXPERT.fullmatch(n)), None)):
+        raise CheckpointError(
+            f"The ranks share out {odd:.200}, which has no expert's number.", _RESAVE, path=file.label
+        )
+    saved = at(file.root, ["optimizer"])
+    chain = saved if type(saved) is list and saved else [saved]
     trainable = {name: tensor for name, tensor in weights.items() if not stacks.is_buffer(name)}
-    if "state" in view(inner):
-        adam = state_dict.read(file, inner)
-        found, unread = list(_indexed(file, outer, adam, trainable)), adam.unread
-    else:
+    found: list[ParameterState] = []
+    unread: tuple[str, ...] = ()
+    if "state" in view(_inner(chain[0])):
+        for outer, own in zip(chain, _by_optimizer(file, chain, trainable), strict=True):
+            adam = state_dict.read(file, _inner(outer))
+            found += _indexed(file, outer, adam, own)
+            unread += adam.unread
+    elif view(chain[0]):
         flats, unread = buffers_at(folder / ranks.FLAT)
         parts = {(name, 0): tensor for name, tensor in trainable.items()}
         split = flat.split_buffers(flats, parts, ALIGNMENT, True, lambda part: stacks.position_in_a_buffer(*part))
         found = list(split.values())
     return _Rank(file.label, weights, {str(parameter.name): parameter for parameter in found}, unread)
+
+
+def _inner(optimizer: Any) -> Any:
+    """A mixed-precision optimizer has Adam's state dict inside its own."""
+    return view(optimizer).get("optimizer", optimizer)
+
+
+def _by_optimizer(file: TorchFile, chain: Sequence[Any], weights: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    """Return the weights that each optimizer may train. Experts that are split over ranks have one of their own."""
+    if len(chain) == 1:
+        return [weights]
+    kinds = [{view(g).get("is_expert_parallel") for g in at(_inner(own), ["param_groups"]) or ()} for own in chain]
+    if kinds != [{False}, {True}]:
+        raise CheckpointError(
+            "The file has other optimizers than the dense layers' and the experts'.", _RESAVE, path=file.label
+        )
+    return [{n: t for n, t in weights.items() if bool(_EXPERT.fullmatch(n)) == wanted} for wanted in (False, True)]
 
 
 def _tensors(file: TorchFile, node: Any, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -145,7 +202,10 @@ def _indexed(file: TorchFile, outer: Any, adam: OptimizerState, weights: dict[st
 def buffers_at(path: Path) -> Buffers:
     with as_incomplete():
         file = TorchFile(path, with_tensors=True)
-    return buffers_in(file, file.root)
+    # With experts there is a state for each optimizer, and None for one that another rank has saved.
+    states = [state for state in file.root if state is not None] if type(file.root) is list else []
+    each = [buffers_in(file, state) for state in states or [file.root]]
+    return Buffers([own for one in each for own in one.flats], tuple(name for one in each for name in one.unread))
 
 
 def buffers_in(file: TorchFile, state: Any) -> Buffers:
@@ -164,8 +224,8 @@ def buffers_in(file: TorchFile, state: Any) -> Buffers:
         unread += [f"{index}.{slot}" for slot in held if slot not in slots]
     if not flats:
         raise CheckpointError(
-            "The file has several optimizers, or a tensor for each bucket as early releases saved them.",
-            "Resume the run in Megatron, and save it with --ckpt-format torch_dist.",
+            "The file has no buffers, or a tensor for each bucket as early releases saved them.",
+            _RESAVE,
             path=file.label,
         )
     return Buffers(flats, tuple(unread))

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lrshim.checkpoint import assembly, contents
 from lrshim.checkpoint.assembly import first_missing, missing_rank
@@ -26,6 +26,30 @@ _LAYER_WISE = re.compile(r"layer_wise_optimizer_(\d{1,9})\.pt")
 
 def folders(iteration: Path) -> list[Path]:
     return sorted(path for path in iteration.glob("mp_rank_*") if path.is_dir())
+
+
+class Position(NamedTuple):
+    """A rank folder's place in the model."""
+
+    tensor: int
+    #: "" without a pipeline, and otherwise the stage's three digits.
+    stage: str
+    expert: int
+
+
+def expert_sizes(arguments: Mapping[Any, Any]) -> tuple[int, int]:
+    """Return the expert parallelism, and the tensor parallelism within an expert."""
+    sizes = (
+        as_count(arguments.get(f"{kind}_parallel_size")) for kind in ("expert_model", "expert_tensor", "tensor_model")
+    )
+    experts, own, usual = sizes
+    return experts or 1, own or usual or 1
+
+
+def position(folder: Path, arguments: Mapping[Any, Any]) -> Position:
+    tensor, *rest = re.findall(r"\d{1,9}", folder.name) or ["0"]
+    expert = rest.pop() if rest and expert_sizes(arguments)[0] > 1 else "0"
+    return Position(int(tensor), "".join(rest), int(expert))
 
 
 def read(iteration: Path) -> tuple[SavedRun, tuple[KeyPath, ...]]:
@@ -54,6 +78,18 @@ def _check_grid(ranks: list[Path], arguments: Mapping[Any, Any]) -> None:
     if absent := first_missing(present, sizes):
         name = f"mp_rank_{absent[0]:02d}" + "".join(f"_{stage:03d}" for stage in absent[1:])
         raise missing_rank(ranks[0].with_name(name) / _FILES[0], math.prod(sizes))
+    _check_experts(ranks, arguments)
+
+
+def _check_experts(ranks: list[Path], arguments: Mapping[Any, Any]) -> None:
+    experts, slices = expert_sizes(arguments)
+    places = [position(rank, arguments) for rank in ranks]
+    for stage in dict.fromkeys(place.stage for place in places) if experts > 1 else ():
+        present = {(place.expert, place.tensor % slices) for place in places if place.stage == stage}
+        sizes = [experts, min(slices, max(place.tensor for place in places) + 1)]
+        if absent := first_missing(present, sizes):
+            name = "_".join(filter(None, (f"mp_rank_{absent[1]:02d}", stage, f"{absent[0]:03d}")))
+            raise missing_rank(ranks[0].with_name(name) / _FILES[0], len(ranks) + 1)
 
 
 def _layer_wise_files(rank: Path) -> list[Path]:

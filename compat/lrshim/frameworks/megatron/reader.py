@@ -18,6 +18,7 @@ from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.megatron import distributed, history, ranks, sidecars
+from lrshim.frameworks.megatron.model_provider import Provider
 from lrshim.frameworks.megatron.optimizer_files import MegatronFiles
 from lrshim.run.metadata import is_plain_data
 from lrshim.run.overrides import Overrides
@@ -70,16 +71,27 @@ class MegatronReader(CheckpointReader):
 
     @cached_property
     def optimizer_files(self) -> OptimizerFiles | None:
-        return MegatronFiles(self.saved, self.folder, self.tops[0]) if self.saved.scheduler.groups_at else None
+        return self._files if self.saved.scheduler.groups_at else None
+
+    @cached_property
+    def _files(self) -> MegatronFiles:
+        return MegatronFiles(self.saved, self.folder, self.tops[0], lambda: self._arguments)
+
+    @cached_property
+    def _provider(self) -> Provider | None:
+        """The configs that stand in for saved arguments, in a checkpoint that has none."""
+        return None if distributed.saved(self.tops[0], "args") else sidecars.provider(self.folder)
+
+    @cached_property
+    def _arguments(self) -> Mapping[str, Any]:
+        if not self.tops:
+            return {}
+        return self._provider.arguments() if self._provider else distributed.saved(self.tops[0], "args")
 
     @cached_property
     def loop_state(self) -> Mapping[str, Any]:
         """The saved arguments that are plain data."""
-        return (
-            {name: value for name, value in distributed.saved(self.tops[0], "args").items() if is_plain_data(value)}
-            if self.tops
-            else {}
-        )
+        return {name: value for name, value in self._arguments.items() if is_plain_data(value)}
 
     def sample_order(self) -> SampleOrder | UnknownOrder | dict[str, Any]:
         """Megatron's dataset shuffles inside itself, so the usual sampler reads its indexes in sequence."""
@@ -107,7 +119,7 @@ class MegatronReader(CheckpointReader):
         return dcp.is_distributed(self.folder) and bool(self.read_weights().tensors)
 
     def read_weights(self) -> Weights:
-        return MegatronFiles(self.saved, self.folder, self.tops[0]).weights
+        return self._files.weights
 
     def model_folders(self) -> tuple[Path, ...]:
         return self.root / MODEL_FILES, self.folder / MODEL_FILES, self.folder.parent / MODEL_FILES
@@ -115,10 +127,13 @@ class MegatronReader(CheckpointReader):
     def declared_model(self, weights: Weights, folder: Path | None) -> DeclaredModel:
         from lrshim.frameworks.megatron import gpt_model
 
+        if self._provider:
+            self._provider.require_a_stock_model()
+            return gpt_model.read(self._arguments, weights, may_be_old=False)
         # lrshim has written the arguments of a converted checkpoint itself.
         releases = () if self.record else self.saved.config.releases.value or history.RELEASES
         may_be_old = any(history.is_before(release, history.APPLIES_EVERY_FLAG) for release in releases)
-        return gpt_model.read(distributed.saved(self.tops[0], "args"), weights, may_be_old)
+        return gpt_model.read(self._arguments, weights, may_be_old)
 
     def usual_names(self, weights: Weights) -> ParameterMap:
         from lrshim.frameworks.megatron import parameter_names

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,18 @@ from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.megatron.lengths import section
+from lrshim.frameworks.megatron.model_provider import Provider, target_of
 from lrshim.run.saved_run import SavedRun
 from lrshim.scheduler import Setup
 
 _TRAIN_STATE, _LATEST = "train_state.pt", "latest_train_state.pt"
 _RUN_CONFIG, _INTEGRITY = "run_config.yaml", "integrity.json"
 _DERIVED = ("lr_warmup_steps", "lr_decay_steps", "wsd_decay_steps", "wd_incr_steps")
+#: Bridge's other providers add layers, or change the model after they have built it.
+_STOCK_MODEL = re.compile(
+    r"megatron\.(bridge|training)\.models\.[\w.]+\.(GPTModelProvider|MistralModelProvider|GPTModelConfig)"
+)
+_STOCK_GROUPS = "megatron.bridge.training.config.OptimizerConfigOverrideProvider"
 
 
 def _train_state(path: Path) -> Mapping[Any, Any]:
@@ -50,6 +57,26 @@ def read(folder: Path, saved: SavedRun) -> SavedRun:
             config = read_saved_arguments(configs.load(folder / _RUN_CONFIG), _RUN_CONFIG)
         saved = saved.with_config(config)._replace(has_stock_loop=True)
     return saved
+
+
+def provider(folder: Path) -> Provider | None:
+    """Return the configs in Megatron-Bridge's run_config.yaml, or None if there is no such file."""
+    if not files.is_there(folder / _RUN_CONFIG):
+        return None
+    from lrshim.formats import configs
+
+    config = configs.load(folder / _RUN_CONFIG)
+    model, optimizer = view(config.get("model")), view(config.get("optimizer"))
+    if not model:
+        return None
+    kind, rule = target_of(model), target_of(config.get("optimizer_config_override_provider"))
+    others = {key: value for name in ("dataset", "scheduler", "train") for key, value in view(config.get(name)).items()}
+    return Provider(
+        {**view(model.get("transformer")), **model},
+        {**others, **optimizer},
+        other_class=None if _STOCK_MODEL.fullmatch(kind) else kind or "unknown",
+        own_groups=None if rule in ("", _STOCK_GROUPS) else rule,
+    )
 
 
 def edits(root: Path, folder: Path, setup: Setup, arguments: dict[str, Any]) -> Iterator[Edit]:

@@ -10,6 +10,7 @@ from typing import Any
 from lrshim.formats.dcp_items import Items
 from lrshim.formats.tensors import Shape, Tensor
 from lrshim.formats.weights import Weights
+from lrshim.optimizer.names import strip_wrappers
 
 _STACKED = re.compile(r"(?<![^.])layers\.(?!\d)")
 _NOT_OF_THE_MODEL = re.compile(r"(chained_\d+\.)*optimizer\.|rng_state|rerun_state|.*_extra_state")
@@ -68,6 +69,7 @@ def position_in_a_buffer(name: str, layer: int) -> tuple[int, int] | None:
 
     `layer` is the index in a stacked tensor. The order is the same with the local layers and with Transformer Engine's.
     """
+    name = strip_wrappers(name)
     if name == "decoder.final_layernorm.weight":
         return -(1 << 30), 0
     found = re.fullmatch(r"decoder\.layers\.(?:(\d+)\.)?(.+)", name)
