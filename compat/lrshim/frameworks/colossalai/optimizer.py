@@ -16,6 +16,7 @@ from lrshim.formats.flat_safetensors import FlatSafetensors
 from lrshim.formats.plan import Edit, KeyPath, Replace, WriteText
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
+from lrshim.frameworks.colossalai import fused
 from lrshim.frameworks.torch import optimizer as torch_optimizer
 from lrshim.optimizer import state_dict
 from lrshim.optimizer.kinds import IncompleteError, as_incomplete
@@ -92,10 +93,15 @@ class ShardFiles(OptimizerFiles):
                 )
         return {key: entry for entries in by_shard.values() for key, entry in entries.items()}
 
-    def read(self) -> OptimizerState:
+    @cached_property
+    def _saved(self) -> OptimizerState:
         return state_dict.from_entries(str(self._index_path), self._groups, self._entries)
 
+    def read(self) -> OptimizerState:
+        return fused.as_the_weights(self._saved, lambda: self.weights)
+
     def replace_state(self, optimizer: OptimizerState) -> Iterator[Edit]:
+        optimizer = fused.as_saved(optimizer, self._saved, lambda: self.weights)
         members = [member for group in self._groups for member in group["params"]]
         state = state_dict.state(optimizer, members, form=state_dict.form_of(self._entries))
         unlisted = self._index_path.with_name(self._index_path.name.partition(".index")[0])
@@ -139,4 +145,18 @@ class SafetensorsFile(OptimizerFiles):
                 f"{others[0].path.name} has an optimizer too.", "Give a folder that has only one.", path=first.path
             )
         file = FlatSafetensors(first.path)
-        return state_dict.read(file, file.root)
+        return fused.as_the_weights(state_dict.read(file, file.root), lambda: self.weights)
+
+
+class GatheredFile(torch_optimizer.StateDictFile):
+    """One torch file from the hybrid or the Gemini plugin. Unlike torch, those put the groups before the state."""
+
+    @classmethod
+    def holds(cls, entry: SchedulerEntry) -> bool:
+        return entry.groups_at[0][0].place.keys[:1] == ("param_groups",) and entry.optimizers[0].has_groups_first
+
+    def read(self) -> OptimizerState:
+        return fused.as_the_weights(super().read(), lambda: self.weights)
+
+    def replace_state(self, optimizer: OptimizerState) -> Iterator[Edit]:
+        return super().replace_state(fused.as_saved(optimizer, super().read(), lambda: self.weights))
