@@ -158,6 +158,7 @@ CHECKPOINT_FORMATS = (
         "megatron.writer:MegatronWriter",
         ("latest_checkpointed_iteration.txt", "latest_train_state.pt", "mp_rank_*", "common.pt", ".metadata"),
     ),
+    FormatEntry("nemo.reader:NemoReader", "", ("context/model.yaml",)),
     FormatEntry("olmo_core.reader:OlmoReader", "olmo_core.writer:OlmoWriter", ("train/rank0.pt",)),
     FormatEntry("automodel.reader:AutomodelReader", "", ("config.yaml",)),
     FormatEntry("torchtitan.reader:TitanReader", "torchtitan.writer:TitanWriter", (".metadata",)),
@@ -193,6 +194,7 @@ NEW_CHECKPOINT_WRITERS: dict[tuple[str, str], str | None] = {
     ("torchtitan", "fsdp"): None,
     ("torchtitan", "deepspeed"): None,
     ("torchtitan", "accelerate"): None,
+    ("colossalai", ""): "colossalai.writer:BoosterWriter",
     ("bmtrain", ""): "bmtrain.writer:BmtrainWriter",
     ("*", ""): _SCRIPT_WRITER,
     ("*", "plain"): None,
@@ -220,6 +222,7 @@ OPTIMIZER_FILES = (
     OptimizerFilesEntry("bmtrain.optimizer:RankFiles"),
     OptimizerFilesEntry("colossalai.optimizer:ShardFiles", r"optim_group(\..+)?\.bin"),
     OptimizerFilesEntry("torch.optimizer:DistributedFiles"),
+    OptimizerFilesEntry("colossalai.optimizer:GatheredFile"),
     OptimizerFilesEntry("torch.optimizer:StateDictFile"),
 )
 

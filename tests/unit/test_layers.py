@@ -91,7 +91,7 @@ def test_there_is_no_import_cycle():
 
 #: A fork builds on what it forked, a loop on the engine that it can run, and any framework on torch.
 BUILDS_ON = {
-    **dict.fromkeys(("colossalai", "neox", "automodel"), ("megatron",)),
+    **dict.fromkeys(("colossalai", "neox", "automodel", "nemo"), ("megatron",)),
     **dict.fromkeys(("diffusers", "llm_studio", "pixart", "axolotl", "llama_factory", "verl"), ("transformers",)),
     **dict.fromkeys(("accelerate", "transformers"), ("deepspeed",)),
     "ms_swift": ("transformers", "megatron", "deepspeed"),

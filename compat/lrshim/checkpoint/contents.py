@@ -248,7 +248,9 @@ def _optimizer(document: Document, place: KeyPath, keys: Keys, node: Any) -> Sav
         document.label,
         tuple(groups),
         steps,
-        OptimizerSummary(kind, frozenset(islice(view(node), _MOST_LISTED)), state_keys),
+        OptimizerSummary(
+            kind, frozenset(islice(view(node), _MOST_LISTED)), state_keys, next(iter(view(node)), "") == "param_groups"
+        ),
     )
 
 

@@ -76,6 +76,8 @@ class OptimizerSummary(NamedTuple):
     keys: frozenset[Any]
     #: The keys in its parameters' state, such as "exp_avg".
     state_keys: frozenset[Any]
+    #: True if the state dict has `param_groups` before `state`, which torch's own never has.
+    has_groups_first: bool = False
 
 
 class IncompleteError(CheckpointError):
