@@ -9,8 +9,9 @@ from measure import header, row
 from lrshim.formats import tensors
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import mapping
+from lrshim.optimizer.kinds import Hyperparameters
 from lrshim.optimizer.naming import Model
-from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
+from lrshim.optimizer.state import OptimizerState, ParameterGroup, ParameterState
 
 WIDTH, VOCABULARY = 4, 32_000
 #: Layers, the hidden size, the rows of the keys, and the MLP's size.

@@ -74,7 +74,8 @@ def _hollow_run(sizes, folder):
     from lrshim.formats.torchfile.file import new_content
     from lrshim.frameworks.transformers import model
     from lrshim.optimizer import state_dict
-    from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
+    from lrshim.optimizer.kinds import Hyperparameters
+    from lrshim.optimizer.state import OptimizerState, ParameterGroup, ParameterState
 
     def write(path, pieces):
         with path.open("wb") as out:

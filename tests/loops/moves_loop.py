@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import socket
 from argparse import Namespace
 from pathlib import Path
@@ -51,8 +52,10 @@ def scheduler_for(optimizer, request, ticks=1):
 
 def optimizer_for(model, request):
     """A resumed run has other settings, so that it has to load them."""
-    settings = {} if request.get("load") else ADAM
-    return getattr(torch.optim, request.get("optimizer", "AdamW"))(groups_of(model, request), lr=PEAK, **settings)
+    settings = {} if request.get("load") else request.get("options", ADAM)
+    module, _, name = request.get("optimizer", "AdamW").rpartition(".")
+    kind = getattr(importlib.import_module(module or "torch.optim"), name)
+    return kind(groups_of(model, request), lr=PEAK, **{**settings, **request.get("always", {})})
 
 
 def train(request, updates, model, optimizer, step, save):
@@ -145,6 +148,47 @@ def own_file(request, updates):
         export(model, model.state_dict(), folder)
 
     train(request, updates, model, optimizer, plain_step(optimizer, parts["scheduler"]), save)
+
+
+def muon_beside_adamw(request, updates):
+    """torch's Muon for the layers' matrices and the positions, and AdamW for the rest, each with its own scheduler."""
+    model, folder = model_for(request), request.get("load")
+    if folder:
+        groups = groups_of(
+            model, {"groups": (saved := json.loads(Path(folder, "lrshim-launch.json").read_text()))["groups"]}
+        )
+        own = [
+            [g for g, s in zip(groups, saved["groups"], strict=True) if s["optimizer"] == n] for n in ("Muon", "Adam")
+        ]
+        muon, adam = torch.optim.Muon(own[0]), torch.optim.AdamW(own[1])
+    else:
+        named = list(model.named_parameters())
+        inner = [(name, p) for name, p in named if p.ndim == 2 and re.search(r"\.\d+\.|wpe", name)]
+        rest = [[(name, p) for name, p in named if name not in dict(inner) and p.ndim == ndim] for ndim in (2, 1)]
+        options = {"lr": PEAK, "weight_decay": DECAY, **request.get("options", {})}
+        muon = torch.optim.Muon(inner, **options)
+        decays = zip(rest, (request.get("decay", DECAY), 0.0), strict=True)
+        adam = torch.optim.AdamW([{"params": own, "weight_decay": decay} for own, decay in decays], lr=PEAK, **ADAM)
+    parts = {"optimizer_muon": muon, "optimizer": adam}
+    parts |= {"scheduler_muon": scheduler_for(muon, request), "scheduler": scheduler_for(adam, request)}
+    if folder:
+        model.load_state_dict(load_file(f"{folder}/model.safetensors"))
+        for name, part in parts.items():
+            part.load_state_dict(torch.load(f"{folder}/{name}.pt"))
+        if request.get("forget"):
+            muon.state.clear(), adam.state.clear()
+
+    def step(loss):
+        loss.backward()
+        for part in parts.values():
+            part.step()
+        model.zero_grad()
+
+    def save(to):
+        torch.save({name: part.state_dict() for name, part in {"model": model, **parts}.items()}, to / "last.pt")
+        export(model, model.state_dict(), to)
+
+    train(request, updates, model, Namespace(param_groups=[*muon.param_groups, *adam.param_groups]), step, save)
 
 
 def booster(request, updates):
@@ -243,9 +287,15 @@ def engine(request, updates):
     }
     config = request.get("config_file", config)
     groups = [group for group in groups_of(model, request) if group["params"]]
-    running, *_ = deepspeed.initialize(model=model, model_parameters=groups, config=config)
+    own = {"model_parameters": groups}
+    if "optimizer" in request:  # a class that DeepSpeed cannot build on a CPU
+        own = {"optimizer": optimizer_for(model, request)}
+        config = {**{k: v for k, v in config.items() if k != "optimizer"}, "zero_allow_untested_optimizer": True}
+    running, *_ = deepspeed.initialize(model=model, config=config, **own)
     if "load" in request:
         running.load_checkpoint(request["load"])
+        if request.get("forget"):
+            running.basic_optimizer.state.clear()
         updates.append({"loss_scale": getattr(running.optimizer, "cur_scale", None)}) if request.get(
             "until"
         ) == 0 else None

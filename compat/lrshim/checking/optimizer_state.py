@@ -6,7 +6,8 @@ from lrshim.checking.report import Report
 from lrshim.checkpoint import counters
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.errors import CheckpointError, DamagedFileError, Problem
-from lrshim.optimizer.kinds import ADAMS, IncompleteError
+from lrshim.optimizer.incomplete import IncompleteError
+from lrshim.optimizer.recognition import DECLARED
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.launch_record import RESTARTED
 from lrshim.run.overrides import Overrides
@@ -19,7 +20,8 @@ def examine(checkpoint: CheckpointReader, report: Report, overrides: Overrides) 
     files = checkpoint.optimizer_files
     if not (files and report.state and report.state.step):
         return
-    if files.kind not in ADAMS:
+    if files.kind not in DECLARED:
+        report.doubts.append(f"The optimizer is {files.kind}, so lrshim could not check that its state is all there.")
         report.findings += _step(checkpoint, checkpoint.saved.progress.optimizer_steps, False, report.state, overrides)
         return
     optimizer = None
@@ -32,7 +34,9 @@ def examine(checkpoint: CheckpointReader, report: Report, overrides: Overrides) 
         report.findings.append(error.problem._replace(code=INCOMPLETE))
         return
     except CheckpointError as error:
-        report.doubts.append(f"Adam's moments were not examined. {error}")
+        report.doubts.append(f"The optimizer's state was not examined. {error}")
+        return
+    if optimizer and not optimizer.keeps_state:
         return
     if not (any(parameter.has_state for parameter in optimizer.parameters) if optimizer else files.has_moments):
         _report_no_moments(checkpoint, report, overrides)
@@ -42,7 +46,7 @@ def examine(checkpoint: CheckpointReader, report: Report, overrides: Overrides) 
 
 
 def _report_no_moments(checkpoint: CheckpointReader, report: Report, overrides: Overrides) -> None:
-    cause, record = "The optimizer has no moments, so Adam starts over.", checkpoint.record
+    cause, record = "The optimizer has no moments, so it starts over.", checkpoint.record
     if MISSING in overrides.ignore or (record and record.optimizer_state == RESTARTED):
         report.notes.append(cause)
     else:
@@ -56,7 +60,7 @@ def _report_idle_parameters(
     idle = [p.name or f"number {index}" for index, p in enumerate(optimizer.parameters) if not p.has_state]
     if not idle:
         return
-    cause = f"Adam has no moments for {len(idle)} of its parameters, from {idle[0]}."
+    cause = f"The optimizer has no moments for {len(idle)} of its parameters, from {idle[0]}."
     # A script may hand Adam its frozen parameters too, and a conversion keeps the members that had no moments.
     if INCOMPLETE in overrides.ignore or not checkpoint.saved.has_stock_loop or checkpoint.record:
         report.notes.append(cause)

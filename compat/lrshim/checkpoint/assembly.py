@@ -42,7 +42,7 @@ def from_files(label: str, files: Iterable[Contents]) -> SavedRun:
 
 def _assemble(label: str, pair: Pair, parts: Sequence[Contents]) -> SavedRun:
     summaries = tuple(optimizer.summary for optimizer in pair.optimizers if optimizer.groups)
-    entry = _scheduler_entry(pair)._replace(optimizers=summaries)
+    entry = _scheduler_entry(pair)._replace(optimizers=summaries, group_counts=pair.group_counts)
     progress = join_progress(part.progress for part in parts)
     if counted := next((optimizer for optimizer in pair.optimizers if optimizer.steps is not None), None):
         progress = progress.with_counters("the optimizer's step", optimizer_steps=counted.steps)

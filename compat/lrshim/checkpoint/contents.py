@@ -17,7 +17,7 @@ from lrshim.formats.plan import KeyPath
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
-from lrshim.optimizer.kinds import ADAMS, OptimizerSummary, kind_of, slots_of
+from lrshim.optimizer.recognition import ADAMS, OptimizerSummary, kind_of, slots_of
 from lrshim.run import metadata
 from lrshim.run.config import NO_CONFIG, TrainingConfig
 from lrshim.run.groups import GROUP_KEYS, options_of
@@ -232,7 +232,8 @@ def _optimizer(document: Document, place: KeyPath, keys: Keys, node: Any) -> Sav
         # Only some groups of a mixed optimizer may show that it is not Adam. A flattened one repeats its groups.
         if not kind or (kind in ADAMS and not group.per_parameter):
             own = {k[len(prefix) :]: v for k, v in entries.items() if type(k) is str and k.startswith(prefix)}
-            kind = shown if (shown := kind_of(state_keys, own)) not in ADAMS or not kind else kind
+            shown = kind_of(state_keys, own)
+            kind = shown if shown not in ADAMS or not kind else kind
         groups.append(group._replace(options=FrozenMap(options_of(values(entries, group.place.prefix, GROUP_KEYS)))))
         counts += values(entries, group.place.prefix, ["step"]).values()  # where fused Adams keep it
     # A parameter can miss some steps, and one fused Adam counts only in the last of each group. So every count that

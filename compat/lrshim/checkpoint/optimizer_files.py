@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 from lrshim import registry
 from lrshim.formats.plan import Edit, KeyPath
-from lrshim.optimizer.kinds import OptimizerSummary
+from lrshim.optimizer.kinds import SGD
+from lrshim.optimizer.recognition import OptimizerSummary
 from lrshim.run.saved_run import SchedulerEntry
 
 if TYPE_CHECKING:
@@ -53,7 +54,11 @@ class OptimizerFiles:
 
     @property
     def has_moments(self) -> bool:
-        return any(summary.state_keys for summary in self.entry.optimizers)
+        """True if there is state to move.
+
+        SGD's groups count as that, since with no momentum they are all that it has.
+        """
+        return any(summary.state_keys or summary.kind == SGD.name for summary in self.entry.optimizers)
 
     @property
     def keeps_master_weights(self) -> bool:

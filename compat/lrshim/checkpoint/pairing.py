@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import permutations
 from typing import NamedTuple
 
+from lrshim.checkpoint import muon_pair
 from lrshim.checkpoint.contents import USUAL_KEYS, Contents, SavedOptimizer, SavedScheduler
 from lrshim.errors import CheckpointError
+from lrshim.optimizer.kinds import ADAM_KIND, MUON
+from lrshim.optimizer.recognition import DECLARED
 
 _COMMON_WORDS = re.compile(r"sched(ul(er?)s?)?|optim(i[sz]ers?)?|opt|states?|dict|lr|param|base|groups?|pytorch")
 
@@ -18,6 +22,8 @@ class Pair(NamedTuple):
     optimizers: tuple[SavedOptimizer, ...]
     doubt: str = ""
     notes: tuple[str, ...] = ()
+    #: For Muon beside Adam: each one's number of groups. Both schedulers then have the state for all groups.
+    group_counts: tuple[int, ...] = ()
 
 
 def choose_pair(contents: Contents, choice: str = "") -> Pair:
@@ -25,6 +31,8 @@ def choose_pair(contents: Contents, choice: str = "") -> Pair:
     if not choice and not any(scheduler.is_named for scheduler in everyone):
         hint = f"If {_names(everyone)} is its scheduler, add that place to the path."
         return Pair((), contents.optimizers, notes=(hint,) if everyone else ())
+    if not choice and (together := muon_beside_adam(contents)):
+        return together
     chosen = _chosen(contents, choice)
     others = _names(s for s in everyone if s not in chosen)
     notes = (
@@ -41,6 +49,27 @@ def choose_pair(contents: Contents, choice: str = "") -> Pair:
             return Pair(chosen, (), doubt, notes)
         driven += [optimizer for optimizer in own if optimizer not in driven]
     return Pair(chosen, tuple(driven), "", notes)
+
+
+def muon_beside_adam(contents: Contents) -> Pair | None:
+    """Return Muon and Adam as one optimizer, if there is no other and their schedulers differ only in their groups."""
+    optimizers = sorted(contents.optimizers, key=lambda optimizer: optimizer.summary.kind != MUON.name)
+    if [DECLARED.get(o.summary.kind) for o in optimizers] != [MUON, ADAM_KIND] or len(contents.schedulers) != 2:
+        return None
+    fitting = [
+        pair
+        for pair in permutations(contents.schedulers)
+        if all(_fits(scheduler.state, optimizer) for scheduler, optimizer in zip(pair, optimizers, strict=True))
+    ]
+    # If both orders fit, the two states have the same learning rates, and so either will do.
+    state = muon_pair.joined_state(fitting[0][0].state, fitting[0][1].state) if fitting else None
+    if state is None:
+        return None
+    return Pair(
+        tuple(scheduler._replace(state=state) for scheduler in fitting[0]),
+        tuple(optimizer._replace(label=optimizers[0].label) for optimizer in optimizers),
+        group_counts=tuple(len(optimizer.groups) for optimizer in optimizers),
+    )
 
 
 def _names(schedulers: Iterable[SavedScheduler]) -> str:

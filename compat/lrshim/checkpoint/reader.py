@@ -136,7 +136,7 @@ class CheckpointReader:
     @cached_property
     def optimizer(self) -> OptimizerState:
         """The state of the optimizer that the scheduler drives. Its clipping and precision may come from the launch."""
-        from lrshim.optimizer import kinds
+        from lrshim.optimizer import recognition
 
         assert self.optimizer_files
         found, config = self.optimizer_files.state, self.config
@@ -144,7 +144,7 @@ class CheckpointReader:
         found = replace(found, clipping=clipping, precision=found.precision or config.precision.value)
         if config.optimizer.value and found.is_decoupled is None:
             if not _ANY_ADAMW.fullmatch(config.optimizer.value):
-                raise kinds.not_adam(config.optimizer.value, found.label)
+                raise recognition.not_movable(config.optimizer.value, found.label)
             return replace(found, is_decoupled=True)
         return found
 

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from lrshim.checkpoint import muon_pair
 from lrshim.errors import CheckpointError, LrshimError
 from lrshim.formats.plan import Assign, Edit, KeyPath, Replace
 from lrshim.run import metadata
@@ -20,12 +21,14 @@ def schedule_edits(entry: SchedulerEntry, export: Export) -> tuple[Edit, ...]:
     """Replace the scheduler's state, and bring each optimizer group into line with it."""
     if entry.doubt:
         raise CheckpointError(f"{entry.doubt}, so its groups cannot be rewritten.", _CARRY)
-    states = (_state_edit(entry, place, export) for place in entry.state_at)
+    new = export.conversion.state_dict or {}
+    parts = muon_pair.split_state(new, entry.group_counts) if entry.group_counts else [new] * len(entry.state_at)
+    states = (_state_edit(entry, place, own, export) for place, own in zip(entry.state_at, parts, strict=True))
     return (*states, *(edit for groups in entry.groups_at for edit in _group_edits(entry, groups, export)))
 
 
-def _state_edit(entry: SchedulerEntry, place: KeyPath, export: Export) -> Edit:
-    new, change = export.conversion.state_dict or {}, f"the state of {export.conversion.scheduler}"
+def _state_edit(entry: SchedulerEntry, place: KeyPath, new: dict[str, Any], export: Export) -> Edit:
+    change = f"the state of {export.conversion.scheduler}"
     name = ".".join(key for key in place.keys if isinstance(key, str))
     if name:
         return Replace(place, new, f"{name}: {change}")

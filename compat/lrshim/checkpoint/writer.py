@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -15,9 +15,11 @@ from lrshim.errors import CheckpointError
 from lrshim.formats import files
 from lrshim.formats.content import copy_of
 from lrshim.formats.plan import NOWHERE, Edit, MakeFile, Plan, WriteText
+from lrshim.formats.tensors import Shape
 from lrshim.formats.weights import Weights
 from lrshim.models.config import ModelConfig
 from lrshim.models.layout import DeclaredModel
+from lrshim.optimizer.kinds import ADAM_KIND, MuonSettings, OptimizerKind
 from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
@@ -49,6 +51,16 @@ class TargetRequirements(NamedTuple):
     recorded: Requirements = NO_REQUIREMENTS
     #: True if, with this launch, the loop's own loader goes on with the run's samples.
     keeps_the_samples: bool = False
+
+
+class MuonRule(NamedTuple):
+    """The closest that a target's Muon comes to the source's."""
+
+    settings: MuonSettings
+    #: Whether the target gives a parameter, by its name and shape, to Muon. None if a script can choose.
+    takes: Callable[[str, Shape], bool | None]
+    #: True if Muon's matrices and Adam's share one weight decay.
+    has_one_weight_decay: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,6 +130,14 @@ class CheckpointWriter:
         return self.template.saved.scheduler
 
     # What the target is like
+
+    def optimizer_kinds(self) -> Collection[OptimizerKind]:
+        """Return the optimizers whose state this writer can give the target."""
+        return (ADAM_KIND,)
+
+    def muon_rule(self, wanted: MuonSettings, lr_ratio: float) -> MuonRule:
+        """For a writer that has Muon. `lr_ratio` is Muon's learning rate as a multiple of Adam's."""
+        raise NotImplementedError
 
     def read_weights(self) -> Weights:
         """Return the template's weights, which a move proves to be the source's."""

@@ -6,21 +6,17 @@ import click
 
 #: The options under each heading of the help. Any other option is listed first, under "Options".
 _GROUPS = {
-    "The optimizer's state": ("optimizer", "layout", "model_order", "names", "to_names", "from_optimizer"),
-    "A new plan": ("end", "decay", "floor", "rewarm", "peak"),
-    "Facts about the source, where it does not record them": (
-        *("scheduler", "settings", "config", "env", "ignore", "batch_size", "batch_ramp", "processes"),
+    "The model": ("model", "attribute", "expert_parallel", "layout", "into"),
+    "The optimizer's state": ("optimizer", "model_order", "names", "to_names", "b_names", "from_optimizer"),
+    "The order of the samples": ("data_order", "dataset_length"),
+    "If the target's scheduler cannot follow the schedule": ("carry", "tolerance", "fresh"),
+    "A new plan for the learning rate": ("end", "decay", "floor", "rewarm", "peak"),
+    "Settings that the source does not record (lrshim asks for those that it needs)": (
+        *("scheduler", "settings", "config", "env", "batch_size", "batch_ramp", "processes"),
         *("steps_per_epoch", "step", "lr", "until", "from_version", "b_scheduler", "b_set", "b_config"),
     ),
-    "Facts about how the run goes on": (
-        "to_batch_size",
-        "to_processes",
-        "to_version",
-        "groups",
-        "weight_decay",
-        "interval",
-    ),
-    "Output": ("force", "link", "as_json", "verbose", "quiet", "help"),
+    "How the run goes on": ("to_batch_size", "to_processes", "to_version", "groups", "weight_decay", "interval"),
+    "Other options": ("ignore", "link", "as_json", "quiet", "help"),
 }
 
 

@@ -65,7 +65,7 @@ def _summary(result: Result, verbose: bool) -> dict[str, object]:
     choice, needed = result.whole.choice, _requirements(result.whole.record.requires.as_dict(), result.exported)
     if result.whole.weights:
         rows["Weights"] = result.whole.weights
-    rows["Optimizer"] = f"moved, with {settings}" if choice.outcome == MOVED and settings else choice.words
+    rows["Optimizer"] = f"moved: {result.whole.optimizer}" if choice.outcome == MOVED else choice.words
     rows["Data"] = result.whole.data
     return rows | ({"Launch needs": needed} if needed else {})
 

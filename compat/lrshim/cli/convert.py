@@ -22,48 +22,71 @@ from lrshim.writing.ranks import Ranks, joined
 
 _LONG_COPY = 256 << 20
 _EXAMPLES = """\
-lrshim convert run --to TARGET -o resumed
-lrshim convert run --to TARGET --into weights -o resumed
+lrshim convert run --to TARGET -o resumed    move to another framework
+lrshim convert run -o resumed                load on any number of GPUs
+lrshim convert run --to TARGET               only print the schedule's settings
 """
 
 
 @click.command(cls=Command, epilog=_EXAMPLES)
 @click.argument("source", type=options.PATH, required=False)
-@click.option("--to", default="", metavar="TARGET", help=f"{registry.COMMON_TARGETS} and others, or one scheduler.")
-@click.option("--into", type=options.PATH, help="The target's own checkpoint or weights, to copy with the run put in.")
 @click.option(
-    "-o", "--output", type=options.PATH, help="Write the whole run here. A .pt file gets only the scheduler's state."
+    "--to",
+    default="",
+    metavar="TARGET",
+    help=f"The framework to move to: {registry.COMMON_TARGETS}. FRAMEWORK.NAME also chooses the scheduler.",
 )
-@click.option("--carry", is_flag=True, help="Write for the target's lrshim drop-in, which is always exact.")
-@click.option("--fresh", is_flag=True, help="Give settings for a target that starts at step 0 with no state.")
-@options.tolerance
-@options.interval
 @click.option(
-    "--optimizer/--no-optimizer",
-    default=None,
-    help="Insist on moving the optimizer's state, or leave it behind. It moves by default.",
+    "-o",
+    "--output",
+    type=options.PATH,
+    help="Write the checkpoint to this folder or URL. A name that ends in .pt gets only the scheduler's state.",
+)
+@click.option(
+    "--model",
+    type=options.PATH,
+    help="Take the model's config.json and tokenizer from this folder. Needed if SOURCE lacks them.",
+)
+@click.option("--attribute", metavar="NAME", help="The model is self.NAME in a wrapper, such as a LightningModule.")
+@click.option(
+    "--expert-parallel", type=click.IntRange(1), metavar="N", help="Write for a launch with this expert parallelism."
 )
 @click.option(
     "--layout",
     type=click.Choice([*registry.LAYOUTS, *registry.LAYOUT_ALIASES], case_sensitive=False),
-    help="The kind of checkpoint to make.",
+    metavar="LAYOUT",
+    help=f"Write the checkpoint for this engine: {', '.join(registry.LAYOUTS)}.",
 )
 @click.option(
-    "--model", type=options.PATH, help="The folder with the model's config and tokenizer, if SOURCE lacks them."
+    "--into",
+    type=options.PATH,
+    help="Start from a copy of these weights, which another tool has converted, or of this checkpoint of the target's.",
 )
-@click.option("--attribute", metavar="NAME", help="The attribute in which the wrapping module has the model.")
-@click.option("--expert-parallel", type=click.IntRange(1), metavar="N", help="The target's expert parallelism.")
+@click.option("--carry", is_flag=True, help="Store the exact schedule, for lrshim's drop-in scheduler to follow.")
+@options.tolerance
+@click.option("--fresh", is_flag=True, help="Print settings that follow the rest of the schedule from step 0.")
+@options.interval
 @click.option(
-    "--model-order", is_flag=True, help="Each of your script's groups lists its parameters in the model's order."
+    "--optimizer/--no-optimizer",
+    default=None,
+    help="Insist on moving the optimizer's state (moments, step and master weights), or leave it behind. It moves by "
+    "default.",
 )
 @click.option(
-    "--names", type=options.PATH, help="A file with the optimizer's parameter names, in the optimizer's order."
+    "--model-order",
+    is_flag=True,
+    help="Your script gives the optimizer its parameters in the model's order, as model.parameters() does.",
 )
-@click.option("--to-names", type=options.PATH, help="The same for the target's optimizer, if both sides need a list.")
+@click.option(
+    "--names", type=options.PATH, help="Read the optimizer's parameter names from this file, one a line, in its order."
+)
+@click.option(
+    "--to-names", type=options.PATH, help="Read the target's parameter names from this file, if both sides need a list."
+)
 @click.option(
     "--from-optimizer",
     type=click.Choice(["adam", "adamw"], case_sensitive=False),
-    help="Whether the source used Adam or AdamW. Needed only if the checkpoint does not say.",
+    help="Say whether the source used Adam or AdamW. Needed only if the checkpoint does not say.",
 )
 @options.new_plan
 @options.facts
@@ -73,11 +96,10 @@ lrshim convert run --to TARGET --into weights -o resumed
 @options.quiet
 @terminal.refusing
 def convert(**given: Any) -> None:
-    """Continue SOURCE's run in another framework.
+    """Convert the checkpoint SOURCE, so that its run goes on in another framework.
 
-    Moves the weights, the optimizer's state and the schedule, and prints the settings to launch with. Without --to,
-    the run stays in its framework and loads on any number of GPUs. Leave SOURCE out for a run that saved no scheduler
-    state.
+    The weights, the optimizer's state and the learning-rate schedule move, and the settings to launch with are printed.
+    SOURCE is a run's folder, one checkpoint or a URL, and is never changed. Most runs need only --to and -o.
     """
     run(converting.convert, given)
 

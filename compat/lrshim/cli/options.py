@@ -32,26 +32,26 @@ _WORDS = {"none": None, "null": None, "true": True, "false": False}
 #: Such as 0,001 and 2,5e-4. In a list, a whole number has no leading zero and no learning rate beside it.
 _DECIMAL_COMMA = re.compile(r"\d+,0\d+|[1-9],\d+[eE]-\d+")
 _FACT_FLAGS = {
-    "--scheduler": ("NAME", "The scheduler that saved the state, as FRAMEWORK.NAME."),
-    "--config": ("FILE", "The run's config file, launch script or argument dump."),
-    "--batch-size": ("N", "The global batch size, in samples."),
-    "--to-batch-size": ("N", "The global batch size after the move, if it changes."),
-    "--batch-ramp": ("RAMP", 'How the batch size grows, in samples: "START INCREMENT SAMPLES" or "0:8 160:16".'),
-    "--processes": ("N", "The number of processes, if the scheduler was stepped once for each process."),
-    "--to-processes": ("N", "The number of processes after the move. Some loops step the scheduler once for each."),
-    "--steps-per-epoch": ("N", "The optimizer steps in an epoch, for a scheduler that counts epochs."),
-    "--step": ("N", "The optimizer steps done, for a run that saved no scheduler state."),
-    "--lr": ("RATE", "The base learning rate, or one for each group: 1e-3,1e-4."),
-    "--until": ("N", "The optimizer steps in the whole run."),
-    "--groups": ("N|LIST", "The target's number of groups, or the source group that each follows: 0,0,1."),
-    "--weight-decay": ("X", "The weight decay, if the target needs it and the source does not record it."),
-    "--from-version": ("RELEASE", "The framework release that saved the source, such as 0.17.1."),
-    "--to-version": ("RELEASE", "The framework release that the run goes on with."),
-    "--data-order": ("ORDER", "How the source's script draws samples, such as distributed,seed=0,ranks=8."),
-    "--dataset-length": ("N", "The samples in the training data."),
+    "--scheduler": ("NAME", "Name the scheduler that the run used, as FRAMEWORK.NAME."),
+    "--config": ("FILE", "Read the run's settings from its config file, its launch script or its log."),
+    "--batch-size": ("N", "The run had N samples in each optimizer step, over all processes."),
+    "--to-batch-size": ("N", "Go on with a global batch of N samples, at the same learning rate for the same data."),
+    "--batch-ramp": ("RAMP", 'The batch size grew like this, in samples: "START INCREMENT SAMPLES" or "0:8 160:16".'),
+    "--processes": ("N", "The run had N processes, and stepped its scheduler once for each."),
+    "--to-processes": ("N", "Go on with N processes, which is usually one for each GPU. The global batch stays."),
+    "--steps-per-epoch": ("N", "An epoch has N optimizer steps. Needed if the scheduler counts epochs."),
+    "--step": ("N", "The run has made N optimizer steps. Needed if it saved no scheduler state."),
+    "--lr": ("LR", "The run's base learning rate was LR. For several groups, give a list: 1e-3,1e-4."),
+    "--until": ("N", "The whole run has N optimizer steps, counting those that are done."),
+    "--groups": ("N|LIST", "The target has N parameter groups. A list, such as 0,0,1, gives each one's source group."),
+    "--weight-decay": ("X", "Use this weight decay, if the target needs one and the source does not record it."),
+    "--from-version": ("RELEASE", "This release of the framework saved the source, such as 0.17.1."),
+    "--to-version": ("RELEASE", "Go on with this release of the target's framework."),
+    "--data-order": ("ORDER", "The source's script drew its samples like this: distributed,seed=0,ranks=8."),
+    "--dataset-length": ("N", "The training data has N samples."),
 }
 
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 quiet = click.option("--quiet", "-q", is_flag=True, help="Print nothing on success.")
 verbose = click.option("--verbose", "-v", is_flag=True, help="Print the details too.")
 tolerance = click.option(
@@ -61,7 +61,9 @@ interval = click.option(
     "--interval",
     metavar="KIND=N",
     multiple=True,
-    help="Optimizer steps between saves, log lines or evaluations, as in save=100, where the checkpoint sets them.",
+    help=(
+        "Save, log or evaluate every N optimizer steps, as in save=100, in a loop that takes this from the checkpoint."
+    ),
 )
 
 
@@ -71,7 +73,7 @@ def _all(flags: list[Any], command: _F) -> _F:
 
 def writing(command: _F) -> _F:
     force = click.option("--force", is_flag=True, help="Replace the output if it is a file or an earlier output.")
-    link = click.option("--link", is_flag=True, help="Hard-link untouched files instead of copying them.")
+    link = click.option("--link", is_flag=True, help="Hard-link the files that do not change, and do not copy them.")
     return _all([force, link], command)
 
 
@@ -81,11 +83,11 @@ def new_plan(command: _F) -> _F:
         click.option(
             "--decay",
             metavar="SHAPE",
-            help="The shape of the decay: linear, cosine, 1-sqrt, or wsd to move a cool-down.",
+            help="Decay along this shape: linear, cosine or 1-sqrt. wsd keeps a plateau, and moves its cool-down.",
         ),
-        click.option("--floor", type=float, metavar="RATE", help="The minimum learning rate, on which the run ends."),
+        click.option("--floor", type=float, metavar="LR", help="End at this minimum learning rate."),
         click.option("--rewarm", type=int, metavar="N", help="First climb back to the peak over this many steps."),
-        click.option("--peak", type=float, metavar="RATE", help="With --rewarm, climb to this learning rate instead."),
+        click.option("--peak", type=float, metavar="LR", help="With --rewarm, climb to this learning rate instead."),
     ]
     return _all(flags, command)
 
@@ -118,7 +120,7 @@ def facts(command: _F) -> _F:
             "--ignore",
             metavar="KEY",
             multiple=True,
-            help="A config key that leaves the learning rate alone, or the code of a difference that you accept.",
+            help="Accept the difference with this code, or skip this config key. A refusal names the KEY to give.",
         ),
     ]
     return _all(flags, command)

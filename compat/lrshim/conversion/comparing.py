@@ -14,8 +14,9 @@ from lrshim.conversion.request import TargetRequest
 from lrshim.conversion.source_model import Tensors
 from lrshim.formats.plan import NOWHERE
 from lrshim.formats.tensors import Tensor, decoded
+from lrshim.optimizer.kinds import Settings, kind_with
 from lrshim.optimizer.names import parameter_key
-from lrshim.optimizer.state import Hyperparameters, ParameterState
+from lrshim.optimizer.state import ParameterState
 
 
 class Side(NamedTuple):
@@ -70,7 +71,7 @@ def _read(side: Side) -> Tensors:
 
 
 #: A weight, with its optimizer's state and settings if it is trained.
-_Entry = tuple[Tensor, ParameterState | None, Hyperparameters | None]
+_Entry = tuple[Tensor, ParameterState | None, Settings | None]
 
 
 def _by_key(found: Tensors, other: Tensors) -> dict[str, _Entry]:
@@ -101,10 +102,14 @@ def _state_differences(key: str, ours: _Entry, theirs: _Entry) -> Iterator[tuple
         yield key, f"The weights are equal. Only {'A' if state else 'B'} has optimizer state for {key}."
     if not (state and other_state and settings and other_settings):
         return
-    for slot, tensor in state.slots.items():
-        yield f"{key}.{slot}", _value_difference(f"The {slot} of {key}", tensor, other_state.slot_or_zeros(slot))
+    if type(settings) is not type(other_settings):
+        yield key, f"A trains {key} with {kind_with(settings).name}, and B with {kind_with(other_settings).name}."
+        return
+    for slot, tensor in state.saved_tensors.items():
+        other = other_state.saved_tensors.get(slot) or other_state.slot_or_zeros(slot)
+        yield f"{key}.{slot}", _value_difference(f"The {slot} of {key}", tensor, other)
     values = zip(("step", *settings._fields), (state.step, *settings), (other_state.step, *other_settings), strict=True)
-    yield from ((f"{key}.{n}", f"The {n} of {key} is {x:g} in A and {y:g} in B.") for n, x, y in values if x != y)
+    yield from ((f"{key}.{n}", f"The {n} of {key} is {x!r} in A and {y!r} in B.") for n, x, y in values if x != y)
 
 
 def _value_difference(name: str, one: Tensor, other: Tensor) -> str | None:

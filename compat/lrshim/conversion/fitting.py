@@ -14,6 +14,7 @@ from lrshim.conversion.request import TargetRequest
 from lrshim.conversion.template import scheduler_choices
 from lrshim.errors import CheckpointError, InexactError, LrshimError, about, missing
 from lrshim.export.stock import carrying, export, targets
+from lrshim.optimizer import kinds
 from lrshim.run.exported import Export
 from lrshim.run.overrides import Overrides
 from lrshim.run.run import Run
@@ -49,7 +50,7 @@ def follow_the_parameters(run: Run, source_groups: int) -> State:
         schedule = regroup_schedule(schedule, [own[0] if own else 0 for own in origins])
     schedule = regroup_schedule(schedule, len(optimizer.groups))
     groups = (
-        replace(group, options=FrozenMap({**group.options, **own.hyperparameters._asdict()}))
+        replace(group, options=FrozenMap({**group.options, **kinds.numbers(own.hyperparameters)}))
         for group, own in zip(schedule.groups, optimizer.groups, strict=True)
     )
     return replace(schedule, groups=tuple(groups), sources=FrozenMap({**schedule.sources, "groups": "the parameters"}))

@@ -10,11 +10,12 @@ from lrshim import registry
 from lrshim.checkpoint.models import model_in
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.checkpoint.writer import CheckpointWriter
-from lrshim.conversion import source_model, tensors, translation
+from lrshim.conversion import muon, source_model, tensors, translation
 from lrshim.conversion.parameter_names import ParameterNames
 from lrshim.conversion.request import TargetRequest
 from lrshim.conversion.source_model import Tensors
 from lrshim.conversion.tensors import Arranged
+from lrshim.errors import Problem
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.weights import Weights
 from lrshim.models.layout import DeclaredModel
@@ -30,6 +31,8 @@ from lrshim.run.run import Run
 def arrange(
     run: Run, source: CheckpointReader, writer: CheckpointWriter, request: TargetRequest, overrides: Overrides
 ) -> Arranged:
+    if run.optimizers:
+        tensors.require_a_target_with_it(run.optimizer, writer)
     folder = files_from = source_model.model_folder(source, request.model)
     source = source.with_model_folder(folder)
     attribute = None if writer.wraps_its_model else request.attribute
@@ -44,7 +47,7 @@ def arrange(
         # A launcher skips in silence each weight whose name its model does not have.
         is_unproved = source.wraps_its_model and not folder and writer.template.loop.has_launcher
         source_model.require_a_known_wrapper(found, needs_the_bare_model=is_unproved)
-    found, declared = _as_the_targets_model(found, source, writer, folder, overrides)
+    found, declared, muon_differences = _as_the_targets_model(found, source, writer, folder, overrides)
     models = [declared.as_model()] if declared else names.target_models(_with_tied_names(found.weights, found.ties))
     if found.optimizer:
         optimizer, notes = _trained_by_the_target(names.select_trained(found.optimizer), writer), found.notes
@@ -64,23 +67,24 @@ def arrange(
         run.with_optimizer(optimizer), weights=weights, models=models, model=declared, model_files=model_files
     )
     run = replace(run, accepted=overrides.ignore)
+    run, muon_notes = muon.fit_to_target(run, writer, overrides.ignore, muon_differences)
     run, adapter_notes = _with_weights_file(run, found.ties, writer, folder)
     arranged = tensors.arrange(run, writer, None, names)
-    notes += (*adapter_notes, *(tensors.notes(arranged, writer) if found.optimizer else ()))
+    notes += (*muon_notes, *adapter_notes, *(tensors.notes(arranged, writer) if found.optimizer else ()))
     return Arranged(arranged, len(optimizer.groups), weights, notes)
 
 
 def _as_the_targets_model(
     found: Tensors, source: CheckpointReader, writer: CheckpointWriter, folder: Path | None, overrides: Overrides
-) -> tuple[Tensors, DeclaredModel | None]:
-    """Return the tensors under the target's names, and the target's model if that is another than the source's."""
+) -> tuple[Tensors, DeclaredModel | None, tuple[Problem, ...]]:
+    """Return what `translation.translate` does. The model is None if the target's is the source's."""
     if found.optimizer:
         found = source_model.with_masters_compared(found, writer.keeps_master_weights)
     if source.needs_translation_to(writer.template):
         return translation.translate(found, source, writer, folder, overrides.ignore)
     if folder and writer.needs_tied_names and not (found.ties or found.weights.is_ordered):
-        return found._replace(ties=getattr(model_in(folder), "ties", {})), None
-    return found, None
+        return found._replace(ties=getattr(model_in(folder), "ties", {})), None, ()
+    return found, None, ()
 
 
 def _trained_by_the_target(optimizer: OptimizerState, writer: CheckpointWriter) -> OptimizerState:

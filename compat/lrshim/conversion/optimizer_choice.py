@@ -12,7 +12,7 @@ from lrshim.conversion.template import keeps_its_layout
 from lrshim.errors import CheckpointError
 from lrshim.formats.content import byte_range
 from lrshim.formats.tensors import Tensor, are_equal
-from lrshim.optimizer.kinds import ADAMS
+from lrshim.optimizer.recognition import ADAMS
 from lrshim.run.launch_record import KEPT, MOVED, RESTARTED
 
 LEAVE_IT = "To leave the optimizer's state behind and move only the schedule, give --no-optimizer."

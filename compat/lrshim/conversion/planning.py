@@ -56,6 +56,8 @@ class Converted(NamedTuple):
     #: What became of the weights, and how to go on from the output. Either may be empty.
     weights: str = ""
     next_step: str = ""
+    #: The optimizer and its main settings, in words.
+    optimizer: str = ""
 
 
 def prepare(
@@ -79,7 +81,8 @@ def prepare(
 
 def plan(schedule: State, source: CheckpointReader | None, target: Target, overrides: Overrides) -> Converted:
     request, template, choice = target.request, target.template, target.choice
-    run = Run(schedule, _settings(schedule, source, target, overrides), optimizers=target.optimizers)
+    optimizers = tuple(optimizer.counting(schedule.step) for optimizer in target.optimizers)
+    run = Run(schedule, _settings(schedule, source, target, overrides), optimizers=optimizers)
     if choice.is_the_same_run:
         order = _sample_order(source, schedule, overrides)
         size = order.micro_batch_size if isinstance(order, SampleOrder) and overrides.data_order else None
@@ -158,7 +161,17 @@ def _write(
         if request.output and (run.optimizers or writer.template.loop.has_launcher)
         else ""
     )
-    return Converted(exported, planned, choice, record, data, has_new_groups, _weights_note(run, writer), next_step)
+    return Converted(
+        exported,
+        planned,
+        choice,
+        record,
+        data,
+        has_new_groups,
+        _weights_note(run, writer),
+        next_step,
+        run.optimizer.in_words() if run.optimizers else "",
+    )
 
 
 def _with_files_for_the_launch(planned: Plan, record: LaunchRecord, launch: tuple[str, str] | None) -> Plan:
@@ -309,9 +322,8 @@ def _record(run: Run, exported: Export, needed: Requirements, planned: Plan, cho
             run.optimizer.groups, conversion.base_lrs, conversion.param_groups, strict=False
         ):
             names = [parameter.name for parameter in group.parameters]
-            groups.append(
-                {"initial_lr": base, "lr": update["lr"], **group.hyperparameters._asdict(), "parameters": names}
-            )
+            own = {"optimizer": group.kind.name, **group.hyperparameters._asdict()}
+            groups.append({"initial_lr": base, "lr": update["lr"], **own, "parameters": names})
         trained = {parameter.key for parameter in run.optimizer.parameters}
         frozen = [name for name in Model.of(run.weights).shapes if parameter_key(name) not in trained]
     iteration = planned.data_position.updates if planned.data_position else setup.scheduler.launcher.iteration(setup)

@@ -14,6 +14,7 @@ from lrshim.conversion.request import TargetRequest
 from lrshim.errors import CheckpointError, about
 from lrshim.export.stock import targets
 from lrshim.formats.plan import NOWHERE
+from lrshim.optimizer.recognition import is_of_bitsandbytes
 from lrshim.run.overrides import NO_OVERRIDES
 from lrshim.run.saved_run import SavedRun
 from lrshim.scheduler import Scheduler, lookup
@@ -55,6 +56,7 @@ def is_its_own_template(source: CheckpointReader, request: TargetRequest, keeps_
     if (
         (request.model and not source.has_own_models)
         or (own and own.needs_a_new_checkpoint)
+        or (own and is_of_bitsandbytes(own.summary) and not (keeps_the_framework or request.changes_the_run))
         or not keeps_its_layout(request, source)
     ):
         return False

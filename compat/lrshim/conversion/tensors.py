@@ -10,15 +10,16 @@ from lrshim.checkpoint import counters
 from lrshim.checkpoint.models import model_in
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.checkpoint.writer import CheckpointWriter
-from lrshim.conversion import weights_match
+from lrshim.conversion import muon, weights_match
 from lrshim.conversion.parameter_names import ParameterNames
 from lrshim.conversion.request import TargetRequest
 from lrshim.errors import CheckpointError, ContradictionError, MissingFactError, about
 from lrshim.formats.weights import Weights
-from lrshim.optimizer import accounting, matching, value_checks
+from lrshim.optimizer import accounting, kinds, matching, recognition, value_checks
+from lrshim.optimizer.kinds import Hyperparameters
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.naming import Model, OrderError
-from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
+from lrshim.optimizer.state import OptimizerState, ParameterGroup, ParameterState
 from lrshim.run.exported import optimizer_settings
 from lrshim.run.overrides import Overrides
 from lrshim.run.run import Run
@@ -41,7 +42,7 @@ class Arranged(NamedTuple):
 def read_optimizers(source: CheckpointReader, is_decoupled: bool | None) -> tuple[OptimizerState, ...]:
     """`is_decoupled` is what --from-optimizer says of the optimizer that the schedule drives."""
     optimizer, *others = source.read_optimizers()
-    if not any(parameter.has_state for parameter in optimizer.parameters):
+    if optimizer.keeps_state and not any(parameter.has_state for parameter in optimizer.parameters):
         raise CheckpointError("The optimizer has no moments yet.", path=optimizer.label)
     if is_decoupled is not None and optimizer.is_decoupled not in (None, is_decoupled):
         cause = "The checkpoint shows another optimizer than --from-optimizer."
@@ -63,9 +64,10 @@ def move_optimizer(
 ) -> Arranged:
     """Return the run with the source's optimizer state on the target's weights."""
     target, names = _read_target_weights(writer, request), ParameterNames(source, writer, request)
+    require_a_target_with_it(run.optimizer, writer)
     require_movable(run, source, writer, target, overrides)
-    optimizer, weights = with_names_and_masters(run.optimizer, source, names, target)
-    run = replace(run.with_optimizer(optimizer), weights=weights)
+    source_optimizer, weights = with_names_and_masters(run.optimizer, source, names, target)
+    run = replace(run.with_optimizer(source_optimizer), weights=weights)
     target, matched = weights_match.match(run, target, writer)
     if matched.padding and PADDED not in overrides.ignore:
         assert source.optimizer_files
@@ -85,8 +87,10 @@ def move_optimizer(
         buffers=matched.restored,
         models=names.target_models(target),
     )
+    differences = list(muon.differences_of_a_map(source_optimizer, optimizer))
+    run, muon_notes = muon.fit_to_target(run, writer, overrides.ignore, differences)
     arranged = arrange(run, writer, replaced, names)
-    return Arranged(arranged, len(optimizer.groups), target, (*matched.padding, *notes(arranged, writer)))
+    return Arranged(arranged, len(optimizer.groups), target, (*matched.padding, *muon_notes, *notes(arranged, writer)))
 
 
 def new_optimizer(run: Run, writer: CheckpointWriter, request: TargetRequest) -> Arranged:
@@ -122,6 +126,24 @@ def arrange(run: Run, writer: CheckpointWriter, replaced: OptimizerState | None,
         raise names.question_for_the_target(error) from None
 
 
+def require_a_target_with_it(optimizer: OptimizerState, writer: CheckpointWriter) -> None:
+    kind, present = optimizer.kind, {group.kind for group in optimizer.groups if group.parameters}
+    fix = "Choose a target that has it, such as --to torch for a script of your own."
+    if len(present) > 1 and present != {kinds.MUON, kinds.ADAM_KIND}:
+        cause = f"The run trains some parameters with {kind.name} and others with another optimizer."
+        raise CheckpointError(cause, "Only Muon moves with an Adam beside it.", path=optimizer.label)
+    if kind not in writer.optimizer_kinds():
+        cause = f"The run's optimizer is {kind.name}, which lrshim does not write for this target."
+        if kind.factors and writer.has_own_models:
+            cause += " Adafactor's factored state cannot be split or fused, as this target's parameters are."
+        raise CheckpointError(cause, fix, path=optimizer.label)
+    if writer.replaced and (kind is kinds.MUON or recognition.is_of_bitsandbytes(writer.replaced.summary)):
+        whose = "Muon's state into an existing checkpoint"
+        whose = whose if kind is kinds.MUON else f"state into a checkpoint of {writer.replaced.kind}"
+        cause = f"lrshim does not put {whose}."
+        raise CheckpointError(cause, "Leave out --into, or give it a folder of the weights alone.", path=writer.root)
+
+
 def require_movable(
     run: Run, source: CheckpointReader, writer: CheckpointWriter, target: Weights, overrides: Overrides
 ) -> None:
@@ -134,8 +156,10 @@ def require_movable(
             "Give --into a checkpoint that has both, and move each with PATH#SCHEDULER.",
             path=source.root,
         )
-    if problem := counters.disagreement(
-        source, optimizer.step, run.schedule.step, bool(optimizer.loss_scale), overrides
+    if any(group.kind.counts_steps for group in optimizer.groups) and (
+        problem := counters.disagreement(
+            source, optimizer.step, run.schedule.step, bool(optimizer.loss_scale), overrides
+        )
     ):
         raise CheckpointError(problem.cause, problem.fix, path=optimizer.label)
     if optimizer.has_weight_decay and writer.is_decoupled(target) not in (None, optimizer.is_decoupled):
@@ -160,6 +184,7 @@ def with_names_and_masters(
     accounting.require_distinct_names(optimizer)
     weights = weights_match.source_weights(optimizer, source)
     optimizer = matching.add_master_weights(replace(optimizer, precision=_precision(optimizer, weights)), weights)
+    accounting.require_factored_matrices(optimizer)
     if not (optimizer.lists_members or is_listed):
         accounting.require_state_for_each_weight(optimizer, weights, source.optimizer_files.buffers)
     return value_checks.with_checked_values(optimizer), weights
@@ -197,7 +222,12 @@ def before_the_first_step(schedule: State, weights: Weights, models: Sequence[Mo
 
 def notes(run: Run, writer: CheckpointWriter) -> Iterator[str]:
     optimizer = run.optimizer
-    if idle := [parameter.key for parameter in optimizer.parameters if not parameter.has_state]:
+    if optimizer.bitsandbytes_bits == 8:
+        yield (
+            "The 8-bit state is now in float32, which takes four times the memory and is no longer rounded at each "
+            "step."
+        )
+    if optimizer.keeps_state and (idle := [p.key for p in optimizer.parameters if not p.has_state]):
         yield (
             f"The source has no moments for {len(idle)} parameters, from {idle[0]}, which stay in the groups. "
             "If the target's optimizer leaves them out as frozen, give --names without them."

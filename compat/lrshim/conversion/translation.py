@@ -8,8 +8,10 @@ from pathlib import Path
 
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.checkpoint.writer import CheckpointWriter
+from lrshim.conversion import muon
 from lrshim.conversion.source_model import Tensors, require_shapes
-from lrshim.errors import CheckpointError, about
+from lrshim.errors import CheckpointError, Problem, about
+from lrshim.models.config import require_accepted
 from lrshim.models.layout import DeclaredModel
 from lrshim.models.values import USE_INTO
 
@@ -31,14 +33,22 @@ def to_canonical(found: Tensors, source: CheckpointReader, folder: Path | None) 
 
 def translate(
     found: Tensors, source: CheckpointReader, writer: CheckpointWriter, folder: Path | None, accepted: Collection[str]
-) -> tuple[Tensors, DeclaredModel]:
-    """Return the tensors as the target's model has them, and that model. `accepted` has the codes of --ignore."""
+) -> tuple[Tensors, DeclaredModel, tuple[Problem, ...]]:
+    """Return the tensors as the target's model has them, that model, and how Muon would treat its matrices differently.
+
+    `accepted` has the codes of --ignore.
+    """
     canonical, own = to_canonical(found, source, folder)
     with about(source.root):
         target = writer.declare_model(own.config, folder)
-    differences = (*own.differences, *target.differences)
-    if refused := [problem for problem in differences if problem.code not in accepted]:
-        causes, fixes = " ".join(problem.cause for problem in refused), " ".join(problem.fix for problem in refused)
-        raise CheckpointError(causes, fixes, path=source.root)
-    notes = (*found.notes, *own.notes, *(problem.cause for problem in differences))
-    return canonical.mapped(target.from_canonical())._replace(ties=target.ties, notes=notes), target
+    notes = (
+        *found.notes,
+        *own.notes,
+        *require_accepted((*own.differences, *target.differences), accepted, source.root),
+    )
+    if canonical.optimizer:
+        optimizer, differences = muon.translated(canonical.optimizer, own, target)
+        canonical = canonical._replace(optimizer=optimizer)
+    else:
+        differences = ()
+    return canonical.mapped(target.from_canonical())._replace(ties=target.ties, notes=notes), target, differences

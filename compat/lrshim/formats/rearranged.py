@@ -48,7 +48,9 @@ def _read_columns(matrix: Tensor, first: int, count: int) -> Values:
 
 
 class _Bands(threading.local):
-    """Each thread's latest bands: one each for the queries, the keys and the values, which take turns in a fused weight."""
+    """Each thread's latest bands: one each for the queries, the keys and the values, which take turns in a fused
+    weight.
+    """
 
     def __init__(self) -> None:
         self.read = lru_cache(3)(_read_columns)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
-from lrshim.errors import Problem
+from lrshim.errors import CheckpointError, Problem
 from lrshim.formats.tensors import Shape
 
 #: The codes with which `--ignore` accepts that two frameworks train a model differently.
@@ -113,6 +114,14 @@ class ModelConfig(NamedTuple):
 def difference(code: str, cause: str) -> Problem:
     """Return a way in which the target cannot train as the source does, which the user may accept."""
     return Problem(code, cause, f"To accept that, give --ignore {code}.")
+
+
+def require_accepted(differences: Sequence[Problem], accepted: Collection[str], label: object) -> tuple[str, ...]:
+    """Raise unless `accepted` has each difference's code. Return the differences as notes."""
+    if refused := [problem for problem in differences if problem.code not in accepted]:
+        fixes = dict.fromkeys(problem.fix for problem in refused)
+        raise CheckpointError(" ".join(problem.cause for problem in refused), " ".join(fixes), path=label)
+    return tuple(problem.cause for problem in differences)
 
 
 def _linear(name: str, rows: int, columns: int, has_bias: bool) -> dict[str, Shape]:

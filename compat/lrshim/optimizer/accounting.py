@@ -34,6 +34,13 @@ def require_distinct_names(optimizer: OptimizerState) -> None:
             raise CheckpointError(f"The optimizer has {count} parameters named {key}.", path=optimizer.label)
 
 
+def require_factored_matrices(optimizer: OptimizerState) -> None:
+    matrices = (p for p in optimizer.parameters if p.has_state and len(p.master_weights.shape) > 1)
+    if optimizer.kind.factors and (flat := next((p for p in matrices if not p.factors), None)):
+        cause = f"Adafactor had {flat.name} as a flat shard, and so kept other state than it keeps for a matrix."
+        raise CheckpointError(cause, path=optimizer.label)
+
+
 def require_state_for_each_weight(optimizer: OptimizerState, weights: Weights, buffers: Collection[str]) -> None:
     """Raise if a weight that is not among `buffers` has no optimizer state.
 
@@ -57,11 +64,11 @@ def have_equal_totals(one: OptimizerState, other: OptimizerState) -> bool:
     """
 
     def sum_slot(optimizer: OptimizerState, slot: str) -> float:
-        slots = (parameter.slots[slot] for parameter in optimizer.parameters if slot in parameter.slots)
+        slots = (own for parameter in optimizer.parameters if (own := parameter.saved_tensors.get(slot)))
         blocks = (tensors.decoded(block, tensor.dtype) for tensor in slots for block in tensor.blocks())
         return sum(float(abs(block).sum(dtype="<f8")) for block in blocks)
 
-    slot_names = dict.fromkeys((*one.kind.slots, *other.kind.slots))
+    slot_names = {slot for own in (one, other) for parameter in own.parameters for slot in parameter.saved_tensors}
     return all(math.isclose(sum_slot(one, slot), sum_slot(other, slot), rel_tol=1e-6) for slot in slot_names)
 
 

@@ -14,7 +14,7 @@ from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
 from lrshim.formats.tensors import Tensor
 from lrshim.optimizer import matching
-from lrshim.optimizer.kinds import IncompleteError, only_remainders
+from lrshim.optimizer.incomplete import IncompleteError, only_remainders
 from lrshim.optimizer.state import ParameterState
 
 #: A weight's name, and which part of the weight is meant, since a weight may be saved in several parts.

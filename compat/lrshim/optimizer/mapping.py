@@ -160,7 +160,8 @@ class _MapInference:
             return False
         if slicings[0].name not in self._trained:
             return True
-        states = [self._trained[slicing.name].with_all_slots(self._optimizer.kind) for slicing in slicings]
+        kind = self._optimizer.groups[self._group_index[slicings[0].name]].kind
+        states = [self._trained[slicing.name].with_all_slots(kind) for slicing in slicings]
         for same_slot in zip(*(state.all_tensors() for state in states), strict=True):
             matrices = [slicing.to_rows(tensor) for slicing, tensor in zip(slicings, same_slot, strict=True)]
             gathered = rearranged.gathered(matrices, which, rows)

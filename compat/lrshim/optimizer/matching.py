@@ -118,7 +118,8 @@ def add_master_weights(optimizer: OptimizerState, weights: Weights) -> Optimizer
                 path=weights.label,
             )
         expected = weight or master
-        for slot, tensor in {**parameter.slots, "master weight": master}.items():
+        factored = {"factored state": tensors.filled(parameter.factors.shape)} if parameter.factors else {}
+        for slot, tensor in {**parameter.slots, **factored, "master weight": master}.items():
             if tensor.size != expected.size or not (parameter.is_flat or tensor.shape == expected.shape):
                 raise CheckpointError(
                     f"The {slot} of {parameter.name} has the shape {tensor.shape}, and the weight has "

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from lrshim.errors import CheckpointError
-from lrshim.formats.tensors import Tensor
+from lrshim.formats.tensors import Tensor, are_equal
 from lrshim.optimizer.state import OptimizerState, ParameterState
 from lrshim.schedule.values import FrozenMap
 
@@ -49,6 +49,17 @@ class Copy(NamedTuple):
         return slots[0]
 
 
+def _require_unchanged(operation: Operation, source: ParameterState, moved: Tensor, optimizer: OptimizerState) -> None:
+    own = source.master_weights
+    if moved is not own and not (len(operation.sources) == 1 and moved.shape == own.shape and are_equal(moved, own)):
+        raise CheckpointError(
+            f"The target's {operation.name} is {source.key} split, fused or reordered. Adafactor keeps only the means "
+            "of a matrix's rows and columns, which cannot follow that.",
+            "Give a target whose parameters have the source's shapes.",
+            path=optimizer.label,
+        )
+
+
 class SavedWeight(NamedTuple):
     """How a weight in the target's file relates to one of the target's parameters."""
 
@@ -79,7 +90,11 @@ class ParameterMap(NamedTuple):
             sources = [by_key[key][1] for key in operation.sources]
             slots = {slot: operation.move_slot([p.slot_or_zeros(slot) for p in sources]) for slot in first.slots}
             master = operation.move_weights([p.master_weights for p in sources])
-            members[group_index].append(ParameterState(operation.name, slots, master, first.step))
+            if any(p.factors for p in sources):
+                _require_unchanged(operation, first, master, optimizer)
+            members[group_index].append(
+                ParameterState(operation.name, slots, master, first.step, factors=first.factors)
+            )
         pairs = zip(optimizer.groups, members, strict=True)
         return replace(optimizer, groups=tuple(replace(group, parameters=tuple(moved)) for group, moved in pairs))
 

@@ -9,17 +9,8 @@ from typing import NamedTuple
 from lrshim.errors import CheckpointError
 from lrshim.formats import tensors
 from lrshim.formats.tensors import Shape, Tensor
-from lrshim.optimizer.kinds import ADAM_KIND, OptimizerKind
+from lrshim.optimizer.kinds import ADAM_KIND, OptimizerKind, Settings, SgdSettings, kind_with, numbers
 from lrshim.optimizer.names import parameter_key
-
-
-class Hyperparameters(NamedTuple):
-    """The settings of a parameter group, apart from its learning rate."""
-
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
 
 
 class LossScale(NamedTuple):
@@ -31,6 +22,13 @@ class LossScale(NamedTuple):
     growth_factor: float | None = None
     backoff_factor: float | None = None
     steps_since_overflow: int = 0
+
+
+class Factors(NamedTuple):
+    """A matrix's row and column statistics, by the optimizer's own names, and the shape of that matrix."""
+
+    tensors: Mapping[str, Tensor]
+    shape: Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +45,7 @@ class ParameterState:
     step: int = 0
     #: Whether the layout has flattened the tensors, and so lost the parameter's shape.
     is_flat: bool = False
+    factors: Factors | None = None
 
     @property
     def key(self) -> str:
@@ -56,12 +55,17 @@ class ParameterState:
     @property
     def has_state(self) -> bool:
         """False for a parameter that has never had a gradient, for which torch keeps no slots."""
-        return bool(self.slots)
+        return bool(self.slots or self.factors)
 
     @property
     def first_slot(self) -> Tensor | None:
-        """One of the slots, for a caller that needs only their shape or size. None if there are no slots."""
-        return next(iter(self.slots.values()), None)
+        """One of the slots, for a caller that needs only their shape or size. None if there is no state."""
+        return tensors.filled(self.factors.shape) if self.factors else next(iter(self.slots.values()), None)
+
+    @property
+    def saved_tensors(self) -> dict[str, Tensor]:
+        """The slots and the factors, by the optimizer's own names."""
+        return {**self.slots, **(self.factors.tensors if self.factors else {})}
 
     @property
     def master_weights(self) -> Tensor:
@@ -74,7 +78,9 @@ class ParameterState:
         return self.slots.get(slot) or tensors.filled(self.master_weights.shape)
 
     def with_all_slots(self, kind: OptimizerKind) -> ParameterState:
-        """Return a copy that has each of an optimizer's slots, with zeros for those that are missing."""
+        """Return a copy that has each of an optimizer's slots, which are zeros if it has had no gradient."""
+        if self.has_state:
+            return self
         return replace(self, slots={slot: self.slot_or_zeros(slot) for slot in kind.slots})
 
     def all_tensors(self) -> list[Tensor]:
@@ -84,7 +90,8 @@ class ParameterState:
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> ParameterState:
         """Return a copy with `change` applied to every slot and to the master weights."""
         slots = {slot: change(tensor) for slot, tensor in self.slots.items()}
-        return ParameterState(self.name, slots, self.master and change(self.master), self.step, self.is_flat)
+        master = self.master and change(self.master)
+        return ParameterState(self.name, slots, master, self.step, self.is_flat, self.factors)
 
     def part(self, start: int, shape: Shape) -> ParameterState:
         """Return the same slice of every tensor: the values from a flat index on, in the given shape."""
@@ -107,10 +114,14 @@ def join_shards(shards: Sequence[ParameterState], join: Callable[[list[Tensor]],
 
 @dataclass(frozen=True)
 class ParameterGroup:
-    hyperparameters: Hyperparameters
+    hyperparameters: Settings
     parameters: tuple[ParameterState, ...]
     #: The indexes of the source's groups that the parameters come from.
     origins: tuple[int, ...] = ()
+
+    @property
+    def kind(self) -> OptimizerKind:
+        return kind_with(self.hyperparameters)
 
     @property
     def keys(self) -> list[str]:
@@ -135,7 +146,31 @@ class OptimizerState:
     unread: tuple[str, ...] = ()
     #: Whether the saved groups list their members. Only then is a weight outside the groups known to be frozen.
     lists_members: bool = True
-    kind: OptimizerKind = ADAM_KIND
+    #: 8 or 32 if bitsandbytes saved the state, with that many bits for a value. The slots are those of plain torch.
+    bitsandbytes_bits: int | None = None
+
+    @property
+    def kind(self) -> OptimizerKind:
+        """The optimizer's kind. For Muon with Adam beside it, that is Muon."""
+        return next((group.kind for group in self.groups if group.kind is not ADAM_KIND), ADAM_KIND)
+
+    @property
+    def keeps_state(self) -> bool:
+        """False for SGD with no momentum, whose parameters rightly have no slots."""
+        return not all(
+            isinstance(g.hyperparameters, SgdSettings) and not g.hyperparameters.momentum for g in self.groups
+        )
+
+    def counting(self, step: int) -> OptimizerState:
+        """Return the state with a count for each parameter whose optimizer keeps none: Adam's, or else `step`."""
+        step = self.step or step
+        groups = (
+            group
+            if group.kind.counts_steps
+            else replace(group, parameters=tuple(replace(p, step=step) for p in group.parameters))
+            for group in self.groups
+        )
+        return replace(self, groups=tuple(groups))
 
     @property
     def parameters(self) -> Iterator[ParameterState]:
@@ -161,13 +196,23 @@ class OptimizerState:
         return any(group.hyperparameters.weight_decay for group in self.groups if group.parameters)
 
     @property
-    def main_hyperparameters(self) -> Hyperparameters:
+    def main_hyperparameters(self) -> Settings:
         """The hyperparameters of the group with the largest weight decay.
 
         A launcher takes one value of each, and applies the weight decay to that group.
         """
         used = (group.hyperparameters for group in self.groups if group.parameters)
         return max(used, key=lambda hyperparameters: hyperparameters.weight_decay)
+
+    def in_words(self) -> str:
+        """Name each kind of optimizer with the settings of its group that has the most weight decay."""
+        used = [group for group in self.groups if group.parameters]
+        described = []
+        for kind in dict.fromkeys(group.kind for group in used):
+            main = max((g.hyperparameters for g in used if g.kind is kind), key=lambda own: own.weight_decay)
+            name = "AdamW" if kind is ADAM_KIND and self.is_decoupled else kind.name
+            described.append(f"{name}, with " + ", ".join(f"{key} {value:g}" for key, value in numbers(main).items()))
+        return "; and ".join(described)
 
     def require_one_step(self) -> None:
         """Raise unless all trained parameters have had as many steps, for a target that keeps one count."""
@@ -218,8 +263,14 @@ class OptimizerState:
         """Return the state in the groups of a target's saved optimizer, and under that optimizer's parameter names."""
         stateless = {p.key: p for p in target.parameters if not p.has_state and p.master}
         moved = self.regroup([group.keys for group in target.groups], stateless)
+        for ours, theirs in zip(moved.groups, target.groups, strict=True):
+            if ours.parameters and ours.kind is not theirs.kind:
+                cause = (
+                    f"The source trains {ours.keys[0]} with {ours.kind.name}, and the target with {theirs.kind.name}."
+                )
+                raise CheckpointError(cause, "Leave out --into, or give a target with the source's optimizer.")
         pairs = zip(moved.parameters, target.parameters, strict=True)
-        return moved.with_parameters(replace(ours, name=theirs.name) for ours, theirs in pairs)
+        return moved.with_parameters(replace(own, name=named.name) for own, named in pairs)
 
 
 def _require_same_parameters(
@@ -236,13 +287,15 @@ def _require_same_parameters(
         )
 
 
-def _require_same_hyperparameters(group_index: int, examples: Mapping[Hyperparameters, str]) -> None:
+def _require_same_hyperparameters(group_index: int, examples: Mapping[Settings, str]) -> None:
     """Raise if a target's group mixes hyperparameters. `examples` has the key of one member for each set of them."""
     if len(examples) < 2:
         return
     (one, one_key), (other, other_key), *_ = examples.items()
-    values = zip(one._fields, one, other, strict=True)
-    differences = ", ".join(f"{name} {x:g} and {y:g}" for name, x, y in values if x != y)
+    differences = f"{kind_with(one).name} and {kind_with(other).name}"
+    if type(one) is type(other):
+        values = zip(one._fields, one, other, strict=True)
+        differences = ", ".join(f"{name} {x} and {y}" for name, x, y in values if x != y)
     raise CheckpointError(
         f"The target's group {group_index} has both {one_key} and {other_key}, which the source trains with "
         f"{differences}.",

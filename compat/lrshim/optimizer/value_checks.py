@@ -11,7 +11,7 @@ from lrshim.formats.tensors import Tensor, Values
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import matching
 from lrshim.optimizer.names import parameter_key
-from lrshim.optimizer.state import OptimizerState, ParameterState
+from lrshim.optimizer.state import Factors, OptimizerState, ParameterState
 
 _USE_EARLIER = "Convert an earlier checkpoint."
 
@@ -19,8 +19,13 @@ _USE_EARLIER = "Convert an earlier checkpoint."
 def with_checked_values(optimizer: OptimizerState) -> OptimizerState:
     """Return the state with tensors that raise when they are read, if they have a value such as a NaN."""
 
+    squared = {slot for group in optimizer.groups for slot in (*group.kind.second_moments, *group.kind.factors)}
+
+    def checked_factors(parameter: ParameterState, factors: Factors) -> Factors:
+        return factors._replace(tensors={slot: checked(parameter, slot, own) for slot, own in factors.tensors.items()})
+
     def checked(parameter: ParameterState, slot: str, tensor: Tensor) -> Tensor:
-        is_squared = slot in optimizer.kind.second_moments
+        is_squared = slot in squared
         must_be_zero = is_squared and not parameter.step
         what = f"The {slot} of {parameter.name}"
         return replace(tensor, read=_Bounded(tensor, what, optimizer.label, is_squared, must_be_zero))
@@ -30,6 +35,7 @@ def with_checked_values(optimizer: OptimizerState) -> OptimizerState:
             parameter,
             slots={slot: checked(parameter, slot, tensor) for slot, tensor in parameter.slots.items()},
             master=parameter.master and checked(parameter, "weight", parameter.master),
+            factors=parameter.factors and checked_factors(parameter, parameter.factors),
         )
         for parameter in optimizer.parameters
     )

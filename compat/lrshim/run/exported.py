@@ -67,7 +67,8 @@ def optimizer_settings(state: State) -> dict[str, float]:
     A launcher takes one value of each, and applies the weight decay to that group.
     """
     decayed = max(state.groups, key=lambda group: group.options.get("weight_decay", 0))
-    known = {
-        name: decayed.options[name] for name in ("beta1", "beta2", "eps", "weight_decay") if name in decayed.options
-    }
+    # Adam's betas are in its own groups, which need not be the first where Muon is beside it.
+    adam = max(state.groups, key=lambda group: ("beta2" in group.options, group.options.get("weight_decay", 0)))
+    known = {name: adam.options[name] for name in ("beta1", "beta2", "eps") if name in adam.options}
+    known |= {name: value for name, value in decayed.options.items() if name == "weight_decay"}
     return {**known, "weight_decay": decayed.weight_decay.at(state.position)} if decayed.weight_decay else known

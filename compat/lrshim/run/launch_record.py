@@ -44,6 +44,8 @@ class Requirements(NamedTuple):
     #: The rows of the embedding.
     vocabulary: int | None = None
     expert_parallel: int | None = None
+    #: The optimizer that the launch must build, in the launcher's spelling, if that is not the template's own.
+    optimizer: str | None = None
     #: The arguments of a loss scaler that the script builds itself.
     loss_scaler: Mapping[str, Any] = FrozenMap()
     #: The launch's settings that build the model and its groups. False stands for a setting that must be left out.
@@ -80,6 +82,7 @@ class Requirements(NamedTuple):
             batch_size=first_known(fact_if(self.batch_size, NAME), config.batch_size),
             clipping=fact_if(None if isinstance(self.clipping, str) else self.clipping, NAME),
             precision=fact_if(self.precision, NAME),
+            optimizer=first_known(fact_if(self.optimizer, NAME), config.optimizer),
             data_order={name: Fact(value, NAME) for name, value in self.data_order.items()},
             ranks_for_the_curve=first_known(fact_if(self.processes, NAME), config.ranks_for_the_curve),
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lrshim.errors import Problem
 from lrshim.formats.plan import KeyPath
-from lrshim.optimizer.kinds import OptimizerSummary
+from lrshim.optimizer.recognition import OptimizerSummary
 from lrshim.run.config import NO_CONFIG, TrainingConfig
 from lrshim.run.metadata import NO_METADATA, Metadata
 from lrshim.run.progress import NO_PROGRESS, Progress
@@ -43,6 +43,8 @@ class SchedulerEntry(NamedTuple):
     optimizers: tuple[OptimizerSummary, ...] = ()
     #: The names of the checkpoint's optimizers that this scheduler does not drive.
     other_optimizers: tuple[str, ...] = ()
+    #: For Muon beside Adam: each one's number of groups. `state_at` then has each one's own scheduler.
+    group_counts: tuple[int, ...] = ()
 
 
 class LiveSettings(NamedTuple):

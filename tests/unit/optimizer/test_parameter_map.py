@@ -10,8 +10,9 @@ from lrshim import CheckpointError
 from lrshim.formats import rearranged, tensors
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import mapping, rows
+from lrshim.optimizer.kinds import Hyperparameters
 from lrshim.optimizer.naming import Model
-from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
+from lrshim.optimizer.state import OptimizerState, ParameterGroup, ParameterState
 
 
 def rounded(values, dtype):

@@ -8,10 +8,10 @@ import pytest
 from lrshim.formats import tensors
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import mapping, matching
-from lrshim.optimizer.kinds import OptimizerKind
+from lrshim.optimizer.kinds import Hyperparameters, OptimizerKind
 from lrshim.optimizer.naming import Model
 from lrshim.optimizer.parameter_map import Copy, ParameterMap
-from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
+from lrshim.optimizer.state import OptimizerState, ParameterGroup, ParameterState
 
 SLOT = "momentum_buffer"
 MUON = OptimizerKind("Muon", (SLOT,))

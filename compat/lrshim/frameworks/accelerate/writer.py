@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from lrshim.checkpoint.writer import CheckpointWriter, TargetRequirements
 from lrshim.formats.plan import KeyPath, Plan, Replace
 from lrshim.frameworks.torch import new_files
 from lrshim.optimizer import naming, state_dict
+from lrshim.optimizer.kinds import OptimizerKind
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
 from lrshim.run.launch_record import Requirements
@@ -19,6 +21,9 @@ WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 class AccelerateWriter(CheckpointWriter):
+    def optimizer_kinds(self) -> Collection[OptimizerKind]:
+        return new_files.IN_ONE_STATE_DICT
+
     def next_step(self, output: Path) -> str:
         return f"accelerator.load_state({str(output)!r})"
 

@@ -19,7 +19,8 @@ from lrshim.formats.torchfile.nodes import at, view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import optimizer as torch_optimizer
 from lrshim.optimizer import matching, state_dict
-from lrshim.optimizer.kinds import EXP_AVG, EXP_AVG_SQ, IncompleteError
+from lrshim.optimizer.incomplete import IncompleteError
+from lrshim.optimizer.kinds import EXP_AVG, EXP_AVG_SQ
 from lrshim.optimizer.names import parameter_key
 from lrshim.optimizer.state import LossScale, OptimizerState, ParameterState, join_shards
 from lrshim.run.saved_run import SchedulerEntry

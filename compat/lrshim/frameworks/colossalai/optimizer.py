@@ -19,7 +19,7 @@ from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.colossalai import fused
 from lrshim.frameworks.torch import optimizer as torch_optimizer
 from lrshim.optimizer import state_dict
-from lrshim.optimizer.kinds import IncompleteError, as_incomplete
+from lrshim.optimizer.incomplete import IncompleteError, as_incomplete
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.saved_run import SchedulerEntry
 

@@ -17,7 +17,7 @@ from lrshim.frameworks.deepspeed import files, shards
 from lrshim.frameworks.deepspeed.slices import REPLICAS_DIFFER, SUMMED_BIASES, TIED, Slices, are_copies
 from lrshim.frameworks.deepspeed.splits import REPLICATED
 from lrshim.frameworks.deepspeed.zero import EngineFiles
-from lrshim.optimizer.kinds import IncompleteError
+from lrshim.optimizer.incomplete import IncompleteError
 from lrshim.optimizer.state import OptimizerState, ParameterState
 from lrshim.run.saved_run import SchedulerEntry
 

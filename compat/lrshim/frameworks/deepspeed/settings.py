@@ -10,12 +10,13 @@ from lrshim.errors import CheckpointError
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
-from lrshim.optimizer import kinds
+from lrshim.optimizer import recognition
 from lrshim.optimizer.state import LossScale
 from lrshim.schedule.values import is_number
 
 #: Before this release, the engine removed `adam_w_mode` from the config that it later saved.
 _KEEPS_ADAM_W_MODE = (0, 19, 1)
+_MOVABLE = ("adam", "adamw", "fusedadam", "sgd", "lion", "muon")
 #: From this release, a config without `gradient_clipping` clips at 1. Earlier ones do not clip.
 _CLIPS_BY_DEFAULT = (0, 19, 3)
 
@@ -32,12 +33,17 @@ class SavedConfig(NamedTuple):
         version = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})", str(top.get("ds_version")))
         return cls(values, tuple(map(int, version.groups())) if version and values and "buffer_names" in top else None)
 
+    @property
+    def offloads_the_optimizer(self) -> bool:
+        zero = view(self.values.get("zero_optimization"))
+        return bool(zero.get("cpu_offload")) or view(zero.get("offload_optimizer")).get("device") in ("cpu", "nvme")
+
     def require_movable(self, label: object) -> None:
         optimizer, zero = view(self.values.get("optimizer")), view(self.values.get("zero_optimization"))
-        if optimizer and str(optimizer.get("type")).lower() not in ("adam", "adamw", "fusedadam"):
-            raise kinds.not_adam(str(optimizer.get("type")), label)
+        if optimizer and str(optimizer.get("type")).lower() not in _MOVABLE:
+            raise recognition.not_movable(str(optimizer.get("type")), label)
         if zero.get("zenflow") is not None:
-            raise kinds.not_adam("ZenFlow's selective Adam", label)
+            raise recognition.not_movable("ZenFlow's selective Adam", label)
         if zero.get("stage") == 3 and view(zero.get("offload_optimizer")).get("device") == "nvme":
             raise CheckpointError(
                 "The optimizer's state is in the swap files of NVMe offload. lrshim reads only state that the engine "

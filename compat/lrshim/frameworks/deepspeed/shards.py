@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +17,10 @@ from lrshim.formats.tensors import Shape, Tensor
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import Opaque, at, view
 from lrshim.formats.torchfile.storages import size_of
+from lrshim.frameworks.deepspeed.settings import SavedConfig
 from lrshim.optimizer import state_dict
-from lrshim.optimizer.kinds import IncompleteError
+from lrshim.optimizer.incomplete import IncompleteError
+from lrshim.optimizer.kinds import MOMENTUM_BUFFER, MUON
 from lrshim.optimizer.names import strip_wrappers
 from lrshim.optimizer.state import OptimizerState, ParameterState, join_shards
 
@@ -84,6 +87,8 @@ def join(paths: Sequence[Path], model: TorchFile) -> Joined:
                 path=file.label,
             )
     split = _interleaved if "fp32_flat_groups" in lead.top else _by_mappings
+    if "zero_stage" in lead.top and split is _by_mappings and not SavedConfig.of(model).offloads_the_optimizer:
+        shards = _with_muons_partitions(shards, all_shapes)
     parts = [list(split(shards, index, shapes)) for index, shapes in enumerate(all_shapes)]
     own = by_groups(parts, [len(group.parameters) for group in lead.optimizer.groups], model, paths[0])
     groups = tuple(replace(g, parameters=tuple(named)) for g, named in zip(lead.optimizer.groups, own, strict=True))
@@ -92,6 +97,37 @@ def join(paths: Sequence[Path], model: TorchFile) -> Joined:
     return Joined(
         replace(lead.optimizer, label=str(paths[0].parent), groups=groups, unread=unread), lead.file, lead.top
     )
+
+
+def _with_muons_partitions(shards: Sequence[_Shard], all_shapes: Sequence[Shapes]) -> list[_Shard]:
+    """Cut each momentum buffer to its rank's partition.
+
+    At stages 1 and 2, a rank keeps Muon's momentum for the whole of each matrix that its partition touches.
+    """
+    if shards[0].optimizer.kind is not MUON:
+        return list(shards)
+    taken: Counter[str] = Counter()
+    cut = []
+    for shard in shards:
+        flats = list(shard.optimizer.parameters)
+        for index, (flat, shapes) in enumerate(zip(flats, all_shapes, strict=True)):
+            if not (buffer := flat.slots.get(MOMENTUM_BUFFER)):
+                continue
+            record = view(at(shard.top, ("param_slice_mappings", index)))
+            spans = sorted((*_span(address), name) for name, address in record.items() if name in shapes)
+            if buffer.size != sum(math.prod(shapes[name]) for *_, name in spans):
+                raise mismatched(shard.file)
+            pieces, first, end = [], 0, 0
+            for start, count, name in spans:
+                pieces += [
+                    tensors.filled((start - end,)).cast(buffer.dtype),
+                    buffer.part(first + taken[name], (count,)),
+                ]
+                first, end = first + math.prod(shapes[name]), start + count
+                taken[name] += count
+            flats[index] = replace(flat, slots={MOMENTUM_BUFFER: tensors.joined([p for p in pieces if p.size])})
+        cut.append(shard._replace(optimizer=shard.optimizer.with_parameters(flats)))
+    return cut
 
 
 def by_rank(paths: Iterable[Path]) -> list[Path]:

@@ -19,7 +19,7 @@ from lrshim.frameworks.deepspeed.model_parallel import ModelParallelFiles
 from lrshim.frameworks.deepspeed.shards import INNER
 from lrshim.frameworks.deepspeed.zero import MASTER, SLICING, EngineFiles, folder_name
 from lrshim.frameworks.torch import new_files
-from lrshim.optimizer import naming, state_dict
+from lrshim.optimizer import kinds, naming, state_dict
 from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.state import LossScale, OptimizerState
 from lrshim.run import metadata
@@ -74,11 +74,17 @@ def optimizer_config(optimizer: OptimizerState, own: EngineFiles | None, lr: flo
     if own and not saved:
         return {}
     is_coupled = optimizer.is_decoupled is False and optimizer.has_weight_decay
-    section = saved or {"type": "Adam" if is_coupled else "AdamW", "params": {"torch_adam": True}}
-    params = {**view(section.get("params")), **state_dict.options(optimizer.main_hyperparameters), "lr": lr}
+    if optimizer.kind in (kinds.SGD, kinds.LION):
+        section = saved or {"type": optimizer.kind.name}
+    else:
+        section = saved or {"type": "Adam" if is_coupled else "AdamW", "params": {"torch_adam": True}}
+    params = {**view(section.get("params")), **kinds.group_options(optimizer.main_hyperparameters), "lr": lr}
     if optimizer.has_weight_decay and str(section.get("type")).lower() == "adam":
         params["adam_w_mode"] = not is_coupled  # earlier releases dropped this key from the config that they saved
-    return {"optimizer": {**section, "params": {**params, "betas": list(params["betas"])}}}
+    if "betas" in params:
+        params["betas"] = list(params["betas"])
+    untested = {"zero_allow_untested_optimizer": True} if optimizer.kind is kinds.SGD else {}
+    return {"optimizer": {**section, "params": params}, **untested}
 
 
 def plan(root: Path, own: EngineFiles | None, run: Run, export: Export, step: int, config: Mapping[str, Any]) -> Plan:
@@ -94,7 +100,7 @@ def plan(root: Path, own: EngineFiles | None, run: Run, export: Export, step: in
         **_client_state(own, step),
         "module": module,
         "shared_params": ties,
-        **_engine_state(optimizer, export, step, config),
+        **engine_state(optimizer, export, step, config),
     }
     edits = (
         *_state_files(tag, own, run, export, config),
@@ -118,6 +124,11 @@ def _state_files(tag: Path, own: EngineFiles | None, run: Run, export: Export, c
             "and the source's groups differ.",
             "Give --into a folder of the weights alone, and launch at stage 1 or 2.",
             path=tag.parent,
+        )
+    if view(config.get("zero_optimization")).get("stage") == 3 and optimizer.kind is not kinds.ADAM_KIND:
+        cause = "The target runs ZeRO stage 3, which loads only Adam's state from a universal checkpoint."
+        raise CheckpointError(
+            cause, "Give --into a folder of the weights alone, and launch at stage 1 or 2.", path=tag.parent
         )
     slicing = own.slicing_entries() if own else run.settings.loop_state.get(SLICING, dict)()
     return [
@@ -169,7 +180,7 @@ def _slicing_notes(own: EngineFiles, optimizer: OptimizerState) -> Iterator[str]
         )
 
 
-def _engine_state(optimizer: OptimizerState, export: Export, step: int, config: Mapping[str, Any]) -> dict[str, Any]:
+def engine_state(optimizer: OptimizerState, export: Export, step: int, config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the entries of the model file that the engine itself reads."""
     shapes = [OrderedDict((p.name, as_size(p.master_weights.shape)) for p in g.parameters) for g in optimizer.groups]
     return {
@@ -209,7 +220,7 @@ def _client_state(own: EngineFiles | None, step: int) -> dict[str, Any]:
 
 
 def _parameter_files(zero: Path, optimizer: OptimizerState, slicing: Mapping[str, Mapping[str, Any]]) -> Iterator[Edit]:
-    change = "new, with Adam's state and the master weights"
+    change = "new, with the optimizer's state and the master weights"
     for parameter in optimizer.parameters:
         folder, entries = zero / folder_name(str(parameter.name)), slicing.get(str(parameter.name), {})
         for key, tensor in {**parameter.with_all_slots(optimizer.kind).slots, MASTER: parameter.master_weights}.items():

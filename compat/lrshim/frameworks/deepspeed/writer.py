@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.checkpoint.schedule_edits import schedule_edits
-from lrshim.checkpoint.writer import CheckpointWriter, Groups, TargetRequirements
+from lrshim.checkpoint.writer import CheckpointWriter, Groups, MuonRule, TargetRequirements
 from lrshim.errors import CheckpointError
 from lrshim.formats import files
 from lrshim.formats.plan import Assign, DataPosition, Edit, KeyPath, Plan, WriteText
 from lrshim.formats.weights import Weights
-from lrshim.frameworks.deepspeed import universal
+from lrshim.frameworks.deepspeed import muon, universal
 from lrshim.frameworks.deepspeed.files import TRACKERS, UNIVERSAL, is_engine_file, is_tag, model_files
 from lrshim.frameworks.deepspeed.model_parallel import ModelParallelFiles
 from lrshim.frameworks.deepspeed.reader import DeepSpeedReader
 from lrshim.frameworks.deepspeed.zero import EngineFiles
 from lrshim.frameworks.torch import new_files
+from lrshim.optimizer import kinds
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
 from lrshim.run.launch_record import Requirements
@@ -50,11 +51,18 @@ class DeepSpeedWriter(CheckpointWriter):
             f"model_parameters=groups,\n{config}\nengine.load_checkpoint({str(output)!r})"
         )
 
+    def optimizer_kinds(self) -> Collection[kinds.OptimizerKind]:
+        return (*kinds.ELEMENTWISE, kinds.MUON)
+
+    def muon_rule(self, wanted: kinds.MuonSettings, lr_ratio: float) -> MuonRule:
+        return muon.rule(wanted)
+
     def read_weights(self) -> Weights:
         return universal.weights_of(self.replaced) if self.replaced else super().read_weights()
 
     def arrange_tensors(self, run: Run, replaced: OptimizerState | None) -> Run:
-        return universal.arrange(run, replaced)
+        run = universal.arrange(run, replaced)
+        return run.with_optimizer(muon.arrange(run.optimizer)) if run.optimizer.kind is kinds.MUON else run
 
     def fit_schedule(self, schedule: State, optimizer: OptimizerState | None) -> tuple[State, Groups]:
         if optimizer is None:
@@ -64,9 +72,14 @@ class DeepSpeedWriter(CheckpointWriter):
     def requirements(self, run: Run, export: Export) -> TargetRequirements:
         if not run.optimizers:
             return TargetRequirements()
-        # Stage 3 loads only the settings that all groups share.
+        if run.optimizer.kind is kinds.MUON:
+            loading = muon.launch(run.optimizer, export.conversion.base_lrs[0])
+            return TargetRequirements(loading=loading, recorded=Requirements(max_zero_stage=0))
+        # Stage 3 loads only Adam's state, and only the settings that all groups share.
         has_several_lrs = len({group["lr"] for group in export.conversion.param_groups}) > 1
-        recorded = Requirements(max_zero_stage=2 if has_several_lrs else None)
+        recorded = Requirements(
+            max_zero_stage=2 if has_several_lrs or run.optimizer.kind is not kinds.ADAM_KIND else None
+        )
         return TargetRequirements(loading=loading_launch(run, export, self.replaced), recorded=recorded)
 
     def plan(self, run: Run, export: Export) -> Plan:
@@ -74,7 +87,7 @@ class DeepSpeedWriter(CheckpointWriter):
         step = launcher.iteration(export.setup)
         own = self.replaced
         if run.optimizers and not isinstance(own, ModelParallelFiles):
-            return self._plan_universal(run, export, step)
+            return self._plan_with_the_optimizer(run, export, step)
         assert isinstance(self.template, DeepSpeedReader)
         plan = plan_schedule(self.template, export, step, engine_has_the_scheduler=True)
         # The engine leaves the data to the loop around it, and only Megatron's loop goes by what is saved here.
@@ -82,10 +95,13 @@ class DeepSpeedWriter(CheckpointWriter):
         plan = plan if consumed is None else replace(plan, data_position=DataPosition(step, consumed))
         return universal.in_place_of_the_shards(plan, own, run, export) if isinstance(own, ModelParallelFiles) else plan
 
-    def _plan_universal(self, run: Run, export: Export, step: int) -> Plan:
+    def _plan_with_the_optimizer(self, run: Run, export: Export, step: int) -> Plan:
         own = self.replaced
         config = {key: value for key, value in own.config.items() if key != "scheduler"} if own else {}
         config |= {key: value for key, value in export.conversion.launch.items() if isinstance(value, dict)}
+        if run.optimizer.kind is kinds.MUON:
+            engine_state = universal.engine_state(run.optimizer, export, step, config)
+            return muon.plan(self.require_a_folder(), run, export, step, engine_state)
         plan = universal.plan(self.require_a_folder(), own, run, export, step, config)
         if own is None:
             how = new_files.how_to_build(run.optimizer, "the engine's optimizer", order="")

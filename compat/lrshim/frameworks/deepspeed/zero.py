@@ -1,4 +1,4 @@
-"""Reads Adam's state from an engine's checkpoint: at any ZeRO stage, or universal."""
+"""Reads the optimizer's state from an engine's checkpoint: at any ZeRO stage, or universal."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import Global, Instance, at, view
 from lrshim.formats.torchfile.storages import size_of
 from lrshim.formats.weights import Weights
-from lrshim.frameworks.deepspeed import shards
+from lrshim.frameworks.deepspeed import muon, shards
 from lrshim.frameworks.deepspeed.files import (
     UNIVERSAL,
     is_engine_file,
@@ -28,8 +28,9 @@ from lrshim.frameworks.deepspeed.files import (
 )
 from lrshim.frameworks.deepspeed.settings import SavedConfig
 from lrshim.frameworks.deepspeed.shards import INNER
-from lrshim.optimizer import naming, state_dict
-from lrshim.optimizer.kinds import ADAM_KIND, EXP_AVG, IncompleteError, as_incomplete
+from lrshim.optimizer import kinds, naming, recognition, state_dict
+from lrshim.optimizer.incomplete import IncompleteError, as_incomplete
+from lrshim.optimizer.kinds import OptimizerKind
 from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.state import OptimizerState, ParameterState
 from lrshim.run.saved_run import SchedulerEntry
@@ -37,7 +38,6 @@ from lrshim.run.saved_run import SchedulerEntry
 MASTER = "fp32"
 #: In a run's loop state: the `slicing_entries` method of the source's files, which is called only if tensors move.
 SLICING = "slicing"
-_UNIVERSAL_SLOTS = (*ADAM_KIND.slots, MASTER, "step")
 _SUB_PARAMETERS = Global("deepspeed.checkpoint.universal_checkpoint", "SubparamShape")
 
 
@@ -62,7 +62,9 @@ class EngineFiles(OptimizerFiles):
 
     @property
     def is_tied_to_its_ranks(self) -> bool:
-        return self._is_sharded
+        """A moved Muon would load only without ZeRO, and only Adam's state loads at stage 3 once it has moved."""
+        is_stage_3 = self._is_sharded and model_files(self.tag)[0].name.startswith("zero_pp")
+        return self._is_sharded and (self.kind in recognition.ADAMS or not (is_stage_3 or self.kind == kinds.MUON.name))
 
     @property
     def tag(self) -> Path:
@@ -76,7 +78,9 @@ class EngineFiles(OptimizerFiles):
 
     @property
     def has_moments(self) -> bool:
-        return any(self.tag.glob(f"zero/*/{EXP_AVG}.pt")) if self._is_universal else super().has_moments
+        if not self._is_universal:
+            return super().has_moments
+        return any(any(self.tag.glob(f"zero/*/{slot}.pt")) for slot in (kinds.EXP_AVG, kinds.MOMENTUM_BUFFER))
 
     @property
     def keeps_master_weights(self) -> bool:
@@ -158,13 +162,14 @@ class EngineFiles(OptimizerFiles):
     def _with_settings(self, optimizer: OptimizerState, file: TorchFile, wrapper: Mapping[Any, Any]) -> OptimizerState:
         """`wrapper` is the state of the engine's optimizer wrapper, which is in `file`."""
         config = self._saved_config
-        return replace(
+        optimizer = replace(
             optimizer,
             is_decoupled=config.is_decoupled if optimizer.is_decoupled is None else optimizer.is_decoupled,
             loss_scale=config.loss_scale(file, wrapper),
             clipping=config.clipping(wrapper),
             precision=config.precision,
         )
+        return muon.with_the_engines_rule(optimizer, config.values, "zero_stage" in wrapper)
 
     def _unsharded(self) -> OptimizerState:
         keys = self.places[0].keys
@@ -181,6 +186,8 @@ class EngineFiles(OptimizerFiles):
                 replace(p, master=m) for p, m in zip(optimizer.parameters, masters, strict=True)
             )
         optimizer = naming.split_flat_buffers(optimizer, self.weights) if "fp32_groups_flat" in outer else optimizer
+        if optimizer.kind is kinds.MUON:
+            optimizer = muon.in_the_models_order(optimizer, self.weights)
         return self._with_settings(optimizer, self.model, outer)
 
     def _sharded(self) -> OptimizerState:
@@ -193,8 +200,15 @@ class EngineFiles(OptimizerFiles):
         counts = (file.plain(at(file.root, (INNER, "state", 0, "step"))), groups[0].get("step"))
         step = next((count for count in map(as_count, counts) if count), None)
         listed = self._listed(groups)
-        own = [[_whole(zero, *item, step) for item in shapes.items()] for shapes in listed]
-        read = {zero / name / f"{slot}.pt" for shapes in listed for name in shapes for slot in _UNIVERSAL_SLOTS}
+        if (kind := recognition.declared((), groups[0], self.tag)) not in kinds.ELEMENTWISE:
+            cause = f"lrshim does not read the state of {kind.name} from a universal checkpoint."
+            raise CheckpointError(cause, "Give the ZeRO checkpoint that this one was made from.", path=self.tag)
+        own = [
+            [_whole(zero, *item, kind, step if kind.counts_steps else 0) for item in shapes.items()]
+            for shapes in listed
+        ]
+        slots = (*kind.slots, *kind.scratch, MASTER, "step")
+        read = {zero / name / f"{slot}.pt" for shapes in listed for name in shapes for slot in slots}
         unread = tuple(path.relative_to(self.tag).as_posix() for path in sorted({*zero.glob("*/*.pt")} - read))
         optimizer = replace(state_dict.assembled(str(self.tag), groups, own), unread=unread)
         return self._with_settings(optimizer, file, view(file.root))
@@ -228,7 +242,7 @@ def _slicing_entries(file: TorchFile) -> dict[str, Any]:
     return entries
 
 
-def _whole(zero: Path, name: str, shape: Shape | None, step: int | None) -> ParameterState:
+def _whole(zero: Path, name: str, shape: Shape | None, kind: OptimizerKind, step: int | None) -> ParameterState:
     folder = zero / folder_name(name)
 
     def tensor(key: str) -> Tensor:
@@ -239,10 +253,10 @@ def _whole(zero: Path, name: str, shape: Shape | None, step: int | None) -> Para
         return held if shape is None else held.shaped(shape)
 
     with as_incomplete():
-        if step is None or (folder / "step.pt").exists():
+        if kind.counts_steps and (step is None or (folder / "step.pt").exists()):
             file = TorchFile(folder / "step.pt")
             if (step := as_count(file.plain(file.root))) is None:
                 raise shards.mismatched(file)
         return ParameterState(
-            strip_wrappers(name), {slot: tensor(slot) for slot in ADAM_KIND.slots}, tensor(MASTER), step
+            strip_wrappers(name), {slot: tensor(slot) for slot in kind.slots}, tensor(MASTER), step or 0
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from lrshim.formats.torchfile.nodes import at, view
 from lrshim.frameworks.lightning.reader import FIT_LOOP, LightningReader, epoch_length, new_fit_loop, step_counters
 from lrshim.frameworks.torch import new_files
 from lrshim.optimizer import state_dict
+from lrshim.optimizer.kinds import OptimizerKind
 from lrshim.optimizer.names import strip_wrappers
 from lrshim.run.exported import Export
 from lrshim.run.run import Run
@@ -25,6 +26,9 @@ _VERSION = "2.0.0"
 
 class LightningWriter(CheckpointWriter):
     counts_its_epochs = needs_tied_names = wraps_its_model = True
+
+    def optimizer_kinds(self) -> Collection[OptimizerKind]:
+        return new_files.IN_ONE_STATE_DICT
 
     @property
     def _is_one_file(self) -> bool:
@@ -59,7 +63,9 @@ class LightningWriter(CheckpointWriter):
             f"end the run by max_steps{end}.",
             new_files.how_to_build(run.optimizer, order=", each in the model's order"),
         )
-        return Plan(self.root, (Replace(KeyPath(path), saved, "new, with the weights and Adam's state"),), notes)
+        return Plan(
+            self.root, (Replace(KeyPath(path), saved, "new, with the weights and the optimizer's state"),), notes
+        )
 
     def plan(self, run: Run, export: Export) -> Plan:
         if not isinstance(self.template, LightningReader):

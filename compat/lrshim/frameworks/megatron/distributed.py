@@ -45,7 +45,9 @@ def read(folder: Path) -> tuple[SavedRun, KeyPath]:
         top, common = KeyPath(folder), contents.scan(dcp.Flattened(index), KeyPath(folder))
     saved = assembly.from_file(common)
     # With groups in the common state, any such items are left from before a conversion.
-    for name in filter(_OPTIMIZER.fullmatch, index.places if index and not saved.scheduler.groups else ()):
+    # But Muon's groups are always there, even where the Adam beside it is distributed.
+    lacks_groups = all("momentum" in group and "dampening" not in group for group in saved.scheduler.groups)
+    for name in filter(_OPTIMIZER.fullmatch, index.places if index and lacks_groups else ()):
         assert index
         # Expert and dense parameters have optimizers of their own, so these are not ranks that must agree.
         own, entry = assembly.from_file(_sharded_object(index, name)), saved.scheduler

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 
 from lrshim.formats.dcp_items import Items
-from lrshim.optimizer.kinds import EXP_AVG, EXP_AVG_SQ, IncompleteError
+from lrshim.optimizer.incomplete import IncompleteError
+from lrshim.optimizer.kinds import EXP_AVG, EXP_AVG_SQ, MOMENTUM_BUFFER
 
 OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.")
-NAMED = re.compile(r"((?:chained_\d+\.)*)optimizer\.state\.(exp_avg|exp_avg_sq|param|fp32_param)\.(.+)")
+NAMED = re.compile(r"((?:chained_\d+\.)*)optimizer\.state\.(exp_avg|exp_avg_sq|momentum_buffer|param|fp32_param)\.(.+)")
 BUCKET = re.compile(rf"(.*optimizer\.distributed\..*bucket_idx_\d+)\.({EXP_AVG}|{EXP_AVG_SQ}|param)")
 #: `dp_zero_gather_scatter` saves what the `torch` format has in distrib_optim.pt, as one object for each model rank.
 GATHERED = re.compile(r".*optimizer\.distributed\.dp_group_idx_\d+\.param_state/.*")
@@ -30,6 +31,10 @@ def state_tensors(items: Items) -> list[str]:
 def require_both_moments(items: Items) -> None:
     moments = (name for name in state_tensors(items) if NAMED.fullmatch(name) or BUCKET.fullmatch(name))
     for name in moments:
+        if (named := NAMED.fullmatch(name)) and items.is_tensor(
+            f"{named[1]}optimizer.state.{MOMENTUM_BUFFER}.{named[3]}"
+        ):
+            continue  # SGD's or Muon's
         for slot in (EXP_AVG, EXP_AVG_SQ):
             needed = re.sub(rf"(?<=\.)({EXP_AVG}|{EXP_AVG_SQ}|param|fp32_param)(?![^.])", slot, name, count=1)
             if not items.is_tensor(needed):

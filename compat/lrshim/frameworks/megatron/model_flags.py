@@ -15,6 +15,7 @@ _OFF_SWITCHES = {
     "add_bias_linear": "disable_bias_linear",
     "bias_gelu_fusion": "no_bias_gelu_fusion",
     "masked_softmax_fusion": "no_masked_softmax_fusion",
+    "muon_split_qkv": "muon_no_split_qkv",
 }
 #: What Megatron uses without the flag.
 _DEFAULTS: dict[str, Any] = {

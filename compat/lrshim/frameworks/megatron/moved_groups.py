@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from lrshim.errors import CheckpointError
-from lrshim.frameworks.megatron import history, stacks
+from lrshim.frameworks.megatron import history, other_optimizers, stacks
+from lrshim.optimizer.kinds import MUON
 from lrshim.optimizer.state import OptimizerState, ParameterGroup
 from lrshim.run.run import Run
 from lrshim.schedule.values import DECOUPLED, FrozenMap
@@ -18,18 +19,21 @@ _FIRST_RELEASE, _WITH_EMBEDDINGS, _WITH_NORM_DECAY = (0, 15), (0, 19), (0, 21)
 
 
 def arrange(run: Run, arguments: Mapping[str, Any]) -> OptimizerState:
-    """Return the groups: with weight decay, without, and then RMSNorm's weights and the embeddings if they need one."""
+    """Return the groups: with weight decay, without, and then any for RMSNorm's weights, the embeddings and Muon."""
     optimizer, weights = run.optimizer, run.weights.tensors
+    other_optimizers.require_flags_for(optimizer)
+    of_muon = {key for group in optimizer.groups if group.kind is MUON for key in group.keys}
     shapes = {name: t.shape for name, t in weights.items() if t.is_floating and not stacks.is_buffer(name)}
     decays_qk = stacks.decays_qk_norms(arguments)
     vectors = [name for name, shape in shapes.items() if stacks.is_exempt_from_decay(name, shape, decays_qk)]
     norms = [name for name in shapes if stacks.is_rms_norm(name, arguments)]
     norms = norms if _decays_vectors(optimizer, vectors, norms) else []
-    embeddings = list(filter(stacks.is_embedding, shapes)) if _has_an_embedding_lr(run) else []
+    embeddings = list(filter(stacks.is_embedding, shapes)) if not of_muon and _has_an_embedding_lr(run) else []
+    matrices = [name for name in shapes if name in of_muon]
     exempt = [name for name in vectors if name not in norms]
-    apart = {*exempt, *norms, *embeddings}
+    apart = {*exempt, *norms, *embeddings, *matrices}
     optimizer = optimizer.regroup(
-        [[name for name in shapes if name not in apart], exempt, *filter(None, (norms, embeddings))]
+        [[name for name in shapes if name not in apart], exempt, *filter(None, (norms, embeddings, matrices))]
     )
     _require_shared_settings(optimizer)
     optimizer.require_one_step()
@@ -56,13 +60,18 @@ def _has_an_embedding_lr(run: Run) -> bool:
     return len(curves[True]) == len(curves[False]) == 1 and curves[True] != curves[False]
 
 
+def _further_groups(optimizer: OptimizerState) -> list[ParameterGroup]:
+    """Return the groups of RMSNorm's weights and of the embeddings, where those have their own."""
+    return [group for group in optimizer.groups[2:] if group.kind is not MUON]
+
+
 def _is_of_embeddings(group: ParameterGroup) -> bool:
     return bool(group.keys) and all(map(stacks.is_embedding, group.keys))
 
 
 def _require_shared_settings(optimizer: OptimizerState) -> None:
     main = optimizer.groups[0].hyperparameters
-    for group in optimizer.groups[2:]:
+    for group in _further_groups(optimizer):
         decay = group.hyperparameters.weight_decay
         if decay != main.weight_decay if _is_of_embeddings(group) else decay > main.weight_decay:
             raise CheckpointError(
@@ -76,14 +85,15 @@ def _require_shared_settings(optimizer: OptimizerState) -> None:
 def options(optimizer: OptimizerState) -> tuple[FrozenMap, ...]:
     """Return the keys by which a load finds each group, apart from the group's bounds."""
     found: list[dict[str, float]] = [{"wd_mult": 1.0}, {"wd_mult": 0.0}]
-    for group in optimizer.groups[2:]:
+    for group in _further_groups(optimizer):
         found.append({"wd_mult": 1.0, DECOUPLED: 1} if _is_of_embeddings(group) else {"wd_mult": norm_decay(optimizer)})
+    found += [{"wd_mult": 1.0}] if optimizer.kind is MUON else []
     return tuple(FrozenMap({**own, "lr_mult": 1.0}) for own in found)
 
 
 def norm_decay(optimizer: OptimizerState) -> float:
     """Return the weight decay of RMSNorm's weights, as a share of the matrices'."""
-    norms = next((group for group in optimizer.groups[2:] if not _is_of_embeddings(group)), None)
+    norms = next((group for group in _further_groups(optimizer) if not _is_of_embeddings(group)), None)
     return norms.hyperparameters.weight_decay / optimizer.groups[0].hyperparameters.weight_decay if norms else 0.0
 
 
@@ -92,6 +102,8 @@ def require_a_release_that_loads_them(optimizer: OptimizerState, version: str | 
     needs = [(_FIRST_RELEASE, "the reshardable optimizer state that lrshim writes", version)]
     if any(map(_is_of_embeddings, optimizer.groups[2:])):
         needs.append((_WITH_EMBEDDINGS, "a group with the embeddings' own learning rate", saved))
+    if optimizer.kind is MUON:
+        needs.append((_WITH_EMBEDDINGS, "Muon's state in this form", saved))
     if norm_decay(optimizer):
         needs.append((_WITH_NORM_DECAY, "a group with weight decay on RMSNorm's weights", saved))
     for first, what, release in reversed(needs):

@@ -32,9 +32,9 @@ def edits(folder: Path, run: Run, export: Export, arguments: Mapping[str, Any]) 
     weights |= {
         second: weights[name] for name, second in stacks.SECOND_NAMES.items() if has_experts and name in weights
     }
-    state = reshardable.stacked_state({name: tensor.shape for name, tensor in weights.items()}, run.optimizer)
+    state = reshardable.stacked_state({name: tensor.shape for name, tensor in weights.items()}, run)
     items = {**weights, **{name: [None] for name in _extra_states(weights)}, **dict(state)}
-    yield from dcp_items.new_folder(folder, items, "the weights, Adam's moments and the master weights")
+    yield from dcp_items.new_folder(folder, items, "the weights, the optimizer's state and the master weights")
     common = {
         "args": Instance(Global("argparse", "Namespace"), dict(arguments)),
         "checkpoint_version": 3.0,

@@ -13,26 +13,36 @@ from lrshim.formats import dcp
 from lrshim.formats.plan import KeyPath
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.nodes import at, view
-from lrshim.frameworks.megatron import stacks
+from lrshim.frameworks.megatron import other_optimizers, stacks
 from lrshim.frameworks.megatron.distributed import opened
 from lrshim.frameworks.megatron.moved_groups import NORM_DECAY
 from lrshim.frameworks.megatron.torch_dist import SavedState
-from lrshim.optimizer.kinds import IncompleteError
-from lrshim.optimizer.state import Hyperparameters, LossScale, OptimizerState, ParameterGroup, ParameterState
+from lrshim.optimizer import kinds
+from lrshim.optimizer.incomplete import IncompleteError
+from lrshim.optimizer.kinds import Hyperparameters, OptimizerKind, Settings
+from lrshim.optimizer.state import LossScale, OptimizerState, ParameterGroup, ParameterState
 from lrshim.schedule.values import DECOUPLED, is_number
 
 Values = Mapping[str, Any]
 
 
 def assemble(
-    folder: Path, state: SavedState, groups: Sequence[Values], holders: Sequence[KeyPath], arguments: Values
+    folder: Path,
+    state: SavedState,
+    groups: Sequence[Values],
+    holders: Sequence[KeyPath],
+    arguments: Values,
+    kind: OptimizerKind,
 ) -> OptimizerState:
     """`holders` are the dicts that have the optimizer's groups, and `arguments` are the run's saved `args`."""
-    step, clipping = _step(folder, holders) if state.parameters else 0, arguments.get("clip_grad")
+    step, clipping = (
+        _step(folder, holders) if state.parameters and kind is not kinds.SGD else 0,
+        arguments.get("clip_grad"),
+    )
     parameters = (replace(parameter, step=step) for parameter in state.parameters)
     return OptimizerState(
         str(folder),
-        _group_parameters(folder, parameters, groups, arguments),
+        _group_parameters(folder, parameters, groups, arguments, kind),
         is_decoupled=arguments.get("decoupled_weight_decay") is not False,
         loss_scale=_loss_scale(holders[0], arguments),
         clipping=clipping if is_number(clipping) else None,
@@ -78,16 +88,31 @@ def _loss_scale(holder: KeyPath, arguments: Values) -> LossScale | None:
     return LossScale(float(scale), True, window, 2.0, 0.5, count or 0)  # Megatron has no flags for the factors
 
 
+def _settings(group: Values, arguments: Values, kind: OptimizerKind, folder: Path) -> Settings:
+    if "momentum" not in group:
+        return Hyperparameters(group["beta1"], group["beta2"], group["eps"], group.get("weight_decay", 0.0))
+    if kind is kinds.MUON:
+        return other_optimizers.read_muon(group, arguments, folder)
+    return kinds.SgdSettings(
+        group["momentum"], group.get("weight_decay", 0.0), float(group.get("dampening", 0)), bool(group.get("nesterov"))
+    )
+
+
 def _group_parameters(
-    folder: Path, parameters: Iterable[ParameterState], saved: Sequence[Values], arguments: Values
+    folder: Path, parameters: Iterable[ParameterState], saved: Sequence[Values], arguments: Values, kind: OptimizerKind
 ) -> tuple[ParameterGroup, ...]:
     """Put each parameter in its group by Megatron's own rule, since few of its formats record the members."""
-    homes: dict[tuple[float, bool], int] = {}
+    homes: dict[tuple[float, bool, bool], int] = {}
     norm_decay = arguments.get(NORM_DECAY)
     for index, group in enumerate(saved):
         share = group.get("wd_mult", 1.0)
-        kind = (share if share in (0, norm_decay) else 1.0, bool(group.get(DECOUPLED)))
-        if saved[homes.setdefault(kind, index)] != group or not {"beta1", "beta2", "eps"} <= group.keys():
+        marks = (share if share in (0, norm_decay) else 1.0, bool(group.get(DECOUPLED)), "momentum" in group)
+        has_settings = (
+            "momentum" in group
+            if kind is kinds.SGD or (kind is kinds.MUON and marks[2])
+            else {"beta1", "beta2", "eps"} <= group.keys()
+        )
+        if saved[homes.setdefault(marks, index)] != group or not has_settings:
             raise CheckpointError(
                 "The optimizer has groups of the script's own. The checkpoint does not say which parameters are in "
                 "them.",
@@ -100,6 +125,7 @@ def _group_parameters(
         if norm_decay is not None and stacks.is_rms_norm(parameter.key, arguments):
             share = norm_decay
         wanted = ((share, stacks.is_embedding(parameter.key)), (share, False), (1.0, False))
-        members[next((homes[kind] for kind in wanted if kind in homes), 0)].append(parameter)
-    settings = (Hyperparameters(g["beta1"], g["beta2"], g["eps"], g.get("weight_decay", 0.0)) for g in saved)
+        choices = ((*marks, kinds.MOMENTUM_BUFFER in parameter.slots) for marks in wanted)
+        members[next((homes[marks] for marks in choices if marks in homes), 0)].append(parameter)
+    settings = (_settings(group, arguments, kind, folder) for group in saved)
     return tuple(ParameterGroup(own, tuple(held)) for own, held in zip(settings, members, strict=True))

@@ -13,7 +13,7 @@ from lrshim.formats import dcp
 from lrshim.formats.plan import KeyPath
 from lrshim.frameworks.megatron import ranks
 from lrshim.frameworks.megatron.model_provider import OWN_GROUPS
-from lrshim.optimizer import kinds
+from lrshim.optimizer import kinds, recognition
 from lrshim.run.saved_run import SavedRun
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ PADDING = (
     "Megatron's padded vocabulary rows take part in its softmax, so the loss differs from that of the other side. "
     "To avoid that, run Megatron and its converter with --make-vocab-size-divisible-by 1."
 )
+_SAVE_AS_TORCH_DIST = "Resume the run in Megatron, and save it with --ckpt-format torch_dist."
 
 
 class MegatronFiles(OptimizerFiles):
@@ -38,6 +39,19 @@ class MegatronFiles(OptimizerFiles):
         super().__init__(saved.scheduler, folder)
         self._arguments = arguments
         self._embedding_lr, self._top_place = saved.config.embedding_lr.value, top
+
+    @cached_property
+    def kind(self) -> str:
+        """Only the arguments tell Megatron's Muon from the other optimizers that have a momentum."""
+        if all(summary.kind in recognition.ADAMS for summary in self.entry.optimizers):
+            return self.summary.kind
+        arguments = self._arguments()
+        name = str(arguments.get("optimizer") or "adam").removeprefix("dist_")
+        if name == "muon" and arguments.get("muon_scalar_optimizer", "adam") == "adam":
+            return kinds.MUON.name
+        return (
+            self.summary.kind if name in ("adam", "sgd") else f"Megatron's {name:.40}, with another optimizer beside it"
+        )
 
     @property
     def _is_by_rank(self) -> bool:
@@ -55,7 +69,7 @@ class MegatronFiles(OptimizerFiles):
 
     @property
     def needs_a_new_checkpoint(self) -> bool:
-        return self._is_by_rank
+        return self._is_by_rank or (self._is_flat and self.kind == kinds.MUON.name)
 
     @property
     def layout(self) -> str:
@@ -97,8 +111,8 @@ class MegatronFiles(OptimizerFiles):
         top = self._top_place
         if (top.path.is_dir() and not top.item) or not (self._is_by_rank or dcp.is_distributed(self.root)):
             raise CheckpointError(
-                "lrshim reads Adam's state only from the torch and torch_dist formats.",
-                "Resume the run in Megatron, and save it with --ckpt-format torch_dist.",
+                "lrshim reads the optimizer's state only from the torch and torch_dist formats.",
+                _SAVE_AS_TORCH_DIST,
                 path=self.root,
             )
 
@@ -136,12 +150,20 @@ class MegatronFiles(OptimizerFiles):
         if rule := arguments.get(OWN_GROUPS):
             cause = f"The script's {rule:.200} chose the optimizer's groups, and nothing records their members."
             raise CheckpointError(cause, path=self.root)
-        if (kind := arguments.get("optimizer") or "adam") != "adam" or self.kind not in kinds.ADAMS:
-            raise kinds.not_adam(self.kind if kind == "adam" else str(kind), self.root)
+        name, kind = str(arguments.get("optimizer") or "adam"), recognition.DECLARED.get(self.kind)
+        if kind not in (kinds.ADAM_KIND, kinds.SGD, kinds.MUON) or (kind is kinds.ADAM_KIND and name != "adam"):
+            raise recognition.not_movable(name if self.kind in recognition.ADAMS else self.kind, self.root)
+        if self._is_by_rank and kind is not kinds.ADAM_KIND:
+            cause = f"lrshim reads the state of Megatron's {self.kind} only from the torch_dist format."
+            raise CheckpointError(cause, _SAVE_AS_TORCH_DIST, path=self.root)
         if self._is_by_rank:
             # Each rank's one file has every parameter that the rank trains.
             state = torch_dist.SavedState(self._by_rank.parameters, self._by_rank.unread, is_whole=True)
         else:
-            state = torch_dist.in_buckets(self._items) if self._is_flat else torch_dist.by_name(self._items)
+            state = (
+                torch_dist.in_buckets(self._items, kind is kinds.MUON)
+                if self._is_flat
+                else torch_dist.by_name(self._items)
+            )
         saved_groups = groups.marked(self._groups, self._embedding_lr)
-        return optimizer.assemble(self.root, state, saved_groups, self.places, arguments)
+        return optimizer.assemble(self.root, state, saved_groups, self.places, arguments, kind)

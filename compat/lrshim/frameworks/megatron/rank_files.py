@@ -17,7 +17,8 @@ from lrshim.formats.torchfile.nodes import at, view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.megatron import ranks, stacks
 from lrshim.optimizer import flat, naming, state_dict
-from lrshim.optimizer.kinds import ADAM_KIND, IncompleteError, OptimizerKind, as_incomplete
+from lrshim.optimizer.incomplete import IncompleteError, as_incomplete
+from lrshim.optimizer.kinds import ADAM_KIND, OptimizerKind
 from lrshim.optimizer.state import OptimizerState, ParameterState, join_shards
 
 ALIGNMENT = 64

@@ -1,4 +1,4 @@
-"""Puts Adam's state in a torch_dist checkpoint, in the form that loads at any parallelism."""
+"""Puts the optimizer's state in a torch_dist checkpoint, in the form that loads at any parallelism."""
 
 from __future__ import annotations
 
@@ -12,16 +12,18 @@ from lrshim.formats.dcp_items import Items
 from lrshim.formats.plan import Assign, Edit, KeyPath, PutItems, Replace
 from lrshim.formats.scalars import as_count
 from lrshim.formats.tensors import Shape, Tensor
-from lrshim.frameworks.megatron import distributed, flags, groups, model_flags, moved_groups, stacks
+from lrshim.frameworks.megatron import distributed, flags, groups, model_flags, moved_groups, other_optimizers, stacks
 from lrshim.frameworks.megatron.distributed import COMMON_FILE, lacks_common_state
-from lrshim.optimizer import state_dict
-from lrshim.optimizer.state import LossScale, OptimizerState, join_shards
+from lrshim.optimizer import kinds
+from lrshim.optimizer.state import LossScale, join_shards
 from lrshim.run.exported import Export
 from lrshim.run.launch_record import Requirements
 from lrshim.run.run import Run
 from lrshim.schedule.values import DECOUPLED
 
 _FORM = "fully_reshardable"
+#: Megatron passes a group's keys on to Muon's update, and takes these settings from its flags.
+_NOT_IN_MUONS_GROUPS = ("nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
 _FLAGS = {"is_expert_parallel": False, "is_decoupled_lr": False, "default_config": True, "bias_correction": True}
 
 
@@ -51,13 +53,15 @@ def requirements(run: Run) -> TargetRequirements:
     model = model_flags.settings_of(run.model.settings) if run.model else {}
     if share := moved_groups.norm_decay(run.optimizer):
         model[moved_groups.NORM_DECAY] = share
+    is_adam, built = run.optimizer.kind is kinds.ADAM_KIND, other_optimizers.arguments_for(run.optimizer)
+    model |= model_flags.settings_of(built)
     loading = {
         **model_flags.flags_of(model),
         **({"--vocab-size": rows, "--make-vocab-size-divisible-by": 1} if run.model else {}),
         # Trainer averages over all of a step's tokens, and Megatron otherwise over each micro-batch's.
         "--calculate-per-token-loss": True if run.model and run.settings.averages_over_tokens else None,
         "--expert-model-parallel-size": expert_parallel(run),
-        "--use-distributed-optimizer": True,
+        "--use-distributed-optimizer": is_adam or None,
         "--ckpt-format": "torch_dist",
         "--no-load-rng": True,
         f"--{precision}": None if precision == "fp32" else True,
@@ -70,7 +74,12 @@ def requirements(run: Run) -> TargetRequirements:
     return TargetRequirements(
         loading={flag: value for flag, value in loading.items() if value is not None},
         recorded=Requirements(
-            moved=True, precision=precision, vocabulary=rows, expert_parallel=expert_parallel(run), model=model
+            moved=True,
+            precision=precision,
+            vocabulary=rows,
+            expert_parallel=expert_parallel(run),
+            model=model,
+            optimizer=built.get("optimizer"),
         ),
     )
 
@@ -78,8 +87,8 @@ def requirements(run: Run) -> TargetRequirements:
 def edits(folder: Path, top: KeyPath, run: Run, export: Export) -> Iterator[Edit]:
     items = Items(folder)
     shapes = {name: items.tensor(name).shape for name in stacks.weight_names(items, with_copies=True)}
-    state = {(name,): tensor for name, tensor in stacked_state(shapes, run.optimizer)}
-    yield PutItems(folder, state, "Adam's moments and the master weights")
+    state = {(name,): tensor for name, tensor in stacked_state(shapes, run)}
+    yield PutItems(folder, state, "the optimizer's state and the master weights")
     common = common_state(run, export, distributed.saved(top, "content_metadata"))
     counter = {"iteration": flags.iteration(export.setup)}
     if lacks_common_state(top):
@@ -89,9 +98,11 @@ def edits(folder: Path, top: KeyPath, run: Run, export: Export) -> Iterator[Edit
     yield Assign(top, counter, add=True)
 
 
-def stacked_state(shapes: Mapping[str, Shape], optimizer: OptimizerState) -> Iterator[tuple[str, Tensor]]:
+def stacked_state(shapes: Mapping[str, Shape], run: Run) -> Iterator[tuple[str, Tensor]]:
     """Yield each slot and the master weights with all layers in one tensor. `shapes` has the stacked weights'."""
-    by_key = {parameter.key: parameter.with_all_slots(optimizer.kind) for parameter in optimizer.parameters}
+    by_key = {p.key: p.with_all_slots(group.kind) for group in run.optimizer.groups for p in group.parameters}
+    # Only Adam is distributed. The other optimizers have master weights only in half precision, under another name.
+    master = "param" if run.optimizer.kind is kinds.ADAM_KIND else "" if _precision(run) == "fp32" else "fp32_param"
     first_names = {second: name for name, second in stacks.SECOND_NAMES.items() if name in shapes}
     for name, shape in shapes.items():
         layers = [
@@ -100,7 +111,7 @@ def stacked_state(shapes: Mapping[str, Shape], optimizer: OptimizerState) -> Ite
         if not layers:
             continue
         stacked = join_shards(layers, tensors.joined).reshape(shape)
-        for key, tensor in {**stacked.slots, "param": stacked.master_weights}.items():
+        for key, tensor in {**stacked.slots, **({master: stacked.master_weights} if master else {})}.items():
             yield f"optimizer.state.{key}.{name}", tensor.cast("float32")
 
 
@@ -109,9 +120,33 @@ def common_state(run: Run, export: Export, content_metadata: Mapping[str, Any]) 
     form = {"singleton_local_shards": False, **content_metadata}
     form |= {"chained_optim_avoid_prefix": True, "distrib_optim_sharding_type": _FORM}
     optimizer: dict[Any, Any] = _optimizer_state(run, export, is_expert_parallel=False)
-    if (expert_parallel(run) or 1) > 1:
+    if run.optimizer.kind is not kinds.ADAM_KIND:
+        del form["distrib_optim_sharding_type"]
+        optimizer = _not_distributed(optimizer, run)
+    elif (expert_parallel(run) or 1) > 1:
         optimizer = {0: optimizer, 1: _optimizer_state(run, export, is_expert_parallel=True)}
     return {"optimizer": optimizer, "opt_param_scheduler": export.conversion.state_dict, "content_metadata": form}
+
+
+def _not_distributed(state: Mapping[str, Any], run: Run) -> dict[Any, Any]:
+    """Return the state as SGD saves it, or as Muon does with Adam chained behind it. Neither has an empty group."""
+    pairs = [
+        pair for pair in zip(run.optimizer.groups, state["optimizer"]["param_groups"], strict=True) if pair[0].keys
+    ]
+    own = [
+        {key: value for key, value in saved.items() if key not in ("step", "bias_correction", *_NOT_IN_MUONS_GROUPS)}
+        if group.kind is kinds.MUON
+        else {**dict(group.kind.switches), **saved}
+        for group, saved in pairs
+        if group.kind is not kinds.ADAM_KIND
+    ]
+    adam = [{**saved, "optimizer": "adam"} for group, saved in pairs if group.kind is kinds.ADAM_KIND]
+    scaler = {key: value for key, value in state.items() if key == "grad_scaler"}
+    chain = [
+        {"param_groups": built} if _precision(run) == "fp32" else {"optimizer": {"param_groups": built}, **scaler}
+        for built in filter(None, (own, adam))
+    ]
+    return dict(enumerate(chain)) if adam else chain[0]
 
 
 def _optimizer_state(run: Run, export: Export, is_expert_parallel: bool) -> dict[str, Any]:
@@ -120,7 +155,7 @@ def _optimizer_state(run: Run, export: Export, is_expert_parallel: bool) -> dict
     for group, own, update in pairs:
         bounds = dict(zip(groups.BOUNDS, groups.bounds(update, setup.settings), strict=True))
         options = {
-            **state_dict.options(own.hyperparameters),
+            **kinds.group_options(own.hyperparameters),
             **setup.scheduler.require_target().group_changes(setup, update, group),
         }
         marks = {**_FLAGS, "is_expert_parallel": is_expert_parallel, "default_config": DECOUPLED not in group}

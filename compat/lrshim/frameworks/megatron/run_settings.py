@@ -73,7 +73,10 @@ def _loading(launch: Launch) -> Problem | None:
     if not needed.moved:
         return None
     lacking = []
-    if not launch.flag("use_distributed_optimizer") and not launch.sectioned:
+    if needed.optimizer and launch.flag("use_distributed_optimizer"):
+        cause = f"The moved state of {needed.optimizer} does not load into the distributed optimizer."
+        return Problem("load-fails", cause, "Take --use-distributed-optimizer out.")
+    if not (needed.optimizer or launch.flag("use_distributed_optimizer") or launch.sectioned):
         lacking.append("--use-distributed-optimizer")
     ranks = launch.count("tensor_model_parallel_size", 1)
     if needed.expert_parallel and (launch.count("expert_model_parallel_size", 1) > 1) != (needed.expert_parallel > 1):

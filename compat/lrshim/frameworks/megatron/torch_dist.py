@@ -1,4 +1,4 @@
-"""Reads Adam's state in Megatron's `torch_dist` format: under the weights' names, or in flat buffers."""
+"""Reads the optimizer's state in Megatron's `torch_dist` format: under the weights' names, or in flat buffers."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at, view
 from lrshim.frameworks.megatron import rank_files, stacks
 from lrshim.frameworks.megatron.item_names import BUCKET, BUCKET_SIZES, GATHERED, NAMED, state_tensors
-from lrshim.optimizer import flat, kinds, matching
-from lrshim.optimizer.kinds import ADAM_KIND, EXP_AVG, EXP_AVG_SQ, IncompleteError
+from lrshim.optimizer import flat, incomplete, matching
+from lrshim.optimizer.incomplete import IncompleteError
+from lrshim.optimizer.kinds import ADAM_KIND, MOMENTUM_BUFFER
 from lrshim.optimizer.state import ParameterState, join_shards
 
 
@@ -39,12 +40,13 @@ def by_name(items: Items) -> SavedState:
     parameters: list[ParameterState] = []
     for name in filter(named.__contains__, stacks.weight_names(items)):
         own, weight = named.pop(name), items.tensor(name)
-        if lacking := next((slot for slot in (EXP_AVG, EXP_AVG_SQ) if slot not in own), None):
+        needed = (MOMENTUM_BUFFER,) if MOMENTUM_BUFFER in own else ADAM_KIND.slots
+        if lacking := next((slot for slot in needed if slot not in own), None):
             raise IncompleteError(f"{name} has no {lacking}.", "Copy the folder again.", path=items.index.folder)
-        slots = {slot: _in_shape(items, own[slot], weight.shape) for slot in ADAM_KIND.slots}
+        slots = {slot: _in_shape(items, own[slot], weight.shape) for slot in needed}
         master = _in_shape(items, own.get("param", name), weight.shape)
         if _are_remainders(master, weight):
-            raise kinds.only_remainders(items.index.folder)
+            raise incomplete.only_remainders(items.index.folder)
         parameters += _by_layer(name, ParameterState(name, slots, master))
     others = (name for name in state_tensors(items) if not (NAMED.fullmatch(name) or BUCKET.fullmatch(name)))
     return SavedState(parameters, (*(item for own in named.values() for item in own.values()), *others), is_whole=False)
@@ -93,11 +95,24 @@ def _join_tiles(shape: Shape, tiles: Mapping[Shape, ParameterState]) -> Paramete
     return join_shards(list(tiles.values()), lambda parts: tensors.tiled(shape, list(zip(tiles, parts, strict=True))))
 
 
-def in_buckets(items: Items) -> SavedState:
+def in_buckets(items: Items, has_muon: bool = False) -> SavedState:
     """Read the flat forms. The index has each rank's part of each weight, and a buffer has some of those in a row."""
+    if has_muon:  # Muon's own state is never flat
+        named = by_name(items)
+        flat_state = _in_buckets(items, {found[3] for found in map(NAMED.fullmatch, items.names) if found})
+        unread = tuple(name for name in (*named.unread, *flat_state.unread) if not NAMED.fullmatch(name))
+        return SavedState([*named.parameters, *flat_state.parameters], unread, is_whole=False)
+    return _in_buckets(items, set())
+
+
+def _in_buckets(items: Items, skipped: set[str]) -> SavedState:
     gathered = [_gathered(items, name) for name in items.names if GATHERED.fullmatch(name)]
     flats = [buffer for buffers in gathered for buffer in buffers.flats] or list(_buckets(items))
-    chunks = {name: items.chunks(name) for name in stacks.weight_names(items) if not stacks.is_buffer(name)}
+    chunks = {
+        name: items.chunks(name)
+        for name in stacks.weight_names(items)
+        if not (stacks.is_buffer(name) or name in skipped)
+    }
     parts = {(name, corner): tile for name, own in chunks.items() for corner, tile in own}
     found = flat.split_buffers(
         flats,
@@ -136,7 +151,7 @@ def _buckets(items: Items) -> Iterator[ParameterState]:
         slots = {slot: items.tensor(f"{bucket}.{slot}") for slot in ADAM_KIND.slots}
         master = items.tensor(f"{bucket}.param")
         if not master.is_floating:
-            raise kinds.only_remainders(items.index.folder)
+            raise incomplete.only_remainders(items.index.folder)
         yield ParameterState(f"{items.index.folder}/{bucket}", slots, master)
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.checkpoint.schedule_edits import schedule_edits
-from lrshim.checkpoint.writer import CheckpointWriter, Groups, SkipsSchedulerError, TargetRequirements
+from lrshim.checkpoint.writer import CheckpointWriter, Groups, MuonRule, SkipsSchedulerError, TargetRequirements
 from lrshim.errors import CheckpointError
 from lrshim.formats import dcp, pasteable
 from lrshim.formats.dcp_items import Items
@@ -24,9 +24,11 @@ from lrshim.frameworks.megatron import (
     flags,
     groups,
     history,
+    item_names,
     model_flags,
     moved_groups,
     new_folder,
+    other_optimizers,
     reshardable,
     run_settings,
     saved_arguments,
@@ -39,6 +41,7 @@ from lrshim.frameworks.megatron.param_scheduler import PARAM_SCHEDULER
 from lrshim.frameworks.megatron.reader import CARRY, MODEL_FILES, SCHEDULER_SKIPPED, TRACKER, MegatronReader
 from lrshim.models.config import ModelConfig
 from lrshim.models.layout import DeclaredModel
+from lrshim.optimizer import kinds
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
 from lrshim.run.facts import ABSENT
@@ -104,6 +107,14 @@ class MegatronWriter(CheckpointWriter):
         if not self.is_new:
             return self.template.loop_state
         return run.model.settings if run.model else run.settings.loop_state
+
+    def optimizer_kinds(self) -> Collection[kinds.OptimizerKind]:
+        """A template's own items stay in its index, where they would be taken for a part of another optimizer's."""
+        has_state = not self.is_new and item_names.has_moments(Items(self.template.folder))
+        return (kinds.ADAM_KIND,) if has_state else (kinds.ADAM_KIND, kinds.SGD, kinds.MUON)
+
+    def muon_rule(self, wanted: kinds.MuonSettings, lr_ratio: float) -> MuonRule:
+        return other_optimizers.muon_rule(wanted, lr_ratio)
 
     def read_weights(self) -> Weights:
         return stacks.weights_in(self.template.folder, Items(self.template.folder))
@@ -179,7 +190,7 @@ class MegatronWriter(CheckpointWriter):
             )
         if run.optimizers:
             edits += reshardable.edits(template.folder, tops[0], run, export)
-            arguments |= {"no_save_optim": None, "save_optim": True}
+            arguments |= {"no_save_optim": None, "save_optim": True, **other_optimizers.arguments_for(run.optimizer)}
             tops = () if distributed.lacks_common_state(tops[0]) else tops
         edits += schedule_edits(self.entry, export)
         edits += _argument_edits(tops, arguments)
@@ -204,6 +215,7 @@ class MegatronWriter(CheckpointWriter):
             **self._model_arguments(run),
             **{name: value for name, value in launched.items() if not (run.model and name in run.model.settings)},
             **{name: name == precision for name in ("bf16", "fp16")},
+            **other_optimizers.arguments_for(run.optimizer),
             "no_save_rng": True,
             "no_save_optim": None,
         }

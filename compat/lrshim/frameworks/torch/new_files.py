@@ -10,20 +10,37 @@ from lrshim.formats.plan import KeyPath, Replace
 from lrshim.formats.tensors import Tensor
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.torch import scaler
-from lrshim.optimizer import naming
+from lrshim.optimizer import kinds, naming
 from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.state import OptimizerState, ParameterGroup
 from lrshim.run import launch_record
 from lrshim.run.exported import Export
 from lrshim.run.run import Run
 
-NEW = "new, with Adam's state"
+NEW = "new, with the optimizer's state"
+_CLASSES = {
+    kinds.ADAM_KIND: "torch.optim.AdamW",
+    kinds.AMSGRAD: "torch.optim.AdamW",
+    kinds.SGD: "torch.optim.SGD",
+    kinds.LION: "lion_pytorch.Lion",
+    kinds.MUON: "torch.optim.Muon",
+    kinds.ADAFACTOR: "transformers.Adafactor",
+    kinds.TORCH_ADAFACTOR: "torch.optim.Adafactor",
+}
+#: The optimizers that a script can load from one state dict.
+IN_ONE_STATE_DICT = tuple(kind for kind in _CLASSES if kind is not kinds.MUON)
 _AS_RECORDED = f", each in the order that {launch_record.NAME} lists"
+
+
+def class_of(optimizer: OptimizerState) -> str:
+    """Return the class that loads an optimizer's state dict. The load brings every setting with it."""
+    is_coupled = optimizer.is_decoupled is False and optimizer.has_weight_decay
+    return _CLASSES[optimizer.kind].replace("AdamW", "Adam" if is_coupled else "AdamW")
 
 
 def how_to_build(optimizer: OptimizerState, kind: str = "", order: str = _AS_RECORDED) -> str:
     """Tell a script which groups to give its optimizer, since a load matches groups by their positions."""
-    kind = kind or ("Adam" if optimizer.is_decoupled is False and optimizer.has_weight_decay else "AdamW")
+    kind = kind or class_of(optimizer).removeprefix("torch.optim.")
     described = (
         f"{_members(group, optimizer)}, with weight decay {group.hyperparameters.weight_decay:g}"
         if group.parameters

@@ -16,13 +16,14 @@ from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import at
 from lrshim.frameworks.torch import scaler
 from lrshim.frameworks.torch.file_names import FULL_OPTIMIZER, SHARDED_OPTIMIZER
-from lrshim.optimizer import kinds, state_dict, steps
-from lrshim.optimizer.kinds import EXP_AVG, EXP_AVG_SQ, MASTER, STEP
+from lrshim.optimizer import kinds, recognition, state_dict, steps
+from lrshim.optimizer.kinds import MASTER, STEP
 from lrshim.optimizer.state import OptimizerState, ParameterGroup
 from lrshim.run.groups import options_of
 from lrshim.run.saved_run import SavedGroup, SchedulerEntry
 
-MOVED = "Adam's moments and step, from the source"
+MOVED = "the optimizer's state, from the source"
+_READ_SLOTS = {MASTER, *(slot for kind in kinds.KINDS for slot in (*kind.slots, *kind.factors))}
 
 
 def group_edits(
@@ -41,7 +42,7 @@ def group_edits(
 def _settings(saved: Mapping[str, Any], group: ParameterGroup, label: str) -> dict[str, Any]:
     """A fused Adam keeps the step in the group."""
     step = {STEP: steps.require_one(group.parameters, label)} if STEP in saved else {}
-    return {**state_dict.options(group.hyperparameters), **step}
+    return {**kinds.group_options(group.hyperparameters), **step}
 
 
 class _OfOneOptimizer(OptimizerFiles):
@@ -56,6 +57,11 @@ class _OfOneOptimizer(OptimizerFiles):
                 path=self.root,
             )
         return first
+
+
+def _read_file(place: KeyPath) -> OptimizerState:
+    file = TorchFile(place.path, with_tensors=True)  # not kept, since its pickle takes more memory than the state
+    return replace(state_dict.read(file, at(file.root, place.keys)), loss_scale=scaler.saved(file)[0])
 
 
 class StateDictFile(_OfOneOptimizer):
@@ -76,9 +82,10 @@ class StateDictFile(_OfOneOptimizer):
         return TorchFile(self.place.path, with_tensors=True)
 
     def read(self) -> OptimizerState:
-        file = TorchFile(self.place.path, with_tensors=True)  # not kept, since its pickle outweighs the state's
-        optimizer = state_dict.read(file, at(file.root, self.place.keys))
-        return replace(optimizer, loss_scale=scaler.saved(file)[0])
+        if not self.entry.group_counts:
+            return _read_file(self.place)
+        muon, adam = map(_read_file, self.places)
+        return replace(adam, groups=muon.groups + adam.groups, unread=muon.unread + adam.unread)
 
     def replace_state(self, optimizer: OptimizerState) -> Iterator[Edit]:
         groups = state_dict.groups_in(self._file, at(self._file.root, self.place.keys))
@@ -132,10 +139,10 @@ class DistributedFiles(_OfOneOptimizer):
     @property
     def kind(self) -> str:
         """The groups alone cannot tell Adam from an optimizer with the same settings and another state."""
-        if len(self.places) > 1 or super().kind not in kinds.ADAMS:
+        if len(self.places) > 1 or super().kind not in recognition.ADAMS:
             return super().kind
-        by_state = kinds.kind_of(kinds.slots_of(self._state.values()), self._groups[0])
-        return super().kind if by_state in kinds.ADAMS else by_state
+        by_state = recognition.kind_of(recognition.slots_of(self._state.values()), self._groups[0])
+        return super().kind if by_state in recognition.ADAMS else by_state
 
     @property
     def keeps_master_weights(self) -> bool:
@@ -176,7 +183,7 @@ class DistributedFiles(_OfOneOptimizer):
         def opened(slot: str, name: str) -> Any:
             if slot == STEP or not self._items.is_tensor(name):
                 return self._items.value(name)
-            return self._items.tensor(name) if slot in (EXP_AVG, EXP_AVG_SQ, MASTER) else name
+            return self._items.tensor(name) if slot in _READ_SLOTS else name
 
         return {slot: opened(slot, name) for slot, name in names.items()}
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from lrshim.checkpoint import assembly, contents
+from lrshim.checkpoint import assembly, contents, pairing
 from lrshim.checkpoint.contents import Contents, SavedScheduler
 from lrshim.checkpoint.reader import CheckpointReader
 from lrshim.errors import CheckpointError
@@ -54,7 +54,7 @@ class ScriptFolderReader(CheckpointReader):
             return None
         found = _as_one(folder, parts)
         named = {scheduler.name: scheduler for scheduler in reversed(found.schedulers)}
-        if len({repr(scheduler.state) for scheduler in named.values()}) > 1:
+        if len({repr(scheduler.state) for scheduler in named.values()}) > 1 and not pairing.muon_beside_adam(found):
             places = ", ".join(sorted(_spelled(folder, scheduler) for scheduler in named.values()))
             raise CheckpointError(
                 "The folder holds several schedulers.", f"Give one of them, or its folder: {places}.", path=folder

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from lrshim.checkpoint.writer import CheckpointWriter
+from lrshim.checkpoint import muon_pair
+from lrshim.checkpoint.writer import CheckpointWriter, MuonRule
 from lrshim.errors import CheckpointError
 from lrshim.formats import files, safetensors
 from lrshim.formats.plan import Assign, Edit, KeyPath, Plan, Replace
 from lrshim.formats.torchfile.file import TorchFile
 from lrshim.formats.torchfile.nodes import view
 from lrshim.frameworks.torch import new_files
-from lrshim.optimizer import state_dict
+from lrshim.optimizer import kinds, state_dict
+from lrshim.optimizer.kinds import MuonSettings, OptimizerKind
+from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
 from lrshim.run.run import Run
 
@@ -21,8 +24,33 @@ from lrshim.run.run import Run
 _COUNTERS = ("step", "steps", "global_step", "global_steps", "completed_steps", "iter", "iter_num", "iteration")
 
 
+def _by_optimizer(optimizer: OptimizerState) -> dict[str, OptimizerState]:
+    """Return each of torch's optimizers by the suffix of its files' names. Muon's groups come before Adam's."""
+    muon, rest = (tuple(g for g in optimizer.groups if (g.kind is kinds.MUON) == own) for own in (True, False))
+    if not (muon and rest):
+        return {"": optimizer}
+    return {"_muon": replace(optimizer, groups=muon), "": replace(optimizer, groups=rest)}
+
+
 class ScriptWriter(CheckpointWriter):
     needs_tied_names = True
+
+    def optimizer_kinds(self) -> Collection[OptimizerKind]:
+        return kinds.KINDS
+
+    def muon_rule(self, wanted: MuonSettings, lr_ratio: float) -> MuonRule:
+        """torch's Muon takes whichever matrices the script gives it."""
+        is_spectral = wanted.scale == kinds.SPECTRAL
+        closest = wanted._replace(
+            ns_coefficients=kinds.USUAL_COEFFICIENTS
+            if isinstance(wanted.ns_coefficients, str)
+            else wanted.ns_coefficients,
+            scale=kinds.SPECTRAL if is_spectral else kinds.ASPECT_RATIO,
+            scale_factor=kinds.RMS_OF_ADAMW if is_spectral else 1.0,
+            split="",
+            clips_the_update=False,
+        )
+        return MuonRule(closest, lambda name, shape: None if len(shape) == 2 else False)
 
     def next_step(self, output: Path) -> str:
         if not self.is_new:
@@ -46,13 +74,19 @@ class ScriptWriter(CheckpointWriter):
         root = self.require_a_folder()
         # Fused Adams read a key that torch's own Adam ignores.
         groups = [{**group, "bias_correction": True} for group in new_files.group_lrs(export)]
-        edits = (
-            Replace(KeyPath(root / "optimizer.pt"), state_dict.new(run.optimizer, groups, None), new_files.NEW),
-            *new_files.scheduler_file(root / "scheduler.pt", export),
-            *new_files.scaler_file(root, run.optimizer),
-            *self.weight_edits(run),
-        )
-        return Plan(root, edits, (f"{new_files.how_to_build(run.optimizer)} Then load optimizer.pt and scheduler.pt.",))
+        edits, notes, first = [*new_files.scaler_file(root, run.optimizer), *self.weight_edits(run)], [], 0
+        parts, state = _by_optimizer(run.optimizer), export.conversion.state_dict
+        counts = [len(part.groups) for part in parts.values()]
+        schedulers = muon_pair.split_state(state, counts) if state and len(parts) > 1 else [state] * len(parts)
+        for (suffix, part), scheduler, count in zip(parts.items(), schedulers, counts, strict=True):
+            saved = state_dict.new(part, groups[first : first + count], None)
+            edits.append(Replace(KeyPath(root / f"optimizer{suffix}.pt"), saved, new_files.NEW))
+            if scheduler:
+                change = f"the state of {export.conversion.scheduler}"
+                edits.append(Replace(KeyPath(root / f"scheduler{suffix}.pt"), scheduler, change))
+            notes.append(f"{new_files.how_to_build(part)} Then load optimizer{suffix}.pt and scheduler{suffix}.pt.")
+            first += count
+        return Plan(root, tuple(edits), tuple(notes))
 
     def _require_torch_files(self) -> None:
         if not self.root.is_dir() and files.is_json(self.root):

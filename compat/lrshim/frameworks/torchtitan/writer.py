@@ -24,7 +24,7 @@ from lrshim.frameworks.torchtitan.reader import TitanReader
 from lrshim.launch.changes import PRECISION_CHANGED
 from lrshim.models.config import ModelConfig, difference
 from lrshim.models.layout import DeclaredModel
-from lrshim.optimizer import state_dict
+from lrshim.optimizer import kinds, state_dict
 from lrshim.optimizer.kinds import ADAM_KIND
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
@@ -122,7 +122,7 @@ class TitanWriter(CheckpointWriter):
                 "name": "Adam" if optimizer.is_decoupled is False else "AdamW",
                 "pattern": _pattern(group.keys, everything),
                 "lr": lr,
-                **state_dict.options(group.hyperparameters),
+                **kinds.group_options(group.hyperparameters),
             }
             for group, lr in zip(optimizer.groups, export.conversion.base_lrs, strict=True)
         ]

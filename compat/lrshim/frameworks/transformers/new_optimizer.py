@@ -9,11 +9,20 @@ from typing import Any
 from lrshim.errors import CheckpointError
 from lrshim.frameworks.transformers import model
 from lrshim.frameworks.transformers.file_names import ADAPTER_CONFIG
-from lrshim.optimizer import state_dict
-from lrshim.optimizer.state import Hyperparameters, OptimizerState, ParameterGroup, ParameterState
+from lrshim.optimizer import kinds, state_dict
+from lrshim.optimizer.kinds import Hyperparameters
+from lrshim.optimizer.state import OptimizerState, ParameterGroup, ParameterState
 from lrshim.run.exported import optimizer_settings
 from lrshim.schedule.state import State
 
+#: The value of `optim` that builds each optimizer. The other settings are loaded with the state.
+OPTIM = {
+    kinds.ADAM_KIND: "adamw_torch",
+    kinds.AMSGRAD: "adamw_torch",
+    kinds.SGD: "sgd",
+    kinds.LION: "lion_32bit",
+    kinds.ADAFACTOR: "adafactor",
+}
 _CALLBACK = "You can resume with lrshim.trainer.CarryCallback instead, which needs no optimizer file."
 #: Each hyperparameter's name in a group's options, in TrainingArguments, and Trainer's default.
 _ADAM = (

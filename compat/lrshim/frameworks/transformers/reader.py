@@ -149,7 +149,7 @@ class TrainerReader(CheckpointReader):
 
     def framework_built(self, optimizer: OptimizerState) -> bool:
         """Trainer can be handed an optimizer. Its own has at most two groups, with the settings of its arguments."""
-        from lrshim.optimizer.state import Hyperparameters
+        from lrshim.optimizer.kinds import ADAM_KIND, Hyperparameters
 
         if self.engine and self.engine.engine_config.get("optimizer"):
             return True
@@ -157,6 +157,10 @@ class TrainerReader(CheckpointReader):
             return False
         if not self.arguments:
             return len(optimizer.groups) == 2
+        if optimizer.kind is not ADAM_KIND:
+            is_stated = optimizer.kind.name.lower() in str(self.arguments.get("optim"))
+            decays = [group.hyperparameters.weight_decay for group in optimizer.groups]
+            return is_stated and decays == [self.arguments.get("weight_decay"), 0.0]
         stated = Hyperparameters(**{name: self.arguments.get(key, 0.0) for name, key in ADAM_ARGUMENTS.items()})
         expected = [stated, stated._replace(weight_decay=0.0)]
         if self.engine:  # the engine drops an empty group

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,12 @@ from lrshim.frameworks.deepspeed import writer as engine_writer
 from lrshim.frameworks.deepspeed.zero import EngineFiles
 from lrshim.frameworks.torch import fsdp, new_files, scaler
 from lrshim.frameworks.transformers import loop_files, new_optimizer, run_settings, sample_order
+from lrshim.frameworks.transformers.config import optimizer_family
 from lrshim.frameworks.transformers.epochs import Batching
 from lrshim.frameworks.transformers.file_names import MODEL_CONFIG, SCHEDULER, WEIGHTS, WEIGHTS_INDEX
 from lrshim.frameworks.transformers.groups import trainers_groups
 from lrshim.frameworks.transformers.reader import TrainerReader
-from lrshim.optimizer import state_dict
+from lrshim.optimizer import kinds, state_dict
 from lrshim.optimizer.naming import Model
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
@@ -45,6 +46,10 @@ class TrainerWriter(CheckpointWriter):
     template: TrainerReader
 
     keeps_intervals = loads_an_adapter_file = True
+
+    def optimizer_kinds(self) -> Collection[kinds.OptimizerKind]:
+        """Under FSDP or DeepSpeed, only the state that Trainer's own new optimizer has would be loaded."""
+        return (kinds.ADAM_KIND,) if self.layout in ("deepspeed", "fsdp") else new_optimizer.OPTIM
 
     @classmethod
     def in_place(cls, template: CheckpointReader, framework: str) -> CheckpointWriter | None:
@@ -97,7 +102,6 @@ class TrainerWriter(CheckpointWriter):
             return universal.arrange(run if replaced else self._in_trainers_groups(run, [names]), replaced)
         if replaced:
             return super().arrange_tensors(run, replaced)
-        new_optimizer.require_adamw(self.root, self.template.arguments)
         run = self._in_trainers_groups(run, run.models)
         # Trainer opens only its own file names, and skips in silence any key that is not a parameter's name.
         if self.layout == "fsdp" or new_files.is_loaded_as_it_is(run.weights, WEIGHTS):
@@ -146,13 +150,19 @@ class TrainerWriter(CheckpointWriter):
 
     def _for_the_optimizer(self, run: Run, export: Export, launch: dict[str, Any]) -> TargetRequirements:
         if not run.optimizers:
-            return TargetRequirements(launch)
+            own = self.template.config.optimizer.value
+            return TargetRequirements(launch | ({"optim": own} if launch and own not in (None, "AdamW") else {}))
         if self.layout == "deepspeed":
             return TargetRequirements(launch, self._engine_loading(run, export), _engine_requirements(run, export))
         loading = self._precision_arguments(run.optimizer)
         if self.layout == "fsdp" and not self.replaced:
             loading["fsdp"] = True
-        return TargetRequirements(launch, loading, Requirements(model_dtype="float32" if run.master_weights else None))
+        optim, family = new_optimizer.OPTIM[run.optimizer.kind], None
+        was_another = run.optimizer.bitsandbytes_bits or self.template.config.optimizer.value not in (None, "AdamW")
+        if not self.replaced and (was_another or run.optimizer.kind is not kinds.ADAM_KIND):
+            loading["optim"], family = optim, optimizer_family(optim)
+        recorded = Requirements(model_dtype="float32" if run.master_weights else None, optimizer=family)
+        return TargetRequirements(launch, loading, recorded)
 
     def _loop_arguments(self, run: Run, export: Export) -> dict[str, Any]:
         settings = run.settings
@@ -241,7 +251,9 @@ class TrainerWriter(CheckpointWriter):
         if self.replaced:
             edits += [*self.replaced.replace_state(optimizer), *self._schedule_in_the_optimizer(export)]
         else:
-            saved = state_dict.new(optimizer, new_files.group_lrs(export), is_fused)
+            # The only Lion that Trainer can build is that of bitsandbytes.
+            form = state_dict.EntryForm(is_of_bitsandbytes=optimizer.kind is kinds.LION)
+            saved = state_dict.new(optimizer, new_files.group_lrs(export), is_fused, form=form)
             edits.append(Replace(KeyPath(root / "optimizer.pt"), saved, new_files.NEW))
         edits += [*new_files.scaler_file(root, optimizer), *self.weight_edits(run), *self._config_edits(run)]
         # Without fp16 Trainer has no scaler, and fails if it finds a file for one.

@@ -1,0 +1,172 @@
+"""SGD, AMSGrad, Lion, Adafactor and bitsandbytes' optimizers go on in another real loop."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from support import megatron_moves, moves
+from support.commands import as_json, finding_codes, lrshim_cli, refusal
+from support.moves import resumed
+
+pytestmark = pytest.mark.xdist_group("moves")
+SGD = {"optimizer": "SGD", "options": {"momentum": 0.8, "nesterov": True}}
+AMSGRAD = {"optimizer": "AdamW", "options": {"amsgrad": True, "betas": (0.8, 0.5)}}
+LION = {"optimizer": "lion_pytorch.Lion", "options": {"betas": (0.8, 0.95)}}
+ADAFACTOR = {"optimizer": "transformers.Adafactor", "always": {"relative_step": False}}
+TORCH_ADAFACTOR = {"optimizer": "Adafactor", "options": {"d": 0.7}}
+#: Large enough for bitsandbytes to quantise the MLP's matrices, with a last block that is not full.
+WIDE = {"hidden_size": 48, "intermediate_size": 101, "num_key_value_heads": 1}
+TO = {"trainer": "transformers", "engine": "deepspeed", "accelerated": "accelerate", "own_file": "torch"}
+
+
+def by_trainer(optim, **others):
+    return "trainer", {"launch": {"optim": optim, **others}}
+
+
+def convert(source, to, out, *flags):
+    model = ["--model", source.weights, "--model-order", "--batch-size", 12]
+    facts = [] if any(source.folder.glob("iter_*")) else [*model, *source.facts]
+    return as_json("convert", source.folder, "--to", to, "-o", out, *facts, *flags)
+
+
+def same_class(options):
+    return {key: value for key, value in options.items() if key != "options"}
+
+
+@pytest.mark.parametrize(
+    ("source", "loop", "options"),
+    [
+        (("own_file", SGD), "trainer", {}),
+        (("own_file", SGD), "engine", {"stage": 2, "ranks": 2}),
+        (("engine", {**SGD, "stage": 2, "ranks": 2}), "own_file", same_class(SGD)),
+        (by_trainer("sgd"), "accelerated", same_class(SGD)),
+        (by_trainer("sgd", optim_args="momentum=0.9,dampening=0.1"), "own_file", same_class(SGD)),
+        (("own_file", AMSGRAD), "trainer", {}),
+        (("own_file", AMSGRAD), "engine", {"stage": 1, "ranks": 2}),
+        (("engine", {**AMSGRAD, "stage": 3, "ranks": 2}), "trainer", {}),
+        (("distributed", {**AMSGRAD, "ranks": 2}), "trainer", {}),
+        (("own_file", LION), "trainer", {}),
+        (("own_file", LION), "engine", {"stage": 2, **same_class(LION)}),
+        (by_trainer("lion_32bit"), "own_file", same_class(LION)),
+        (by_trainer("adafactor"), "own_file", ADAFACTOR),
+        (("own_file", {**ADAFACTOR, "options": {"beta1": 0.7, "scale_parameter": True}}), "trainer", {}),
+        (("own_file", TORCH_ADAFACTOR), "accelerated", same_class(TORCH_ADAFACTOR)),
+        (by_trainer("paged_adamw_32bit"), "trainer", {}),
+        (by_trainer("paged_adamw_32bit"), "engine", {"stage": 2}),
+    ],
+)
+def test_the_run_goes_on(source, loop, options, tmp_path):
+    source = moves.saved(source[0], **source[1])
+    assert finding_codes(source.folder, *source.facts) == []
+    out = convert(source, TO[loop], tmp_path / "out")
+    assert out["optimizer_state"] == "moved"
+    source.assert_goes_on(resumed(loop, tmp_path / "out", out, **options))
+    assert finding_codes(tmp_path / "out") == []
+    lrshim_cli(
+        "diff", source.folder, tmp_path / "out", "--tensors", "--model-order", "--model", source.weights, *source.facts
+    )
+
+
+def test_sgd_between_megatron_and_trainer(tmp_path):
+    source = megatron_moves.saved("llama", "--optimizer sgd --sgd-momentum 0.8")
+    out = convert(source, "transformers", tmp_path / "hf")
+    source.assert_goes_on(resumed("trainer", tmp_path / "hf", out, pretrained=tmp_path / "hf"))
+    back = as_json("convert", tmp_path / "hf", "--to", "megatron", "-o", tmp_path / "back")
+    flags = "--no-bias-swiglu-fusion --clip-grad 0"
+    source.assert_goes_on(megatron_moves.in_megatron("llama", tmp_path / "back", back, flags))
+    nesterov = moves.saved("own_file", model="as megatron's llama", **SGD)
+    facts = ["--model", nesterov.weights, "--model-order", "--batch-size", 12, *nesterov.facts]
+    assert "nesterov" in refusal("convert", nesterov.folder, "--to", "megatron", "-o", tmp_path / "no", *facts)
+
+
+def test_eight_bits_are_dequantised_as_bitsandbytes_does(tmp_path):
+    from bitsandbytes.functional import dequantize_blockwise
+
+    source = moves.saved("trainer", sizes=WIDE, launch={"optim": "adamw_8bit"})
+    assert as_json("inspect", source.folder)["optimizer"]["kind"] == "bitsandbytes' 8-bit AdamW"
+    out = as_json("convert", source.folder, "--to", "transformers", "-o", tmp_path / "out")
+    moved, quantised = torch.load(tmp_path / "out/optimizer.pt")["state"], 0
+    for index, entry in torch.load(source.folder / "optimizer.pt")["state"].items():
+        saved = entry["__bnb_optimizer_quant_state__"]
+        for number, slot in ((1, "exp_avg"), (2, "exp_avg_sq")):
+            expected = saved[f"state{number}"]
+            if expected.dtype == torch.uint8:
+                scales, table = saved[f"absmax{number}"], saved[f"qmap{number}"]
+                expected, quantised = (
+                    dequantize_blockwise(expected, absmax=scales, code=table, blocksize=256),
+                    quantised + 1,
+                )
+            assert torch.equal(moved[index][slot], expected)
+    assert quantised == 12
+    # The unbroken run rounds its state to 8 bits after every step, and the moved run does not.
+    gap = source.gap(resumed("trainer", tmp_path / "out", out, sizes=WIDE))
+    without = as_json("convert", source.folder, "--to", "transformers", "--no-optimizer", "-o", tmp_path / "without")
+    assert gap < 5e-3 and source.gap(resumed("trainer", tmp_path / "without", without, sizes=WIDE)) > 5e-2
+
+
+def test_a_new_plan_keeps_the_runs_own_optimizer(tmp_path):
+    source = moves.saved("trainer", sizes=WIDE, launch={"optim": "adamw_8bit"})
+    out = as_json("convert", source.folder, "--to", "transformers", "--end", 14, "-o", tmp_path / "out")
+    assert (out["optimizer_state"], out["launch"]["optim"]) == ("kept", "adamw_8bit")
+    source.assert_goes_on(resumed("trainer", tmp_path / "out", out, sizes=WIDE))
+
+
+def test_check_holds_a_launch_to_the_moved_optimizer(tmp_path):
+    out = convert(moves.saved("own_file", **SGD), "transformers", tmp_path / "out")
+    launch = {**out["launch"], "per_device_train_batch_size": 12, "resume_from_checkpoint": str(tmp_path / "out")}
+    for optim, codes in (("sgd", []), ("adamw_torch", ["load-fails"])):
+        (tmp_path / "args.json").write_text(json.dumps({**launch, "optim": optim, "max_grad_norm": 0.0}))
+        assert finding_codes(tmp_path / "out", "--config", tmp_path / "args.json", "--to-processes", 1) == codes
+
+
+def test_adafactors_state_follows_a_new_name_and_no_fusion(tmp_path):
+    source = moves.saved("trainer", launch={"optim": "adafactor"})
+    assert "cannot be split or fused" in refusal("convert", source.folder, "--to", "megatron", "-o", tmp_path / "out")
+    held = {
+        f"net.{name.replace('layers', 'blocks')}": t
+        for name, t in load_file(source.weights / "model.safetensors").items()
+    }
+    (tmp_path / "names.txt").write_text("\n".join(held))
+    (tmp_path / "weights").mkdir()
+    save_file(held, tmp_path / "weights/model.safetensors")
+    words = [
+        "convert",
+        source.folder,
+        "--to",
+        "torch",
+        "--into",
+        tmp_path / "weights",
+        "--names",
+        tmp_path / "names.txt",
+    ]
+    lrshim_cli(*words, "-o", tmp_path / "renamed")
+    state = torch.load(tmp_path / "renamed/optimizer.pt")["state"].values()
+    before = torch.load(source.folder / "optimizer.pt")["state"].values()
+    sums = [sorted(float(e["exp_avg_sq_row"].sum()) for e in own if "exp_avg_sq_row" in e) for own in (state, before)]
+    assert sums[0] == sums[1] != []
+    gate, up = (f"net.model.blocks.0.mlp.{name}_proj.weight" for name in ("gate", "up"))
+    held[gate] = torch.cat([held[gate], held.pop(up)])
+    save_file(held, tmp_path / "weights/model.safetensors")
+    assert "Adafactor keeps only the means" in refusal(*words, "-o", tmp_path / "fused")
+
+
+@pytest.mark.parametrize(
+    "name", ["RMSprop", "Adagrad", "NAdam", "bitsandbytes.optim.AdEMAMix", "bitsandbytes.optim.RMSprop"]
+)
+def test_check_says_what_it_could_not_check_of_another_optimizer(name):
+    source = moves.saved("own_file", optimizer=name, options={})
+    assert name.rpartition(".")[2] in as_json("inspect", source.folder, *source.facts)["optimizer"]["kind"]
+    report = as_json("check", source.folder, *source.facts)
+    assert report["healthy"] and "could not check" in " ".join(report["notes"])
+
+
+def test_a_target_with_another_optimizer_is_refused(tmp_path):
+    source = moves.saved("own_file", **SGD)
+    stub = shutil.copytree(moves.saved("own_file").folder, tmp_path / "stub")
+    saved = torch.load(stub / "last.pt")
+    torch.save({**saved, "model": torch.load(source.folder / "last.pt")["model"]}, stub / "last.pt")
+    words = ["--to", "transformers", "--into", stub, "--optimizer", "--model-order", *source.facts]
+    assert "with SGD, and the target with Adam" in refusal("convert", source.folder, *words, "-o", tmp_path / "out")
