@@ -151,7 +151,10 @@ class _Check:
     def _outcome(self, config: TrainingConfig) -> Outcome:
         setup, state = self.reading.setup, self.state
         own = setup.scheduler if setup else None
-        outcome = next_release.on_each(partial(relaunch.outcome, setup, state), own, config, self.saved, self.overrides)
+        saved = self.saved
+        if self.checkpoint:  # a conversion may have given the run another optimizer than the saved arguments name
+            saved = saved._replace(config=replace(saved.config, optimizer=self.checkpoint.config.optimizer))
+        outcome = next_release.on_each(partial(relaunch.outcome, setup, state), own, config, saved, self.overrides)
         if outcome.loads and not config.resume.skips_scheduler.is_set:
             until = state.until if outcome.updates is None else state.step + outcome.updates
             outcome.findings += self._length(replace(state, until=until), [*self.report.findings, *outcome.findings])

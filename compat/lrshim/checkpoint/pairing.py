@@ -147,4 +147,6 @@ def _fits(state: Mapping[str, object], optimizer: SavedOptimizer) -> bool:
     """True if the learning rates that a scheduler saved are this optimizer's."""
     keys = {"base_lrs": "initial_lr", "_last_lr": "lr"}
     held = {key: [group.options.get(option) for group in optimizer.groups] for key, option in keys.items()}
-    return "base_lrs" in state and all(state.get(key, rates) == rates for key, rates in held.items())
+    return not state.keys().isdisjoint(("base_lrs", "_schedulers")) and all(
+        state.get(key, rates) == rates for key, rates in held.items()
+    )

@@ -22,9 +22,9 @@ from lrshim.writing.ranks import Ranks, joined
 
 _LONG_COPY = 256 << 20
 _EXAMPLES = """\
-lrshim convert run --to TARGET -o resumed    move to another framework
-lrshim convert run -o resumed                load on any number of GPUs
-lrshim convert run --to TARGET               only print the schedule's settings
+lrshim convert run --to TARGET -o out  # move to another framework
+lrshim convert run -o out              # load on any number of GPUs
+lrshim convert run --to TARGET         # only print the schedule's settings
 """
 
 
@@ -47,7 +47,7 @@ lrshim convert run --to TARGET               only print the schedule's settings
     type=options.PATH,
     help="Take the model's config.json and tokenizer from this folder. Needed if SOURCE lacks them.",
 )
-@click.option("--attribute", metavar="NAME", help="The model is self.NAME in a wrapper, such as a LightningModule.")
+@click.option("--attribute", metavar="NAME", help="Your training module holds the model as self.NAME.")
 @click.option(
     "--expert-parallel", type=click.IntRange(1), metavar="N", help="Write for a launch with this expert parallelism."
 )

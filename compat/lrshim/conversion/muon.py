@@ -17,6 +17,7 @@ from lrshim.models.layout import DeclaredModel
 from lrshim.optimizer.kinds import ADAM_KIND, EXP_AVG, MOMENTUM_BUFFER, MUON, QKV, SPECTRAL, MuonSettings, Settings
 from lrshim.optimizer.state import OptimizerState, ParameterGroup, ParameterState
 from lrshim.run.run import Run
+from lrshim.schedule.curve import Curve
 from lrshim.schedule.state import State
 from lrshim.schedule.values import FrozenMap
 
@@ -166,8 +167,19 @@ def _with_scaled_lrs(run: Run, factor: float) -> State:
         raise CheckpointError("The schedule does not have the optimizer's groups.", "Leave out --groups.")
     for index in _schedule_groups(run, is_muon=True):
         options = {k: v * factor if k == "lr" or k.endswith("_lr") else v for k, v in groups[index].options.items()}
-        groups[index] = replace(groups[index], rate=groups[index].rate.scaled(factor), options=FrozenMap(options))
+        rate = groups[index].rate.scaled(factor)
+        # A target with one learning rate needs Adam's very curve, and not one that is a rounding error away.
+        rate = next((group.rate for group in run.schedule.groups if _are_close(group.rate, rate)), rate)
+        groups[index] = replace(groups[index], rate=rate, options=FrozenMap(options))
     return replace(run.schedule, groups=tuple(groups), settings=FrozenMap())
+
+
+def _are_close(one: Curve, other: Curve) -> bool:
+    return len(one.phases) == len(other.phases) and all(
+        ours.scaled(0) == theirs.scaled(0)
+        and all(math.isclose(getattr(ours, n), getattr(theirs, n), rel_tol=1e-14) for n in ("offset", "scale", "clamp"))
+        for ours, theirs in zip(one.phases, other.phases, strict=True)
+    )
 
 
 def _reassigned(optimizer: OptimizerState, rule: MuonRule) -> tuple[OptimizerState, list[Problem]]:

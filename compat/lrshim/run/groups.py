@@ -9,7 +9,7 @@ from lrshim.schedule.values import is_number, plain
 
 _NUMBERS = (
     *("lr", "initial_lr", "max_lr", "min_lr", "lr_mult", "lr_scale", "width_mult"),
-    *("weight_decay", "wd_mult", "start_wd", "end_wd", "eps", "base_momentum", "max_momentum"),
+    *("weight_decay", "wd_mult", "start_wd", "end_wd", "eps", "momentum", "dampening", "base_momentum", "max_momentum"),
 )
 GROUP_KEYS = (*_NUMBERS, "is_decoupled_lr", "default_config", "betas")
 

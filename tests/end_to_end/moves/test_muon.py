@@ -31,6 +31,7 @@ def words(source, to, out, *flags):
 
 
 def by_the_engine(stage, ranks, **launch):
+    launch["zero_optimization"] = {"stage": stage, "reduce_scatter": False}
     return moves.saved(
         "engine", ranks, stage=stage, launch={"optimizer": {"type": "Muon", "params": OF_THE_ENGINE}, **launch}
     )
@@ -78,7 +79,10 @@ def test_from_torch_to_megatron(options, tmp_path):
         out = as_json(*words(source, "megatron", folder, "--to-version", RELEASE, *["--no-optimizer"] * forget))
         return megatron_moves.in_megatron("gpt2", folder, out, "--clip-grad 0", release=RELEASE)
 
-    assert_only_the_state_keeps_the_run(source, resume)
+    if options:  # the two learning rates become one only with the state, which says whose each is
+        assert source.gap(resume(False)) < TOLERANCE
+    else:
+        assert_only_the_state_keeps_the_run(source, resume)
 
 
 @pytest.mark.parametrize("flags", ["--bf16", f"--bf16 {megatron_moves.FLAT}"])

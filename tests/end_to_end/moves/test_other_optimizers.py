@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support import megatron_moves, moves
+from support import loops, megatron_moves, moves
 from support.commands import as_json, finding_codes, lrshim_cli, refusal
 from support.moves import resumed
 
@@ -16,7 +16,7 @@ SGD = {"optimizer": "SGD", "options": {"momentum": 0.8, "nesterov": True}}
 AMSGRAD = {"optimizer": "AdamW", "options": {"amsgrad": True, "betas": (0.8, 0.5)}}
 LION = {"optimizer": "lion_pytorch.Lion", "options": {"betas": (0.8, 0.95)}}
 ADAFACTOR = {"optimizer": "transformers.Adafactor", "always": {"relative_step": False}}
-TORCH_ADAFACTOR = {"optimizer": "Adafactor", "options": {"d": 0.7}}
+TORCH_ADAFACTOR = {"optimizer": "Adafactor", "options": {"d": 1.5}}
 #: Large enough for bitsandbytes to quantise the MLP's matrices, with a last block that is not full.
 WIDE = {"hidden_size": 48, "intermediate_size": 101, "num_key_value_heads": 1}
 TO = {"trainer": "transformers", "engine": "deepspeed", "accelerated": "accelerate", "own_file": "torch"}
@@ -24,6 +24,11 @@ TO = {"trainer": "transformers", "engine": "deepspeed", "accelerated": "accelera
 
 def by_trainer(optim, **others):
     return "trainer", {"launch": {"optim": optim, **others}}
+
+
+def by_the_engine(stage, name, **params):
+    launch = {"optimizer": {"type": name, "params": {"lr": 2e-2, **params}}, "zero_allow_untested_optimizer": True}
+    return "engine", {"stage": stage, "ranks": 2, "launch": launch}
 
 
 def convert(source, to, out, *flags):
@@ -41,12 +46,12 @@ def same_class(options):
     [
         (("own_file", SGD), "trainer", {}),
         (("own_file", SGD), "engine", {"stage": 2, "ranks": 2}),
-        (("engine", {**SGD, "stage": 2, "ranks": 2}), "own_file", same_class(SGD)),
+        (by_the_engine(2, "SGD", **SGD["options"]), "own_file", same_class(SGD)),
         (by_trainer("sgd"), "accelerated", same_class(SGD)),
         (by_trainer("sgd", optim_args="momentum=0.9,dampening=0.1"), "own_file", same_class(SGD)),
         (("own_file", AMSGRAD), "trainer", {}),
         (("own_file", AMSGRAD), "engine", {"stage": 1, "ranks": 2}),
-        (("engine", {**AMSGRAD, "stage": 3, "ranks": 2}), "trainer", {}),
+        (by_the_engine(3, "AdamW", torch_adam=True, **AMSGRAD["options"]), "trainer", {}),
         (("distributed", {**AMSGRAD, "ranks": 2}), "trainer", {}),
         (("own_file", LION), "trainer", {}),
         (("own_file", LION), "engine", {"stage": 2, **same_class(LION)}),
@@ -70,16 +75,16 @@ def test_the_run_goes_on(source, loop, options, tmp_path):
     )
 
 
-def test_sgd_between_megatron_and_trainer(tmp_path):
+def test_sgd_leaves_megatron_and_cannot_come_back(tmp_path):
     source = megatron_moves.saved("llama", "--optimizer sgd --sgd-momentum 0.8")
     out = convert(source, "transformers", tmp_path / "hf")
     source.assert_goes_on(resumed("trainer", tmp_path / "hf", out, pretrained=tmp_path / "hf"))
-    back = as_json("convert", tmp_path / "hf", "--to", "megatron", "-o", tmp_path / "back")
-    flags = "--no-bias-swiglu-fusion --clip-grad 0"
-    source.assert_goes_on(megatron_moves.in_megatron("llama", tmp_path / "back", back, flags))
-    nesterov = moves.saved("own_file", model="as megatron's llama", **SGD)
-    facts = ["--model", nesterov.weights, "--model-order", "--batch-size", 12, *nesterov.facts]
-    assert "nesterov" in refusal("convert", nesterov.folder, "--to", "megatron", "-o", tmp_path / "no", *facts)
+    assert "SGD, which lrshim does not write" in refusal(
+        "convert", tmp_path / "hf", "--to", "megatron", "-o", tmp_path / "no"
+    )
+    with pytest.raises(loops.LaunchError, match="'NoneType' object is not callable"):  # not even its own
+        own = f"{megatron_moves.RUN} --optimizer sgd --sgd-momentum 0.8 --make-vocab-size-divisible-by 1"
+        megatron_moves.in_megatron("llama", source.folder, {"launch": {}}, own)
 
 
 def test_eight_bits_are_dequantised_as_bitsandbytes_does(tmp_path):
@@ -109,7 +114,7 @@ def test_eight_bits_are_dequantised_as_bitsandbytes_does(tmp_path):
 
 def test_a_new_plan_keeps_the_runs_own_optimizer(tmp_path):
     source = moves.saved("trainer", sizes=WIDE, launch={"optim": "adamw_8bit"})
-    out = as_json("convert", source.folder, "--to", "transformers", "--end", 14, "-o", tmp_path / "out")
+    out = as_json("replan", source.folder, "--interval", "save=50", "-o", tmp_path / "out")
     assert (out["optimizer_state"], out["launch"]["optim"]) == ("kept", "adamw_8bit")
     source.assert_goes_on(resumed("trainer", tmp_path / "out", out, sizes=WIDE))
 
@@ -125,10 +130,7 @@ def test_check_holds_a_launch_to_the_moved_optimizer(tmp_path):
 def test_adafactors_state_follows_a_new_name_and_no_fusion(tmp_path):
     source = moves.saved("trainer", launch={"optim": "adafactor"})
     assert "cannot be split or fused" in refusal("convert", source.folder, "--to", "megatron", "-o", tmp_path / "out")
-    held = {
-        f"net.{name.replace('layers', 'blocks')}": t
-        for name, t in load_file(source.weights / "model.safetensors").items()
-    }
+    held = {name.replace("layers", "blocks"): t for name, t in load_file(source.weights / "model.safetensors").items()}
     (tmp_path / "names.txt").write_text("\n".join(held))
     (tmp_path / "weights").mkdir()
     save_file(held, tmp_path / "weights/model.safetensors")
@@ -139,7 +141,7 @@ def test_adafactors_state_follows_a_new_name_and_no_fusion(tmp_path):
         "torch",
         "--into",
         tmp_path / "weights",
-        "--names",
+        "--to-names",
         tmp_path / "names.txt",
     ]
     lrshim_cli(*words, "-o", tmp_path / "renamed")
@@ -147,7 +149,7 @@ def test_adafactors_state_follows_a_new_name_and_no_fusion(tmp_path):
     before = torch.load(source.folder / "optimizer.pt")["state"].values()
     sums = [sorted(float(e["exp_avg_sq_row"].sum()) for e in own if "exp_avg_sq_row" in e) for own in (state, before)]
     assert sums[0] == sums[1] != []
-    gate, up = (f"net.model.blocks.0.mlp.{name}_proj.weight" for name in ("gate", "up"))
+    gate, up = (f"model.blocks.0.mlp.{name}_proj.weight" for name in ("gate", "up"))
     held[gate] = torch.cat([held[gate], held.pop(up)])
     save_file(held, tmp_path / "weights/model.safetensors")
     assert "Adafactor keeps only the means" in refusal(*words, "-o", tmp_path / "fused")

@@ -58,7 +58,7 @@ def test_the_help_has_groups_and_examples_that_parse(name):
     examples = re.findall(rf"^  lrshim {name} (.*)", printed, re.MULTILINE)
     assert examples and max(map(len, printed.splitlines())) <= 80
     for example in examples:
-        main.get_command(None, name).make_context(name, shlex.split(example))
+        main.get_command(None, name).make_context(name, shlex.split(example, comments=True))
 
 
 def test_a_finished_run_is_drawn_to_its_end():

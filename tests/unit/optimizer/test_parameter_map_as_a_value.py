@@ -8,13 +8,12 @@ import pytest
 from lrshim.formats import tensors
 from lrshim.formats.weights import Weights
 from lrshim.optimizer import mapping, matching
-from lrshim.optimizer.kinds import Hyperparameters, OptimizerKind
+from lrshim.optimizer.kinds import MUON, MuonSettings
 from lrshim.optimizer.naming import Model
 from lrshim.optimizer.parameter_map import Copy, ParameterMap
 from lrshim.optimizer.state import OptimizerState, ParameterGroup, ParameterState
 
 SLOT = "momentum_buffer"
-MUON = OptimizerKind("Muon", (SLOT,))
 SHAPES = {"embed.weight": (10, 4), "q.weight": (6, 4), "k.weight": (3, 4), "out.weight": (4, 7), "norm.weight": (4,)}
 PADDING = np.full((2, 4), 0.5, np.float32)
 
@@ -39,9 +38,9 @@ def to_weights(arrays, dtype="float32"):
 def build_optimizer(masters, momenta, step=5):
     """Return a Muon whose first group has the matrices, and whose second has the norm weight."""
     states = [ParameterState(n, {SLOT: to_tensor(momenta[n])}, to_tensor(masters[n]), step) for n in masters]
-    decayed = ParameterGroup(Hyperparameters(0.9, 0.95, 1e-8, 0.1), tuple(states[:-1]))
-    exempt = ParameterGroup(Hyperparameters(0.9, 0.95, 1e-8, 0.0), tuple(states[-1:]))
-    return OptimizerState("source", (decayed, exempt), kind=MUON)
+    decayed = ParameterGroup(MuonSettings(0.9, 0.1), tuple(states[:-1]))
+    exempt = ParameterGroup(MuonSettings(0.9, 0.0), tuple(states[-1:]))
+    return OptimizerState("source", (decayed, exempt))
 
 
 def convert(arrays, padding=PADDING, norm_shift=0):
@@ -106,7 +105,7 @@ def test_a_map_by_name_survives_pickle_and_knows_which_weights_are_rounded(dtype
 
 def test_a_parameter_that_has_had_no_gradient_stays_without_state():
     idle = ParameterState("old", master=tensors.filled((2, 3), 1.5))
-    optimizer = OptimizerState("source", (ParameterGroup(Hyperparameters(0.9, 0.95, 1e-8, 0.0), (idle,)),), kind=MUON)
+    optimizer = OptimizerState("source", (ParameterGroup(MuonSettings(0.9, 0.0), (idle,)),))
 
     (moved,) = ParameterMap((Copy("new", "old"),)).apply(optimizer).parameters
 

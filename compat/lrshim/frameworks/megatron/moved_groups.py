@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from lrshim.errors import CheckpointError
-from lrshim.frameworks.megatron import history, other_optimizers, stacks
+from lrshim.frameworks.megatron import history, muon, stacks
 from lrshim.optimizer.kinds import MUON
 from lrshim.optimizer.state import OptimizerState, ParameterGroup
 from lrshim.run.run import Run
@@ -21,7 +21,7 @@ _FIRST_RELEASE, _WITH_EMBEDDINGS, _WITH_NORM_DECAY = (0, 15), (0, 19), (0, 21)
 def arrange(run: Run, arguments: Mapping[str, Any]) -> OptimizerState:
     """Return the groups: with weight decay, without, and then any for RMSNorm's weights, the embeddings and Muon."""
     optimizer, weights = run.optimizer, run.weights.tensors
-    other_optimizers.require_flags_for(optimizer)
+    muon.require_a_run_for_it(optimizer)
     of_muon = {key for group in optimizer.groups if group.kind is MUON for key in group.keys}
     shapes = {name: t.shape for name, t in weights.items() if t.is_floating and not stacks.is_buffer(name)}
     decays_qk = stacks.decays_qk_norms(arguments)

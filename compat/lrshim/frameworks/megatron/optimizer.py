@@ -13,7 +13,7 @@ from lrshim.formats import dcp
 from lrshim.formats.plan import KeyPath
 from lrshim.formats.scalars import as_count
 from lrshim.formats.torchfile.nodes import at, view
-from lrshim.frameworks.megatron import other_optimizers, stacks
+from lrshim.frameworks.megatron import muon, stacks
 from lrshim.frameworks.megatron.distributed import opened
 from lrshim.frameworks.megatron.moved_groups import NORM_DECAY
 from lrshim.frameworks.megatron.torch_dist import SavedState
@@ -92,7 +92,7 @@ def _settings(group: Values, arguments: Values, kind: OptimizerKind, folder: Pat
     if "momentum" not in group:
         return Hyperparameters(group["beta1"], group["beta2"], group["eps"], group.get("weight_decay", 0.0))
     if kind is kinds.MUON:
-        return other_optimizers.read_muon(group, arguments, folder)
+        return muon.read_settings(group, arguments, folder)
     return kinds.SgdSettings(
         group["momentum"], group.get("weight_decay", 0.0), float(group.get("dampening", 0)), bool(group.get("nesterov"))
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from lrshim.formats.dcp_items import Items
 from lrshim.formats.plan import Assign, Edit, KeyPath, PutItems, Replace
 from lrshim.formats.scalars import as_count
 from lrshim.formats.tensors import Shape, Tensor
-from lrshim.frameworks.megatron import distributed, flags, groups, model_flags, moved_groups, other_optimizers, stacks
+from lrshim.frameworks.megatron import distributed, flags, groups, model_flags, moved_groups, muon, stacks
 from lrshim.frameworks.megatron.distributed import COMMON_FILE, lacks_common_state
 from lrshim.optimizer import kinds
 from lrshim.optimizer.state import LossScale, join_shards
@@ -23,7 +23,7 @@ from lrshim.schedule.values import DECOUPLED
 
 _FORM = "fully_reshardable"
 #: Megatron passes a group's keys on to Muon's update, and takes these settings from its flags.
-_NOT_IN_MUONS_GROUPS = ("nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
+_NOT_IN_MUONS_GROUPS = ("nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn", "step", "bias_correction")
 _FLAGS = {"is_expert_parallel": False, "is_decoupled_lr": False, "default_config": True, "bias_correction": True}
 
 
@@ -53,7 +53,7 @@ def requirements(run: Run) -> TargetRequirements:
     model = model_flags.settings_of(run.model.settings) if run.model else {}
     if share := moved_groups.norm_decay(run.optimizer):
         model[moved_groups.NORM_DECAY] = share
-    is_adam, built = run.optimizer.kind is kinds.ADAM_KIND, other_optimizers.arguments_for(run.optimizer)
+    is_adam, built = run.optimizer.kind is kinds.ADAM_KIND, muon.arguments_for(run.optimizer)
     model |= model_flags.settings_of(built)
     loading = {
         **model_flags.flags_of(model),
@@ -101,7 +101,8 @@ def edits(folder: Path, top: KeyPath, run: Run, export: Export) -> Iterator[Edit
 def stacked_state(shapes: Mapping[str, Shape], run: Run) -> Iterator[tuple[str, Tensor]]:
     """Yield each slot and the master weights with all layers in one tensor. `shapes` has the stacked weights'."""
     by_key = {p.key: p.with_all_slots(group.kind) for group in run.optimizer.groups for p in group.parameters}
-    # Only Adam is distributed. The other optimizers have master weights only in half precision, under another name.
+    # Only a lone Adam is distributed. Muon and the Adam beside it have master weights only in half precision, under
+    # another name.
     master = "param" if run.optimizer.kind is kinds.ADAM_KIND else "" if _precision(run) == "fp32" else "fp32_param"
     first_names = {second: name for name, second in stacks.SECOND_NAMES.items() if name in shapes}
     for name, shape in shapes.items():
@@ -122,31 +123,22 @@ def common_state(run: Run, export: Export, content_metadata: Mapping[str, Any]) 
     optimizer: dict[Any, Any] = _optimizer_state(run, export, is_expert_parallel=False)
     if run.optimizer.kind is not kinds.ADAM_KIND:
         del form["distrib_optim_sharding_type"]
-        optimizer = _not_distributed(optimizer, run)
+        optimizer = _muon_and_adam(optimizer["optimizer"]["param_groups"], run)
     elif (expert_parallel(run) or 1) > 1:
         optimizer = {0: optimizer, 1: _optimizer_state(run, export, is_expert_parallel=True)}
     return {"optimizer": optimizer, "opt_param_scheduler": export.conversion.state_dict, "content_metadata": form}
 
 
-def _not_distributed(state: Mapping[str, Any], run: Run) -> dict[Any, Any]:
-    """Return the state as SGD saves it, or as Muon does with Adam chained behind it. Neither has an empty group."""
-    pairs = [
-        pair for pair in zip(run.optimizer.groups, state["optimizer"]["param_groups"], strict=True) if pair[0].keys
-    ]
-    own = [
-        {key: value for key, value in saved.items() if key not in ("step", "bias_correction", *_NOT_IN_MUONS_GROUPS)}
-        if group.kind is kinds.MUON
-        else {**dict(group.kind.switches), **saved}
-        for group, saved in pairs
-        if group.kind is not kinds.ADAM_KIND
-    ]
-    adam = [{**saved, "optimizer": "adam"} for group, saved in pairs if group.kind is kinds.ADAM_KIND]
-    scaler = {key: value for key, value in state.items() if key == "grad_scaler"}
-    chain = [
-        {"param_groups": built} if _precision(run) == "fp32" else {"optimizer": {"param_groups": built}, **scaler}
-        for built in filter(None, (own, adam))
-    ]
-    return dict(enumerate(chain)) if adam else chain[0]
+def _muon_and_adam(groups_of_all: Sequence[Mapping[str, Any]], run: Run) -> dict[int, Any]:
+    """Return the state of Muon with Adam chained behind it. Neither is distributed, or has an empty group."""
+    chain: tuple[list[Any], list[Any]] = ([], [])
+    for group, saved in zip(run.optimizer.groups, groups_of_all, strict=True):
+        if group.kind is kinds.MUON and group.parameters:
+            chain[0].append({key: value for key, value in saved.items() if key not in _NOT_IN_MUONS_GROUPS})
+        elif group.parameters:
+            chain[1].append({**saved, "optimizer": "adam"})
+    states = ({"param_groups": own} for own in chain)
+    return dict(enumerate(state if _precision(run) == "fp32" else {"optimizer": state} for state in states))
 
 
 def _optimizer_state(run: Run, export: Export, is_expert_parallel: bool) -> dict[str, Any]:

@@ -27,8 +27,8 @@ from lrshim.frameworks.megatron import (
     item_names,
     model_flags,
     moved_groups,
+    muon,
     new_folder,
-    other_optimizers,
     reshardable,
     run_settings,
     saved_arguments,
@@ -109,12 +109,15 @@ class MegatronWriter(CheckpointWriter):
         return run.model.settings if run.model else run.settings.loop_state
 
     def optimizer_kinds(self) -> Collection[kinds.OptimizerKind]:
-        """A template's own items stay in its index, where they would be taken for a part of another optimizer's."""
+        """Megatron fails when it loads SGD's state from torch_dist, even its own.
+
+        A template's Adam items stay in its index, where they would be taken for a part of Muon's state.
+        """
         has_state = not self.is_new and item_names.has_moments(Items(self.template.folder))
-        return (kinds.ADAM_KIND,) if has_state else (kinds.ADAM_KIND, kinds.SGD, kinds.MUON)
+        return (kinds.ADAM_KIND,) if has_state else (kinds.ADAM_KIND, kinds.MUON)
 
     def muon_rule(self, wanted: kinds.MuonSettings, lr_ratio: float) -> MuonRule:
-        return other_optimizers.muon_rule(wanted, lr_ratio)
+        return muon.rule(wanted, lr_ratio)
 
     def read_weights(self) -> Weights:
         return stacks.weights_in(self.template.folder, Items(self.template.folder))
@@ -190,7 +193,7 @@ class MegatronWriter(CheckpointWriter):
             )
         if run.optimizers:
             edits += reshardable.edits(template.folder, tops[0], run, export)
-            arguments |= {"no_save_optim": None, "save_optim": True, **other_optimizers.arguments_for(run.optimizer)}
+            arguments |= {"no_save_optim": None, "save_optim": True, **muon.arguments_for(run.optimizer)}
             tops = () if distributed.lacks_common_state(tops[0]) else tops
         edits += schedule_edits(self.entry, export)
         edits += _argument_edits(tops, arguments)
@@ -215,7 +218,7 @@ class MegatronWriter(CheckpointWriter):
             **self._model_arguments(run),
             **{name: value for name, value in launched.items() if not (run.model and name in run.model.settings)},
             **{name: name == precision for name in ("bf16", "fp16")},
-            **other_optimizers.arguments_for(run.optimizer),
+            **muon.arguments_for(run.optimizer),
             "no_save_rng": True,
             "no_save_optim": None,
         }

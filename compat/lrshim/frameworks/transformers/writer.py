@@ -151,7 +151,9 @@ class TrainerWriter(CheckpointWriter):
     def _for_the_optimizer(self, run: Run, export: Export, launch: dict[str, Any]) -> TargetRequirements:
         if not run.optimizers:
             own = self.template.config.optimizer.value
-            return TargetRequirements(launch | ({"optim": own} if launch and own not in (None, "AdamW") else {}))
+            return TargetRequirements(
+                launch | ({"optim": own} if export.conversion.launch and own not in (None, "AdamW") else {})
+            )
         if self.layout == "deepspeed":
             return TargetRequirements(launch, self._engine_loading(run, export), _engine_requirements(run, export))
         loading = self._precision_arguments(run.optimizer)

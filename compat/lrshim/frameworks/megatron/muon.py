@@ -1,4 +1,4 @@
-"""SGD and Muon, as Megatron's arguments spell them."""
+"""Muon, as Megatron's arguments spell it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from lrshim.checkpoint.writer import MuonRule
 from lrshim.errors import CheckpointError
 from lrshim.frameworks.megatron import stacks
 from lrshim.optimizer import kinds
-from lrshim.optimizer.kinds import MuonSettings, SgdSettings
+from lrshim.optimizer.kinds import MuonSettings
 from lrshim.optimizer.state import OptimizerState
 
 #: Megatron's name for the coefficients that torch and DeepSpeed use.
@@ -24,7 +24,7 @@ _MUON_ARGUMENTS = {
 }
 
 
-def read_muon(group: Mapping[str, Any], arguments: Mapping[str, Any], label: object) -> MuonSettings:
+def read_settings(group: Mapping[str, Any], arguments: Mapping[str, Any], label: object) -> MuonSettings:
     """The saved group has only the momentum and the weight decay."""
     if lacking := next((name for name in (*_MUON_ARGUMENTS.values(), "muon_split_qkv") if name not in arguments), None):
         cause = f"The saved arguments have no {lacking}, so Muon's update rule is not known."
@@ -44,7 +44,7 @@ def read_muon(group: Mapping[str, Any], arguments: Mapping[str, Any], label: obj
     return MuonSettings(group["momentum"], group.get("weight_decay", 0.0), split=split, **values)
 
 
-def muon_rule(wanted: MuonSettings, lr_ratio: float) -> MuonRule:
+def rule(wanted: MuonSettings, lr_ratio: float) -> MuonRule:
     """Megatron has one learning rate for Muon and Adam, so its extra scale factor takes up their ratio."""
     has_a_name = isinstance(wanted.ns_coefficients, str)
     closest = wanted._replace(
@@ -59,10 +59,8 @@ def muon_rule(wanted: MuonSettings, lr_ratio: float) -> MuonRule:
 
 
 def arguments_for(optimizer: OptimizerState) -> dict[str, Any]:
-    """Return the arguments that build an optimizer. Adam needs none."""
-    settings = next((g.hyperparameters for g in optimizer.groups if g.kind is optimizer.kind), None)
-    if isinstance(settings, SgdSettings):
-        return {"optimizer": "sgd", "sgd_momentum": settings.momentum}
+    """Return the arguments that build Muon. Adam needs none."""
+    settings = next((group.hyperparameters for group in optimizer.groups if group.kind is kinds.MUON), None)
     if not isinstance(settings, MuonSettings):
         return {}
     arguments = {argument: getattr(settings, name) for name, argument in _MUON_ARGUMENTS.items()}
@@ -72,19 +70,11 @@ def arguments_for(optimizer: OptimizerState) -> dict[str, Any]:
     return {"optimizer": "muon", **arguments, **own}
 
 
-def require_flags_for(optimizer: OptimizerState) -> None:
-    """Raise if the run has a setting that Megatron's SGD or Muon lacks."""
-    kind, lacking = optimizer.kind, ""
-    if kind is kinds.ADAM_KIND:
-        return
-    for group in optimizer.groups:
-        if isinstance(own := group.hyperparameters, SgdSettings) and (own.nesterov or own.dampening):
-            lacking = f"Megatron's SGD has no flag for {'nesterov' if own.nesterov else 'dampening'}."
-    if not optimizer.keeps_state:
-        lacking = "Megatron loads no state of an SGD without momentum."
-    if kind is kinds.MUON and optimizer.precision == "fp16":
-        lacking = "Megatron's Muon does not run in fp16."
-    if any(".experts." in parameter.key for parameter in optimizer.parameters):
-        lacking = f"lrshim writes a Megatron mixture of experts only with Adam, and the run has {kind.name}."
-    if lacking:
-        raise CheckpointError(lacking, "Choose another target, such as --to torch.", path=optimizer.label)
+def require_a_run_for_it(optimizer: OptimizerState) -> None:
+    """Raise if the optimizer is Muon, and the run is one that lrshim cannot write for Megatron's Muon."""
+    fix = "Choose another target, such as --to torch."
+    if optimizer.kind is kinds.MUON and optimizer.precision == "fp16":
+        raise CheckpointError("Megatron's Muon does not run in fp16.", fix, path=optimizer.label)
+    if optimizer.kind is kinds.MUON and any(".experts." in parameter.key for parameter in optimizer.parameters):
+        cause = "lrshim writes a Megatron mixture of experts only with Adam, and the run has Muon."
+        raise CheckpointError(cause, fix, path=optimizer.label)
