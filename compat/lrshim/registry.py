@@ -30,6 +30,8 @@ class Framework(NamedTuple):
     takes_schedulers_of: tuple[str, ...] = ()
     #: True for such a loop if it has a checkpoint format that `--to` can ask for.
     is_a_loop: bool = False
+    #: The module from which a script imports its schedulers. If that is empty, a script uses lrshim's drop-ins.
+    module: str = ""
 
 
 _TORCH_KEYS = ("last_epoch", "base_lrs", "_schedulers", "_schedule_phases", "step_ratio", "T_0")
@@ -46,19 +48,21 @@ FRAMEWORKS = {
     "ms_swift": Framework(),
     "llama_factory": Framework(),
     "axolotl": Framework(),
-    "deepspeed": Framework(("last_batch_iteration",), ("ds",)),
+    "deepspeed": Framework(("last_batch_iteration",), ("ds",), module="deepspeed.runtime.lr_schedules"),
     "llm_studio": Framework(_LAMBDA_KEYS, ("llmstudio", "h2o")),
     "epoch": Framework(("warmup_epochs",), ("mae",)),
     "cpm": Framework(("_start_lr",)),
     "megatron": Framework(
         (*_ANNEALING_KEYS, "lr_decay_steps", "lr_decay_style", "num_tokens"), ("mcore", "megatron_core")
     ),
-    "transformers": Framework(_LAMBDA_KEYS, ("hf", "huggingface", "trainer", "accelerate")),
-    "bmtrain": Framework(("num_iter", "end_iter"), ("bmt",)),
+    "transformers": Framework(
+        _LAMBDA_KEYS, ("hf", "huggingface", "trainer", "accelerate"), module="transformers.optimization"
+    ),
+    "bmtrain": Framework(("num_iter", "end_iter"), ("bmt",), module="bmtrain.lr_scheduler"),
     "colossalai": Framework((*_TORCH_KEYS, *_ANNEALING_KEYS, "after_scheduler_type"), ("colossal",)),
-    "diffusers": Framework(_LAMBDA_KEYS),
+    "diffusers": Framework(_LAMBDA_KEYS, module="diffusers.optimization"),
     "pixart": Framework(_LAMBDA_KEYS),
-    "torch": Framework(_TORCH_KEYS, ("pytorch",)),
+    "torch": Framework(_TORCH_KEYS, ("pytorch",), module="torch.optim.lr_scheduler"),
     "accelerate": Framework(is_a_loop=True),
     "lightning": Framework(None, ("pytorch_lightning", "pl"), ("torch", "transformers"), is_a_loop=True),
     "nemo": Framework(("decay_steps",)),
@@ -173,6 +177,8 @@ CHECKPOINT_FORMATS = (
     FormatEntry("torch.reader:ScriptFolderReader", _SCRIPT_WRITER, ("*", ".metadata"), ".*", is_last_resort=True),
 )
 
+#: Names the class with which a script loads an optimizer's state.
+OPTIMIZER_CLASS = "torch.new_files:class_of"
 #: What --layout takes.
 LAYOUTS = ("plain", "deepspeed", "fsdp", "accelerate")
 #: Other spellings of a layout, and the framework that a layout means when --to is left out.

@@ -172,7 +172,11 @@ class CheckpointWriter:
         """Return the name and the text of the launch, in the form that the target reads."""
         return None
 
-    def next_step(self, output: Path) -> str:
+    def optimizer_calls(self, run: Run) -> Mapping[str, str]:
+        """Return the Python call that builds each optimizer from `groups`, by the suffix of its variable's name."""
+        return {"": f"{registry.load(registry.OPTIMIZER_CLASS)(run.optimizer)}(groups)"}
+
+    def next_step(self, output: Path, run: Run) -> str:
         """Return the lines of Python or shell that go on from the output."""
         return ""
 

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from lrshim import registry
 from lrshim.cli import terminal
 from lrshim.cli.inspect import name_of, place
 from lrshim.commands.convert import Result
 from lrshim.formats import pasteable
 from lrshim.formats.pasteable import keywords
 from lrshim.run import launch_record
-from lrshim.run.exported import Aside, Conversion, Export, optimizer_settings
+from lrshim.run.exported import Conversion, Export, optimizer_settings
 from lrshim.run.launch_record import MOVED, NOT_RECORDED
+from lrshim.schedule.values import Aside
+from lrshim.scheduler import lookup
 
 _INDENT = "    "
+_OWN_LOOP = "In a loop of your own:"
+_BUILD = "Build the optimizer and the scheduler like this, before the model is wrapped:"
 
 
 def print_json(result: Result) -> None:
@@ -32,7 +38,7 @@ def show(result: Result, verbose: bool) -> None:
         terminal.block(title, lines)
     notes = result.conversion.notes
     asides = {note for note in notes if isinstance(note, Aside) or note in result.exported.asides}
-    terminal.notes(note for note in notes if verbose or not result.plan or note not in asides)
+    terminal.notes(note for note in notes if verbose or note not in asides)
     for where, items in sorted(_changes_by_file(result).items()) if verbose else ():
         terminal.say()
         terminal.say(f"Changed in {where}:")
@@ -103,23 +109,26 @@ def _to_paste(result: Result, verbose: bool) -> dict[str, list[str]]:
     """Return the blocks of settings and code for the user to paste, by their titles."""
     exported, state_file = result.exported, None if result.plan else result.output
     launch, launcher = exported.conversion.launch, exported.setup.scheduler.launcher
-    in_python = {"In a loop of your own:": _python(exported.conversion, result.is_carried, state_file)}
+    groups = _groups(result)
     if not launch or (exported.is_for_a_script and launcher.needs_its_own_layout):
-        return {
-            **_groups(result),
-            **in_python,
-            **({launcher.CONFIG: pasteable.config(exported.loading)} if exported.loading else {}),
-        }
+        config = {launcher.CONFIG: pasteable.config(exported.loading)} if exported.loading else {}
+        if not (groups and result.whole):
+            return {_OWN_LOOP: _python(exported.conversion, result.is_carried, state_file), **config}
+        return {_BUILD: _script(exported.conversion, result.is_carried, groups, result.whole.optimizers), **config}
     forms = list(launcher.to_paste(launch).items())
-    launches = dict(forms[:1] if result.plan and not verbose else forms)
-    return {**_groups(result), **launches, **(in_python if state_file else {})}
+    blocks = dict(forms[:1] if result.plan and not verbose else forms)
+    if groups:
+        blocks["Build the optimizer's groups like this:"] = ["import json", "", *groups]
+    if state_file and _import(exported.conversion, result.is_carried):
+        blocks[_OWN_LOOP] = _python(exported.conversion, result.is_carried, state_file)
+    return blocks
 
 
-def _groups(result: Result) -> dict[str, list[str]]:
+def _groups(result: Result) -> list[str]:
     """Return code that builds the optimizer's groups in the written order, since torch loads state by position."""
     if not (result.whole and result.whole.has_new_groups and result.output):
-        return {}
-    lines = [
+        return []
+    return [
         f"saved = json.load(open({str(result.output / launch_record.NAME)!r}))",
         "named = dict(model.named_parameters())",
         "groups = [",
@@ -128,21 +137,51 @@ def _groups(result: Result) -> dict[str, list[str]]:
         f'{_INDENT}for group in saved["groups"]',
         "]",
     ]
-    return {"Build the optimizer from these groups, before the model is wrapped:": lines}
 
 
-def _python(conversion: Conversion, carried: bool, state_file: Path | None) -> list[str]:
-    framework, _, name = conversion.scheduler.partition(".")
-    bases = conversion.base_lrs[0] if len(set(conversion.base_lrs)) == 1 else conversion.base_lrs
+def _script(conversion: Conversion, carried: bool, groups: list[str], optimizers: Mapping[str, str]) -> list[str]:
+    """`optimizers` has the call that builds each optimizer from the groups, by the suffix of its variable's name."""
+    packages = sorted({"json", "torch", *(call.partition(".")[0] for call in optimizers.values())})
+    lines = [*(f"import {package}" for package in packages), *_import(conversion, carried), "", *groups]
+    for suffix, call in optimizers.items():
+        built = "\n".join([f"optimizer = {call}", *_scheduler(conversion)])
+        lines += re.sub(r"(?m)(?<![\w.'])(optimizer(?!=)|^scheduler)\b", rf"\1{suffix}", built).splitlines()
+    return lines
+
+
+def _import(conversion: Conversion, carried: bool) -> list[str]:
+    """Return the line that imports the scheduler, or none for one that only its framework's trainer builds."""
+    framework = conversion.scheduler.partition(".")[0]
+    stages = (stage["scheduler"] for stage in conversion.settings.get("schedulers", ()))
+    names = sorted({name.rpartition(".")[2] for name in (conversion.scheduler, *stages)})
+    module = registry.FRAMEWORKS[framework].module
+    if carried or not module:
+        module = f"lrshim.{framework}" if lookup.named(conversion.scheduler)[0].require_target().has_adapter else ""
+    return [f"from {module} import {', '.join(names)}"] if module else []
+
+
+def _scheduler(conversion: Conversion) -> list[str]:
     first = (
         []
         if "args" in conversion.settings
         else [f"{_INDENT}optimizer=optimizer," if "schedulers" in conversion.settings else f"{_INDENT}optimizer,"]
     )
-    lines = [f"from lrshim.{framework} import {name}"] if carried else []
+    return [
+        f"scheduler = {conversion.scheduler.partition('.')[2]}(",
+        *first,
+        *keywords(conversion.settings, _INDENT),
+        ")",
+    ]
+
+
+def _python(conversion: Conversion, carried: bool, state_file: Path | None) -> list[str]:
+    bases = conversion.base_lrs[0] if len(set(conversion.base_lrs)) == 1 else conversion.base_lrs
     built = "optimizer's groups" if isinstance(bases, list) else "optimizer"
-    lines += [f"# Build the {built} with lr={bases!r}, and then:", f"scheduler = {name}(", *first]
-    lines += [*keywords(conversion.settings, _INDENT), ")"]
+    lines = [
+        *_import(conversion, carried),
+        f"# Build the {built} with lr={bases!r}, and then:",
+        *_scheduler(conversion),
+    ]
     if state_file:
         updates = conversion.param_groups
         if all(update == updates[0] for update in updates):

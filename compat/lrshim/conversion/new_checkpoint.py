@@ -66,7 +66,6 @@ def arrange(
     run = replace(
         run.with_optimizer(optimizer), weights=weights, models=models, model=declared, model_files=model_files
     )
-    run = replace(run, accepted=overrides.ignore)
     run, muon_notes = muon.fit_to_target(run, writer, overrides.ignore, muon_differences)
     run, adapter_notes = _with_weights_file(run, found.ties, writer, folder)
     arranged = tensors.arrange(run, writer, None, names)

@@ -22,13 +22,13 @@ from lrshim.questions import Questions
 from lrshim.reading import sample_order
 from lrshim.run import launch_record
 from lrshim.run.config import NO_CONFIG
-from lrshim.run.exported import Aside, Export
+from lrshim.run.exported import Export
 from lrshim.run.launch_record import KEPT, MOVED, NOT_RECORDED, RESTARTED, LaunchRecord, Requirements
 from lrshim.run.overrides import Overrides
 from lrshim.run.run import Run, RunSettings
 from lrshim.run.sample_order import SampleOrder, UnknownOrder
 from lrshim.schedule.state import State
-from lrshim.schedule.values import is_number
+from lrshim.schedule.values import Aside, FrozenMap, is_number
 
 if TYPE_CHECKING:
     from lrshim.conversion.tensors import Arranged
@@ -58,6 +58,8 @@ class Converted(NamedTuple):
     next_step: str = ""
     #: The optimizer and its main settings, in words.
     optimizer: str = ""
+    #: What the writer's `optimizer_calls` gives, if the script has to build the groups.
+    optimizers: Mapping[str, str] = FrozenMap()
 
 
 def prepare(
@@ -82,7 +84,9 @@ def prepare(
 def plan(schedule: State, source: CheckpointReader | None, target: Target, overrides: Overrides) -> Converted:
     request, template, choice = target.request, target.template, target.choice
     optimizers = tuple(optimizer.counting(schedule.step) for optimizer in target.optimizers)
-    run = Run(schedule, _settings(schedule, source, target, overrides), optimizers=optimizers)
+    run = Run(
+        schedule, _settings(schedule, source, target, overrides), optimizers=optimizers, accepted=overrides.ignore
+    )
     if choice.is_the_same_run:
         order = _sample_order(source, schedule, overrides)
         size = order.micro_batch_size if isinstance(order, SampleOrder) and overrides.data_order else None
@@ -145,19 +149,27 @@ def _write(
     with about(request.path):
         needed = writer.requirements(run, exported)
         exported = _with_launch(exported, needed, is_moved=choice.outcome == MOVED)
+        # A converted checkpoint that keeps its optimizer's files still needs what its own conversion recorded.
+        earlier = None if run.optimizers else writer.template.record
+        if earlier and earlier.loading:
+            launch = _merge(earlier.loading, exported.conversion.launch) if exported.conversion.launch else {}
+            exported = exported.with_launch(launch)._replace(
+                loading={key: launch.get(key, own) for key, own in earlier.loading.items()}
+            )
         planned = writer.plan(run, exported)
     is_counted_anew = fitted.by_one or fitted.steps_done is not None
     counted = run.schedule if run.schedule.batch_size or is_counted_anew else exported.source
     data = _data_note(counted, planned, run, source, writer, choice, needed.keeps_the_samples)
-    record = _record(run, exported, needed.recorded, planned, choice)
+    record = _record(run, exported, earlier.requires if earlier else needed.recorded, planned, choice)
+    record = _with_earlier_groups(record, earlier, exported) if earlier else record
     planned = replace(planned, notes=(*_batch_notes(run, writer), *notes, *planned.notes, *_asides(choice, data)))
     if planned.writes_a_folder:  # a converted file has no folder to hold the record
         planned = _with_files_for_the_launch(planned, record, writer.launch_file(run, exported))
         planned = replace(planned, edits=(*writer.model_file_edits(run), *planned.edits))
-    keeps_its_groups = writer.replaced or writer.template.loop.has_launcher or writer.loads_by_name
+    keeps_its_groups = writer.replaced or writer.template.loop.has_launcher
     has_new_groups = bool(run.optimizers) and not keeps_its_groups and planned.writes_a_folder
     next_step = (
-        writer.next_step(request.output)
+        writer.next_step(request.output, run)
         if request.output and (run.optimizers or writer.template.loop.has_launcher)
         else ""
     )
@@ -171,6 +183,7 @@ def _write(
         _weights_note(run, writer),
         next_step,
         run.optimizer.in_words() if run.optimizers else "",
+        writer.optimizer_calls(run) if has_new_groups else {},
     )
 
 
@@ -338,7 +351,17 @@ def _record(run: Run, exported: Export, needed: Requirements, planned: Plan, cho
         groups,
         frozen,
         _from_step(run.sample_order, iteration),
+        exported.loading,
     )
+
+
+def _with_earlier_groups(record: LaunchRecord, earlier: LaunchRecord, exported: Export) -> LaunchRecord:
+    lrs = list(zip(exported.conversion.base_lrs, exported.conversion.param_groups, strict=True))
+    if len(lrs) != len(earlier.groups):
+        return record
+    pairs = zip(earlier.groups, lrs, strict=True)
+    groups = [{**group, "initial_lr": base, "lr": update["lr"]} for group, (base, update) in pairs]
+    return record._replace(groups=groups, frozen=earlier.frozen)
 
 
 def _from_step(order: SampleOrder | UnknownOrder, iteration: int) -> SampleOrder | None:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from lrshim.errors import InexactError, LrshimError, SettingsError, require
 from lrshim.export.target_counter import carry
 from lrshim.run import metadata
-from lrshim.run.exported import Aside, Conversion, Export, optimizer_settings
+from lrshim.run.exported import Conversion, Export, optimizer_settings
 from lrshim.run.metadata import Metadata
 from lrshim.schedule.carried import Carried
 from lrshim.schedule.regroup import on_one_lr
 from lrshim.schedule.state import State
-from lrshim.schedule.values import is_number, plain
+from lrshim.schedule.values import Aside, is_number, plain
 from lrshim.scheduler import Scheduler, Setup, lookup
 
 if TYPE_CHECKING:
@@ -134,6 +134,7 @@ def _checked_export(
     notes += launch_notes
     if setup.clock.unit == "step" and not setup.fresh and setup.counter != state.step * setup.clock.size:
         notes.append(Aside(f"To fit the curve, the target's counter stands at {setup.counter} for step {state.step}."))
+    notes += _odd_number_note(state, launch or {**setup.settings, "lr": setup.base_lrs[0]}) if gap else ()
     notes += (*target.advice(setup), *(() if by_one else scheduler.launcher.advice(setup)))
     conversion = Conversion(
         scheduler.name,
@@ -147,7 +148,22 @@ def _checked_export(
         (*state.notes, *map(str, notes)),
         scheduler.launcher.optimizer(optimizer_settings(state)),
     )
-    return Export(conversion, setup, state, frozenset(note for note in notes if isinstance(note, Aside)))
+    return Export(
+        conversion, setup, state, frozenset(note for note in (*state.notes, *notes) if isinstance(note, Aside))
+    )
+
+
+def _odd_number_note(state: State, printed: Mapping[str, Any]) -> list[str]:
+    """Explain the first printed setting that nobody would have typed."""
+    for name, value in printed.items():
+        if isinstance(value, Mapping) and (inner := _odd_number_note(state, value)):
+            return inner
+        if isinstance(value, float) and math.isfinite(value) and value != float(f"{value:.10g}"):
+            return [
+                f"{name} is {value:.4g} because the settings are fitted to give this run's learning rates from step "
+                f"{state.step} on. Copy every digit."
+            ]
+    return []
 
 
 def _metadata(setup: Setup, by_one: bool) -> Metadata:
@@ -189,17 +205,21 @@ def _horizon_notes(state: State, setup: Setup, count: int) -> list[str]:
     # A run of a known length never gets past it.
     past_the_end = Aside if state.until and state.until == state.horizon else str
     if state.horizon is None:
-        notes.append(f"The run has no known end, so {count:,} steps were checked. --until sets the horizon.")
+        notes.append(
+            f"The run has no known end, so lrshim compared its next {count:,} steps. For more, give the last as "
+            "--until N."
+        )
     beyond = compare.gap_at(state, target, [compare.probes([state, target], count, 2 * count + state.step + 1)])
     if not beyond.exact and state.horizon is not None:
         note = (
-            f"Beyond the horizon of {state.horizon} steps, the target leaves the source's curve, by "
-            f"{beyond.error:.3g} of the peak at step {beyond.update}. If the run is longer, give --until."
+            f"The two schedules agree up to step {state.horizon}, and then differ by {beyond.error:.3g} of the peak at "
+            f"step {beyond.update}. If you train past step {state.horizon}, convert again with your last step as "
+            "--until N."
         )
         notes.append(past_the_end(note))
     if (update := compare.climb(state)) is not None:
         note = f"Past its end the source's curve climbs again, as at step {update}."
-        notes.append(past_the_end(note) if update >= (state.until or 0) else note)
+        notes.append(Aside(note) if update >= (state.until or 0) else note)
     return notes
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -120,7 +121,21 @@ class _Resolver:
         if likely:
             return self._unconfirmed(likely, hint.origin)
         agreeing = self._agreeing(left) if has_saved_lrs and saved.scheduler.state else []
-        raise self._with_later_questions(identify.ask(left, saved, agreeing), left)
+        left = self._not_ruled_out(left)
+        raise self._with_later_questions(identify.ask(left, saved, [s for s in agreeing if s in left]), left)
+
+    def _not_ruled_out(self, candidates: list[Scheduler]) -> list[Scheduler]:
+        """Shorten the list in a question. --scheduler still takes a scheduler that is left out here."""
+        if not (state := self.saved.scheduler.state):
+            return candidates
+        left = [scheduler for scheduler in candidates if scheduler.saved.is_usual(state)] or candidates
+        contradicted = []
+        for scheduler in left:
+            with suppress(LrshimError):
+                contradicted += [scheduler] if self._read_as(scheduler, GIVEN).mismatch else []
+        left = [scheduler for scheduler in left if scheduler not in contradicted] or left
+        counts = Counter(scheduler.framework for scheduler in left)
+        return sorted(left, key=lambda scheduler: -counts[scheduler.framework])
 
     def _read_as(self, scheduler: Scheduler, origin: str) -> Reading:
         return AsScheduler(scheduler, origin, self.saved, self.overrides, self.config).read(self.needs)

@@ -11,10 +11,6 @@ from lrshim.schedule.values import FrozenMap
 from lrshim.scheduler import Setup
 
 
-class Aside(str):
-    """A note that asks nothing of its reader."""
-
-
 @dataclass(frozen=True)
 class Conversion:
     """What `lrshim.convert` returns. The first four fields after `scheduler` are used in their order."""

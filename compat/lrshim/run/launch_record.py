@@ -104,9 +104,11 @@ class LaunchRecord(NamedTuple):
     groups: Sequence[Mapping[str, Any]] = ()
     frozen: Sequence[str] = ()
     sample_order: SampleOrder | None = None
+    loading: Mapping[str, Any] = FrozenMap()
 
     def to_json(self) -> str:
         stored = {"format": _FORMAT, "version": FIRST_VERSION, **self._asdict(), "requires": self.requires.as_dict()}
+        stored["loading"] = dict(self.loading)
         stored["sample_order"] = self.sample_order and self.sample_order._asdict()
         return json.dumps(stored, indent=1, default=str) + "\n"
 
@@ -123,6 +125,8 @@ class LaunchRecord(NamedTuple):
             fix = "Convert the run again, or delete this file."
             raise CheckpointError(f"The record's {damaged[0]} is damaged.", fix, path=path)
         fields: dict[str, Any] = {name: stored.get(name) for name in _STORED_TYPES}
+        if isinstance(stored.get("loading"), dict):
+            fields["loading"] = stored["loading"]
         if stored.get("sample_order") is not None:
             fields["sample_order"] = SampleOrder.from_stored(stored["sample_order"], path)
         return cls(**{**fields, "requires": Requirements.from_dict(stored["requires"])})

@@ -12,7 +12,7 @@ from lrshim.schedule.curve import Curve, Phase
 from lrshim.schedule.outline import outline
 from lrshim.schedule.peaks import highest
 from lrshim.schedule.state import State
-from lrshim.schedule.values import EXACT, FrozenMap, is_number, is_whole
+from lrshim.schedule.values import EXACT, Aside, FrozenMap, is_number, is_whole
 
 _DECAYS: dict[str, Callable[..., Phase]] = {
     "linear": phases.line,
@@ -72,7 +72,7 @@ def apply_new_plan(
             f"The learning rate is 0 at step {state.step}, and would stay 0 up to step {end}.",
             "Give --rewarm N (in Python, rewarm=N) to climb back to the peak over N steps first.",
         )
-    notes = [f"Re-planned at step {state.step}, to reach the minimum learning rate at step {end}."]
+    notes: list[str] = [Aside(f"Re-planned at step {state.step}, to reach the minimum learning rate at step {end}.")]
     if not rewarm and not any(curve.moves_after(now) for curve in curves.values()):
         notes.append("The learning rate is at its minimum already, and stays there. --rewarm climbs back first.")
     elif decay is None and not rewarm and cooldown.is_ahead(state.main.rate, now):

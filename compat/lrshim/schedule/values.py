@@ -78,3 +78,7 @@ class FrozenMap(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(self._items)
+
+
+class Aside(str):
+    """A note that asks nothing of its reader. The command line prints one only with --verbose."""

@@ -35,6 +35,10 @@ class SavedState:
         #: False if a commoner scheduler saves the same keys, and is preferred when nothing else names this one.
         self.identified_by_keys = identified_by_keys
 
+    def is_usual(self, state: Settings) -> bool:
+        """For a state that matches: False if the scheduler's present release would have saved it differently."""
+        return True
+
     def matches(self, state: Settings) -> bool:
         """Return True if a state dict has the keys that this scheduler saves."""
         return False

@@ -85,7 +85,7 @@ def test_the_printed_python_runs(save, tmp_path):
     ).stdout
     code = printed.partition("In a loop of your own:\n")[2].partition("\n\n")[0]
     run = Run(HF_COSINE, lengths(10, 100), stock)
-    names = {"Cosine": stock("bmtrain.Cosine"), "optimizer": run.optimizer, "torch": torch}
+    names = {"optimizer": run.optimizer, "torch": torch}
     exec("if True:\n" + code, names)
     run.scheduler = names["scheduler"]
     assert_same_rates(run.take(60), Run(HF_COSINE, lengths(10, 100), stock).take(100)[40:])

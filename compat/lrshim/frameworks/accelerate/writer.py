@@ -24,8 +24,10 @@ class AccelerateWriter(CheckpointWriter):
     def optimizer_kinds(self) -> Collection[OptimizerKind]:
         return new_files.IN_ONE_STATE_DICT
 
-    def next_step(self, output: Path) -> str:
-        return f"accelerator.load_state({str(output)!r})"
+    def next_step(self, output: Path, run: Run) -> str:
+        load = f"accelerator.load_state({str(output)!r})"
+        prepare = "model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)"
+        return load if self.replaced else f"{prepare}\n{load}"
 
     def arrange_tensors(self, run: Run, replaced: OptimizerState | None) -> Run:
         run = super().arrange_tensors(run, replaced)
@@ -54,7 +56,7 @@ class AccelerateWriter(CheckpointWriter):
             *new_files.scaler_file(self.root, run.optimizer),
             *self.weight_edits(run),
         )
-        notes = [f"{new_files.how_to_build(run.optimizer)} Then call accelerator.load_state."]
+        notes = []
         if self.has_an_adapter(run) and not self.is_new and naming.lacks_the_base(run.weights):
             notes.append(naming.WITHOUT_THE_BASE)
         return Plan(self.root, edits, tuple(notes))

@@ -27,9 +27,12 @@ class BmtrainWriter(CheckpointWriter):
     def weights_file(self, run: Run, is_an_adapter: bool) -> str:
         return _WEIGHTS
 
-    def next_step(self, output: Path) -> str:
-        load = f"optim_manager.load_state_dict(torch.load({str(output / _FILE)!r}))"
-        return f"bmt.load(model, {str(output / _WEIGHTS)!r})\n{load}" if self.is_new else load
+    def optimizer_calls(self, run: Run) -> dict[str, str]:
+        return {"": "bmtrain.optim.AdamOffloadOptimizer(groups)"}
+
+    def next_step(self, output: Path, run: Run) -> str:
+        load = f"optim_manager.load_state_dict(torch.load({str(output / _FILE)!r}))  # on every rank"
+        return f"bmtrain.load(model, {str(output / _WEIGHTS)!r})\n{load}" if self.is_new else load
 
     def is_decoupled(self, weights: Weights) -> bool | None:
         kinds = {dtype != "float32" for dtype in matrix_dtypes(weights)}
@@ -63,7 +66,7 @@ class BmtrainWriter(CheckpointWriter):
         edits: list[Edit] = [Replace(KeyPath(root / _FILE), manager, new_files.NEW)]
         if run.weights.home:
             edits += run.weights.replacing({}, "")
-        return Plan(root, tuple(edits), tuple(_notes(optimizer, scale)))
+        return Plan(root, tuple(edits), tuple(_notes(optimizer, scale, not (self.is_new or root.is_dir()))))
 
 
 def _loss_scale(run: Run) -> LossScale | None:
@@ -73,9 +76,9 @@ def _loss_scale(run: Run) -> LossScale | None:
     return None if run.optimizer.precision == "fp16" else run.optimizer.loss_scale
 
 
-def _notes(optimizer: OptimizerState, scale: LossScale | None) -> Iterator[str]:
-    how = new_files.how_to_build(optimizer, "AdamOffloadOptimizer")
-    yield f"{how} On every rank, give {_FILE} to the OptimManager's load_state_dict."
+def _notes(optimizer: OptimizerState, scale: LossScale | None, is_one_file: bool) -> Iterator[str]:
+    if is_one_file:
+        yield new_files.how_to_build(optimizer, "AdamOffloadOptimizer")
     if scale and not optimizer.loss_scale:
         yield f"The source has no loss scale, so the fp16 target's starts at {scale.scale:g}."
     if arguments := ", ".join(f"{name}={value:g}" for name, value in _manager_arguments(scale).items()):

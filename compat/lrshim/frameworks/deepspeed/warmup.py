@@ -102,7 +102,7 @@ class _LiveCosine(LiveObject):
 class _CosineTarget(_DeepSpeedTarget):
     def advice(self, setup: Setup) -> Iterable[str]:
         base_lrs = collapse_if_equal(setup.base_lrs)
-        yield f"WarmupCosineLR's peak is each group's own lr, so build the groups with {base_lrs!r}."
+        yield f"If your script sets the optimizer's lr, set it to {base_lrs!r}: WarmupCosineLR takes that as its peak."
 
 
 class _BoundedFormula(DeepSpeedFormula):

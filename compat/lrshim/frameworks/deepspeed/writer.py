@@ -21,7 +21,6 @@ from lrshim.frameworks.deepspeed.files import TRACKERS, UNIVERSAL, is_engine_fil
 from lrshim.frameworks.deepspeed.model_parallel import ModelParallelFiles
 from lrshim.frameworks.deepspeed.reader import DeepSpeedReader
 from lrshim.frameworks.deepspeed.zero import EngineFiles
-from lrshim.frameworks.torch import new_files
 from lrshim.optimizer import kinds
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
@@ -42,7 +41,7 @@ class DeepSpeedWriter(CheckpointWriter):
     def launch_file(self, run: Run, export: Export) -> tuple[str, str] | None:
         return config_file(run, export, self.template if isinstance(self.template, DeepSpeedReader) else None)
 
-    def next_step(self, output: Path) -> str:
+    def next_step(self, output: Path, run: Run) -> str:
         if isinstance(self.replaced, ModelParallelFiles):
             return ""  # the run's own launcher builds the model and the engine
         config = f"    config={str(output / _LAUNCH)!r})"
@@ -104,9 +103,8 @@ class DeepSpeedWriter(CheckpointWriter):
             return muon.plan(self.require_a_folder(), run, export, step, engine_state)
         plan = universal.plan(self.require_a_folder(), own, run, export, step, config)
         if own is None:
-            how = new_files.how_to_build(run.optimizer, "the engine's optimizer", order="")
             weights = tuple(self.weight_edits(run)) if self.is_new else ()
-            return replace(plan, edits=(*plan.edits, *weights), notes=(how, *plan.notes))
+            return replace(plan, edits=(*plan.edits, *weights))
         # The loop around the engine may keep the scheduler in a file of its own.
         beside = tuple(place for place in self.entry.state_at if not is_engine_file(place.path))
         edits = schedule_edits(self.entry._replace(state_at=beside, groups_at=()), export)

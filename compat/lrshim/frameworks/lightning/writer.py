@@ -34,7 +34,7 @@ class LightningWriter(CheckpointWriter):
     def _is_one_file(self) -> bool:
         return self.root.is_file() or bool(self.is_new and self.output and self.output.suffix == ".ckpt")
 
-    def next_step(self, output: Path) -> str:
+    def next_step(self, output: Path, run: Run) -> str:
         return f"trainer.fit(module, ckpt_path={str(output if self._is_one_file else output / _FILE)!r})"
 
     def _new_file(self, run: Run, export: Export) -> Plan:
@@ -61,7 +61,7 @@ class LightningWriter(CheckpointWriter):
         notes = (
             f'The checkpoint is for a LightningModule that {where}. Return the scheduler with interval="step", and '
             f"end the run by max_steps{end}.",
-            new_files.how_to_build(run.optimizer, order=", each in the model's order"),
+            *([new_files.how_to_build(run.optimizer)] if path == self.root else []),
         )
         return Plan(
             self.root, (Replace(KeyPath(path), saved, "new, with the weights and the optimizer's state"),), notes

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from lrshim.frameworks.megatron import flags, groups, history, ramps
-from lrshim.run.exported import Aside
-from lrshim.schedule.values import DECOUPLED
+from lrshim.schedule.values import DECOUPLED, Aside
 from lrshim.scheduler import (
     Setup,
     releases,

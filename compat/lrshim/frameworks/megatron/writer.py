@@ -97,7 +97,7 @@ class MegatronWriter(CheckpointWriter):
         lines = (shlex.join(pasteable.words(flag, value)) + "\n" for flag, value in export.conversion.launch.items())
         return (_LAUNCH, "".join(lines)) if export.conversion.launch else None
 
-    def next_step(self, output: Path) -> str:
+    def next_step(self, output: Path, run: Run) -> str:
         if self.template.folder == self.root != NOWHERE:
             return ""
         load, launch = shlex.quote(str(output)), shlex.quote(str(output / _LAUNCH))

@@ -54,4 +54,4 @@ class FsdpWriter(CheckpointWriter):
         new = [*edits(root, run, export, None), *new_files.scheduler_file(root / "scheduler.pt", export)]
         if not has_its_weights(run.weights):
             new += self.weight_edits(run)
-        return Plan(root, tuple(new), (new_files.how_to_build(run.optimizer, order=""),), paths(root))
+        return Plan(root, tuple(new), (), paths(root))

@@ -42,6 +42,10 @@ class LambdaState(LRSchedulerState):
         # A partial is saved as an empty dict, and torch.distributed.checkpoint drops a list of empty dicts.
         return "lr_lambdas" in state or (self.wraps_a_partial and has_only_progress(state))
 
+    def is_usual(self, state: Settings) -> bool:
+        saved = state.get("lr_lambdas")
+        return not (isinstance(saved, list) and saved and saved[0] in (None, {})) or saved[0] == self.saved_lambda()
+
     def saved_lambda(self) -> dict[str, Any] | None:
         """Return what LambdaLR saves for the factory's function: {} for a partial, and None for a plain function.
 

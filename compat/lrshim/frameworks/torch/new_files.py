@@ -13,7 +13,6 @@ from lrshim.frameworks.torch import scaler
 from lrshim.optimizer import kinds, naming
 from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.state import OptimizerState, ParameterGroup
-from lrshim.run import launch_record
 from lrshim.run.exported import Export
 from lrshim.run.run import Run
 
@@ -29,7 +28,6 @@ _CLASSES = {
 }
 #: The optimizers that a script can load from one state dict.
 IN_ONE_STATE_DICT = tuple(kind for kind in _CLASSES if kind is not kinds.MUON)
-_AS_RECORDED = f", each in the order that {launch_record.NAME} lists"
 
 
 def class_of(optimizer: OptimizerState) -> str:
@@ -38,8 +36,8 @@ def class_of(optimizer: OptimizerState) -> str:
     return _CLASSES[optimizer.kind].replace("AdamW", "Adam" if is_coupled else "AdamW")
 
 
-def how_to_build(optimizer: OptimizerState, kind: str = "", order: str = _AS_RECORDED) -> str:
-    """Tell a script which groups to give its optimizer, since a load matches groups by their positions."""
+def how_to_build(optimizer: OptimizerState, kind: str = "") -> str:
+    """Describe the groups for an output that is one file, and so has no launch record to build them from."""
     kind = kind or class_of(optimizer).removeprefix("torch.optim.")
     described = (
         f"{_members(group, optimizer)}, with weight decay {group.hyperparameters.weight_decay:g}"
@@ -47,7 +45,7 @@ def how_to_build(optimizer: OptimizerState, kind: str = "", order: str = _AS_REC
         else "an empty one"
         for group in optimizer.groups
     )
-    return f"Build {kind} with these groups{order}: {'; '.join(described):.600}."
+    return f"Build {kind} with these groups, each in the model's order: {'; '.join(described):.600}."
 
 
 def _members(group: ParameterGroup, optimizer: OptimizerState) -> str:

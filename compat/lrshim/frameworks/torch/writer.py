@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,14 +52,24 @@ class ScriptWriter(CheckpointWriter):
         )
         return MuonRule(closest, lambda name, shape: None if len(shape) == 2 else False)
 
-    def next_step(self, output: Path) -> str:
-        if not self.is_new:
+    def optimizer_calls(self, run: Run) -> Mapping[str, str]:
+        parts = _by_optimizer(run.optimizer)
+        if len(parts) == 1:
+            return super().optimizer_calls(run)
+        count = len(parts["_muon"].groups)
+        groups = {"_muon": f"groups[:{count}]", "": f"groups[{count}:]"}
+        return {suffix: f"{new_files.class_of(part)}({groups[suffix]})" for suffix, part in parts.items()}
+
+    def next_step(self, output: Path, run: Run) -> str:
+        if self.replaced:
             return ""
-        weights = f"model.load_state_dict(safetensors.torch.load_file({str(output / 'model.safetensors')!r}))"
-        others = (
-            f"{name}.load_state_dict(torch.load({str(output / f'{name}.pt')!r}))" for name in ("optimizer", "scheduler")
+        weights = (
+            "from safetensors.torch import load_file",
+            f"model.load_state_dict(load_file({str(output / 'model.safetensors')!r}))",
         )
-        return "\n".join((weights, *others))
+        names = (f"{part}{suffix}" for suffix in _by_optimizer(run.optimizer) for part in ("optimizer", "scheduler"))
+        others = (f"{name}.load_state_dict(torch.load({str(output / f'{name}.pt')!r}))" for name in names)
+        return "\n".join((*(weights if self.is_new else ()), *others))
 
     def plan(self, run: Run, export: Export) -> Plan:
         if run.optimizers and not self.replaced:
@@ -74,7 +84,7 @@ class ScriptWriter(CheckpointWriter):
         root = self.require_a_folder()
         # Fused Adams read a key that torch's own Adam ignores.
         groups = [{**group, "bias_correction": True} for group in new_files.group_lrs(export)]
-        edits, notes, first = [*new_files.scaler_file(root, run.optimizer), *self.weight_edits(run)], [], 0
+        edits, first = [*new_files.scaler_file(root, run.optimizer), *self.weight_edits(run)], 0
         parts, state = _by_optimizer(run.optimizer), export.conversion.state_dict
         counts = [len(part.groups) for part in parts.values()]
         schedulers = muon_pair.split_state(state, counts) if state and len(parts) > 1 else [state] * len(parts)
@@ -84,9 +94,8 @@ class ScriptWriter(CheckpointWriter):
             if scheduler:
                 change = f"the state of {export.conversion.scheduler}"
                 edits.append(Replace(KeyPath(root / f"scheduler{suffix}.pt"), scheduler, change))
-            notes.append(f"{new_files.how_to_build(part)} Then load optimizer{suffix}.pt and scheduler{suffix}.pt.")
             first += count
-        return Plan(root, tuple(edits), tuple(notes))
+        return Plan(root, tuple(edits))
 
     def _require_torch_files(self) -> None:
         if not self.root.is_dir() and files.is_json(self.root):

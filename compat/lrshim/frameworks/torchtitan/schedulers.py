@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from lrshim.errors import require
 from lrshim.frameworks.torch.lambda_lr import LambdaFormula, UnreadableLambda, lambda_scheduler
-from lrshim.run.exported import Aside
 from lrshim.schedule import phases
 from lrshim.schedule.curve import Curve
+from lrshim.schedule.values import Aside
 from lrshim.scheduler import (
     Formula,
     Launcher,

@@ -73,7 +73,7 @@ class TitanWriter(CheckpointWriter):
     def launch_file(self, run: Run, export: Export) -> tuple[str, str] | None:
         return (SETTINGS, json.dumps(export.conversion.launch, indent=2) + "\n") if self._has_a_recipe else None
 
-    def next_step(self, output: Path) -> str:
+    def next_step(self, output: Path, run: Run) -> str:
         if not self._has_a_recipe:
             return ""
         return (

@@ -13,8 +13,9 @@ from lrshim.frameworks.transformers import records, run_settings
 from lrshim.frameworks.transformers.file_names import ARGUMENTS, STATE
 from lrshim.frameworks.transformers.reader import SAME_IN_DEEPSPEED, TrainerReader
 from lrshim.run import metadata
-from lrshim.run.exported import Aside, Conversion, Export
+from lrshim.run.exported import Conversion, Export
 from lrshim.run.run import Run
+from lrshim.schedule.values import Aside
 
 
 def is_built_by_trainer(export: Export) -> bool:

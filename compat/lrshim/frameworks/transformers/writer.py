@@ -39,7 +39,7 @@ from lrshim.schedule.state import State
 
 _AUTO, _LAUNCH = "auto", "lrshim-trainer-args.json"
 _SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-_NOW_FLOAT32 = "The weights are now the source's masters. Build the model in float32, or they are rounded again."
+_NOW_FLOAT32 = "Build the model in float32, so that the source's float32 master weights are not rounded."
 
 
 class TrainerWriter(CheckpointWriter):
@@ -78,7 +78,7 @@ class TrainerWriter(CheckpointWriter):
             return engine_writer.config_file(run, export, self.template.engine)
         return _LAUNCH, json.dumps(export.conversion.launch, indent=2) + "\n"
 
-    def next_step(self, output: Path) -> str:
+    def next_step(self, output: Path, run: Run) -> str:
         resume = f"trainer.train(resume_from_checkpoint={str(output)!r})"
         if self.template.engine and self.template.engine.saved.scheduler.state:
             return resume
