@@ -13,7 +13,7 @@ import pytest
 
 from loops.shared_job import groups_of, model_for
 from lrshim.scheduler import lookup
-from support import loops, megatron_moves, moves
+from support import loops, megatron_moves, moves, s3
 from support.checkpoints import train
 from support.commands import ROOT, as_json, run_program
 from support.examples import examples
@@ -51,7 +51,9 @@ def guide(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guide")
     cosine = in_groups(the_guides_checkpoints(folder).rates(10)[:10], 1)
     linear = Run(HF_LINEAR, lengths(2, 20), stock, [5e-4]).take(20)[10:]
-    return SimpleNamespace(folder=folder, report=run_program("guide_job", folder), cosine=cosine, linear=linear)
+    with pytest.MonkeyPatch.context() as patch, s3.serving(patch):
+        report = run_program("guide_job", folder)
+    return SimpleNamespace(folder=folder, report=report, cosine=cosine, linear=linear)
 
 
 def failure(example, guide):
@@ -97,6 +99,13 @@ def test_the_example_for_names_prints_them_group_after_group(guide):
     printed = guide.report["optimizer-whose_moment_is_whose-python-1"]["printed"].splitlines()
     expected = [id(parameter) for group in groups_of(model, {}) for parameter in group["params"]]
     assert [id(model.get_parameter(name)) for name in printed] == expected
+
+
+@pytest.mark.xdist_group("moves")
+def test_the_readme_shows_its_commands_real_output(guide):
+    shown = re.search(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    printed = guide.report["README-lrshim-sh-1"]["printed"]
+    assert [part for part in shown.split("...\n") if part not in printed] == []
 
 
 def test_every_scheduler_is_listed():

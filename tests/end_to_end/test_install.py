@@ -1,4 +1,4 @@
-"""lrshim installs outside the checkout, without torch, and moves a run with its optimizer."""
+"""lrshim installs outside the checkout, without torch, and moves a whole run."""
 
 import json
 import re
@@ -78,6 +78,6 @@ def test_from_a_wheel_and_from_a_git_url(kind, clone, tmp_path):
     assert list((tmp_path / "env").glob("lib/*/site-packages/lrshim/py.typed"))
 
     source = moves.saved("engine", 3, stage=1)
-    move = ["convert", source.folder, "--to", "transformers", "--into", source.weights, "--optimizer", "--json"]
+    move = ["convert", source.folder, "--to", "transformers", "--model", source.weights, "--json"]
     out = json.loads(run(tmp_path / "env/bin/lrshim", *move, "-o", tmp_path / "out", cwd=tmp_path))
-    source.assert_goes_on(moves.resumed("trainer", tmp_path / "out", out))
+    source.assert_goes_on(moves.resumed("trainer", tmp_path / "out", out, pretrained=tmp_path / "out"))

@@ -60,7 +60,8 @@ def save_own_run():
 def run_shell(example):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(["sh", "-e", "-x", "-c", example.code], env=environment, capture_output=True, text=True)
-    return {"error": f"{done.stderr}{done.stdout}Exit status {done.returncode}" if done.returncode else None}
+    error = f"{done.stderr}{done.stdout}Exit status {done.returncode}" if done.returncode else None
+    return {"error": error, "printed": done.stdout}
 
 
 def run_python(example):
