@@ -17,7 +17,9 @@ def main(folder: Path) -> None:
     torch.manual_seed(0)
     # Each sample counts up from a random token, which is something that the model can learn.
     tokens = (torch.randint(64, (200, 1)) + torch.arange(8)) % 64
-    config = LlamaConfig(vocab_size=64, hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=4)
+    config = LlamaConfig(
+        vocab_size=64, hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=4
+    )
     arguments = TrainingArguments(
         str(folder),
         learning_rate=0.01,

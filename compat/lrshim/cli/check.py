@@ -27,7 +27,7 @@ class _Check(Command):
             ) from None
 
 
-@click.command(cls=_Check, epilog=_EXAMPLES)
+@click.command(cls=_Check, epilog=_EXAMPLES, short_help="Say whether a launch will resume a checkpoint correctly.")
 @click.argument("checkpoint", type=options.PATH)
 @click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
 @click.option("--log", type=options.PATH, help="Compare with the run's log, TensorBoard events or CSV export.")
@@ -36,10 +36,10 @@ class _Check(Command):
 @options.quiet
 @terminal.refusing
 def check(checkpoint: Path, command: tuple[str, ...], log: Path | None, as_json: bool, **facts: Any) -> int:
-    """Say whether CHECKPOINT is whole, and will resume on the right learning rate.
+    """Say whether CHECKPOINT is complete, and will resume on the right learning rate.
 
-    With a launch, also whether that launch goes on with the same run. Give the launch as its own words after --,
-    or as a file with --config. It is read, never run.
+    Give a launch too, and lrshim says whether that launch goes on with the same run. Put the launch command after --,
+    or name its script or config with --config. lrshim reads the launch, and never runs it.
     """
     from lrshim.checking import health
 

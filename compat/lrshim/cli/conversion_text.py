@@ -150,7 +150,7 @@ def _script(conversion: Conversion, carried: bool, groups: list[str], optimizers
 
 
 def _import(conversion: Conversion, carried: bool) -> list[str]:
-    """Return the line that imports the scheduler, or none for one that only its framework's trainer builds."""
+    """Return the line that imports the scheduler, or none for one that only its framework's own loop builds."""
     framework = conversion.scheduler.partition(".")[0]
     stages = (stage["scheduler"] for stage in conversion.settings.get("schedulers", ()))
     names = sorted({name.rpartition(".")[2] for name in (conversion.scheduler, *stages)})

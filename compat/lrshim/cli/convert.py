@@ -28,7 +28,7 @@ lrshim convert run --to TARGET         # only print the schedule's settings
 """
 
 
-@click.command(cls=Command, epilog=_EXAMPLES)
+@click.command(cls=Command, epilog=_EXAMPLES, short_help="Move a run to another framework or number of GPUs.")
 @click.argument("source", type=options.PATH, required=False)
 @click.option(
     "--to",

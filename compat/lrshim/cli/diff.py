@@ -13,13 +13,13 @@ from lrshim.cli.inspect import name_of, place
 from lrshim.commands import diff as comparing
 
 
-@click.command(cls=Command, epilog="lrshim diff run resumed --tensors")
+@click.command(cls=Command, epilog="lrshim diff run resumed --tensors", short_help="Find where two checkpoints differ.")
 @click.argument("a", type=options.PATH)
 @click.argument("b", type=options.PATH)
 @click.option("--tensors", is_flag=True, help="Also compare every weight and all of the optimizer's state.")
-@click.option("--model-order", is_flag=True, help="With --tensors: as for convert, for both A and B.")
+@click.option("--model-order", is_flag=True, help="With --tensors: both optimizers follow the model's order.")
 @click.option("--names", type=options.PATH, help="With --tensors: the parameter names of A's optimizer.")
-@click.option("--b-names", type=options.PATH, help="The same for B's optimizer.")
+@click.option("--b-names", type=options.PATH, help="With --tensors: the parameter names of B's optimizer.")
 @click.option("--model", type=options.PATH, help="With --tensors: the folder with the model's config.json.")
 @options.facts
 @click.option("--b-scheduler", metavar="NAME", help="As --scheduler, for B alone.")
@@ -37,9 +37,9 @@ def diff(
     as_json: bool,
     **facts: Any,
 ) -> int:
-    """Say whether two checkpoints continue on the same curve, and with the same tensors.
+    """Say whether two checkpoints go on with the same learning rates, and with the same tensors.
 
-    Each fact goes to whichever of them lacks it.
+    A setting such as --scheduler applies to whichever checkpoint does not record it.
     """
     for_tensors = comparing.TensorOptions(*map(facts.pop, comparing.TensorOptions._fields))
     own = {"scheduler": b_scheduler, "settings": b_set, "config": b_config}

@@ -21,14 +21,14 @@ lrshim inspect scheduler.pt --config launch.sh --verbose
 """
 
 
-@click.command(cls=Command, epilog=_EXAMPLES)
+@click.command(cls=Command, epilog=_EXAMPLES, short_help="Describe a checkpoint's schedule and optimizer.")
 @click.argument("source", type=options.PATH, required=False)
 @options.facts
 @options.as_json
 @options.verbose
 @terminal.refusing
 def inspect(source: Path | None, as_json: bool, verbose: bool, **facts: Any) -> None:
-    """Show a run's schedule, where it stands, and where each fact came from."""
+    """Show a run's learning-rate schedule, its step, its optimizer, and where each setting came from."""
     overrides = options.to_facts(facts)
     opened = sources.open_source(source, overrides)
     state = sources.resolve_schedule(opened, overrides)

@@ -33,7 +33,7 @@ lrshim plot run --end 20000 --decay wsd
 """
 
 
-@click.command(cls=Command, epilog=_EXAMPLES)
+@click.command(cls=Command, epilog=_EXAMPLES, short_help="Draw a learning-rate schedule.")
 @click.argument("sources", type=options.PATH, nargs=-1)
 @click.option("-o", "--output", type=options.PATH, help="Write the plot to a .png or .svg file. This needs matplotlib.")
 @click.option("--log", type=options.PATH, help="Mark the learning rates in a log, TensorBoard events or a CSV export.")
@@ -52,9 +52,9 @@ def plot(
     force: bool,
     **others: Any,
 ) -> None:
-    """Draw each source's curve and the point where it resumes.
+    """Draw each source's learning-rate schedule, and mark the step where it resumes.
 
-    A new plan is drawn beside the first source's curve.
+    A new plan is drawn beside the first source's schedule.
     """
     from lrshim.writing import output as outputs
 

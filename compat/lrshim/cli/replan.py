@@ -17,7 +17,7 @@ lrshim replan run --end 20000 --decay wsd --floor 0 -o longer
 """
 
 
-@click.command(cls=Command, epilog=_EXAMPLES)
+@click.command(cls=Command, epilog=_EXAMPLES, short_help="Extend, shorten or anneal a run.")
 @click.argument("checkpoint", type=options.PATH)
 @click.option("-o", "--output", type=options.PATH, help="Write the changed copy here. Without it, nothing is written.")
 @click.option("--carry", is_flag=True, help="Write for the framework's lrshim drop-in, which is always exact.")

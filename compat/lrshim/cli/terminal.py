@@ -77,7 +77,7 @@ def block(title: str, lines: Iterable[str]) -> None:
     say()
     say(title)
     for line in lines:
-        echo("  " + printable(line))
+        echo("  " + printable(line) if line else "")
 
 
 def table(rows: Mapping[str, object]) -> None:
