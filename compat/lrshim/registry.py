@@ -240,6 +240,7 @@ WEIGHT_FORMS = "torch.file_names:FSDP_WEIGHTS"
 MODEL_IN_FOLDER = "transformers.model:at"
 #: For a script's module, which has no settings of its own: the config from which it is usually built.
 MODEL_FOLDER, MODEL_FILES = "transformers.model_files:find_folder", "transformers.model_files:list_files"
+MODEL_CONFIG_EDITS = "transformers.model_files:config_edits"
 READ_DECLARED_MODEL, DECLARE_MODEL = "transformers.model_config:in_folder", "transformers.model_config:declare"
 ADAPTER_CONFIG = "transformers.file_names:ADAPTER_CONFIG"
 #: Tells how often a wrapper around a live scheduler steps that scheduler.

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import traceback
@@ -58,7 +59,9 @@ def save_own_run():
 
 
 def run_shell(example):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    # A reader's shell is no rank of this job.
+    environment = {name: text for name, text in os.environ.items() if not re.search("RANK|WORLD_SIZE|^MASTER_", name)}
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(["sh", "-e", "-x", "-c", example.code], env=environment, capture_output=True, text=True)
     error = f"{done.stderr}{done.stdout}Exit status {done.returncode}" if done.returncode else None
     return {"error": error, "printed": done.stdout}

@@ -121,8 +121,10 @@ class _Check:
             )
         if self.checkpoint:
             optimizer_state.examine(self.checkpoint, report, self.overrides)
-            if saved.scheduler.groups:
-                report.findings += _damaged_files(self.checkpoint)
+            damaged = list(_damaged_files(self.checkpoint)) if saved.scheduler.groups else []
+            # Some optimizers are read with the help of the weights, whose damage is no fault of the optimizer's.
+            paths = {problem.path for problem in damaged} - {None}
+            report.findings = [*(problem for problem in report.findings if problem.path not in paths), *damaged]
 
     def _length(self, state: State, earlier: Sequence[Problem]) -> list[Problem]:
         if any(problem.code in _OFF_THE_CURVE for problem in earlier):

@@ -135,6 +135,14 @@ class CheckpointWriter:
         """Return the optimizers whose state this writer can give the target."""
         return (ADAM_KIND,)
 
+    def trains_the_models_weights(self) -> bool:
+        """True if the optimizer keeps no master weights, so that the dtype of the user's model sets the precision."""
+        return not (self.keeps_master_weights or (self.replaced and self.replaced.keeps_master_weights))
+
+    def casts_state_on_load(self, kind: OptimizerKind) -> bool:
+        """True if the target loads its state in the weights' dtype, as torch's optimizers do."""
+        return self.trains_the_models_weights()
+
     def muon_rule(self, wanted: MuonSettings, lr_ratio: float) -> MuonRule:
         """For a writer that has Muon. `lr_ratio` is Muon's learning rate as a multiple of Adam's."""
         raise NotImplementedError
@@ -233,6 +241,10 @@ class CheckpointWriter:
         for form in (run.weights, *self.other_weight_forms(run.weights)):
             changed = {name: new[parameter_key(name)] for name in form.tensors if parameter_key(name) in new}
             yield from form.replacing(changed, "the source's master weights and buffers")
+
+    def config_edits(self, run: Run) -> Iterator[Edit]:
+        """Yield the edit that makes the model's config name the dtype of the weights that `weight_edits` writes."""
+        yield from registry.load(registry.MODEL_CONFIG_EDITS)(self.root, run)
 
     def model_file_edits(self, run: Run, subfolder: str = "") -> Iterator[Edit]:
         change = "the model's config or tokenizer"

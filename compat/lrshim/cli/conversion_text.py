@@ -36,8 +36,10 @@ def show(result: Result, verbose: bool) -> None:
     terminal.table(_summary(result, verbose))
     for title, lines in _to_paste(result, verbose).items():
         terminal.block(title, lines)
-    notes = result.conversion.notes
-    asides = {note for note in notes if isinstance(note, Aside) or note in result.exported.asides}
+    notes, exported = result.conversion.notes, result.exported
+    stops_at_the_end = exported.has_a_launch and exported.setup.scheduler.launcher.ends_the_run
+    asides: set[str] = {note for note in (*notes, *exported.asides) if isinstance(note, Aside)}
+    asides |= exported.asides if stops_at_the_end else set()
     terminal.notes(note for note in notes if verbose or note not in asides)
     for where, items in sorted(_changes_by_file(result).items()) if verbose else ():
         terminal.say()
@@ -110,7 +112,7 @@ def _to_paste(result: Result, verbose: bool) -> dict[str, list[str]]:
     exported, state_file = result.exported, None if result.plan else result.output
     launch, launcher = exported.conversion.launch, exported.setup.scheduler.launcher
     groups = _groups(result)
-    if not launch or (exported.is_for_a_script and launcher.needs_its_own_layout):
+    if not exported.has_a_launch:
         config = {launcher.CONFIG: pasteable.config(exported.loading)} if exported.loading else {}
         if not (groups and result.whole):
             return {_OWN_LOOP: _python(exported.conversion, result.is_carried, state_file), **config}

@@ -145,6 +145,7 @@ class Result:
         return notes
 
 
+@files.watching()
 def convert(request: Request, overrides: Overrides, ranks: Ranks = ALONE) -> Result:
     require(
         not (request.fresh and (request.carry or request.output or request.into)),
@@ -215,6 +216,7 @@ def _needs(to: str, new_plan: NewPlan, target_has_a_batch_size: bool = False) ->
     )
 
 
+@files.watching()
 def replan(request: Request, overrides: Overrides, ranks: Ranks = ALONE) -> Result:
     """Convert a checkpoint to its own framework, with itself as the template."""
     require(
@@ -276,7 +278,8 @@ def _whole_checkpoint(
     assert schedule and target
     with _explaining_a_finished_run(schedule, source):
         converted = planning.plan(schedule, source.checkpoint, target, overrides)
-    result = Result(schedule, converted.exported, request.carry, request.output, converted)
+    next_step = converted.next_step if converted.has_new_groups else ""
+    result = Result(schedule, converted.exported, request.carry, request.output, converted, next_step=next_step)
     if not destination:
         return result
     with planning.offering_to_leave_it(UnusableValueError):

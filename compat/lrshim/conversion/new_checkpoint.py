@@ -41,7 +41,10 @@ def arrange(
         run = replace(run, settings=run.settings._replace(attribute=""))
     source_model.require_config_fits(source, folder, attribute)
     names = ParameterNames(source, writer, request, folder)
-    optimizer = tensors.with_names_and_masters(run.optimizer, source, names)[0] if run.optimizers else None
+    optimizer = None
+    if run.optimizers:
+        optimizer = tensors.with_names_and_masters(run.optimizer, source, names)[0]
+        optimizer = tensors.with_masters_as_wide_as_the_state(optimizer, writer)
     found = source_model.read(source, optimizer, folder, attribute)
     if attribute is None:
         # A launcher skips in silence each weight whose name its model does not have.

@@ -154,7 +154,7 @@ def _write(
         if earlier and earlier.loading:
             launch = _merge(earlier.loading, exported.conversion.launch) if exported.conversion.launch else {}
             exported = exported.with_launch(launch)._replace(
-                loading={key: launch.get(key, own) for key, own in earlier.loading.items()}
+                loading={key: launch.get(key, own) for key, own in {**earlier.loading, **needed.loading}.items()}
             )
         planned = writer.plan(run, exported)
     is_counted_anew = fitted.by_one or fitted.steps_done is not None

@@ -25,7 +25,7 @@ from lrshim.run.overrides import Overrides
 from lrshim.run.run import Run
 from lrshim.schedule.state import State
 
-PADDED = "padded-vocabulary"
+PADDED, _LION_DECAY = "padded-vocabulary", "lion-decay"
 _TORCH_DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 
 
@@ -67,6 +67,7 @@ def move_optimizer(
     require_a_target_with_it(run.optimizer, writer)
     require_movable(run, source, writer, target, overrides)
     source_optimizer, weights = with_names_and_masters(run.optimizer, source, names, target)
+    source_optimizer = with_masters_as_wide_as_the_state(source_optimizer, writer)
     run = replace(run.with_optimizer(source_optimizer), weights=weights)
     target, matched = weights_match.match(run, target, writer)
     if matched.padding and PADDED not in overrides.ignore:
@@ -162,6 +163,14 @@ def require_movable(
         )
     ):
         raise CheckpointError(problem.cause, problem.fix, path=optimizer.label)
+    is_a_decayed_lion = optimizer.kind is kinds.LION and optimizer.has_weight_decay
+    if is_a_decayed_lion and optimizer.bitsandbytes_bits == 32 and _LION_DECAY not in overrides.ignore:
+        raise CheckpointError(
+            "In bitsandbytes 0.49, 32-bit Lion adds its weight decay to the gradient, which other Lions do not. The "
+            "checkpoint does not show which release the run used.",
+            f"If it used 0.50.2 or later, or to accept the difference, give --ignore {_LION_DECAY}.",
+            path=optimizer.label,
+        )
     if optimizer.has_weight_decay and writer.is_decoupled(target) not in (None, optimizer.is_decoupled):
         ways = {
             False: "adds its weight decay to the gradient (Adam, coupled)",
@@ -188,6 +197,22 @@ def with_names_and_masters(
     if not (optimizer.lists_members or is_listed):
         accounting.require_state_for_each_weight(optimizer, weights, source.optimizer_files.buffers)
     return value_checks.with_checked_values(optimizer), weights
+
+
+def with_masters_as_wide_as_the_state(optimizer: OptimizerState, writer: CheckpointWriter) -> OptimizerState:
+    """Give float32 master weights to a run that has float32 state beside weights in half precision.
+
+    The target then gets its weights in float32. Otherwise it would round the state to their dtype, and in bf16
+    `exp_avg_sq` stops decaying. Adafactor is left alone, since it rounds its state in that way on its own resume.
+    """
+    if optimizer.kind.factors or not writer.casts_state_on_load(optimizer.kind):
+        return optimizer
+
+    def widen(parameter: ParameterState) -> ParameterState:
+        slot, master = parameter.first_slot, parameter.master_weights
+        return replace(parameter, master=master.cast(slot.dtype)) if slot and slot.width > master.width else parameter
+
+    return optimizer.with_parameters(map(widen, optimizer.parameters))
 
 
 def _precision(optimizer: OptimizerState, weights: Weights) -> str | None:
@@ -222,6 +247,11 @@ def before_the_first_step(schedule: State, weights: Weights, models: Sequence[Mo
 
 def notes(run: Run, writer: CheckpointWriter) -> Iterator[str]:
     optimizer = run.optimizer
+    if run.master_weights and writer.trains_the_models_weights():
+        yield (
+            "Build the model in float32, and train with mixed precision. A model in half precision would round the "
+            "optimizer's float32 state."
+        )
     if optimizer.bitsandbytes_bits == 8:
         yield (
             "The 8-bit state is now in float32, which takes four times the memory and is no longer rounded at each "

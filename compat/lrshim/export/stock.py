@@ -15,7 +15,7 @@ from lrshim.run.metadata import Metadata
 from lrshim.schedule.carried import Carried
 from lrshim.schedule.regroup import on_one_lr
 from lrshim.schedule.state import State
-from lrshim.schedule.values import Aside, is_number, plain
+from lrshim.schedule.values import Aside, PastTheEnd, is_number, plain
 from lrshim.scheduler import Scheduler, Setup, lookup
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ def _checked_export(
     notes += launch_notes
     if setup.clock.unit == "step" and not setup.fresh and setup.counter != state.step * setup.clock.size:
         notes.append(Aside(f"To fit the curve, the target's counter stands at {setup.counter} for step {state.step}."))
-    notes += _odd_number_note(state, launch or {**setup.settings, "lr": setup.base_lrs[0]}) if gap else ()
+    notes += _odd_number_note(state, {**(launch or setup.settings), "lr": setup.base_lrs[0]}) if gap else ()
     notes += (*target.advice(setup), *(() if by_one else scheduler.launcher.advice(setup)))
     conversion = Conversion(
         scheduler.name,
@@ -148,9 +148,8 @@ def _checked_export(
         (*state.notes, *map(str, notes)),
         scheduler.launcher.optimizer(optimizer_settings(state)),
     )
-    return Export(
-        conversion, setup, state, frozenset(note for note in (*state.notes, *notes) if isinstance(note, Aside))
-    )
+    asides = frozenset(note for note in (*state.notes, *notes) if isinstance(note, (Aside, PastTheEnd)))
+    return Export(conversion, setup, state, asides)
 
 
 def _odd_number_note(state: State, printed: Mapping[str, Any]) -> list[str]:
@@ -160,7 +159,7 @@ def _odd_number_note(state: State, printed: Mapping[str, Any]) -> list[str]:
             return inner
         if isinstance(value, float) and math.isfinite(value) and value != float(f"{value:.10g}"):
             return [
-                f"{name} is {value:.4g} because the settings are fitted to give this run's learning rates from step "
+                f"{name} is {value:.7g} because the settings are fitted to give this run's learning rates from step "
                 f"{state.step} on. Copy every digit."
             ]
     return []
@@ -203,7 +202,7 @@ def _horizon_notes(state: State, setup: Setup, count: int) -> list[str]:
 
     notes, target = [], setup.scheduler.require_target().stock_state(setup)
     # A run of a known length never gets past it.
-    past_the_end = Aside if state.until and state.until == state.horizon else str
+    past_the_end = Aside if state.until and state.until == state.horizon else PastTheEnd
     if state.horizon is None:
         notes.append(
             f"The run has no known end, so lrshim compared its next {count:,} steps. For more, give the last as "

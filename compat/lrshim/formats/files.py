@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO, TypeVar, cast
 
@@ -24,6 +25,9 @@ _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 #: The size of a new shard, which is also that of the shards on model hubs.
 SHARD_BYTES = 5 * 10**9
 _Key = TypeVar("_Key")
+#: A file's size and version, or nothing if there is no file.
+Stamp = tuple[Any, ...]
+_watched: ContextVar[dict[Path, Stamp] | None] = ContextVar("watched", default=None)
 
 
 def as_path(given: str | os.PathLike[str]) -> Path:
@@ -42,6 +46,25 @@ def version_of(path: Path) -> object:
     """Return a value that changes when a file is written."""
     status: Any = path.stat()
     return status.st_mtime_ns if isinstance(path, Path) else status.version
+
+
+def stamp_of(path: Path) -> Stamp:
+    with reading(path):
+        return (path.stat().st_size, version_of(path)) if path.is_file() else ()
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    """Inside the block, stamp each input when it is first opened. `first_stamps` returns those stamps."""
+    token = _watched.set({})
+    try:
+        yield
+    finally:
+        _watched.reset(token)
+
+
+def first_stamps() -> dict[Path, Stamp]:
+    return dict(_watched.get() or {})
 
 
 def forget_listings(paths: Iterable[Path]) -> None:
@@ -95,6 +118,8 @@ def opened_as_it_is(path: Path) -> Iterator[BinaryIO]:
                 raise CheckpointError("There is no such file or folder.", "Check the path.")
             if not path.is_file():
                 raise CheckpointError("The path is not a regular file.", "Give the file itself.")
+            if (watched := _watched.get()) is not None and path not in watched:
+                watched[path] = stamp_of(path)
             file = path.open("rb", buffering=0)
         with file:
             yield file

@@ -44,7 +44,7 @@ class Export(NamedTuple):
     #: The stock scheduler that takes over, and the source's schedule in the target's groups and units.
     setup: Setup
     source: State
-    #: The notes of `conversion` that ask nothing of the user.
+    #: The notes of `conversion` that are an `Aside` or `PastTheEnd`.
     asides: frozenset[str] = frozenset()
     #: True if the output is loaded by the user's own script, and not by a framework's launcher.
     is_for_a_script: bool = False
@@ -52,6 +52,12 @@ class Export(NamedTuple):
     loading: Mapping[str, Any] = FrozenMap()
     #: For a target that steps its scheduler once an epoch, so that `source` counts epochs: the optimizer steps done.
     steps_done: int | None = None
+
+    @property
+    def has_a_launch(self) -> bool:
+        """True if a launcher builds the scheduler from `conversion.launch`, and False if the user's script does."""
+        launcher = self.setup.scheduler.launcher
+        return bool(self.conversion.launch) and not (self.is_for_a_script and launcher.needs_its_own_layout)
 
     def with_launch(self, launch: dict[str, Any]) -> Export:
         return self._replace(conversion=replace(self.conversion, launch=launch))

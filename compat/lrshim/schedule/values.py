@@ -82,3 +82,7 @@ class FrozenMap(Mapping[str, Any]):
 
 class Aside(str):
     """A note that asks nothing of its reader. The command line prints one only with --verbose."""
+
+
+class PastTheEnd(str):
+    """A note about the steps after a schedule's end. It is an aside if the printed launch stops the run there."""

@@ -30,6 +30,8 @@ class Launcher:
     checks_at_start = False
     #: True if the launcher loads only its own checkpoint format. For any other format, a script builds the scheduler.
     needs_its_own_layout = False
+    #: True if a launch has the run's length, so that the run stops where the schedule ends.
+    ends_the_run = False
     #: A note for the user who writes the scheduler's state alone, with no checkpoint around it.
     state_file_note = ""
     #: What to do about a curve that the scheduler cannot follow, if the loop takes no scheduler that carries a curve.

@@ -1,8 +1,8 @@
 """Writes an output to object storage, which cannot rename a folder into place.
 
 Each object appears whole or not at all, and the files that mark a checkpoint as complete are written last. Until then a
-record lists what lrshim writes there, with a marker for each finished object. With those, a later attempt reuses the
-finished objects, and tells them from a user's own.
+record lists what lrshim writes there, with a marker just before and one just after each object appears. With those, a
+later attempt reuses the finished objects, and tells its own objects from a user's.
 """
 
 from __future__ import annotations
@@ -50,6 +50,8 @@ class StoreStage(NamedTuple):
             yield cast(BinaryIO, _Upload(path, upload))
             with requesting(path, "write"):
                 upload.close()
+                if self.is_a_folder and not is_a_mark(item.name):
+                    _put(self.path / _committing(self.digest, item.name.as_posix()), b"")
                 upload.commit()
         except BaseException:
             with suppress(Exception):
@@ -109,7 +111,8 @@ class _Contents(NamedTuple):
         finished = {n for n, name in names.items() if _marker(digest, n, versions.get(name, "")) in versions}
         changed = {name for n, name in names.items() if n not in finished and _marker(digest, n)[:-1] in marked}
         listed = manifest.read_entries(cast(Path, root))
-        own = {*names.values(), *record.get("replaced", ())} - changed
+        own = {name for n, name in names.items() if n in finished or _committing(digest, name) in versions} - changed
+        own |= {name for name, version in record.get("replaced", {}).items() if versions.get(name) == version}
         own |= {name for name, entry in listed.items() if name in versions and _is_as_listed(root / name, entry)}
         foreign = [name for name in versions if name not in own and not (_is_a_note(name) and (record or listed))]
         return cls(versions, record, finished, foreign)
@@ -153,20 +156,24 @@ class StoreDestination:
         if not is_the_same:
             derived = (plan.placed(edit.path) for edit in plan.edits if isinstance(edit, DeriveText))
             names = [name.as_posix() for name in (*(item.name for item in items), *derived)]
-            record = {"digest": digest, "files": names, "replaced": list(found.versions)}
+            record = {"digest": digest, "files": names, "replaced": found.versions}
             _put(self.path / _RECORD, json.dumps(record).encode())
-        kept = {items[number].name.as_posix() for number in found.finished} if is_the_same else set()
-        kept |= {name for name in found.versions if name == _RECORD or name.startswith(f"{UNFINISHED}/{digest}")}
+        finished = {number: items[number].name.as_posix() for number in found.finished} if is_the_same else {}
+        kept = {
+            _RECORD,
+            *finished.values(),
+            *(_marker(digest, n, found.versions[name]) for n, name in finished.items()),
+        }
         self._remove([*([""] if self.path.is_file() else []), *(found.versions.keys() - kept)])
         with keeping_finished_work(self.path):
-            yield stage, dict.fromkeys(found.finished if is_the_same else (), Finished(Remainder([], [])))
+            yield stage, dict.fromkeys(finished, Finished(Remainder([], [])))
             remote.forget()
             markers = (f"{UNFINISHED}/{path.name}" for path in (self.path / UNFINISHED).iterdir())
             self._remove([*(name for name in markers if name != _RECORD), _RECORD])
 
     def _remove(self, names: Iterable[str]) -> None:
-        """The marks go first, so that what is left never looks complete."""
-        for name in sorted(names, key=lambda name: not is_a_mark(Path(name))):
+        """The marks go first, so that what is left never looks complete. What shows whose it is goes last."""
+        for name in sorted(names, key=lambda name: (not is_a_mark(Path(name)), _is_a_note(name))):
             with requesting(self.path / name, "delete"):
                 self.path.store.rm_file(str(self.path / name))
 
@@ -205,6 +212,11 @@ def _marker(digest: str, number: int, version: str | None = None) -> str:
     return (
         f"{UNFINISHED}/{digest}-{number}-{'' if version is None else hashlib.sha256(version.encode()).hexdigest()[:16]}"
     )
+
+
+def _committing(digest: str, name: str) -> str:
+    """Return the marker that vouches for an object if the attempt is killed before it has recorded its version."""
+    return f"{UNFINISHED}/{digest}-committing-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
 def _put(path: RemotePath, data: bytes) -> None:

@@ -57,6 +57,8 @@ def execute(
     whole, is_local = write_items.outline(plan), isinstance(out, Destination)
     items, parted = write_items.cut(plan, whole, link and is_local, in_parts=is_local)
     stamped = stamps.take(items, link)
+    # The plan has counters and offsets from when the files were first read. A later save has the same offsets.
+    stamps.require_unchanged(files.first_stamps())
     is_remote = not (is_local and all(isinstance(path, Path) for path in stamped.sources))
     marks = write_items.completion_marks(plan, items)
     with out.staged(plan, whole, items, stamped.digest) as (stage, finished):
@@ -67,7 +69,7 @@ def execute(
         with ranks.progress(sizes[0]) as advance:
             finished |= ranks.run(jobs, advance)
         _write_missing_checksums(stage, parted, items, finished)
-        stamped.require_unchanged()
+        stamps.require_unchanged(stamped.sources)
         _write_derived_files(jobs[0], plan, whole)
         stage.before_the_marks([items[number] for number in marks])
         for number in marks:

@@ -10,22 +10,24 @@ from typing import Any, NamedTuple
 
 from lrshim.errors import CheckpointError
 from lrshim.formats import files
+from lrshim.formats.files import Stamp
 from lrshim.writing.items import WriteItem
 
 
 class Stamps(NamedTuple):
     #: A digest of what the items write, and of the state of each file that they read.
     digest: str
-    sources: Mapping[Path, tuple[Any, ...]]
+    sources: Mapping[Path, Stamp]
 
-    def require_unchanged(self) -> None:
-        files.forget_listings(self.sources)
-        if changed := next((path for path, stamp in self.sources.items() if _stamp(path) != stamp), None):
-            raise CheckpointError(
-                "The file changed while it was being converted, so the output would mix two saves.",
-                "Wait until nothing writes to the source, and run again.",
-                path=changed,
-            )
+
+def require_unchanged(stamps: Mapping[Path, Stamp]) -> None:
+    files.forget_listings(stamps)
+    if changed := next((path for path, stamp in stamps.items() if files.stamp_of(path) != stamp), None):
+        raise CheckpointError(
+            "The file changed while it was being converted, so the output would mix two saves.",
+            "Wait until nothing writes to the source, and run again.",
+            path=changed,
+        )
 
 
 class _Digester(pickle.Pickler):
@@ -33,7 +35,7 @@ class _Digester(pickle.Pickler):
 
     def __init__(self) -> None:
         self.digest = hashlib.sha256()
-        self.sources: dict[Path, tuple[Any, ...]] = {}
+        self.sources: dict[Path, Stamp] = {}
         super().__init__(self, protocol=4)
 
     def write(self, data: Any) -> None:
@@ -44,7 +46,7 @@ class _Digester(pickle.Pickler):
             return NotImplemented
         path: Any = value
         if path not in self.sources:
-            self.sources[path] = _stamp(path)
+            self.sources[path] = files.stamp_of(path)
         return str, (str(path),)
 
 
@@ -58,8 +60,3 @@ def take(items: Sequence[WriteItem], link: bool) -> Stamps:
         changed = path.stat().st_ctime_ns if isinstance(path, Path) and stamp and not link else None
         digester.write(repr((str(path.resolve()), stamp, changed)).encode())
     return Stamps(digester.digest.hexdigest()[:32], digester.sources)
-
-
-def _stamp(path: Path) -> tuple[Any, ...]:
-    with files.reading(path):
-        return (path.stat().st_size, files.version_of(path)) if path.is_file() else ()

@@ -6,7 +6,7 @@ import pytest
 
 from support import loops, moves
 from support.architectures import convert, resume_in_trainer
-from support.commands import lrshim_cli
+from support.commands import lrshim_cli, refusal
 from support.moves import AT, Saved
 
 pytestmark = pytest.mark.xdist_group("moves")
@@ -73,8 +73,8 @@ def test_into_a_plugin(name, tmp_path):
 def test_fused_moments_go_into_the_order_of_the_targets_ranks(tmp_path):
     setup = IN_FLOAT32["hybrid, fused"]
     source, stub = in_trainer(setup), saved(setup, at=1, until=2)
-    new = convert(source.folder, "colossalai", tmp_path / "new")
-    assert any("tp_size above 1" in note for note in new["notes"])
+    assert "tp_size above 1" in refusal("convert", source.folder, "--to", "colossalai", "-o", tmp_path / "new")
+    new = convert(source.folder, "colossalai", tmp_path / "new", "--ignore", "fused-order")
     assert source.gap(resumed(setup, tmp_path / "new", new)) > 1e-3
     template = tmp_path / "template"
     template.mkdir()

@@ -1,6 +1,7 @@
 """Sources and outputs on a local S3 server."""
 
 import json
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ import lrshim
 from support import large_runs, megatron_moves, moves, s3
 from support.commands import MANIFEST, as_json, finding_codes, fingerprint, lrshim_cli, refusal
 from support.large_runs import SIZES, command, to_trainer
+from support.schedules import DATA
 
 pytestmark = pytest.mark.xdist_group("moves")
 OUT = f"s3://{s3.BUCKET}/out"
@@ -113,6 +115,44 @@ def test_a_users_objects_are_never_replaced(server):
     server.log.clear()
     assert "config.json" in refusal(*words, OUT, "--force")
     assert {served.method for served in server.log} <= {"GET", "HEAD"}
+
+
+@pytest.mark.parametrize("force", [[], ["--force"]])
+def test_objects_that_a_user_saves_over_an_interrupted_output_are_kept(force, server):
+    words = ["convert", moves.saved("trainer").folder, "--end", 20, "-o", OUT, *force]
+    if force:
+        lrshim_cli(*words)
+    server.fails = lambda request: request.method != "GET" and request.path.endswith("/out/optimizer.pt")
+    refusal(*words)
+    server.fails = lambda request: False
+    server.put("out/optimizer.pt", b"the user's own")
+    server.log.clear()
+    assert "optimizer.pt" in refusal(*words)
+    assert {served.method for served in server.log} <= {"GET", "HEAD"}
+
+
+def test_an_object_that_was_written_but_not_yet_recorded_is_written_again(server, tmp_path):
+    words = ["convert", moves.saved("trainer").folder, "--end", 20, "-o"]
+    server.fails = lambda request: request.method == "PUT" and re.search(r"partial/\w+-\d+-", request.path)
+    refusal(*words, OUT)
+    assert any("partial" not in key for key in server.keys("out"))
+    server.fails = lambda request: False
+    assert as_json(*words, OUT)["bytes_reused"] == 0
+    lrshim_cli(*words, tmp_path / "local")
+    assert files_in(server.download("out", tmp_path / "out")) == files_in(tmp_path / "local")
+
+
+def test_a_stored_manifest_still_vouches_for_its_objects(server):
+    url = server.upload(sample := DATA / "stored/output-in-a-store-1", "out")
+    # An object's version depends on how it was uploaded, and lrshim uploads in parts.
+    where = {"Bucket": s3.BUCKET, "Key": "out/weights.txt"}
+    where["UploadId"] = server.client.create_multipart_upload(**where)["UploadId"]
+    part = server.client.upload_part(**where, PartNumber=1, Body=(sample / "weights.txt").read_bytes())
+    server.client.complete_multipart_upload(
+        **where, MultipartUpload={"Parts": [{"PartNumber": 1, "ETag": part["ETag"]}]}
+    )
+    lrshim_cli("convert", moves.saved("trainer").folder, "--to", "deepspeed", "-o", url, "--force")
+    assert {"weights.txt", "trainer_state.json"}.isdisjoint(server.keys("out"))
 
 
 def test_a_single_file_and_the_python_functions(server):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from loops.shared_job import model_for
 from support import loops, megatron_moves, moves
 from support.commands import as_json, finding_codes, lrshim_cli, refusal
 from support.moves import resumed
@@ -66,7 +67,7 @@ def same_class(options):
 def test_the_run_goes_on(source, loop, options, tmp_path):
     source = moves.saved(source[0], **source[1])
     assert finding_codes(source.folder, *source.facts) == []
-    out = convert(source, TO[loop], tmp_path / "out")
+    out = convert(source, TO[loop], tmp_path / "out", "--ignore", "lion-decay")
     assert out["optimizer_state"] == "moved"
     source.assert_goes_on(resumed(loop, tmp_path / "out", out, **options))
     assert finding_codes(tmp_path / "out") == []
@@ -110,6 +111,47 @@ def test_eight_bits_are_dequantised_as_bitsandbytes_does(tmp_path):
     gap = source.gap(resumed("trainer", tmp_path / "out", out, sizes=WIDE))
     without = as_json("convert", source.folder, "--to", "transformers", "--no-optimizer", "-o", tmp_path / "without")
     assert gap < 5e-3 and source.gap(resumed("trainer", tmp_path / "without", without, sizes=WIDE)) > 5e-2
+
+
+@pytest.mark.parametrize("flags", [[], ["--into", "source"]])
+@pytest.mark.parametrize("to", ["transformers", "torch"])
+def test_float32_moments_beside_bf16_weights_are_not_rounded(to, flags, tmp_path, monkeypatch):
+    import bitsandbytes
+    import transformers
+
+    monkeypatch.chdir(tmp_path)
+    model = model_for({}).to(torch.bfloat16)
+    optimizer = bitsandbytes.optim.AdamW32bit(model.parameters(), weight_decay=0)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, 10)
+    tokens = torch.arange(8)[None]
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step(), scheduler.step()
+    model.save_pretrained("source")
+    shutil.copytree("source", "run")
+    torch.save(optimizer.state_dict(), "run/optimizer.pt"), torch.save(scheduler.state_dict(), "run/scheduler.pt")
+    words = ["convert", "run", "--to", to, "--model-order", "--batch-size", 1, "--until", 10, *flags, "-o", "out"]
+    assert "Build the model in float32" in lrshim_cli(*words).stdout
+    moved = transformers.AutoModelForCausalLM.from_pretrained("out")
+    assert all(own.equal(moved.get_parameter(name)) for name, own in model.named_parameters())
+    groups = json.loads((tmp_path / "out/lrshim-launch.json").read_text())["groups"]
+    plain = torch.optim.AdamW([{"params": list(map(moved.get_parameter, group["parameters"]))} for group in groups])
+    plain.load_state_dict(torch.load("out/optimizer.pt"))
+    for name, own in model.named_parameters():
+        assert plain.state[moved.get_parameter(name)]["exp_avg_sq"].equal(optimizer.state[own]["state2"])
+
+
+def test_lions_that_decay_or_step_in_another_way_are_named(tmp_path):
+    loop, options = by_trainer("lion_32bit")
+    words = ["convert", moves.saved(loop, **options).folder, "--to", "torch", "-o", tmp_path / "no"]
+    assert "--ignore lion-decay" in refusal(*words)
+    source = moves.saved("own_file", **LION)
+    assert "bitsandbytes 0.50.2 or later" in " ".join(convert(source, "transformers", tmp_path / "hf")["notes"])
+    convert(source, "deepspeed", tmp_path / "engine")
+    assert "optimizer" not in json.loads((tmp_path / "engine/lrshim-ds-config.json").read_text())
+    printed = lrshim_cli(
+        "convert", tmp_path / "hf", "--to", "deepspeed", "--ignore", "lion-decay", "-o", tmp_path / "o"
+    )
+    assert "optimizer = lion_pytorch.Lion(groups)" in printed.stdout
 
 
 def test_a_new_plan_keeps_the_runs_own_optimizer(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+import lrshim
 from support import moves
 from support.commands import as_json, lrshim_cli, refusal
 
@@ -32,7 +33,7 @@ def rates_of(names, *suffixes):
     return [pytest.approx(row, abs=1e-14) for row in rates]
 
 
-@pytest.mark.parametrize("to", ["torch", "torch.CosineAnnealingLR", "accelerate"])
+@pytest.mark.parametrize("to", ["torch", "accelerate"])
 def test_a_script_goes_on_with_nothing_but_the_printed_code(to, tmp_path):
     from accelerate import Accelerator
 
@@ -66,6 +67,16 @@ def test_a_new_plan_explains_its_odd_rate_and_keeps_what_the_move_needed(tmp_pat
     assert after["launch"]["checkpoint"] == moved["launch"]["checkpoint"] == {"load_universal": True}
     assert after["launch"]["optimizer"]["params"]["lr"] == after["groups"][0]["initial_lr"] != 2e-2
     assert [group["parameters"] for group in after["groups"]] == [group["parameters"] for group in before["groups"]]
+
+
+def test_the_config_of_a_new_plan_has_its_peak(tmp_path):
+    source = moves.saved("engine", 1, stage=1)
+    out = as_json("replan", source.folder, "--end", 20, "-o", tmp_path / "out")
+    config = json.loads((tmp_path / "out/lrshim-ds-config.json").read_text())
+    assert config["optimizer"] == out["launch"]["optimizer"] and out["base_lrs"][0] != 2e-2
+    planned = lrshim.replan(lrshim.read(source.folder), end=20)
+    rates = moves.resumed("engine", tmp_path / "out", out, stage=1, config_file=config).rates()
+    assert [row[0] for row in rates] == pytest.approx([planned.lr(step) for step in range(moves.AT, 14)], abs=1e-14)
 
 
 def test_a_question_lists_no_scheduler_that_the_state_rules_out():

@@ -169,11 +169,9 @@ def test_an_inexact_conversion_has_status_1_and_writes_nothing(save, tmp_path):
     assert (out["exact"], (tmp_path / "out.pt").exists()) == (False, True)
 
 
-def test_a_curve_that_climbs_again_is_reported(save):
-    assert (
-        "climbs again"
-        in lrshim_cli("convert", save(BMTRAIN), "--scheduler", "bmtrain.Cosine", "--to", "transformers").stdout
-    )
+def test_a_curve_that_climbs_again_after_the_run_is_reported_only_with_verbose(save):
+    words = ["convert", save(BMTRAIN), "--scheduler", "bmtrain.Cosine", "--to", "transformers"]
+    assert "climbs again" not in lrshim_cli(*words).stdout and "climbs again" in lrshim_cli(*words, "-v").stdout
 
 
 def test_diff_finds_where_curves_part_and_their_largest_gap():

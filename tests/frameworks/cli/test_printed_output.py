@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import lrshim
 from support import moves, zoo
@@ -49,8 +50,10 @@ CONVERSIONS = {
 @pytest.mark.parametrize("name", CONVERSIONS)
 def test_a_conversion_fits_one_screen_and_verbose_has_the_rest(name):
     command = ["convert", *CONVERSIONS[name](), "-o", "out", "--force"]
-    lines = lrshim_cli(*command).stdout.splitlines()
-    assert len(lines) <= 24 and max(map(len, lines)) <= 80
+    printed = lrshim_cli(*command).stdout
+    lines = printed.splitlines()
+    besides_python = re.sub(r"(?m)^(Build the .*|Next):\n((  .*)?\n)+", "", printed)
+    assert len(besides_python.splitlines()) <= 24 and max(map(len, lines)) <= 80
     assert re.match(r"Result +exact", lines[0])
     out, everything = as_json(*command), " ".join(lrshim_cli(*command, "--verbose").stdout.split())
     assert [key for key in out["launch"] if key not in "".join(lines)] == []
@@ -182,7 +185,16 @@ def test_a_misspelt_target():
     assert "Did you mean transformers?" in refusal("convert", trainer(), "--to", "transfomers")
 
 
+@pytest.mark.xdist_group("moves")
 def test_the_groups_to_build_are_given_as_a_rule():
     source = moves.saved("trainer")
-    out = as_json("convert", source.folder, "--to", "deepspeed", "--into", source.weights, "--optimizer", "-o", "out")
+    torch.save(load_file(source.weights / "model.safetensors"), "weights.pt")
+    out = as_json("convert", source.folder, "--to", "lightning", "--into", "weights.pt", "-o", "out.ckpt")
     assert re.search(r"all \d+ parameters with ndim >= 2.*; all \d+ parameters with ndim < 2", " ".join(out["notes"]))
+
+
+@pytest.mark.xdist_group("moves")
+def test_steps_past_the_schedules_end_are_mentioned_only_if_no_launch_stops_the_run_there():
+    words = ["convert", zero().folder, "--into", zero().weights, "--force", "-o", "out", "--to"]
+    assert "--until" not in lrshim_cli(*words, "transformers").stdout
+    assert "--until" in lrshim_cli(*words, "accelerate").stdout

@@ -205,7 +205,9 @@ def test_fresh_megatron_needs_no_state(step):
 
 def test_what_lies_beyond_the_horizon_is_reported_or_counted():
     live = Run(MEGATRON, FLOORED, stock).after(400).scheduler
-    assert any("Beyond the horizon" in note for note in lrshim.convert(live, "transformers", batch_size=BATCH).notes)
+    assert any(
+        "If you train past step" in note for note in lrshim.convert(live, "transformers", batch_size=BATCH).notes
+    )
     out = lrshim.convert(live, "transformers", batch_size=BATCH, until=1500)
     assert (out.scheduler, out.launch["max_steps"]) == ("transformers.get_wsd_schedule", 1500)
     assert_same_rates(exported(out).take(1100), Run(MEGATRON, FLOORED, stock).take(1500)[400:])

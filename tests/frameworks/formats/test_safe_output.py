@@ -16,6 +16,8 @@ from unittest import mock
 import pytest
 
 import lrshim
+from lrshim.writing import output
+from support import moves
 from support.commands import MANIFEST, as_json, fingerprint, lrshim_cli, refusal
 from support.megatron import FOUR_RANKS, saved
 from support.schedules import DATA
@@ -157,6 +159,21 @@ def test_a_file_added_to_the_old_output_during_the_copy_is_kept(moment, run, tmp
     with meanwhile(moment, lambda: (out / "notes.txt").write_text("kept")):
         assert "notes.txt" in refusal(*command(run, out), "--force")
     assert fingerprint(out).items() > before.items()
+
+
+@pytest.mark.xdist_group("moves")
+@pytest.mark.parametrize("words", [["convert", "--to", "deepspeed"], ["replan", "--end", 30]])
+def test_a_source_that_is_saved_again_while_it_is_planned_is_refused(words, tmp_path):
+    live = shutil.copytree(moves.saved("trainer").folder, tmp_path / "live")
+    later, execute = moves.saved("trainer", at=moves.AT + 2).folder, output.execute
+
+    def after_a_save(*arguments):
+        shutil.copytree(later, live, dirs_exist_ok=True)
+        return execute(*arguments)
+
+    with mock.patch.object(output, "execute", after_a_save):
+        assert "would mix two saves" in refusal(*words, live, "-o", tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [live]
 
 
 def test_everything_is_synced_before_it_appears_and_its_name_after(run, tmp_path):

@@ -52,18 +52,16 @@ def own_file(folder, optimizer=torch.optim.AdamW, frozen=(), layers=3, grouped=F
 @pytest.mark.parametrize(
     ("optimizer", "settings", "name"),
     [
-        (torch.optim.SGD, {"momentum": 0.9}, "SGD"),
         (torch.optim.NAdam, {}, "NAdam"),
         (torch.optim.RAdam, {}, "RAdam"),
         (torch.optim.Adamax, {}, "Adamax"),
         (torch.optim.RMSprop, {}, "RMSprop"),
-        (torch.optim.Adafactor, {}, "Adafactor"),
-        (torch.optim.AdamW, {"amsgrad": True}, "AMSGrad"),
+        (torch.optim.Adafactor, {}, "torch's Adafactor"),
     ],
 )
 def test_another_optimizer_is_refused_by_name(optimizer, settings, name, tmp_path):
     file, weights, *_ = own_file(tmp_path, optimizer, **settings)
-    assert f"The optimizer is {name}" in refused(file, weights, tmp_path, to="deepspeed")
+    assert f"optimizer is {name}" in refused(file, weights, tmp_path, to="deepspeed")
     assert name in as_json("inspect", file)["optimizer"]["kind"]
     assert finding_codes(file) == []
 

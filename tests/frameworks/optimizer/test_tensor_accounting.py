@@ -351,10 +351,10 @@ def test_a_script_is_told_all_that_it_must_build(tmp_path):
     source = saved("trainer", launch={"max_grad_norm": 0.3})
     said = lrshim_cli("convert", source.folder, "--to", "accelerate", "--into", source.weights, "-o", tmp_path / "out")
     assert "clipped to a norm of 0.3; fp32 precision" in " ".join(said.stdout.split())
-    code = said.stdout.partition("before the model is wrapped:\n")[2].partition("\n\n")[0]
-    exec(textwrap.dedent(code), built := {"json": json, "model": model_for({})})
-    torch.optim.AdamW(built["groups"]).load_state_dict(torch.load(tmp_path / "out/optimizer.bin"))
-    assert [group["lr"] for group in built["groups"]] == [2e-2] * 2
+    code = said.stdout.partition("before the model is wrapped:\n")[2].partition("\nNext:")[0]
+    exec(textwrap.dedent(code), built := {"model": model_for({})})
+    assert built["scheduler"].base_lrs == [2e-2] * 2
+    built["optimizer"].load_state_dict(torch.load(tmp_path / "out/optimizer.bin"))
     # A second move still knows what the first recorded.
     again = as_json(*to_trainer(tmp_path / "out", source.weights, tmp_path / "second"))
     assert again["requires"].items() >= {"batch_size": 12, "clipping": 0.3}.items()

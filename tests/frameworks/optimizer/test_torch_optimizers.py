@@ -216,15 +216,14 @@ def test_master_weights_in_the_state_are_the_masters(tmp_path):
     assert "store_param_remainders" in refusal(*moving(source, tmp_path / "weights", tmp_path / "no"))
 
 
-@pytest.mark.parametrize("name", ["AdamW8bit", "PagedAdamW32bit"])
-def test_bitsandbytes_is_named_and_healthy(name, tmp_path):
+@pytest.mark.parametrize(("name", "bits"), [("AdamW8bit", 8), ("PagedAdamW32bit", 32)])
+def test_bitsandbytes_is_named_and_healthy(name, bits, tmp_path):
     import bitsandbytes
 
     job = Job(getattr(bitsandbytes.optim, name), widths=(2, 64, 64))
     source = job.save(tmp_path / "source")
-    assert as_json("inspect", source)["optimizer"]["kind"] == "an 8-bit or paged Adam of bitsandbytes"
+    assert as_json("inspect", source)["optimizer"]["kind"] == f"bitsandbytes' {bits}-bit AdamW"
     assert finding_codes(source) == []
-    assert "bitsandbytes" in refusal(*moving(source, job.weights(tmp_path / "weights"), tmp_path / "out"))
 
 
 def test_an_unknown_optimizer_with_adams_settings_is_not_called_incomplete(tmp_path):

@@ -55,6 +55,7 @@ class AccelerateWriter(CheckpointWriter):
             *new_files.scheduler_file(self.root / "scheduler.bin", export),
             *new_files.scaler_file(self.root, run.optimizer),
             *self.weight_edits(run),
+            *self.config_edits(run),
         )
         notes = []
         if self.has_an_adapter(run) and not self.is_new and naming.lacks_the_base(run.weights):

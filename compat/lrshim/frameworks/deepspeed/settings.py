@@ -40,7 +40,7 @@ class SavedConfig(NamedTuple):
 
     def require_movable(self, label: object) -> None:
         optimizer, zero = view(self.values.get("optimizer")), view(self.values.get("zero_optimization"))
-        if optimizer and str(optimizer.get("type")).lower() not in _MOVABLE:
+        if "type" in optimizer and str(optimizer.get("type")).lower() not in _MOVABLE:
             raise recognition.not_movable(str(optimizer.get("type")), label)
         if zero.get("zenflow") is not None:
             raise recognition.not_movable("ZenFlow's selective Adam", label)

@@ -68,11 +68,18 @@ def loading_config(optimizer: OptimizerState, own: EngineFiles | None) -> dict[s
     return config
 
 
+def needs_the_scripts_optimizer(optimizer: OptimizerState, own: EngineFiles | None) -> bool:
+    """DeepSpeed's own Lion has no sign of 0, and so moves the embeddings of tokens that are never seen."""
+    return optimizer.kind is kinds.LION and own is None
+
+
 def optimizer_config(optimizer: OptimizerState, own: EngineFiles | None, lr: float) -> dict[str, Any]:
     """Return the config's `optimizer` section, or nothing if the template's script builds its own optimizer."""
     saved = view(own.config.get("optimizer")) if own else {}
     if own and not saved:
         return {}
+    if needs_the_scripts_optimizer(optimizer, own):
+        return {"zero_allow_untested_optimizer": True}
     is_coupled = optimizer.is_decoupled is False and optimizer.has_weight_decay
     if optimizer.kind in (kinds.SGD, kinds.LION):
         section = saved or {"type": optimizer.kind.name}

@@ -102,7 +102,7 @@ class _LiveCosine(LiveObject):
 class _CosineTarget(_DeepSpeedTarget):
     def advice(self, setup: Setup) -> Iterable[str]:
         base_lrs = collapse_if_equal(setup.base_lrs)
-        yield f"If your script sets the optimizer's lr, set it to {base_lrs!r}: WarmupCosineLR takes that as its peak."
+        yield f"The optimizer's lr must be {base_lrs!r}, in the config or in your script: it is WarmupCosineLR's peak."
 
 
 class _BoundedFormula(DeepSpeedFormula):

@@ -15,6 +15,7 @@ from lrshim.checkpoint.writer import CheckpointWriter, Groups, MuonRule, TargetR
 from lrshim.errors import CheckpointError
 from lrshim.formats import files
 from lrshim.formats.plan import Assign, DataPosition, Edit, KeyPath, Plan, WriteText
+from lrshim.formats.torchfile.nodes import view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.deepspeed import muon, universal
 from lrshim.frameworks.deepspeed.files import TRACKERS, UNIVERSAL, is_engine_file, is_tag, model_files
@@ -45,13 +46,18 @@ class DeepSpeedWriter(CheckpointWriter):
         if isinstance(self.replaced, ModelParallelFiles):
             return ""  # the run's own launcher builds the model and the engine
         config = f"    config={str(output / _LAUNCH)!r})"
-        return (
-            "engine, *_ = deepspeed.initialize(model=model, "
-            f"model_parameters=groups,\n{config}\nengine.load_checkpoint({str(output)!r})"
-        )
+        load = f"engine.load_checkpoint({str(output)!r})"
+        if universal.needs_the_scripts_optimizer(run.optimizer, self.replaced):
+            call = self.optimizer_calls(run)[""]
+            start = f"import {call.partition('.')[0]}\noptimizer = {call}"
+            return f"{start}\nengine, *_ = deepspeed.initialize(model=model, optimizer=optimizer,\n{config}\n{load}"
+        return f"engine, *_ = deepspeed.initialize(model=model, model_parameters=groups,\n{config}\n{load}"
 
     def optimizer_kinds(self) -> Collection[kinds.OptimizerKind]:
         return (*kinds.ELEMENTWISE, kinds.MUON)
+
+    def trains_the_models_weights(self) -> bool:
+        return False
 
     def muon_rule(self, wanted: kinds.MuonSettings, lr_ratio: float) -> MuonRule:
         return muon.rule(wanted)
@@ -70,7 +76,8 @@ class DeepSpeedWriter(CheckpointWriter):
 
     def requirements(self, run: Run, export: Export) -> TargetRequirements:
         if not run.optimizers:
-            return TargetRequirements()
+            own = self.template if isinstance(self.template, DeepSpeedReader) else None
+            return TargetRequirements(loading=new_peak(export, own))
         if run.optimizer.kind is kinds.MUON:
             loading = muon.launch(run.optimizer, export.conversion.base_lrs[0])
             return TargetRequirements(loading=loading, recorded=Requirements(max_zero_stage=0))
@@ -122,6 +129,15 @@ def config_file(run: Run, export: Export, own: DeepSpeedReader | None) -> tuple[
     config.pop("scheduler", None)
     config |= {key: value for key, value in launch.items() if key == "scheduler" or key in export.loading}
     return _LAUNCH, json.dumps(config, indent=2, default=str) + "\n"
+
+
+def new_peak(export: Export, own: DeepSpeedReader | None) -> dict[str, Any]:
+    """Return the config's `optimizer` section if its `lr` changes, since a scheduler may take that as its peak."""
+    section, lr = view(own.engine_config.get("optimizer") if own else None), export.conversion.base_lrs[0]
+    params = view(section.get("params"))
+    if "type" not in section or "scheduler" not in export.conversion.launch or params.get("lr") == lr:
+        return {}
+    return {"optimizer": {**section, "params": {**params, "lr": lr}}}
 
 
 def loading_launch(run: Run, export: Export, own: EngineFiles | None) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class Pretrain(BySamples):
     """The launcher of OptimizerParamScheduler, whose behaviour depends on the release of megatron-core."""
 
     releases = history.RELEASES
-    starts_by_flags = checks_at_start = needs_its_own_layout = True
+    starts_by_flags = checks_at_start = needs_its_own_layout = ends_the_run = True
 
     def launch(self, setup: Setup) -> dict[str, Any] | None:
         return flags.launch(setup)

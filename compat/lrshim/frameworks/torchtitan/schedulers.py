@@ -111,6 +111,7 @@ class _Launcher(Launcher):
     """Spells the settings as the config of torchtitan 0.4 has them."""
 
     CONFIG = "The settings of torchtitan's config:"
+    ends_the_run = True
     inexact_advice = (
         "torchtitan has a linear warm-up that reaches the peak one step earlier than most, a plateau, and one linear, "
         "cosine or square-root decay. A checkpoint from after the warm-up may fit, and --end with --decay gives the "

@@ -44,6 +44,10 @@ class TitanWriter(CheckpointWriter):
 
     has_own_models = loads_by_name = needs_tied_names = True
 
+    def trains_the_models_weights(self) -> bool:
+        """torchtitan builds its model in float32 by itself."""
+        return False
+
     @classmethod
     def in_place(cls, template: CheckpointReader, framework: str) -> CheckpointWriter | None:
         if framework == "torchtitan":

@@ -18,7 +18,7 @@ ADAM_ARGUMENTS = {"beta1": "adam_beta1", "beta2": "adam_beta2", "eps": "adam_eps
 class TrainerLauncher(Launcher):
     """transformers' Trainer, which builds the scheduler from its TrainingArguments."""
 
-    has_one_lr = first_lr_is_saved = checks_at_start = needs_its_own_layout = True
+    has_one_lr = first_lr_is_saved = checks_at_start = needs_its_own_layout = ends_the_run = True
     state_file_note = "Trainer loads a scheduler's state file only beside an optimizer file, so for Trainer use --into."
 
     def _end_set_by_max_steps(self, setup: Setup) -> float | None:

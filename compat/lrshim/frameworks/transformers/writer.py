@@ -13,17 +13,17 @@ from lrshim.checkpoint.schedule_edits import schedule_edits
 from lrshim.checkpoint.writer import CheckpointWriter, Groups, TargetRequirements
 from lrshim.errors import CheckpointError
 from lrshim.formats import files, tensors
-from lrshim.formats.plan import NOWHERE, DataPosition, Edit, KeyPath, Plan, Replace, WriteText
+from lrshim.formats.plan import NOWHERE, DataPosition, Edit, KeyPath, Plan, Replace
 from lrshim.formats.torchfile.nodes import view
 from lrshim.formats.weights import Weights
 from lrshim.frameworks.deepspeed import universal
 from lrshim.frameworks.deepspeed import writer as engine_writer
 from lrshim.frameworks.deepspeed.zero import EngineFiles
 from lrshim.frameworks.torch import fsdp, new_files, scaler
-from lrshim.frameworks.transformers import loop_files, new_optimizer, run_settings, sample_order
+from lrshim.frameworks.transformers import loop_files, model_files, new_optimizer, run_settings, sample_order
 from lrshim.frameworks.transformers.config import optimizer_family
 from lrshim.frameworks.transformers.epochs import Batching
-from lrshim.frameworks.transformers.file_names import MODEL_CONFIG, SCHEDULER, WEIGHTS, WEIGHTS_INDEX
+from lrshim.frameworks.transformers.file_names import SCHEDULER, WEIGHTS, WEIGHTS_INDEX
 from lrshim.frameworks.transformers.groups import trainers_groups
 from lrshim.frameworks.transformers.reader import TrainerReader
 from lrshim.optimizer import kinds, state_dict
@@ -39,7 +39,7 @@ from lrshim.schedule.state import State
 
 _AUTO, _LAUNCH = "auto", "lrshim-trainer-args.json"
 _SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-_NOW_FLOAT32 = "Build the model in float32, so that the source's float32 master weights are not rounded."
+_LION_DECAY = "Launch with bitsandbytes 0.50.2 or later. The Lion of 0.49 adds its weight decay to the gradient."
 
 
 class TrainerWriter(CheckpointWriter):
@@ -50,6 +50,13 @@ class TrainerWriter(CheckpointWriter):
     def optimizer_kinds(self) -> Collection[kinds.OptimizerKind]:
         """Under FSDP or DeepSpeed, only the state that Trainer's own new optimizer has would be loaded."""
         return (kinds.ADAM_KIND,) if self.layout in ("deepspeed", "fsdp") else new_optimizer.OPTIM
+
+    def trains_the_models_weights(self) -> bool:
+        return self.layout != "deepspeed"
+
+    def casts_state_on_load(self, kind: kinds.OptimizerKind) -> bool:
+        """Trainer's Lion is that of bitsandbytes, which keeps its state in float32."""
+        return super().casts_state_on_load(kind) and kind is not kinds.LION
 
     @classmethod
     def in_place(cls, template: CheckpointReader, framework: str) -> CheckpointWriter | None:
@@ -152,7 +159,8 @@ class TrainerWriter(CheckpointWriter):
         if not run.optimizers:
             own = self.template.config.optimizer.value
             return TargetRequirements(
-                launch | ({"optim": own} if export.conversion.launch and own not in (None, "AdamW") else {})
+                launch | ({"optim": own} if export.conversion.launch and own not in (None, "AdamW") else {}),
+                engine_writer.new_peak(export, self.template.engine),
             )
         if self.layout == "deepspeed":
             return TargetRequirements(launch, self._engine_loading(run, export), _engine_requirements(run, export))
@@ -243,7 +251,8 @@ class TrainerWriter(CheckpointWriter):
                 if self.is_new
                 else plan
             )
-        is_fused, notes = new_optimizer.is_fused(self.template.arguments), (_NOW_FLOAT32,) if run.master_weights else ()
+        is_fused = new_optimizer.is_fused(self.template.arguments)
+        notes = (_LION_DECAY,) if optimizer.kind is kinds.LION and optimizer.has_weight_decay else ()
         edits: list[Edit] = []
         if self.layout == "fsdp":
             edits += [*fsdp.edits(root, run, export, is_fused), *new_files.scaler_file(root, optimizer)]
@@ -262,26 +271,8 @@ class TrainerWriter(CheckpointWriter):
         stale = {root / scaler.FILE} if optimizer.precision in ("bf16", "fp32") else set()
         return Plan(root, tuple(edits), notes, frozenset(stale))
 
-    def _config_edits(self, run: Run) -> Iterator[Edit]:
-        path = self.root / MODEL_CONFIG
-        content = run.model_files.get(MODEL_CONFIG, path)
-        if not isinstance(content, str):
-            config = files.read_json(content) if content.is_file() and (run.master_weights or self.is_new) else {}
-        else:
-            config = json.loads(content)
-        # `from_pretrained` would round the master weights to the dtype that the config names.
-        narrow = [key for key in ("dtype", "torch_dtype") if config.get(key) in ("bfloat16", "float16")]
-        changed: dict[str, Any] = dict.fromkeys(narrow if run.master_weights else (), "float32")
-        if self.is_new and view(config.get("rope_scaling")) and config.get("rope_theta"):
-            # A resume in transformers 5 fails on a config with both keys. With null here, transformers 4 fails to
-            # build the model, where it would otherwise take a default base.
-            changed |= {
-                "rope_scaling": {"rope_theta": config["rope_theta"], **config["rope_scaling"]},
-                "rope_theta": None,
-            }
-        if changed:
-            listed = tuple(f"{key}: {config[key]} -> {value}" for key, value in changed.items())
-            yield WriteText(path, json.dumps({**config, **changed}, indent=2) + "\n", listed)
+    def _config_edits(self, run: Run) -> Iterable[Edit]:
+        return model_files.config_edits(self.root, run, for_a_resume=self.is_new)
 
 
 def _engine_requirements(run: Run, export: Export) -> Requirements:
