@@ -5,7 +5,6 @@ import shlex
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import lrshim
 from support import moves, zoo
@@ -187,9 +186,7 @@ def test_a_misspelt_target():
 
 @pytest.mark.xdist_group("moves")
 def test_the_groups_to_build_are_given_as_a_rule():
-    source = moves.saved("trainer")
-    torch.save(load_file(source.weights / "model.safetensors"), "weights.pt")
-    out = as_json("convert", source.folder, "--to", "lightning", "--into", "weights.pt", "-o", "out.ckpt")
+    out = as_json("convert", trainer(), "--to", "lightning", "--attribute", "net", "-o", "out.ckpt")
     assert re.search(r"all \d+ parameters with ndim >= 2.*; all \d+ parameters with ndim < 2", " ".join(out["notes"]))
 
 
