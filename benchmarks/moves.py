@@ -70,7 +70,7 @@ def _measure(sizes):
         }
         folders = ["--input_folder", run / "global_step4", "--output_folder", out / "global_step4"]
         universal = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *folders, "--inject_missing_state"]
-        theirs = in_turn([universal, [sys.executable, run / "zero_to_fp32.py", run, out]], 1, out)
+        theirs = in_turn([universal, [sys.executable, run / "zero_to_fp32.py", run, out]], _REPEATS, out)
         return ours, dict(zip(("`ds_to_universal`", "`zero_to_fp32.py`"), theirs, strict=True))
 
 

@@ -220,13 +220,10 @@ def with_masters_compared(found: Tensors, writes_both: bool) -> Tensors:
     checks.
     """
     assert found.optimizer
-    held, names, parameters = dict(found.weights.tensors), matching.weights_names(found.optimizer, found.weights), []
-    for parameter in found.optimizer.parameters:
-        name = names[parameter.key]
-        master = value_checks.compared_with(parameter.master_weights, held[name], name, found.weights.label)
-        parameters.append(replace(parameter, master=master))
-        if master.width <= held[name].width and not writes_both:
+    optimizer = value_checks.with_compared_masters(found.optimizer, found.weights)
+    held, names = dict(found.weights.tensors), matching.weights_names(optimizer, found.weights)
+    for parameter in () if writes_both else optimizer.parameters:
+        name, master = names[parameter.key], parameter.master_weights
+        if master.width <= held[name].width:
             held[name] = master.cast(held[name].dtype)
-    return found._replace(
-        weights=replace(found.weights, tensors=held), optimizer=found.optimizer.with_parameters(parameters)
-    )
+    return found._replace(weights=replace(found.weights, tensors=held), optimizer=optimizer)

@@ -69,7 +69,7 @@ def move_optimizer(
     source_optimizer, weights = with_names_and_masters(run.optimizer, source, names, target)
     source_optimizer = with_masters_as_wide_as_the_state(source_optimizer, writer)
     run = replace(run.with_optimizer(source_optimizer), weights=weights)
-    target, matched = weights_match.match(run, target, writer)
+    target, matched = weights_match.match(run, target, writer, is_the_source=writer.template is source)
     if matched.padding and PADDED not in overrides.ignore:
         assert source.optimizer_files
         why = source.optimizer_files.padding_effect or writer.padding_effect or "Those rows may take part in the loss."

@@ -44,8 +44,12 @@ def as_parameters(weights: Weights, model: Model | None) -> Weights:
     return model.load() if model and model.load and not model.is_in(weights) else weights
 
 
-def match(run: Run, target: Weights, writer: CheckpointWriter) -> tuple[Weights, MatchedState]:
+def match(run: Run, target: Weights, writer: CheckpointWriter, is_the_source: bool) -> tuple[Weights, MatchedState]:
     """Return the first set of weights in the template that is the run's, and the optimizer's state under its names."""
+    keeps_masters = is_the_source and writer.replaced and writer.replaced.keeps_master_weights
+    if keeps_masters and matching.has_the_same_parameters(run.optimizer, target):
+        # A comparison here would read a third of the checkpoint on one core, before any rank could start to write.
+        return target, MatchedState(value_checks.with_compared_masters(run.optimizer, target), {})
     refusals = []
     for candidate in _sets(target):
         try:

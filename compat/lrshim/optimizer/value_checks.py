@@ -81,8 +81,16 @@ def require_finite_weight(weights: Weights, name: str) -> None:
             pass
 
 
-def compared_with(master: Tensor, weight: Tensor, name: str, label: str) -> Tensor:
-    """Return master weights that raise when they are read, if the saved weight is not a rounding of them."""
+def with_compared_masters(optimizer: OptimizerState, weights: Weights) -> OptimizerState:
+    """Return the state with master weights that raise when they are read, if a weight is not a rounding of them."""
+    names = matching.weights_names(optimizer, weights)
+    return optimizer.with_parameters(
+        replace(p, master=_compared_with(p.master_weights, weights.tensors[names[p.key]], names[p.key], weights.label))
+        for p in optimizer.parameters
+    )
+
+
+def _compared_with(master: Tensor, weight: Tensor, name: str, label: str) -> Tensor:
     if master.origin and (master.origin, master.dtype) == (weight.origin, weight.dtype):
         return master
     return replace(master, read=_Compared(master, weight, name, label))

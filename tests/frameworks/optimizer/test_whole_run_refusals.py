@@ -20,6 +20,7 @@ from lrshim.frameworks.transformers.architectures import ARCHITECTURES
 from support import architectures, loops, moves
 from support.architectures import CONFIGS, convert
 from support.commands import as_json, fingerprint, lrshim_cli, refusal
+from support.optimizer_files import edit
 
 pytestmark = pytest.mark.xdist_group("megatron")
 
@@ -341,3 +342,13 @@ class TestDiff:
         )
         convert(source, "accelerate", tmp_path / "out", "--no-optimizer")
         assert "Only A has optimizer state" in lrshim.diff(source, tmp_path / "out", tensors=True).tensors.cause
+
+
+@pytest.mark.parametrize("flags", [[], ["--to", "transformers"]])
+def test_weights_of_another_step_than_their_master_weights(flags, tmp_path):
+    source = shutil.copytree(moves.saved("engine", 3, stage=1).folder, tmp_path / "run")
+    edit(next(source.glob("*/*model_states.pt")), lambda saved: saved["module"]["model.norm.weight"][-1].add_(1))
+    assert "model.norm.weight is not a rounding of its master" in refusal(
+        "convert", source, *flags, "-o", tmp_path / "o"
+    )
+    assert not (tmp_path / "o").exists()
