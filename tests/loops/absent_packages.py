@@ -34,19 +34,19 @@ class _Module(types.ModuleType):
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self, names):
-        self.prefixes = tuple(f"{name}." for name in names)
+    def __init__(self, names, module_class):
+        self.prefixes, self.module_class = tuple(f"{name}." for name in names), module_class
 
     def find_spec(self, name, path, target=None):
         is_absent = f"{name}.".startswith(self.prefixes)
         return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_absent else None
 
     def create_module(self, spec):
-        return _Module(spec.name)
+        return self.module_class(spec.name)
 
     def exec_module(self, module):
         pass
 
 
-def stand_in_for(*names):
-    sys.meta_path.insert(0, _Finder(names))
+def stand_in_for(*names, module_class=_Module):
+    sys.meta_path.insert(0, _Finder(names, module_class))

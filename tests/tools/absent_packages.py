@@ -1,10 +1,10 @@
-"""Stand-ins for the packages that a heavy trainer imports and that a tiny run on a CPU never calls."""
+"""Stand-ins for the packages that NeMo and Megatron-Bridge import. These need functions that return None."""
 
-import importlib.abc
-import importlib.machinery
 import sys
 from types import ModuleType
 from unittest.mock import MagicMock
+
+import loops.absent_packages
 
 
 class _Anything(type):
@@ -34,23 +34,8 @@ class _Module(ModuleType):
         return made
 
 
-class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self, names):
-        self.names = names
-
-    def find_spec(self, name, path, target=None):
-        is_absent = any(f"{name}.".startswith(f"{own}.") for own in self.names)
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_absent else None
-
-    def create_module(self, spec):
-        return _Module(spec.name)
-
-    def exec_module(self, module):
-        pass
-
-
 def stand_in_for(*names):
-    sys.meta_path.insert(0, _Finder(names))
+    loops.absent_packages.stand_in_for(*names, module_class=_Module)
 
 
 def without_its_init(name, folder):

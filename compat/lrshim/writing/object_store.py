@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,17 +105,22 @@ class _Contents(NamedTuple):
     def of(cls, root: RemotePath) -> _Contents:
         versions = {path.relative_to(root).as_posix(): path.stat().version for path in _objects(root)}
         record = files.read_json(cast(Path, root / _RECORD)) if _RECORD in versions else {}
-        names = dict(enumerate(record.get("files", ())))
-        marked = {name.rpartition("-")[0] for name in versions if name.startswith(UNFINISHED)}
-        digest = str(record.get("digest"))
-        finished = {n for n, name in names.items() if _marker(digest, n, versions.get(name, "")) in versions}
-        changed = {name for n, name in names.items() if n not in finished and _marker(digest, n)[:-1] in marked}
+        finished, own = _of_the_attempt(record, versions)
         listed = manifest.read_entries(cast(Path, root))
-        own = {name for n, name in names.items() if n in finished or _committing(digest, name) in versions} - changed
-        own |= {name for name, version in record.get("replaced", {}).items() if versions.get(name) == version}
         own |= {name for name, entry in listed.items() if name in versions and _is_as_listed(root / name, entry)}
         foreign = [name for name in versions if name not in own and not (_is_a_note(name) and (record or listed))]
         return cls(versions, record, finished, foreign)
+
+
+def _of_the_attempt(record: Mapping[str, Any], versions: Mapping[str, str]) -> tuple[set[int], set[str]]:
+    """Return the numbers of an unfinished attempt's finished items, and the objects that it wrote or was replacing."""
+    digest, names = str(record.get("digest")), dict(enumerate(record.get("files", ())))
+    marked = {name.rpartition("-")[0] for name in versions if name.startswith(UNFINISHED)}
+    finished = {n for n, name in names.items() if _marker(digest, n, versions.get(name, "")) in versions}
+    changed = {name for n, name in names.items() if n not in finished and _marker(digest, n)[:-1] in marked}
+    written = {name for n, name in names.items() if n in finished or _committing(digest, name) in versions} - changed
+    replaced = {name for name, version in record.get("replaced", {}).items() if versions.get(name) == version}
+    return finished, written | replaced
 
 
 @dataclass(frozen=True)

@@ -74,18 +74,7 @@ def join(paths: Sequence[Path], model: TorchFile) -> Joined:
         raise IncompleteError("This rank has no optimizer state.", "Copy the checkpoint again.", path=model.label)
     shards, all_shapes = [_shard(path) for path in paths], listed_shapes(model)
     lead = shards[0]
-    for file, top, optimizer, masters in shards:
-        counts = file.plain(top.get("partition_count"))
-        has_each_part = len(masters) == len(all_shapes) == len(list(optimizer.parameters))
-        is_alike = optimizer.step == lead.optimizer.step and has_each_part
-        if not (is_alike and all(masters) and set(counts if type(counts) is list else [counts]) == {len(shards)}):
-            raise mismatched(file)
-        if optimizer.step and not all(flat.has_state for flat in optimizer.parameters):
-            raise IncompleteError(
-                "A slice of this shard has no moments, as partial offload saved it in earlier releases.",
-                "Use a checkpoint that has all of the optimizer's state.",
-                path=file.label,
-            )
+    _require_one_whole_save(shards, len(all_shapes))
     split = _interleaved if "fp32_flat_groups" in lead.top else _by_mappings
     if "zero_stage" in lead.top and split is _by_mappings and not SavedConfig.of(model).offloads_the_optimizer:
         shards = _with_muons_partitions(shards, all_shapes)
@@ -97,6 +86,21 @@ def join(paths: Sequence[Path], model: TorchFile) -> Joined:
     return Joined(
         replace(lead.optimizer, label=str(paths[0].parent), groups=groups, unread=unread), lead.file, lead.top
     )
+
+
+def _require_one_whole_save(shards: Sequence[_Shard], group_count: int) -> None:
+    for file, top, optimizer, masters in shards:
+        counts = file.plain(top.get("partition_count"))
+        has_each_part = len(masters) == group_count == len(list(optimizer.parameters))
+        is_alike = optimizer.step == shards[0].optimizer.step and has_each_part
+        if not (is_alike and all(masters) and set(counts if type(counts) is list else [counts]) == {len(shards)}):
+            raise mismatched(file)
+        if optimizer.step and not all(flat.has_state for flat in optimizer.parameters):
+            raise IncompleteError(
+                "A slice of this shard has no moments, as partial offload saved it in earlier releases.",
+                "Use a checkpoint that has all of the optimizer's state.",
+                path=file.label,
+            )
 
 
 def _with_muons_partitions(shards: Sequence[_Shard], all_shapes: Sequence[Shapes]) -> list[_Shard]:

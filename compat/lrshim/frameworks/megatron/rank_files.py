@@ -126,15 +126,19 @@ def _side_by_side(parts: Sequence[Tensor], axis: int) -> Tensor:
     return tensors.tiled((*shape[:axis], starts[-1], *shape[axis + 1 :]), list(zip(corners, parts, strict=False)))
 
 
-def _rank(folder: Path, has_split_experts: bool) -> _Rank:
-    file = TorchFile(folder / "model_optim_rng.pt", with_tensors=True)
+def _weights_in(file: TorchFile) -> dict[str, Tensor]:
     models = ((key, node) for key, node in view(file.root).items() if re.fullmatch(r"model\d*", str(key)))
-    weights = {
+    return {
         name.removeprefix("model."): tensor
         for key, node in models
         for name, tensor in _tensors(file, node, key)
         if tensor.is_floating and tensor.size and "_extra_state" not in name
     }
+
+
+def _rank(folder: Path, has_split_experts: bool) -> _Rank:
+    file = TorchFile(folder / "model_optim_rng.pt", with_tensors=True)
+    weights = _weights_in(file)
     if has_split_experts and (odd := next((n for n in weights if ".experts." in n and not _EXPERT.fullmatch(n)), None)):
         raise CheckpointError(
             f"The ranks share out {odd:.200}, which has no expert's number.", _RESAVE, path=file.label
