@@ -68,7 +68,7 @@ FRAMEWORKS = {
     "nemo": Framework(("decay_steps",)),
 }
 #: The commonest values of --to, for the help.
-COMMON_TARGETS = "megatron, transformers, deepspeed, torchtitan, accelerate, lightning, colossalai, bmtrain"
+COMMON_TARGETS = "megatron, transformers, deepspeed, torchtitan, accelerate, lightning, colossalai, bmtrain, torch"
 
 
 class UnreadableScheduler(NamedTuple):

@@ -53,7 +53,7 @@ def save_own_run():
     optimizer = torch.optim.AdamW(groups_of(model, {}))
     parts = {"net": model, "adam": optimizer, "lr_sched": stock(HF_LINEAR)(optimizer, **lengths(5, 50))}
     model(torch.arange(4)[None]).logits.sum().backward()
-    optimizer.step()
+    optimizer.step(), parts["lr_sched"].step()
     os.mkdir("own-run")
     torch.save({name: part.state_dict() for name, part in parts.items()}, "own-run/last.pt")
 

@@ -17,7 +17,7 @@ _OPTIONS = {
     "beta2": ("beta2", "Adam's beta2"),
     "eps": ("eps", "Adam's epsilon"),
 }
-REPLAN = "Launch with the saved value, or run `lrshim replan CHECKPOINT --end N --peak RATE --rewarm N -o OUT`."
+REPLAN = "Launch with the saved value, or run `lrshim replan CHECKPOINT --end N --peak RATE --rewarm M -o OUT`."
 _RESET = "Launch with the saved value, or set the new one on the optimizer's groups after the load."
 
 

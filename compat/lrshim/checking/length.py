@@ -14,7 +14,7 @@ from lrshim.schedule.values import EXACT
 from lrshim.scheduler import Setup
 
 _REPLAN = "Re-plan the rest with `lrshim replan CHECKPOINT --end N -o OUT`."
-_REWARM = "To go on, run `lrshim replan CHECKPOINT --end N --rewarm N -o OUT`, and launch with the printed settings."
+_REWARM = "To go on, run `lrshim replan CHECKPOINT --end N --rewarm M -o OUT`, and launch with the printed settings."
 _LENGTHS = "Check that the schedule's lengths count this run's optimizer steps. " + _REPLAN
 
 

@@ -27,8 +27,9 @@ class Outcome:
     updates: int | None = None
 
 
-def failing(cause: str) -> Outcome:
-    fix = "Correct that, or launch with the flags of `lrshim convert`."
+def failing(
+    cause: str, fix: str = "Correct that. For an output of lrshim, launch with the printed settings."
+) -> Outcome:
     return Outcome([Problem("load-fails", f"The launch does not start: {cause}.", fix)], loads=False)
 
 
@@ -51,7 +52,10 @@ class NextLaunch(NamedTuple):
 
     def refusal(self, scheduler: Scheduler | None) -> Outcome | None:
         """Return the outcome of a launch that does not get as far as its first optimizer step, or None."""
-        cause = self.config.resume.refusal.value or self._other_ranks() or self._other_optimizer()
+        cause = self.config.resume.refusal.value
+        if not cause and (other_ranks := self._other_ranks()):
+            return failing(other_ranks, "Run `lrshim convert CHECKPOINT -o OUT`, whose output loads on any number.")
+        cause = cause or self._other_optimizer()
         if not cause and scheduler and scheduler.launcher.checks_at_start:
             cause = self._refused_settings(scheduler)
         return failing(cause) if cause else None
@@ -59,10 +63,7 @@ class NextLaunch(NamedTuple):
     def _other_ranks(self) -> str | None:
         needed, ranks = self.saved.config.ranks_for_the_shards.value, self.config.ranks.value
         if needed and ranks and ranks != needed:
-            return (
-                f"it has {ranks} processes, and the optimizer's shards load only on {needed} until the checkpoint is "
-                "made universal"
-            )
+            return f"the optimizer's shards load only on {needed} processes, and the launch has {ranks}"
         return None
 
     def _other_optimizer(self) -> str | None:

@@ -22,8 +22,8 @@ from lrshim.schedule.values import DECOUPLED, EXACT, plain
 from lrshim.scheduler import Scheduler, Setup, lookup
 
 _REPLAN = (
-    "Launch with the old settings, or re-plan from the current learning rate with `lrshim replan CHECKPOINT --end N -o "
-    "OUT`."
+    "Launch with the settings that the checkpoint was trained with, or that lrshim printed when it wrote it. For a new "
+    "plan, run `lrshim replan CHECKPOINT --end N -o OUT`."
 )
 _FRESH = "Drop it, or launch with the flags of `lrshim convert --fresh`."
 

@@ -50,6 +50,6 @@ def _processes(launch: TrainingConfig, saved: TrainingConfig, report: Report) ->
     elif launch.resume.assumed_ranks.is_known:
         cause = "The launch does not say how many processes it starts, and its global batch depends on that"
         report.questions.append(missing("to_processes", cause, _PROCESSES))
-    elif ranks is None and (needed := planned or saved.ranks_for_the_shards.value):
+    elif ranks is None and report.loads and (needed := planned or saved.ranks_for_the_shards.value):
         cause = f"The launch does not say how many processes it starts, and the run goes on only on {needed}"
         report.questions.append(missing("to_processes", cause, _PROCESSES))

@@ -55,15 +55,16 @@ def show(result: Result, verbose: bool) -> None:
 
 def _summary(result: Result, verbose: bool) -> dict[str, object]:
     conversion, source = result.exported.conversion, result.source
-    error = f"largest error {conversion.max_error:.2g} of the peak"
-    verdict = "exact, by carry" if result.is_carried else f"{'exact' if conversion.exact else 'NOT exact'} ({error})"
+    error = f"(largest error {conversion.max_error:.2g} of the peak)"
+    verdict = f"exact learning rates {error}" if conversion.exact else f"NOT exact {error}"
     more = " (--verbose says what changed)" if result.written and not verbose else ""
     if not result.whole:
         more = " (only the scheduler's state, and no weights)"
+    replanned = "re-planned " if result.is_replanned else ""
     rows: dict[str, object] = {
-        "Result": verdict,
+        "Result": "exact, by carry" if result.is_carried else verdict,
         **({"Wrote": f"{result.output}{more}"} if result.output else {}),
-        "From": f"{name_of(source)}, at step {place(source)}",
+        "From": f"{name_of(source)}, {replanned}at step {place(source)}",
         "To": ("lrshim." if result.is_carried else "") + conversion.scheduler,
         "Next lr": terminal.rates(group["lr"] for group in conversion.param_groups),
     }

@@ -78,14 +78,13 @@ def _optimizer(state: State, checkpoint: CheckpointReader | None) -> dict[str, A
 
 
 def _in_words(optimizer: dict[str, Any]) -> str:
-    held = (
-        ("moments and master weights" if optimizer["masters"] else "moments") if optimizer["moments"] else "no moments"
-    )
+    held = "moments and master weights" if optimizer["masters"] else "moments"
+    held = f"{held} in {optimizer['layout']}" if optimizer["moments"] else "no moments"
     step = "" if optimizer["step"] is None else f" at step {optimizer['step']}"
     settings = "".join(
         f", {name} {optimizer[name]:g}" for name in ("beta1", "beta2", "eps", "weight_decay") if name in optimizer
     )
-    return f"{optimizer['kind']}{step}{settings}; {held} in {optimizer['layout']}"
+    return f"{optimizer['kind']}{step}{settings}; {held}"
 
 
 def name_of(state: State) -> str:

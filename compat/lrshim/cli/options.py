@@ -33,7 +33,7 @@ _WORDS = {"none": None, "null": None, "true": True, "false": False}
 _DECIMAL_COMMA = re.compile(r"\d+,0\d+|[1-9],\d+[eE]-\d+")
 _FACT_FLAGS = {
     "--scheduler": ("NAME", "Name the scheduler that the run used, as FRAMEWORK.NAME."),
-    "--config": ("FILE", "Read the run's settings from its config file, its launch script or its log."),
+    "--config": ("FILE", "Read settings from this config file, launch script or log."),
     "--batch-size": ("N", "The run had N samples in each optimizer step, over all processes."),
     "--to-batch-size": ("N", "Go on with a global batch of N samples, at the same learning rate for the same data."),
     "--batch-ramp": ("RAMP", 'The batch size grew like this, in samples: "START INCREMENT SAMPLES" or "0:8 160:16".'),

@@ -22,6 +22,7 @@ from lrshim.formats import files
 from lrshim.reading.sources import read
 from lrshim.run.overrides import Overrides
 from lrshim.schedule.state import State
+from lrshim.schedule.values import Aside
 
 if TYPE_CHECKING:
     from lrshim.logs.points import Points
@@ -85,7 +86,7 @@ def plot(
         terminal.say(f"Wrote {output}")
     else:
         terminal.echo("\n".join(line[: terminal.width()] for line in as_text(chart, terminal.width())))
-    terminal.notes(notes)
+    terminal.notes(note for note in notes if not isinstance(note, Aside))
 
 
 def _read_all(sources: Sequence[Path], overrides: Overrides, new_plan: NewPlan) -> dict[str, State]:

@@ -14,7 +14,7 @@ from lrshim.commands.new_plan import NewPlan
 from lrshim.conversion import data_position
 from lrshim.conversion.request import TargetRequest
 from lrshim.errors import InexactError, SettingsError, UnusableValueError, about, require
-from lrshim.export.stock import carrying, export, targets
+from lrshim.export.stock import carrying, export, fitted_note, targets
 from lrshim.export.target_counter import counter_for
 from lrshim.formats import files
 from lrshim.formats.plan import NOWHERE, Plan
@@ -118,6 +118,8 @@ class Result:
     written: Written | None = None
     #: The lines of Python or shell that go on from a whole run's output.
     next_step: str = ""
+    #: True if `source` is a new plan, and not the schedule that was saved.
+    is_replanned: bool = False
 
     @property
     def plan(self) -> Plan | None:
@@ -126,7 +128,8 @@ class Result:
     @property
     def conversion(self) -> Conversion:
         """The public result, with all of its notes and, for a whole checkpoint, with what became of the optimizer."""
-        conversion = replace(self.exported.conversion, notes=tuple(self._notes()))
+        fitted = [fitted_note(self.source.step)] if self.is_replanned and not self.is_carried else []
+        conversion = replace(self.exported.conversion, notes=tuple(dict.fromkeys([*fitted, *self._notes()])))
         if not self.whole:
             return conversion
         record = self.whole.record
@@ -279,7 +282,8 @@ def _whole_checkpoint(
     with _explaining_a_finished_run(schedule, source):
         converted = planning.plan(schedule, source.checkpoint, target, overrides)
     next_step = converted.next_step if converted.has_new_groups else ""
-    result = Result(schedule, converted.exported, request.carry, request.output, converted, next_step=next_step)
+    result = Result(schedule, converted.exported, request.carry, request.output, converted)
+    result = replace(result, next_step=next_step, is_replanned=bool(request.new_plan))
     if not destination:
         return result
     with planning.offering_to_leave_it(UnusableValueError):
@@ -317,4 +321,4 @@ def _scheduler_state(request: Request, state: State, destination: AnyDestination
         saved = exported.conversion.state_dict
         require(saved, f"Stock {exported.conversion.scheduler} has no state. Leave out -o, or give --carry")
         output.write_file(destination, new_content(saved))
-    return Result(state, exported, request.carry, request.output)
+    return Result(state, exported, request.carry, request.output, is_replanned=bool(request.new_plan))

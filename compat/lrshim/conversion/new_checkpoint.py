@@ -58,7 +58,10 @@ def arrange(
         optimizer = tensors.before_the_first_step(run.schedule, found.weights, list(models))
         notes = (*found.notes, tensors.restart_note(optimizer))
     if not (files_from or source.has_own_models):
-        notes += ("The source has no config.json, so the output has none. To add one, give --model its folder.",)
+        notes += (
+            "The output has no config.json, so from_pretrained cannot load it. For a Hugging Face model, convert with "
+            "--model and the folder that has its config.",
+        )
     model_files = registry.load(registry.MODEL_FILES)(files_from, None if writer.has_own_models else declared)
     if source.loop.name == writer.template.loop.name:
         model_files |= {path.name: path for path in source.random_state_files()}

@@ -151,7 +151,8 @@ class ParameterNames:
         elif error.lacks_a_model:
             folders: list[Path] = [self._target_folder]
             folders += [self._source.root] if self._source else []
-            cause = next(filter(None, map(why_not_built, folders)), "Put the model's config.json beside its weights.")
+            usual = "Give --model the folder with the model's config.json. With --into, put that beside its weights."
+            cause = next(filter(None, map(why_not_built, folders)), usual)
             way = f"{cause} Or give"
         else:
             way = "Give"

@@ -20,6 +20,7 @@ from lrshim.optimizer.names import parameter_key, strip_wrappers
 from lrshim.optimizer.naming import Model
 from lrshim.optimizer.parameter_map import ParameterMap
 from lrshim.optimizer.state import OptimizerState
+from lrshim.schedule.values import Aside
 
 _LAYER = re.compile(r"\.\d+\.")
 _CORRECT_IT = "Correct the config, or give --model the folder with the config of these weights."
@@ -144,7 +145,9 @@ def _without_wrappers(found: Tensors, prefix: str) -> Tensors:
         optimizer = optimizer.filter_parameters(lambda parameter: parameter.key.startswith(prefix))
         renamed = (replace(p, name=strip_wrappers(str(p.name)).removeprefix(prefix)) for p in optimizer.parameters)
         optimizer = optimizer.with_parameters(renamed)
-    notes = [f"The target's model is what the source has as self.{prefix[:-1]}."] if prefix else []
+    notes: list[str] = (
+        [Aside(f"The output has the source's self.{prefix[:-1]}, without its wrapper.")] if prefix else []
+    )
     if left := [name for name in named if not name.startswith(prefix)]:
         notes.append(
             f"The wrapper's own tensors are not in the output: {', '.join(left):.300}. Set them in your script."

@@ -134,7 +134,8 @@ def _checked_export(
     notes += launch_notes
     if setup.clock.unit == "step" and not setup.fresh and setup.counter != state.step * setup.clock.size:
         notes.append(Aside(f"To fit the curve, the target's counter stands at {setup.counter} for step {state.step}."))
-    notes += _odd_number_note(state, {**(launch or setup.settings), "lr": setup.base_lrs[0]}) if gap else ()
+    if gap and _has_an_odd_number({**(launch or setup.settings), "lr": setup.base_lrs[0]}):
+        notes.append(fitted_note(state.step))
     notes += (*target.advice(setup), *(() if by_one else scheduler.launcher.advice(setup)))
     conversion = Conversion(
         scheduler.name,
@@ -152,17 +153,15 @@ def _checked_export(
     return Export(conversion, setup, state, asides)
 
 
-def _odd_number_note(state: State, printed: Mapping[str, Any]) -> list[str]:
-    """Explain the first printed setting that nobody would have typed."""
-    for name, value in printed.items():
-        if isinstance(value, Mapping) and (inner := _odd_number_note(state, value)):
-            return inner
-        if isinstance(value, float) and math.isfinite(value) and value != float(f"{value:.10g}"):
-            return [
-                f"{name} is {value:.7g} because the settings are fitted to give this run's learning rates from step "
-                f"{state.step} on. Copy every digit."
-            ]
-    return []
+def fitted_note(step: int) -> str:
+    return f"The settings are fitted to the learning rates from step {step} on, so some may look odd. Copy every digit."
+
+
+def _has_an_odd_number(printed: Any) -> bool:
+    """True if a setting is one that nobody would have typed."""
+    if isinstance(printed, Mapping):
+        return any(map(_has_an_odd_number, printed.values()))
+    return isinstance(printed, float) and math.isfinite(printed) and printed != float(f"{printed:.10g}")
 
 
 def _metadata(setup: Setup, by_one: bool) -> Metadata:

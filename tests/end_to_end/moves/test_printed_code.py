@@ -62,7 +62,7 @@ def test_a_new_plan_explains_its_odd_rate_and_keeps_what_the_move_needed(tmp_pat
     moved = as_json("convert", moves.saved("trainer").folder, "--to", "deepspeed", "-o", tmp_path / "moved")
     words = ["replan", tmp_path / "moved", "--end", 20, "-o", tmp_path / "out"]
     printed = lrshim_cli(*words).stdout
-    assert "because the settings are fitted" in " ".join(printed.split()) and "Re-planned" not in printed
+    assert printed.count("The settings are fitted") == 1 and "Re-planned" not in printed
     before, after = (json.loads((tmp_path / name / "lrshim-launch.json").read_text()) for name in ("moved", "out"))
     assert after["launch"]["checkpoint"] == moved["launch"]["checkpoint"] == {"load_universal": True}
     assert after["launch"]["optimizer"]["params"]["lr"] == after["groups"][0]["initial_lr"] != 2e-2

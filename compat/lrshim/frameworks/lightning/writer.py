@@ -54,9 +54,7 @@ class LightningWriter(CheckpointWriter):
         for scaler in new_files.scaler_file(self.root, run.optimizer):
             saved["MixedPrecision"] = scaler.value
         path = self.root if self.is_new and self._is_one_file else self.require_a_folder() / _FILE
-        where = (
-            f"has the model as self.{attribute} (for another name, give --attribute)" if attribute else "is the model"
-        )
+        where = f"has the model as self.{attribute} (--attribute sets that name)" if attribute else "is the model"
         end = "" if export.setup.to_go is None else f"={step + export.setup.to_go}"
         notes = (
             f'The checkpoint is for a LightningModule that {where}. Return the scheduler with interval="step", and '

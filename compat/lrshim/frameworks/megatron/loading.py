@@ -13,7 +13,7 @@ from lrshim.schedule.values import DECOUPLED
 from lrshim.scheduler import Settings, Setup
 from lrshim.scheduler.releases import Release
 
-_REWRITE = "To change the learning rate, run `lrshim replan CHECKPOINT --end N --peak RATE --rewarm N -o OUT`."
+_REWRITE = "To change the learning rate, run `lrshim replan CHECKPOINT --end N --peak RATE --rewarm M -o OUT`."
 
 
 class _MegatronLoad(LoadRules):

@@ -232,7 +232,7 @@ class MegatronWriter(CheckpointWriter):
             yield f"Megatron-Bridge takes keys in place of the flags: {overrides}"
         if run.optimizers:
             yield from self._notes_on_the_model(run, export)
-            yield "Leave --no-load-rng out again once the run has saved a checkpoint of its own."
+            yield "Remove --no-load-rng after the resumed run's first save."
 
     def _notes_on_the_model(self, run: Run, export: Export) -> Iterator[str]:
         if (

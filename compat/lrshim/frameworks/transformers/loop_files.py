@@ -49,10 +49,10 @@ def plan(trainer: TrainerReader, run: Run, export: Export) -> tuple[list[Edit], 
             f"Give Trainer learning_rate={conversion.base_lrs[0]!r}, warmup_steps={params['warmup_num_steps']} and "
             f"max_steps={total}: it refuses values that differ from the config's."
         )
-    return edits, [*notes, *_notes(trainer, export, has_a_save_interval="save_steps" in {**state, **counters})]
+    return edits, [*notes, *_notes(trainer, run, export, has_a_save_interval="save_steps" in {**state, **counters})]
 
 
-def _notes(trainer: TrainerReader, export: Export, has_a_save_interval: bool) -> Iterator[str]:
+def _notes(trainer: TrainerReader, run: Run, export: Export, has_a_save_interval: bool) -> Iterator[str]:
     step = global_step(export)
     if trainer.trainer_state.get("global_step") == export.source.step != step:
         yield f"Trainer counts on from global_step {step}, not from {export.source.step}, and so do its logs."
@@ -62,10 +62,9 @@ def _notes(trainer: TrainerReader, export: Export, has_a_save_interval: bool) ->
             "the source records no interval. For another, convert with --interval save=N; log=N and eval=N work alike."
         )
     if trainer.root == NOWHERE and "per_device_train_batch_size" not in export.conversion.launch:
-        yield (
-            "The arguments have no batch size. Add yours, or convert with --to-processes N, and lrshim splits the "
-            "batch."
-        )
+        known = {"--batch-size N": run.settings.batch_size, "--to-processes N": run.settings.processes}
+        flags = " and ".join(flag for flag, value in known.items() if not value)
+        yield f"The arguments have no batch size. Add yours, or convert with {flags}, and lrshim works it out."
     if metadata.KEY in (export.conversion.state_dict or {}) and is_built_by_trainer(export):
         yield "Give Trainer callbacks=[lrshim.trainer.CarryCallback()], or it ignores the carried curve."
     yield Aside("Resume with trainer.train(resume_from_checkpoint=...).")

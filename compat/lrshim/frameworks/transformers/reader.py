@@ -184,12 +184,13 @@ class TrainerReader(CheckpointReader):
             absent = SCHEDULER if self.has_optimizer else "optimizer file"
             cause = f"There is no {absent}, so Trainer skips the scheduler in silence and the warm-up restarts."
             fix = (
-                "Run `lrshim convert SOURCE --to transformers --into` this folder, or add lrshim.trainer.CarryCallback."
+                "Resume from a whole checkpoint. If there is none, run `lrshim convert CHECKPOINT --to transformers -o "
+                "OUT`, and resume from OUT."
             )
             yield Problem("scheduler-skipped", cause, fix)
         elif not (self._callback_record or self.saved.scheduler.state):
             cause = f"DeepSpeed saved no scheduler, nor is there a {SCHEDULER}: the warm-up restarts or the load fails."
-            fix = "Run `lrshim convert` on this folder with `--to transformers --into` it, which writes one."
+            fix = "Run `lrshim convert CHECKPOINT --to transformers --into CHECKPOINT -o OUT`, which writes one."
             yield Problem("scheduler-skipped", cause, fix)
         followed, done = as_count(self._callback_record.get("followed_to")), self.saved.progress.iteration or 0
         if followed is not None and followed < done:

@@ -39,7 +39,7 @@ def read(
         own = replace(_with_assumed_schedule(own), unknown_keys=Fact(unknown, ARGUMENTS))
     length = fact_if(total, STATE)
     from_the_state = TrainingConfig(until=length, scheduler_args={"num_training_steps": length})
-    one_step = TrainingConfig(processes=Fact(1, "Trainer, which steps once per optimizer step"))
+    one_step = TrainingConfig(processes=Fact(1, "Trainer, which steps the scheduler as if it had one process"))
     # The batch size comes first, since the one that Trainer tells DeepSpeed allows for no split or shared batches.
     batch = _batch(saved, arguments, state, engine)
     return from_the_state.completed_by(batch, saved.config, own, one_step, _environment(arguments, bool(engine)))

@@ -89,8 +89,8 @@ class TrainerWriter(CheckpointWriter):
         resume = f"trainer.train(resume_from_checkpoint={str(output)!r})"
         if self.template.engine and self.template.engine.saved.scheduler.state:
             return resume
-        parse = f"(args,) = HfArgumentParser(TrainingArguments).parse_json_file(\n    {str(output / _LAUNCH)!r})"
-        return f"{parse}\n{resume}"
+        launch = f"launch = json.load(open({str(output / _LAUNCH)!r}))"
+        return f"{launch}\nargs = TrainingArguments(**{{**your_arguments, **launch}})\n{resume}"
 
     @property
     def _engine_files(self) -> EngineFiles | None:
