@@ -63,7 +63,7 @@ def probes(states: Iterable[State], start: int, stop: int, spread: int = 200) ->
         positions = {stretch.start for curve in curves for stretch in curve.stretches(state.position)}
         boundaries = np.floor([state.clock.steps_between(state.position, position) for position in positions])
         picks += [boundaries - 1, boundaries, boundaries + 1]
-    offsets = np.unique(np.concatenate(picks))
+    offsets = np.array(sorted(set(np.concatenate(picks).tolist())))  # np.unique would import numpy.ma, which is slow
     return offsets[(offsets >= start) & (offsets < stop)]
 
 
