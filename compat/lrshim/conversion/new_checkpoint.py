@@ -59,8 +59,8 @@ def arrange(
         notes = (*found.notes, tensors.restart_note(optimizer))
     if not (files_from or source.has_own_models):
         notes += (
-            "The output has no config.json, so from_pretrained cannot load it. For a Hugging Face model, convert with "
-            "--model and the folder that has its config.",
+            "The output has no config.json, so from_pretrained cannot load it. If your model has one, convert with "
+            "--model and the folder that has it.",
         )
     model_files = registry.load(registry.MODEL_FILES)(files_from, None if writer.has_own_models else declared)
     if source.loop.name == writer.template.loop.name:
