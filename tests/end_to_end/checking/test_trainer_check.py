@@ -200,7 +200,7 @@ def test_the_command_in_a_fix_runs(change, saved, tmp_path):
     folder, _, arguments = saved("steps")
     report = json.loads(lrshim_cli("check", folder, "--json", "--", *command({**arguments, **change}), status=1).stdout)
     words = report["findings"][0]["fix"].split("`")[1].replace("--end N", "--end 40").split()
-    filled = {"CHECKPOINT": folder, "N": 2, "RATE": 3e-4, "OUT": tmp_path / "out"}
+    filled = {"CHECKPOINT": folder, "M": 2, "RATE": 3e-4, "OUT": tmp_path / "out"}
     launch = as_json(*(filled.get(word, word) for word in words[1:]))["launch"]
     launch = {**arguments, **launch, "resume_from_checkpoint": tmp_path / "out"}
     assert "No findings" in lrshim_cli("check", tmp_path / "out", "--", *command(launch)).stdout
