@@ -282,8 +282,15 @@ def _whole_checkpoint(
     with _explaining_a_finished_run(schedule, source):
         converted = planning.plan(schedule, source.checkpoint, target, overrides)
     next_step = converted.next_step if converted.has_new_groups else ""
-    result = Result(schedule, converted.exported, request.carry, request.output, converted)
-    result = replace(result, next_step=next_step, is_replanned=bool(request.new_plan))
+    result = Result(
+        schedule,
+        converted.exported,
+        request.carry,
+        request.output,
+        converted,
+        next_step=next_step,
+        is_replanned=bool(request.new_plan),
+    )
     if not destination:
         return result
     with planning.offering_to_leave_it(UnusableValueError):

@@ -125,14 +125,15 @@ def _state_files(tag: Path, own: EngineFiles | None, run: Run, export: Export, c
     # A loaded scaler replaces the engine's own, so a target in another precision must not get one.
     scaler = _scaler_entries(optimizer.loss_scale, fp16) if optimizer.loss_scale and fp16.get("enabled") is True else {}
     groups = state_dict.new(optimizer, new_files.group_lrs(export), None)["param_groups"]
-    if view(config.get("zero_optimization")).get("stage") == 3 and len({group["lr"] for group in groups}) > 1:
+    is_stage_3 = view(config.get("zero_optimization")).get("stage") == 3
+    if is_stage_3 and len({group["lr"] for group in groups}) > 1:
         raise CheckpointError(
             "The target runs ZeRO stage 3, which loads one learning rate for all groups from a universal checkpoint, "
             "and the source's groups differ.",
             "Give --into a folder of the weights alone, and launch at stage 1 or 2.",
             path=tag.parent,
         )
-    if view(config.get("zero_optimization")).get("stage") == 3 and optimizer.kind is not kinds.ADAM_KIND:
+    if is_stage_3 and optimizer.kind is not kinds.ADAM_KIND:
         cause = "The target runs ZeRO stage 3, which loads only Adam's state from a universal checkpoint."
         raise CheckpointError(
             cause, "Give --into a folder of the weights alone, and launch at stage 1 or 2.", path=tag.parent

@@ -39,8 +39,13 @@ class DeepSpeedWriter(CheckpointWriter):
 
     loads_by_name = loads_an_adapter_file = needs_tied_names = True
 
+    @property
+    def _engine(self) -> DeepSpeedReader | None:
+        """The template, if it is an engine's checkpoint."""
+        return self.template if isinstance(self.template, DeepSpeedReader) else None
+
     def launch_file(self, run: Run, export: Export) -> tuple[str, str] | None:
-        return config_file(run, export, self.template if isinstance(self.template, DeepSpeedReader) else None)
+        return config_file(run, export, self._engine)
 
     def next_step(self, output: Path, run: Run) -> str:
         if isinstance(self.replaced, ModelParallelFiles):
@@ -76,8 +81,7 @@ class DeepSpeedWriter(CheckpointWriter):
 
     def requirements(self, run: Run, export: Export) -> TargetRequirements:
         if not run.optimizers:
-            own = self.template if isinstance(self.template, DeepSpeedReader) else None
-            return TargetRequirements(loading=new_peak(export, own))
+            return TargetRequirements(loading=new_peak(export, self._engine))
         if run.optimizer.kind is kinds.MUON:
             loading = muon.launch(run.optimizer, export.conversion.base_lrs[0])
             return TargetRequirements(loading=loading, recorded=Requirements(max_zero_stage=0))

@@ -26,7 +26,6 @@ PADDING = (
     "Megatron's padded vocabulary rows take part in its softmax, so the loss differs from that of the other side. "
     "To avoid that, run Megatron and its converter with --make-vocab-size-divisible-by 1."
 )
-_SAVE_AS_TORCH_DIST = "Resume the run in Megatron, and save it with --ckpt-format torch_dist."
 
 
 class MegatronFiles(OptimizerFiles):
@@ -112,7 +111,7 @@ class MegatronFiles(OptimizerFiles):
         if (top.path.is_dir() and not top.item) or not (self._is_by_rank or dcp.is_distributed(self.root)):
             raise CheckpointError(
                 "lrshim reads the optimizer's state only from the torch and torch_dist formats.",
-                _SAVE_AS_TORCH_DIST,
+                ranks.SAVE_AS_TORCH_DIST,
                 path=self.root,
             )
 
@@ -155,7 +154,7 @@ class MegatronFiles(OptimizerFiles):
             raise recognition.not_movable(name if self.kind in recognition.ADAMS else self.kind, self.root)
         if self._is_by_rank and kind is not kinds.ADAM_KIND:
             cause = f"lrshim reads the state of Megatron's {self.kind} only from the torch_dist format."
-            raise CheckpointError(cause, _SAVE_AS_TORCH_DIST, path=self.root)
+            raise CheckpointError(cause, ranks.SAVE_AS_TORCH_DIST, path=self.root)
         if self._is_by_rank:
             # Each rank's one file has every parameter that the rank trains.
             state = torch_dist.SavedState(self._by_rank.parameters, self._by_rank.unread, is_whole=True)

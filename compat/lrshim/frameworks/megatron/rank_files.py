@@ -26,7 +26,6 @@ _ROW_PARALLEL = re.compile(r".*\.(linear_proj|linear_fc2|out_proj|dense|dense_4h
 
 #: The local layers have a module for each expert, and Transformer Engine's have a weight for each.
 _EXPERT = re.compile(r"(.*\.experts\.(?:local_experts\.|linear_fc\d\.(?:weight|bias)))(\d{1,9})(.*)")
-_RESAVE = "Resume the run in Megatron, and save it with --ckpt-format torch_dist."
 
 
 class Joined(NamedTuple):
@@ -96,7 +95,7 @@ def _shares(stage: Mapping[ranks.Position, _Rank], arguments: Mapping[str, Any])
     for _, own_ranks in sorted(experts.items()):
         if len(own_ranks) != slices and any(rank.weights for rank in own_ranks.values()):
             cause = f"The experts have a tensor parallelism of {slices}, and the folders have {len(own_ranks)} slices."
-            raise CheckpointError(cause, _RESAVE, path=own_ranks[min(own_ranks)].label)
+            raise CheckpointError(cause, ranks.SAVE_AS_TORCH_DIST, path=own_ranks[min(own_ranks)].label)
         yield [rank for _, rank in sorted(own_ranks.items())]
 
 
@@ -141,7 +140,7 @@ def _rank(folder: Path, has_split_experts: bool) -> _Rank:
     weights = _weights_in(file)
     if has_split_experts and (odd := next((n for n in weights if ".experts." in n and not _EXPERT.fullmatch(n)), None)):
         raise CheckpointError(
-            f"The ranks share out {odd:.200}, which has no expert's number.", _RESAVE, path=file.label
+            f"The ranks share out {odd:.200}, which has no expert's number.", ranks.SAVE_AS_TORCH_DIST, path=file.label
         )
     saved = at(file.root, ["optimizer"])
     chain = saved if type(saved) is list and saved else [saved]
@@ -173,7 +172,9 @@ def _by_optimizer(file: TorchFile, chain: Sequence[Any], weights: dict[str, Tens
     kinds = [{view(g).get("is_expert_parallel") for g in at(_inner(own), ["param_groups"]) or ()} for own in chain]
     if kinds != [{False}, {True}]:
         raise CheckpointError(
-            "The file has other optimizers than the dense layers' and the experts'.", _RESAVE, path=file.label
+            "The file has other optimizers than the dense layers' and the experts'.",
+            ranks.SAVE_AS_TORCH_DIST,
+            path=file.label,
         )
     return [{n: t for n, t in weights.items() if bool(_EXPERT.fullmatch(n)) == wanted} for wanted in (False, True)]
 
@@ -230,7 +231,7 @@ def buffers_in(file: TorchFile, state: Any) -> Buffers:
     if not flats:
         raise CheckpointError(
             "The file has no buffers, or a tensor for each bucket as early releases saved them.",
-            _RESAVE,
+            ranks.SAVE_AS_TORCH_DIST,
             path=file.label,
         )
     return Buffers(flats, tuple(unread))

@@ -20,6 +20,7 @@ from lrshim.run.saved_run import SavedRun
 
 #: The file in a rank's folder that has the distributed optimizer's flat buffers.
 FLAT = "distrib_optim.pt"
+SAVE_AS_TORCH_DIST = "Resume the run in Megatron, and save it with --ckpt-format torch_dist."
 _FILES = ("model_optim_rng.pt", "model_rng.pt", "optim.pt")
 _LAYER_WISE = re.compile(r"layer_wise_optimizer_(\d{1,9})\.pt")
 

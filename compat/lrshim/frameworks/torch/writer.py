@@ -84,13 +84,11 @@ class ScriptWriter(CheckpointWriter):
         root = self.require_a_folder()
         # Fused Adams read a key that torch's own Adam ignores.
         groups = [{**group, "bias_correction": True} for group in new_files.group_lrs(export)]
-        edits, first = (
-            [*new_files.scaler_file(root, run.optimizer), *self.weight_edits(run), *self.config_edits(run)],
-            0,
-        )
+        edits = [*new_files.scaler_file(root, run.optimizer), *self.weight_edits(run), *self.config_edits(run)]
         parts, state = _by_optimizer(run.optimizer), export.conversion.state_dict
         counts = [len(part.groups) for part in parts.values()]
         schedulers = muon_pair.split_state(state, counts) if state and len(parts) > 1 else [state] * len(parts)
+        first = 0
         for (suffix, part), scheduler, count in zip(parts.items(), schedulers, counts, strict=True):
             saved = state_dict.new(part, groups[first : first + count], None)
             edits.append(Replace(KeyPath(root / f"optimizer{suffix}.pt"), saved, new_files.NEW))

@@ -22,10 +22,9 @@ from lrshim.frameworks.torchtitan.config import DTYPES, NO_CLIPPING
 from lrshim.frameworks.torchtitan.file_names import MODEL_FILES, RECIPE, SAVED_JOB, SETTINGS, STEPS
 from lrshim.frameworks.torchtitan.reader import TitanReader
 from lrshim.launch.changes import PRECISION_CHANGED
-from lrshim.models.config import ModelConfig, difference
+from lrshim.models.config import ModelConfig, difference, require_accepted
 from lrshim.models.layout import DeclaredModel
 from lrshim.optimizer import kinds, state_dict
-from lrshim.optimizer.kinds import ADAM_KIND
 from lrshim.optimizer.state import OptimizerState
 from lrshim.run.exported import Export
 from lrshim.run.launch_record import Requirements
@@ -92,17 +91,13 @@ class TitanWriter(CheckpointWriter):
             return super().arrange_tensors(run, replaced)
         assert run.model
         optimizer, label = run.optimizer, run.optimizer.label
-        if optimizer.kind != ADAM_KIND:
-            cause = "lrshim writes only the state of Adam and AdamW for torchtitan."
-            raise CheckpointError(cause, "Choose another target, or give --no-optimizer.", path=label)
         trained = {p.key for p in optimizer.parameters if p.has_state or not optimizer.step}
         if frozen := next((name for name in run.model.shapes() if name not in trained), None):
             cause = f"The source does not train {frozen}, and torchtitan's Llama trains all of its weights."
             raise CheckpointError(cause, "Choose another target.", path=label)
         if run.settings.precision == "fp16":
             problem = difference(PRECISION_CHANGED, "The source computes in fp16, and torchtitan would use bf16.")
-            if problem.code not in run.accepted:
-                raise CheckpointError(problem.cause, problem.fix, path=label)
+            require_accepted([problem], run.accepted, label)
             run = replace(run, settings=run.settings._replace(precision="bf16"))
         # torchtitan refuses a pattern that matches no parameter.
         return run.with_optimizer(replace(optimizer, groups=tuple(g for g in optimizer.groups if g.parameters)))

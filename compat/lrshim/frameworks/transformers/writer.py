@@ -247,7 +247,7 @@ class TrainerWriter(CheckpointWriter):
             config = launch.get("deepspeed") or {**(own.config if own else {}), **launch}
             plan = universal.plan(root, own, run, export, step, config)
             return (
-                replace(plan, edits=(*plan.edits, *self.weight_edits(run), *self._config_edits(run)))
+                replace(plan, edits=(*plan.edits, *self.weight_edits(run), *self.config_edits(run)))
                 if self.is_new
                 else plan
             )
@@ -257,7 +257,7 @@ class TrainerWriter(CheckpointWriter):
         if self.layout == "fsdp":
             edits += [*fsdp.edits(root, run, export, is_fused), *new_files.scaler_file(root, optimizer)]
             if run.weights.home or (run.weights.entry and not fsdp.has_its_weights(run.weights)):
-                edits += [*self.weight_edits(run), *self._config_edits(run)]
+                edits += [*self.weight_edits(run), *self.config_edits(run)]
             return Plan(root, tuple(edits), notes, fsdp.paths(root))
         if self.replaced:
             edits += [*self.replaced.replace_state(optimizer), *self._schedule_in_the_optimizer(export)]
@@ -266,12 +266,12 @@ class TrainerWriter(CheckpointWriter):
             form = state_dict.EntryForm(is_of_bitsandbytes=optimizer.kind is kinds.LION)
             saved = state_dict.new(optimizer, new_files.group_lrs(export), is_fused, form=form)
             edits.append(Replace(KeyPath(root / "optimizer.pt"), saved, new_files.NEW))
-        edits += [*new_files.scaler_file(root, optimizer), *self.weight_edits(run), *self._config_edits(run)]
+        edits += [*new_files.scaler_file(root, optimizer), *self.weight_edits(run), *self.config_edits(run)]
         # Without fp16 Trainer has no scaler, and fails if it finds a file for one.
         stale = {root / scaler.FILE} if optimizer.precision in ("bf16", "fp32") else set()
         return Plan(root, tuple(edits), notes, frozenset(stale))
 
-    def _config_edits(self, run: Run) -> Iterable[Edit]:
+    def config_edits(self, run: Run) -> Iterator[Edit]:
         return model_files.config_edits(self.root, run, for_a_resume=self.is_new)
 
 
